@@ -1,0 +1,27 @@
+from libcpp.memory cimport shared_ptr, unique_ptr
+from libcpp.vector cimport vector
+
+from asyncnnfw cimport _native as native
+
+
+cdef class Blob:
+    cdef shared_ptr[const native.Blob] blob
+    cdef readonly size_t size
+
+
+cdef class Model:
+    cdef shared_ptr[native.Model] model
+    cdef unsigned generation
+    cdef readonly tuple inputs, outputs, signatures, notes
+    cdef readonly str reshaping
+
+
+cdef class Runner:
+    cdef unique_ptr[native.Runner] runner
+    cdef unsigned generation
+    cdef vector[native.Tensor] inputs, outputs
+    cdef readonly double seconds
+
+
+cdef object describe(native.TensorSpec& spec)
+cdef object take_array(native.Tensor& tensor)

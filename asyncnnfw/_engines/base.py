@@ -1,0 +1,95 @@
+"""What an engine's Python module provides, and the helpers that they share."""
+
+import importlib.metadata
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Self
+
+from asyncnnfw._errors import InputError, UnsupportedError
+
+DEVICE_KINDS = ("cpu", "gpu", "npu")
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    index: int = 0
+
+    @classmethod
+    def parse(cls, name: object) -> Self:
+        pattern = rf"({'|'.join(DEVICE_KINDS)})(?::([0-9]+))?"
+        match = re.fullmatch(pattern, name.lower()) if isinstance(name, str) else None
+        if not match:
+            raise InputError(f"device must be 'cpu', 'gpu', 'npu' or such as 'gpu:1', got {name!r}")
+        return cls(match[1], int(match[2] or 0))
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.index}" if self.index else self.kind
+
+
+class Engine(ABC):
+    """The Python half of an adapter. Its methods may block, so they never run on a loop."""
+
+    name: ClassVar[str]
+    formats: ClassVar[frozenset[str]]
+    options: ClassVar[frozenset[str]] = frozenset()
+    """The keys that it takes in ``engine_options``, besides ``preflight``."""
+    checks_late: ClassVar[bool] = False
+    """Whether it can load a model and only then, in the first run, refuse it or crash."""
+    survives_fork: ClassVar[bool] = False
+    """Whether a forked child can load a model after its parent has used the engine."""
+
+    @abstractmethod
+    def locate(self) -> Path:
+        """The runtime's library. Raises UnsupportedError, saying what to install."""
+
+    @abstractmethod
+    def settings(self, device: Device, options: Mapping[str, object]) -> dict[str, str]:
+        """What the native adapter needs in order to run on this device.
+
+        Raises UnsupportedError if the device is not there, and InputError for a bad option value.
+        """
+
+    @abstractmethod
+    def describe(self, device: Device) -> str:
+        """The backend and hardware behind a device. Raises UnsupportedError if it is not there."""
+
+
+@dataclass(frozen=True)
+class Wheel:
+    """An installed distribution, found without importing it."""
+
+    version: str
+    root: Path
+
+    @classmethod
+    def find(cls, *names: str, install: str) -> Self:
+        """The first of these distributions that is installed."""
+        for name in names:
+            for found in importlib.metadata.distributions(name=name):
+                return cls(found.version, Path(str(found.locate_file(""))))
+        raise UnsupportedError(f"{names[0]} is not installed; {install}")
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return _release(self.version)
+
+    def require(self, name: str, first: str, before: str) -> None:
+        """Refuses a version outside the range whose ABI is tested."""
+        if not _release(first) <= self.release < _release(before):
+            raise UnsupportedError(
+                f"{name} {self.version} is installed, but its ABI is untested; "
+                f"install '{name}>={first},<{before}'"
+            )
+
+    def file(self, pattern: str) -> Path:
+        for path in sorted(self.root.glob(pattern)):
+            return path
+        raise UnsupportedError(f"{self.root / pattern} is missing; reinstall its package")
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:3])

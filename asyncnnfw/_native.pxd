@@ -1,0 +1,125 @@
+# Declarations of csrc/support and csrc/engines, for every extension module.
+from libc.stdint cimport int64_t
+from libcpp.map cimport map
+from libcpp.memory cimport shared_ptr, unique_ptr
+from libcpp.string cimport string
+from libcpp.vector cimport vector
+
+
+cdef extern from "<cstddef>" namespace "std" nogil:
+    cdef cppclass byte:
+        pass
+
+
+cdef extern from "<stop_token>" namespace "std" nogil:
+    cdef cppclass stop_token:
+        pass
+
+
+cdef extern from "support/error.h" namespace "asyncnnfw" nogil:
+    cdef enum class ErrorKind:
+        inference
+
+    cdef cppclass Error:
+        ErrorKind kind()
+        const char* what()
+
+
+cdef extern from *:
+    """
+    #include "support/error.h"
+    static inline void raise_native_error() {
+        asyncnnfw::Error native = asyncnnfw::current_error(asyncnnfw::ErrorKind::inference);
+        PyObject* errors = PyImport_ImportModule("asyncnnfw._errors");
+        if (!errors) return;
+        PyObject* error = PyObject_CallMethod(
+            errors, "error_from", "iy", static_cast<int>(native.kind()), native.what());
+        Py_DECREF(errors);
+        if (!error) return;
+        PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error)), error);
+        Py_DECREF(error);
+    }
+    """
+    # For `except +raise_native_error`: raises the C++ exception in flight as one of ours.
+    void raise_native_error()
+
+
+cdef extern from "support/tensor.h" namespace "asyncnnfw" nogil:
+    cdef enum class DType:
+        pass
+
+    enum: kMaxRank
+
+    cdef cppclass Shape:
+        int rank
+        int64_t& operator[](int)
+        const int64_t* begin()
+
+    cdef cppclass TensorSpec:
+        string name
+        string alias
+        DType dtype
+        Shape shape
+        double scale
+        int64_t zero_point
+
+    cdef cppclass TensorView:
+        DType dtype
+        Shape shape
+        byte* data
+
+
+cdef extern from "support/buffer.h" namespace "asyncnnfw" nogil:
+    cdef cppclass Buffer:
+        byte* data()
+        void* release()
+
+    cdef cppclass Tensor:
+        DType dtype
+        Shape shape
+        Buffer buffer
+        byte* allocate(DType, const Shape&) except +raise_native_error
+        size_t bytes() except +raise_native_error
+        TensorView view()
+
+
+cdef extern from "support/platform.h" namespace "asyncnnfw" nogil:
+    cdef cppclass MemoryFile:
+        int fd()
+
+    cdef cppclass Blob:
+        const MemoryFile& file()
+
+
+cdef extern from "support/process.h" namespace "asyncnnfw" nogil:
+    unsigned fork_generation()
+    void prepare_for_exit()
+
+
+cdef extern from "engines/engine.h" namespace "asyncnnfw" nogil:
+    ctypedef map[string, string] Settings
+
+    cdef cppclass ModelSpec:
+        shared_ptr[const Blob] blob
+        string format
+        string path
+        string signature
+        int threads
+        Settings settings
+
+    cdef cppclass Runner:
+        pass
+
+    cdef enum class Reshaping:
+        pass
+
+    cdef cppclass Model:
+        vector[TensorSpec] inputs
+        vector[TensorSpec] outputs
+        vector[string] signatures
+        vector[string] notes
+        Reshaping reshaping
+
+    cdef cppclass Backend:
+        string name
+        string description

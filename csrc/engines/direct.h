@@ -1,0 +1,51 @@
+// Use of an engine from outside a pool: by the thread that opens a session, and by the preflight.
+#pragma once
+
+#include <chrono>
+
+#include "engines/engine.h"
+#include "support/process.h"
+
+namespace asyncnnfw {
+
+inline std::shared_ptr<const Blob> make_blob(const void* data, size_t size) {
+  try {
+    return std::make_shared<Blob>(std::span(static_cast<const std::byte*>(data), size));
+  } catch (...) {
+    throw current_error(ErrorKind::model);
+  }
+}
+
+inline std::unique_ptr<Runner> make_runner(Model& model) {
+  EngineUse use;
+  try {
+    return model.make_runner();
+  } catch (...) {
+    throw current_error(ErrorKind::model);
+  }
+}
+
+// Returns the seconds that the run took.
+inline double timed_run(Runner& runner, const std::vector<Tensor>& inputs,
+                        std::vector<Tensor>& outputs) {
+  EngineUse use;
+  std::vector<TensorView> views;
+  for (const Tensor& input : inputs) views.push_back(input.view());
+  auto start = std::chrono::steady_clock::now();
+  runner.run(views, outputs, {});
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+// Destroys what a smart pointer owns. Leaks it instead where the engine must not be entered: in
+// another fork generation than the one that made it, or while the process exits.
+template <class Owner>
+void dispose(Owner& owner, unsigned generation) noexcept {
+  try {
+    EngineUse use;
+    if (generation == fork_generation()) owner.reset();
+  } catch (const Error&) {
+  }
+  if (owner) new Owner(std::move(owner));
+}
+
+}  // namespace asyncnnfw

@@ -1,0 +1,86 @@
+// What the scheduler needs from an inference runtime. Adapters report failure by throwing Error.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <span>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "support/buffer.h"
+#include "support/error.h"
+#include "support/platform.h"
+#include "support/tensor.h"
+
+namespace asyncnnfw {
+
+// Made by the engine's module in asyncnnfw/_engines/: library paths, the backend that stands for
+// the device, and the user's options, already checked.
+using Settings = std::map<std::string, std::string>;
+
+struct ModelSpec {
+  std::shared_ptr<const Blob> blob;  // Keep it only for as long as the engine reads from it.
+  std::string format;                // "tflite", "circle", "nnpackage", "onnx" or "ir".
+  // Where the file was read from, for finding weight files beside it; empty for a model given as
+  // bytes. For "nnpackage" it is a private copy of the folder, and `blob` is its first model.
+  std::string path;
+  std::string signature;  // Empty for the file's first.
+  int threads = 1;        // For each runner.
+  Settings settings;
+};
+
+// One worker's means of running the model. It is used by one thread at a time, though not always
+// the same one, and keeps alive whatever it needs of its Model.
+class Runner {
+ public:
+  virtual ~Runner() = default;
+
+  // Runs the model once.
+  //
+  // `inputs` are in the model's order, with its dtypes and ranks, in the memory of a Buffer. Their
+  // shapes may differ from run to run, and from the declared shapes along the batch axis even
+  // where that is static: an engine that cannot do that throws. Addresses tend to repeat.
+  //
+  // The runner calls `allocate` on each of `outputs` with the true shape, before the run if the
+  // engine can write straight into that memory, and must not touch it after returning.
+  //
+  // Once `stop` is requested nobody wants the result, and the runner may throw early. After any
+  // failure it must be fit for the next run.
+  virtual void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+                   std::stop_token stop) = 0;
+};
+
+// How much it costs a runner to see a new input shape.
+enum class Reshaping : int {
+  cheap,   // Batches may have any size.
+  cached,  // It keeps a plan for each of its last few shapes (8 or more): use powers of two.
+  costly,  // Likewise, but each plan is slow to build or large, as on a GPU: use few sizes.
+};
+
+// A loaded model, which workers share.
+class Model : public std::enable_shared_from_this<Model> {
+ public:
+  virtual ~Model() = default;
+  virtual std::unique_ptr<Runner> make_runner() = 0;
+
+  // In the file's graph order, and the same on every engine.
+  std::vector<TensorSpec> inputs, outputs;
+  std::vector<std::string> signatures;  // All that the file names, in its order.
+  Reshaping reshaping = Reshaping::cheap;
+  std::vector<std::string> notes;  // What the engine said while loading, for the log.
+};
+
+// A device as an engine sees it.
+struct Backend {
+  std::string name;         // The engine's own name for it.
+  std::string description;  // The hardware, if the engine tells.
+};
+
+struct Engine {
+  std::shared_ptr<Model> (*load)(const ModelSpec& spec);
+  // What the runtime finds on this machine. Null if only the Python side can know.
+  std::vector<Backend> (*backends)(const Settings& settings);
+};
+
+}  // namespace asyncnnfw

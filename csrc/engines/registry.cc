@@ -1,0 +1,46 @@
+#include "engines/registry.h"
+
+#include "support/process.h"
+
+namespace asyncnnfw {
+
+// onert
+
+// LiteRT
+
+// ONNX Runtime
+
+// OpenVINO and Arm NN
+
+namespace {
+
+Engine find_engine(const std::string& name) {
+  // onert
+
+  // LiteRT
+
+  // ONNX Runtime
+
+  // OpenVINO and Arm NN
+
+  throw Error(ErrorKind::unsupported, "there is no engine called " + name);
+}
+
+}  // namespace
+
+std::shared_ptr<Model> load_model(const std::string& engine, const ModelSpec& spec) {
+  EngineUse use;
+  try {
+    return find_engine(engine).load(spec);
+  } catch (...) {
+    throw current_error(ErrorKind::model);
+  }
+}
+
+std::vector<Backend> list_backends(const std::string& engine, const Settings& settings) {
+  EngineUse use;
+  auto backends = find_engine(engine).backends;
+  return backends ? backends(settings) : std::vector<Backend>{};
+}
+
+}  // namespace asyncnnfw

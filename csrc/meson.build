@@ -1,0 +1,33 @@
+native_include = include_directories('.')
+system_deps = [dependency('threads'), dependency('dl')]
+
+native_sources = files(
+  'engines/float_io.cc',
+  'engines/registry.cc',
+  'support/library.cc',
+  'support/platform.cc',
+  'support/process.cc',
+  'support/tensor.cc',
+)
+
+# The TFLite reader and onert
+
+# LiteRT and ONNX Runtime
+
+# OpenVINO
+
+# One shared library, so that process-wide state exists once for all extension modules.
+native = shared_library(
+  'asyncnnfw',
+  native_sources,
+  cpp_args: ['-fno-semantic-interposition'],
+  dependencies: system_deps,
+  install: true,
+  install_dir: package_dir,
+  install_tag: 'runtime',
+)
+native_dep = declare_dependency(
+  link_with: native,
+  include_directories: native_include,
+  dependencies: system_deps,
+)

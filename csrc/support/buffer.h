@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <new>
+#include <utility>
+
+#include "support/tensor.h"
+
+namespace asyncnnfw {
+
+// Heap memory that any engine can use in place: LiteRT wants 64-byte alignment, and XNNPACK reads
+// up to 16 bytes past the end.
+class Buffer {
+ public:
+  static constexpr size_t kAlignment = 64;
+  static constexpr size_t kSpare = 16;
+
+  // At least `bytes` bytes, never null. Growing loses the contents and moves the memory.
+  std::byte* reserve(size_t bytes) {
+    if (!block_ || bytes > capacity_) {
+      block_.reset();
+      // Aligned by hand, because aligned_alloc bypasses glibc's per-thread cache.
+      block_.reset(std::malloc(bytes + kAlignment + kSpare));
+      if (!block_) throw std::bad_alloc();
+      capacity_ = bytes;
+    }
+    return data();
+  }
+
+  std::byte* data() const {
+    auto address = reinterpret_cast<uintptr_t>(block_.get());
+    return reinterpret_cast<std::byte*>((address + kAlignment - 1) & ~(kAlignment - 1));
+  }
+  size_t capacity() const { return block_ ? capacity_ : 0; }
+
+  // Gives up the allocation that `data()` points into; free it with std::free.
+  void* release() { return block_.release(); }
+
+ private:
+  struct Free {
+    void operator()(void* block) const { std::free(block); }
+  };
+  std::unique_ptr<void, Free> block_;
+  size_t capacity_ = 0;
+};
+
+// A tensor that owns its memory, and keeps it from one shape to the next.
+struct Tensor {
+  DType dtype = DType::f32;
+  Shape shape;
+  Buffer buffer;
+
+  std::byte* allocate(DType new_dtype, const Shape& new_shape) {
+    dtype = new_dtype;
+    shape = new_shape;
+    return buffer.reserve(bytes());
+  }
+  size_t bytes() const { return shape.elements() * item_size(dtype); }
+  TensorView view() const { return {dtype, shape, buffer.data()}; }
+};
+
+}  // namespace asyncnnfw

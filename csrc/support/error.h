@@ -1,0 +1,44 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+namespace asyncnnfw {
+
+// Each kind becomes one Python exception: see `error_from` in asyncnnfw/_errors.py.
+enum class ErrorKind : int {
+  model,        // A bad file, or an operator or type that the engine lacks (even if found in a run).
+  unsupported,  // A device, version, option or tensor kind that cannot be had here.
+  input,        // Values that were refused before they reached the engine.
+  inference,    // Any other failure of a run.
+  state,
+  closed,
+  deadline,
+  queue_full,
+};
+
+class Error : public std::runtime_error {
+ public:
+  Error(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+  ErrorKind kind() const { return kind_; }
+
+ private:
+  ErrorKind kind_;
+};
+
+// The exception being handled, as an Error. Foreign exceptions get the kind `otherwise`.
+inline Error current_error(ErrorKind otherwise) {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return error;
+  } catch (const std::bad_alloc&) {
+    return {otherwise, "out of memory"};
+  } catch (const std::exception& error) {
+    return {otherwise, error.what()};
+  } catch (...) {
+    return {otherwise, "the engine threw an unknown exception"};
+  }
+}
+
+}  // namespace asyncnnfw

@@ -1,0 +1,49 @@
+#include "support/process.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <chrono>
+#include <thread>
+
+#include "support/error.h"
+#include "support/platform.h"
+
+namespace asyncnnfw {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::atomic<unsigned> generation{0};
+std::atomic<int> users{0};
+std::atomic<bool> exiting{false};
+std::atomic<bool> forked_in_use{false};
+
+[[maybe_unused]] const int fork_hook = pthread_atfork(nullptr, nullptr, [] {
+  ++generation;
+  if (users.exchange(0) > 0) forked_in_use = true;
+});
+
+}  // namespace
+
+unsigned fork_generation() { return generation.load(std::memory_order_relaxed); }
+
+EngineUse::EngineUse() {
+  ++users;
+  if (exiting) {
+    --users;
+    throw Error(ErrorKind::closed, "the process is exiting");
+  }
+}
+
+EngineUse::~EngineUse() { --users; }
+
+void prepare_for_exit() {
+  exiting = true;
+  auto give_up = std::chrono::steady_clock::now() + 200ms;
+  while (users > 0 && std::chrono::steady_clock::now() < give_up) std::this_thread::sleep_for(1ms);
+  // In a forked child, destructors would wait for engine threads that only the parent has.
+  if (users > 0 || forked_in_use) skip_destructors_at_exit();
+}
+
+}  // namespace asyncnnfw

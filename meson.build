@@ -1,0 +1,35 @@
+project(
+  'asyncnnfw',
+  'cpp',
+  'cython',
+  version: '0.1.0',
+  meson_version: '>=1.2',
+  default_options: ['cpp_std=c++20', 'optimization=2', 'warning_level=1'],
+)
+
+py = import('python').find_installation(pure: false)
+package_dir = py.get_install_dir() / 'asyncnnfw'
+
+subdir('csrc')
+
+numpy_include = run_command(
+  py, '-c', 'import numpy; print(numpy.get_include())', check: true,
+).stdout().strip()
+
+foreach module : [
+  '_engine',
+]
+  py.extension_module(
+    module,
+    'asyncnnfw' / module + '.pyx',
+    cpp_args: ['-I' + numpy_include, '-DNPY_NO_DEPRECATED_API=NPY_1_23_API_VERSION'],
+    cython_args: ['-3', '--module-name', 'asyncnnfw.' + module],
+    dependencies: native_dep,
+    override_options: ['cython_language=cpp'],
+    install: true,
+    install_rpath: '$ORIGIN',
+    subdir: 'asyncnnfw',
+  )
+endforeach
+
+install_subdir('asyncnnfw', install_dir: py.get_install_dir(), install_tag: 'python-runtime')
