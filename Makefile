@@ -1,0 +1,39 @@
+# Each target sets up what it needs in .venv, so a fresh clone needs only Python and a C++ compiler.
+
+PYTHON ?= python3
+VENV ?= .venv
+
+# The editable install rebuilds on import, with the ninja that is on the path.
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+export ORT_DISABLE_TELEMETRY := 1
+export OPENVINO_TELEMETRY_OPTOUT := 1
+
+python := $(VENV)/bin/python
+install := $(python) -m pip install --quiet
+editable := $(install) --no-build-isolation --editable
+
+.PHONY: demo test bench
+
+demo: $(VENV)/.demo
+	$(python) examples/digits/demo.py
+
+test: $(VENV)/.test
+	$(python) -m pytest $(ARGS)
+
+bench: $(VENV)/.bench
+	$(python) -m benchmarks $(ARGS)
+
+$(VENV)/.build: pyproject.toml
+	test -x $(python) || $(PYTHON) -m venv $(VENV)
+	$(install) 'pip>=25.1'
+	$(install) --group build
+	touch $@
+
+$(VENV)/.demo: $(VENV)/.build
+	$(editable) .
+	touch $@
+
+$(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.build
+	$(install) --group $*
+	$(editable) '.[onnx,openvino,plot,serve]'
+	touch $@
