@@ -11,6 +11,7 @@ from asyncnnfw._errors import (
     StateError,
     UnsupportedError,
 )
+from asyncnnfw._tensor_info import TensorInfo
 
 __all__ = [
     "ClosedError",
@@ -21,5 +22,6 @@ __all__ = [
     "ModelError",
     "QueueFullError",
     "StateError",
+    "TensorInfo",
     "UnsupportedError",
 ]
