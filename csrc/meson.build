@@ -10,7 +10,7 @@ native_sources = files(
   'support/tensor.cc',
 )
 
-# The TFLite reader and onert
+native_sources += files('formats/tflite.cc')
 
 # LiteRT and ONNX Runtime
 

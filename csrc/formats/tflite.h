@@ -9,6 +9,14 @@
 
 namespace asyncnnfw::tflite {
 
+// An input whose values are used, unchanged, as a Gather's indices.
+struct IndexInput {
+  int input;
+  int64_t limit;         // The length of the indexed axis, unless `table_input` is set.
+  int table_input = -1;  // The input that is indexed, if it is one; its axis is `axis`.
+  int axis = 0;
+};
+
 struct Graph {
   int subgraph = 0;
   std::string signature;                // Empty if the file has none.
@@ -16,11 +24,17 @@ struct Graph {
   // In the subgraph's order. `name` is the signature's name for the tensor and `alias` the
   // tensor's own; with no signature, `name` is the tensor's own and `alias` is empty.
   std::vector<TensorSpec> inputs, outputs;
+  std::vector<IndexInput> index_inputs;
+  std::vector<std::string> custom_operators;  // Those that the file names.
+  size_t max_rank = 0;                        // Of any tensor in the file.
 };
 
 // Describes the graph behind `signature`, or the file's first if that is empty.
 // Throws ErrorKind::model for a damaged file, an unknown signature or variable tensors, and
 // ErrorKind::unsupported for an input or output that is not numeric.
 Graph describe(std::span<const std::byte> file, const std::string& signature);
+
+// Exchanges a subgraph with the first, for engines that can run only that one.
+void move_to_front(std::span<std::byte> file, int subgraph);
 
 }  // namespace asyncnnfw::tflite

@@ -1,0 +1,329 @@
+#include "formats/tflite.h"
+
+#include <cmath>
+#include <map>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "formats/flatbuffer.h"
+
+namespace asyncnnfw::tflite {
+namespace {
+
+using flatbuffer::damaged;
+using flatbuffer::File;
+using flatbuffer::Table;
+using flatbuffer::Vector;
+using std::to_string;
+
+// Field numbers and operator codes. TFLite and circle agree on all that we read.
+// clang-format off
+namespace model { enum { codes = 1, subgraphs = 2, buffers = 4, metadata = 6, signatures = 7 }; }
+namespace subgraph { enum { tensors, inputs, outputs, operators }; }
+namespace tensor { enum { shape, type, buffer, name, quantization, is_variable, sparsity,
+                          shape_signature, stored_otherwise = 10 }; }
+namespace quantization { enum { scale = 2, zero_point }; }
+namespace op { enum { code, inputs, outputs, options = 4, custom_options }; }
+namespace code { enum { small_builtin, custom, builtin = 3 }; }
+namespace buffer { enum { data, offset, size }; }
+namespace metadata { enum { name, buffer }; }
+namespace signature { enum { inputs, outputs, key, subgraph = 4 }; }
+namespace tensor_map { enum { name, tensor }; }
+enum Builtin { kReshape = 22, kCustom = 32, kGather = 36, kTranspose = 39, kSqueeze = 43,
+               kCast = 53, kExpandDims = 70, kIf = 118, kWhile = 119, kAssignVariable = 144 };
+// clang-format on
+
+std::optional<DType> dtype_of(Table tensor) {
+  using enum DType;
+  static constexpr std::optional<DType> types[] = {f32, f16, i32, u8,  i64, {}, boolean, i16, {},
+                                                   i8,  f64, {},  u64, {},  {}, u32,     u16};
+  auto type = tensor.number<uint8_t>(tensor::type);
+  return type < std::size(types) ? types[type] : std::nullopt;
+}
+
+std::string type_name(Table tensor) {
+  switch (int type = tensor.number<int8_t>(tensor::type)) {
+      // clang-format off
+    case 5: return "string";
+    case 8: return "complex64";
+    case 11: return "complex128";
+    case 13: return "resource";
+    case 14: return "variant";
+    case 17: return "int4";
+    case 18: return "bfloat16";
+    default: return "number " + to_string(type);
+      // clang-format on
+  }
+}
+
+template <class T>
+void check_index(const Vector<T>& list, int64_t index, const char* what) {
+  if (!list.has(index)) {
+    damaged("it refers to " + std::string(what) + " " + to_string(index) + ", but has " +
+            to_string(list.size()));
+  }
+}
+
+[[noreturn]] void refuse_hidden_state(const std::string& where) {
+  throw Error(ErrorKind::model,
+              "the model keeps state between runs in " + where +
+                  ", so one caller would see another's; export the state as inputs and outputs, "
+                  "and carry it with open_session(..., state={output: input})");
+}
+
+Table root_of(File& file) {
+  if (file.size() < 8) damaged("it has only " + to_string(file.size()) + " bytes");
+  return Table(file, file.follow(0));
+}
+
+class Reader {
+ public:
+  explicit Reader(std::span<const std::byte> bytes)
+      : file_(bytes),
+        root_(root_of(file_)),
+        codes_(root_.vector<Table>(model::codes)),
+        subgraphs_(root_.vector<Table>(model::subgraphs)),
+        buffers_(root_.vector<Table>(model::buffers)) {}
+
+  Graph describe(const std::string& wanted) {
+    check_structure();
+    Table signature = choose_signature(wanted);
+    graph_.subgraph = signature.number<int32_t>(signature::subgraph);
+    check_stateless();
+    Table chosen = subgraphs_[graph_.subgraph];
+    graph_.inputs = specs(chosen, subgraph::inputs, signature.vector<Table>(signature::inputs));
+    graph_.outputs = specs(chosen, subgraph::outputs, signature.vector<Table>(signature::outputs));
+    if (graph_.outputs.empty()) throw Error(ErrorKind::model, "the model has no outputs");
+    find_index_inputs(chosen);
+    return std::move(graph_);
+  }
+
+ private:
+  // Codes from 127 on are in a field of their own, which older files lack.
+  int builtin(Table operation) const {
+    Table entry = codes_[operation.number<uint32_t>(op::code)];
+    return std::max<int>(entry.number<int8_t>(code::small_builtin),
+                         entry.number<int32_t>(code::builtin));
+  }
+
+  // Files over 2 GiB keep their weights after the flatbuffer. An offset of 1 is a placeholder.
+  uint64_t stored_bytes(Table stored) const {
+    auto offset = stored.number<uint64_t>(buffer::offset);
+    if (offset <= 1) return stored.vector<uint8_t>(buffer::data).size();
+    auto size = stored.number<uint64_t>(buffer::size);
+    file_.at(offset, size);
+    return size;
+  }
+
+  void check_structure() {
+    if (subgraphs_.size() == 0) damaged("it holds no graph");
+    for (Table stored : buffers_) stored_bytes(stored);
+    for (Table entry : root_.vector<Table>(model::metadata)) {
+      entry.vector<char>(metadata::name);
+      check_index(buffers_, entry.number<uint32_t>(metadata::buffer), "buffer");
+    }
+    for (Table entry : codes_) {
+      if (entry.number<int8_t>(code::small_builtin) == kCustom) {
+        graph_.custom_operators.push_back(entry.string(code::custom));
+      }
+    }
+    for (Table graph : subgraphs_) {
+      auto tensors = graph.vector<Table>(subgraph::tensors);
+      for (Table tensor : tensors) check_tensor(tensor);
+      for (int field : {subgraph::inputs, subgraph::outputs}) {
+        for (int32_t index : graph.vector<int32_t>(field)) check_index(tensors, index, "tensor");
+      }
+      for (Table operation : graph.vector<Table>(subgraph::operators)) {
+        check_index(codes_, operation.number<uint32_t>(op::code), "operator code");
+        operation.table(op::options);
+        operation.vector<uint8_t>(op::custom_options);
+        for (int field : {op::inputs, op::outputs}) {
+          for (int32_t index : operation.vector<int32_t>(field)) {
+            if (index != -1) check_index(tensors, index, "tensor");  // -1 is an omitted operand.
+          }
+        }
+      }
+    }
+  }
+
+  void check_tensor(Table tensor) {
+    auto fault = [&](const std::string& what) {
+      damaged("tensor '" + tensor.string(tensor::name) + "' " + what);
+    };
+    tensor.vector<char>(tensor::name);
+    tensor.vector<int32_t>(tensor::shape_signature);
+    tensor.table(tensor::quantization).vector<float>(quantization::scale);
+    tensor.table(tensor::quantization).vector<int64_t>(quantization::zero_point);
+
+    auto shape = tensor.vector<int32_t>(tensor::shape);
+    graph_.max_rank = std::max<size_t>(graph_.max_rank, shape.size());
+    double elements = 1;
+    for (int32_t dim : shape) {
+      if (dim < kDynamic) fault("has a dimension of " + to_string(dim));
+      elements *= std::abs(dim);
+    }
+    if (elements > 0x1p48) fault("has more elements than any memory holds");
+
+    auto index = tensor.number<uint32_t>(tensor::buffer);
+    if (index == 0) return;  // The empty buffer, by convention.
+    check_index(buffers_, index, "buffer");
+    uint64_t stored = stored_bytes(buffers_[index]);
+    auto dtype = dtype_of(tensor);
+    bool packed = tensor.find(tensor::sparsity) || tensor.find(tensor::stored_otherwise);
+    if (stored == 0 || !dtype || packed) return;
+    auto needed = static_cast<uint64_t>(elements) * item_size(*dtype);
+    if (stored < needed) {
+      fault("needs " + to_string(needed) + " bytes of weights, but has " + to_string(stored));
+    }
+  }
+
+  Table choose_signature(const std::string& wanted) {
+    std::optional<Table> chosen;
+    std::string known;
+    for (Table signature : root_.vector<Table>(model::signatures)) {
+      check_index(subgraphs_, signature.number<uint32_t>(signature::subgraph), "subgraph");
+      const auto& key = graph_.signatures.emplace_back(signature.string(signature::key));
+      known += (known.empty() ? "'" : ", '") + key + "'";
+      if (!chosen && (wanted.empty() || key == wanted)) {
+        chosen = signature;
+        graph_.signature = key;
+      }
+    }
+    if (!chosen && !wanted.empty()) {
+      throw Error(ErrorKind::model, "the model has no signature '" + wanted + "'; it has " +
+                                        (known.empty() ? "none, so leave signature out" : known));
+    }
+    return chosen.value_or(Table());
+  }
+
+  // Covers the subgraphs that a run can enter. A CALL_ONCE subgraph only sets first values.
+  void check_stateless() {
+    std::set<int32_t> seen{graph_.subgraph};
+    for (std::vector<int32_t> pending{graph_.subgraph}; !pending.empty();) {
+      Table graph = subgraphs_[pending.back()];
+      pending.pop_back();
+      for (Table tensor : graph.vector<Table>(subgraph::tensors)) {
+        if (tensor.number<uint8_t>(tensor::is_variable)) {
+          refuse_hidden_state("the variable tensor '" + tensor.string(tensor::name) + "'");
+        }
+      }
+      for (Table operation : graph.vector<Table>(subgraph::operators)) {
+        int kind = builtin(operation);
+        if (kind == kAssignVariable) refuse_hidden_state("a resource variable");
+        if (kind != kIf && kind != kWhile) continue;
+        for (int branch : {0, 1}) {
+          auto called = operation.table(op::options).number<int32_t>(branch);
+          check_index(subgraphs_, called, "subgraph");
+          if (called == graph_.subgraph) damaged("its graph calls itself");
+          if (seen.insert(called).second) pending.push_back(called);
+        }
+      }
+    }
+  }
+
+  std::vector<TensorSpec> specs(Table graph, int field, const Vector<Table>& signature_names) {
+    auto tensors = graph.vector<Table>(subgraph::tensors);
+    std::multimap<int32_t, std::string> names;  // A tensor may be an output under several names.
+    for (Table entry : signature_names) {
+      auto index = entry.number<int32_t>(tensor_map::tensor);
+      check_index(tensors, index, "tensor");
+      names.emplace(index, entry.string(tensor_map::name));
+    }
+    std::vector<TensorSpec> result;
+    for (int32_t index : graph.vector<int32_t>(field)) {
+      TensorSpec& spec = result.emplace_back(spec_of(tensors[index], field));
+      if (auto name = names.lower_bound(index); name != names.end() && name->first == index) {
+        spec.alias = std::exchange(spec.name, name->second);
+        names.erase(name);
+      }
+    }
+    return result;
+  }
+
+  static TensorSpec spec_of(Table tensor, int field) {
+    TensorSpec spec;
+    spec.name = tensor.string(tensor::name);
+    auto dtype = dtype_of(tensor);
+    if (!dtype) {
+      throw Error(ErrorKind::unsupported, (field == subgraph::inputs ? "input '" : "output '") +
+                                              spec.name + "' has type " + type_name(tensor) +
+                                              "; only booleans, integers and floats are supported");
+    }
+    spec.dtype = *dtype;
+    auto dims = dims_of(tensor);
+    spec.shape = Shape(dims.data(), dims.size());
+    Table parameters = tensor.table(tensor::quantization);
+    auto scale = parameters.vector<float>(quantization::scale);
+    auto zero_point = parameters.vector<int64_t>(quantization::zero_point);
+    bool is_integer = spec.dtype > DType::boolean && spec.dtype < DType::f16;
+    if (is_integer && scale.size() == 1 && std::isfinite(scale[0]) && scale[0] > 0) {
+      spec.scale = scale[0];
+      spec.zero_point = zero_point.size() ? zero_point[0] : 0;
+    }
+    return spec;
+  }
+
+  static std::vector<int32_t> dims_of(Table tensor) {
+    auto shape = tensor.vector<int32_t>(tensor::shape);
+    auto signature = tensor.vector<int32_t>(tensor::shape_signature);
+    std::vector<int32_t> dims;
+    for (int32_t dim : signature.size() ? signature : shape) {
+      dims.push_back(std::max<int32_t>(dim, kDynamic));
+    }
+    return dims;
+  }
+
+  void find_index_inputs(Table graph) {
+    auto tensors = graph.vector<Table>(subgraph::tensors);
+    std::map<int32_t, int> inputs;
+    for (int position = 0; int32_t index : graph.vector<int32_t>(subgraph::inputs)) {
+      inputs[index] = position++;
+    }
+    auto sources = inputs;  // For each tensor that holds just an input's values, that input.
+    for (Table operation : graph.vector<Table>(subgraph::operators)) {
+      auto operands = operation.vector<int32_t>(op::inputs);
+      int kind = builtin(operation);
+      if (kind == kReshape || kind == kSqueeze || kind == kExpandDims || kind == kTranspose ||
+          kind == kCast) {
+        int32_t result = operation.vector<int32_t>(op::outputs)[0];
+        bool keeps_values = dtype_of(tensors[result]) != DType::boolean;
+        if (keeps_values && sources.contains(operands[0])) sources[result] = sources[operands[0]];
+      } else if (kind == kGather && sources.contains(operands[1])) {
+        auto dims = dims_of(tensors[operands[0]]);
+        int64_t axis = operation.table(op::options).number<int32_t>(0);
+        if (axis < 0) axis += std::ssize(dims);
+        if (axis < 0 || axis >= std::ssize(dims)) continue;
+        int table = inputs.contains(operands[0]) ? inputs[operands[0]] : -1;
+        if (table >= 0 || dims[axis] != kDynamic) {
+          graph_.index_inputs.push_back(
+              {sources[operands[1]], dims[axis], table, static_cast<int>(axis)});
+        }
+      }
+    }
+  }
+
+  File file_;
+  Table root_;
+  Vector<Table> codes_, subgraphs_, buffers_;
+  Graph graph_;
+};
+
+}  // namespace
+
+Graph describe(std::span<const std::byte> file, const std::string& signature) {
+  return Reader(file).describe(signature);
+}
+
+void move_to_front(std::span<std::byte> bytes, int subgraph) {
+  File file(bytes);
+  auto subgraphs = root_of(file).vector<Table>(model::subgraphs);
+  check_index(subgraphs, subgraph, "subgraph");
+  uint64_t first = subgraphs.position(0), other = subgraphs.position(subgraph);
+  uint32_t offsets[] = {static_cast<uint32_t>(file.follow(other) - first),
+                        static_cast<uint32_t>(file.follow(first) - other)};
+  std::memcpy(&bytes[first], &offsets[0], sizeof(uint32_t));
+  std::memcpy(&bytes[other], &offsets[1], sizeof(uint32_t));
+}
+
+}  // namespace asyncnnfw::tflite
