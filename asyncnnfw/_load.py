@@ -1,0 +1,54 @@
+"""Throughput and latency under closed-loop load."""
+
+import itertools
+from array import array
+from collections.abc import Awaitable, Callable, Sequence
+from time import perf_counter
+from typing import NamedTuple, TypeVar
+
+import anyio
+import numpy as np
+
+Request = TypeVar("Request")
+
+
+class Load(NamedTuple):
+    requests_per_second: float
+    p50: float  # seconds
+    p99: float
+
+
+async def measure(
+    call: Callable[[Request], Awaitable[object]],
+    requests: Sequence[Request],
+    callers: int,
+    seconds: float,
+) -> Load:
+    """Run tasks that each await one call after another, taking the requests in turn.
+
+    Every caller finishes at least one call. Calls under way when the time is up are awaited and
+    counted, with their time. The first error stops all callers and is raised as it is.
+    """
+    turns = itertools.cycle(requests)
+    latencies = array("d")
+
+    async def caller() -> None:
+        sent = perf_counter()
+        for request in turns:
+            await call(request)
+            now = perf_counter()
+            latencies.append(now - sent)
+            if now >= start + seconds:
+                return
+            sent = now
+
+    start = perf_counter()
+    try:
+        async with anyio.create_task_group() as tasks:
+            for _ in range(callers):
+                tasks.start_soon(caller)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    rate = len(latencies) / (perf_counter() - start)
+    p50, p99 = np.percentile(latencies, [50, 99])
+    return Load(rate, float(p50), float(p99))
