@@ -1,14 +1,22 @@
 native_include = include_directories('.')
 system_deps = [dependency('threads'), dependency('dl')]
 
-native_sources = files(
-  'engines/float_io.cc',
-  'engines/registry.cc',
-  'support/library.cc',
+scheduler_sources = files(
+  'scheduler/executor.cc',
+  'scheduler/layout.cc',
+  'scheduler/policy.cc',
+  'scheduler/pool.cc',
+  'scheduler/rows.cc',
+  'scheduler/workers.cc',
   'support/platform.cc',
   'support/process.cc',
   'support/tensor.cc',
 )
+native_sources = files(
+  'engines/float_io.cc',
+  'engines/registry.cc',
+  'support/library.cc',
+) + scheduler_sources
 
 native_sources += files('formats/tflite.cc')
 
@@ -30,4 +38,14 @@ native_dep = declare_dependency(
   link_with: native,
   include_directories: native_include,
   dependencies: system_deps,
+)
+
+executable(
+  'asyncnnfw-preflight',
+  'preflight/main.cc',
+  dependencies: native_dep,
+  install: true,
+  install_dir: package_dir,
+  install_rpath: '$ORIGIN',
+  install_tag: 'runtime',
 )

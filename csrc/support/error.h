@@ -7,7 +7,7 @@ namespace asyncnnfw {
 
 // Each kind becomes one Python exception: see `error_from` in asyncnnfw/_errors.py.
 enum class ErrorKind : int {
-  model,        // A bad file, or an operator or type that the engine lacks (even if found in a run).
+  model,  // A bad file, or an operator or type that the engine lacks (even if found in a run).
   unsupported,  // A device, version, option or tensor kind that cannot be had here.
   input,        // Values that were refused before they reached the engine.
   inference,    // Any other failure of a run.

@@ -54,7 +54,8 @@ Blob::Blob(std::span<const std::byte> bytes) {
   file_.append(bytes);
   // The file is mapped over a slightly longer run of zero pages.
   constexpr int access = PROT_READ | PROT_WRITE;
-  void* start = mmap(nullptr, bytes.size() + kBlobSpare, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* start =
+      mmap(nullptr, bytes.size() + kBlobSpare, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) fail("mmap");
   if (!bytes.empty() &&
       mmap(start, bytes.size(), access, MAP_PRIVATE | MAP_FIXED, file_.fd(), 0) == MAP_FAILED) {

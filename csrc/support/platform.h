@@ -52,6 +52,15 @@ class Blob {
   std::span<std::byte> bytes_;
 };
 
+// For the body of a spin loop.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 void name_this_thread(const char* name);
 void die_with_parent();
 // Makes `exit` end the process before any library's static destructors run.

@@ -6,9 +6,8 @@ namespace asyncnnfw {
 
 int Shape::checked_rank(size_t rank) {
   if (rank > kMaxRank) {
-    throw Error(ErrorKind::unsupported, "a tensor has rank " + std::to_string(rank) +
-                                            "; at most " + std::to_string(kMaxRank) +
-                                            " is supported");
+    throw Error(ErrorKind::unsupported, "a tensor has rank " + std::to_string(rank) + "; at most " +
+                                            std::to_string(kMaxRank) + " is supported");
   }
   return static_cast<int>(rank);
 }

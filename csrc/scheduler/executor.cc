@@ -1,0 +1,105 @@
+#include "scheduler/executor.h"
+
+#include "engines/direct.h"
+#include "scheduler/rows.h"
+
+namespace asyncnnfw {
+namespace {
+
+// A lone request takes the very memory that the engine wrote, unless it is small enough that
+// keeping the address steady for the engine is worth a copy.
+constexpr size_t kHandOverBytes = 16 << 10;
+// Memory that one huge request needed is not kept for the next.
+constexpr size_t kKeepBytes = 64 << 20;
+
+void hand_over(std::span<Tensor> outputs, Request& request) {
+  request.outputs.resize(outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    Tensor& output = outputs[i];
+    size_t bytes = output.bytes();
+    if (bytes >= kHandOverBytes && output.buffer.capacity() <= 2 * bytes) {
+      request.outputs[i] = std::move(output);
+    } else {
+      std::copy_n(output.buffer.data(), bytes,
+                  request.outputs[i].allocate(output.dtype, output.shape));
+    }
+  }
+}
+
+}  // namespace
+
+Executor::Executor(const Layout& layout, const Policy& policy, std::unique_ptr<Runner> runner)
+    : layout_(layout),
+      policy_(policy),
+      runner_(std::move(runner)),
+      inputs_(layout.inputs.size()),
+      outputs_(layout.outputs.size()),
+      views_(layout.inputs.size()) {}
+
+Executor::~Executor() { dispose(runner_, fork_generation()); }
+
+void Executor::execute(std::span<Slice> slices, const std::stop_token& stop) noexcept {
+  isolate(slices, stop);
+  for (auto* tensors : {&inputs_, &outputs_}) {
+    for (Tensor& tensor : *tensors) {
+      if (tensor.buffer.capacity() > kKeepBytes) tensor.buffer = {};
+    }
+  }
+}
+
+// A batch that fails is halved until the requests at fault run alone: about 2 log n more runs for
+// one bad request, and fewer than 2n however many there are.
+void Executor::isolate(std::span<Slice> slices, const std::stop_token& stop) noexcept {
+  try {
+    do {
+      auto gone = std::ranges::partition(slices, [](auto& s) { return !s.request->ended; });
+      slices = slices.first(slices.size() - gone.size());
+    } while (!slices.empty() && !attempt(slices, stop));
+    return;
+  } catch (...) {
+    if (slices.size() == 1) {
+      slices[0].error = current_error(ErrorKind::inference);
+      return;
+    }
+  }
+  isolate(slices.first(slices.size() / 2), stop);
+  isolate(slices.subspan(slices.size() / 2), stop);
+}
+
+bool Executor::attempt(std::span<Slice> slices, const std::stop_token& stop) {
+  RunRecord record;
+  for (const Slice& slice : slices) {
+    record.rows += slice.rows;
+    record.elements += slice.rows * slice.request->row_elements;
+  }
+  int64_t rows = slices[0].request->as_is ? record.rows : policy_.filled(record.rows);
+  if (!merge(layout_, slices, rows, inputs_)) return false;
+  for (size_t i = 0; i < inputs_.size(); ++i) views_[i] = inputs_[i].view();
+  record.padding = rows * row_elements(layout_, views_) - record.elements;
+
+  runs.push_back(record);
+  Time start = Clock::now();
+  {
+    EngineUse use;
+    runner_->run(views_, outputs_, stop);
+  }
+  runs.back().seconds = seconds_between(start, Clock::now());
+
+  if (slices[0].whole() && slices[0].rows == rows) {
+    hand_over(outputs_, *slices[0].request);
+    return true;
+  }
+  check_outputs(layout_, views_, rows, outputs_);
+  int64_t row = 0;
+  for (Slice& slice : slices) {
+    try {
+      split(layout_, outputs_, row, slice);
+    } catch (...) {
+      slice.error = current_error(ErrorKind::inference);
+    }
+    row += slice.rows;
+  }
+  return true;
+}
+
+}  // namespace asyncnnfw

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "engines/engine.h"
+#include "scheduler/policy.h"
+#include "scheduler/stats.h"
+
+namespace asyncnnfw {
+
+// Takes one worker's batches through its runner.
+class Executor {
+ public:
+  Executor(const Layout& layout, const Policy& policy, std::unique_ptr<Runner> runner);
+  ~Executor();
+
+  // Leaves each slice with its rows in its request's outputs, or with an error, unless its request
+  // has ended. May reorder the slices.
+  void execute(std::span<Slice> slices, const std::stop_token& stop) noexcept;
+
+  std::vector<RunRecord> runs;  // One for each call of the engine, until the owner clears it.
+
+ private:
+  bool attempt(std::span<Slice> slices, const std::stop_token& stop);
+  void isolate(std::span<Slice> slices, const std::stop_token& stop) noexcept;
+
+  const Layout& layout_;
+  const Policy& policy_;
+  std::unique_ptr<Runner> runner_;
+  std::vector<Tensor> inputs_, outputs_;
+  std::vector<TensorView> views_;
+};
+
+}  // namespace asyncnnfw

@@ -1,0 +1,89 @@
+#include "scheduler/layout.h"
+
+#include <cstring>
+
+namespace asyncnnfw {
+namespace {
+
+// A broadcast array can claim any size, so this saturates.
+int64_t product(const Shape& shape, int except_axis) {
+  double count = 1;
+  for (int axis = 0; axis < shape.rank; ++axis) {
+    if (axis != except_axis) count *= shape[axis];
+  }
+  return static_cast<int64_t>(std::min(count, 0x1p48));
+}
+
+}  // namespace
+
+int64_t row_elements(const Layout& layout, const std::vector<TensorView>& inputs) {
+  int64_t count = 0;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    int axis = layout.inputs[i].axis;
+    if (axis != kNoAxis) count += product(inputs[i].shape, axis);
+  }
+  return count;
+}
+
+void widen(std::vector<TensorView>& shapes, const Request& request) {
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    Shape& shape = shapes[i].shape;
+    for (int axis = 0; axis < shape.rank; ++axis) {
+      shape[axis] = std::max(shape[axis], request.inputs[i].shape[axis]);
+    }
+  }
+}
+
+bool Layout::measure(Request& request) const {
+  int64_t rows = kDynamic;
+  bool as_declared = true, broadcast = false;
+  request.bytes = 0;
+  request.paddable = true;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const InputLayout& input = inputs[i];
+    const Shape& shape = request.inputs[i].shape;
+    for (int axis = 0; axis < shape.rank; ++axis) {
+      if (input.shape[axis] != kDynamic && input.shape[axis] != shape[axis]) {
+        if (axis != input.axis) return false;
+        as_declared = false;
+      }
+      // A row of nothing but padding would turn an error or an empty result into an answer.
+      if (shape[axis] == 0) request.paddable = false;
+    }
+    request.bytes += product(shape, kNoAxis) * item_size(input.dtype);
+    if (input.axis == kNoAxis) continue;
+    int64_t own = shape[input.axis];
+    if (rows != kDynamic && rows != own) {
+      if (rows != 1 && own != 1) return false;
+      broadcast = true;
+    }
+    if (rows == kDynamic || own != 1) rows = own;
+  }
+  auto length = [&](InputAxis at) { return request.inputs[at.input].shape[at.axis]; };
+  for (const Tie& tie : ties) {
+    if (length(tie.first) != length(tie.second)) request.paddable = false;
+  }
+  request.as_is = broadcast || rows == 0 || rows == kDynamic;
+  request.rows = request.as_is ? 1 : rows;
+  request.row_elements = row_elements(*this, request.inputs);
+  return as_declared || (splittable && !request.as_is);
+}
+
+bool Layout::compatible(const Request& a, const Request& b, bool pad) const {
+  if (a.as_is || b.as_is) return false;
+  pad = pad && a.paddable && b.paddable;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const InputLayout& input = inputs[i];
+    const TensorView &x = a.inputs[i], &y = b.inputs[i];
+    if (pad && input.padded) continue;
+    for (int axis = 0; axis < x.shape.rank; ++axis) {
+      if (axis != input.axis && x.shape[axis] != y.shape[axis]) return false;
+    }
+    if (input.axis == kNoAxis && x.data != y.data && std::memcmp(x.data, y.data, x.bytes()) != 0) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace asyncnnfw

@@ -1,0 +1,63 @@
+// Where a model's tensors keep their rows, and so which requests fit it and each other.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "scheduler/request.h"
+
+namespace asyncnnfw {
+
+inline constexpr int kNoAxis = -1;
+
+struct InputAxis {
+  int input = 0, axis = 0;
+};
+
+struct InputLayout {
+  DType dtype = DType::f32;
+  Shape shape;         // As declared.
+  int axis = kNoAxis;  // With none, the input is shared: only equal values can meet in a batch.
+  bool padded = false;
+  std::array<std::byte, 8> pad_value{};
+};
+
+// An output axis that is as long as an input axis, and so must lose the same padding.
+struct Trim {
+  int axis = 0;
+  InputAxis source;
+};
+
+struct OutputLayout {
+  std::string name;
+  int axis = kNoAxis;
+  std::vector<Trim> trims;
+};
+
+// Two input axes that were never seen at different lengths, so that a Trim could follow either.
+struct Tie {
+  InputAxis first, second;
+};
+
+struct Layout {
+  std::vector<InputLayout> inputs;
+  std::vector<OutputLayout> outputs;
+  std::vector<Tie> ties;
+  // Whether one request's rows may run apart. If so it may have any number, whatever is declared.
+  bool splittable = false;
+
+  // Checks the shapes of a request whose ranks are right, and records its size.
+  bool measure(Request& request) const;
+
+  // Whether two requests can share a batch, as they are or else padded.
+  bool compatible(const Request& a, const Request& b, bool pad) const;
+};
+
+// The elements in one row of a batch whose inputs have these shapes.
+int64_t row_elements(const Layout& layout, const std::vector<TensorView>& inputs);
+
+// Grows each of `shapes` to hold the same input of `request`.
+void widen(std::vector<TensorView>& shapes, const Request& request);
+
+}  // namespace asyncnnfw

@@ -1,0 +1,150 @@
+#include "scheduler/policy.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace asyncnnfw {
+namespace {
+
+constexpr int kMaxMisses = 256;  // How many unsuitable requests to look past.
+constexpr int64_t kPaddingPercent = 5;
+
+// A batch as it grows.
+class Draft {
+ public:
+  Draft(const Layout& layout, const Policy& policy, int64_t max_rows, Request& leader,
+        Choice& choice)
+      : layout_(layout), policy_(policy), max_rows_(max_rows), parts_(choice.parts) {
+    row_elements_ = leader.row_elements;
+    if (policy.pad) shapes_ = leader.inputs;
+    int64_t most = layout.splittable ? capacity(row_elements_, policy.max_rows) : kUnlimited;
+    add(leader, std::min(leader.rows_left(), most));
+  }
+
+  bool full() const {
+    return !policy_.merge || parts_[0].request->as_is ||
+           rows_ >= capacity(row_elements_, max_rows_);
+  }
+
+  // Adds what is left of a compatible request, if the budgets allow.
+  bool offer(Request& request) {
+    int64_t row_elements = row_elements_;
+    if (policy_.pad) {
+      widened_ = shapes_;
+      widen(widened_, request);
+      row_elements = asyncnnfw::row_elements(layout_, widened_);
+    }
+    int64_t rows = rows_ + request.rows_left();
+    if (rows > capacity(row_elements, max_rows_)) return false;
+    int64_t total = rows * row_elements;
+    int64_t padding = total - elements_ - request.rows_left() * request.row_elements;
+    int64_t added = padding - (rows_ * row_elements_ - elements_);
+    if (added > policy_.free_elements && padding * 100 > total * kPaddingPercent) return false;
+    row_elements_ = row_elements;
+    shapes_.swap(widened_);
+    add(request, request.rows_left());
+    return true;
+  }
+
+  // Leaves the rows above the engine's next lower size for another run, where that costs less than
+  // filling up to its next higher one.
+  void cut_to_size() {
+    auto higher = std::ranges::lower_bound(policy_.sizes, rows_);
+    if (higher == policy_.sizes.begin() || higher == policy_.sizes.end()) return;
+    if ((*higher - rows_) * row_elements_ <= policy_.free_elements) return;
+    int64_t lower = higher[-1];
+    while (rows_ > lower && parts_.size() > 1) {
+      rows_ -= parts_.back().rows;
+      parts_.pop_back();
+    }
+    if (rows_ > lower && layout_.splittable) parts_[0].rows = lower;
+  }
+
+ private:
+  int64_t capacity(int64_t row_elements, int64_t max_rows) const {
+    return std::clamp<int64_t>(policy_.max_elements / std::max<int64_t>(row_elements, 1), 1,
+                               max_rows);
+  }
+
+  void add(Request& request, int64_t rows) {
+    parts_.push_back({&request, rows});
+    rows_ += rows;
+    elements_ += rows * request.row_elements;
+  }
+
+  const Layout& layout_;
+  const Policy& policy_;
+  int64_t max_rows_;
+  std::vector<Choice::Part>& parts_;
+  int64_t rows_ = 0;
+  int64_t elements_ = 0;      // Without padding.
+  int64_t row_elements_ = 0;  // With it.
+  std::vector<TensorView> shapes_, widened_;
+};
+
+}  // namespace
+
+int64_t Policy::filled(int64_t rows) const {
+  auto size = std::ranges::lower_bound(sizes, rows);
+  return size == sizes.end() ? rows : *size;
+}
+
+void choose(const RequestQueue& queue, const Layout& layout, const Policy& policy, Time now,
+            int free_workers, bool hurry, Choice& choice) {
+  choice.parts.clear();
+  choice.expired.clear();
+  choice.ready_at = kNever;
+  auto live_from = [&](Request* request) {
+    for (; request && request->deadline <= now; request = queue.next(*request)) {
+      choice.expired.push_back(request);
+    }
+    return request;
+  };
+  Request* leader = live_from(queue.first());
+  if (!leader) return;
+
+  // Where a full batch is worth a wait, or costs the same as a small one, it is not divided.
+  int64_t max_rows = policy.max_rows;
+  if (policy.max_delay == 0) {
+    int64_t share = (queue.rows() + free_workers - 1) / free_workers;
+    max_rows = std::min(max_rows, policy.filled(std::max<int64_t>(share, 1)));
+  }
+  Draft draft(layout, policy, max_rows, *leader, choice);
+
+  // Rows of the leader's size join as they come; the others afterwards, nearest first.
+  std::vector<Request*> others;
+  Request* request = leader;
+  for (int misses = 0; !draft.full() && misses < kMaxMisses;) {
+    request = live_from(queue.next(*request));
+    if (!request) break;
+    if (!layout.compatible(*leader, *request, policy.pad)) {
+      ++misses;
+    } else if (request->row_elements != leader->row_elements) {
+      others.push_back(request);
+      ++misses;
+    } else if (!draft.offer(*request)) {
+      ++misses;
+    }
+  }
+  std::ranges::stable_sort(others, [&](const Request* a, const Request* b) {
+    if (a->priority != b->priority) return a->priority > b->priority;
+    return std::abs(a->row_elements - leader->row_elements) <
+           std::abs(b->row_elements - leader->row_elements);
+  });
+  for (Request* other : others) {
+    if (!draft.full()) draft.offer(*other);
+  }
+
+  if (policy.max_delay > 0 && !hurry && !draft.full()) {
+    Time oldest = leader->arrival;
+    for (auto [member, rows] : choice.parts) oldest = std::min(oldest, member->arrival);
+    if (Time ready_at = after(oldest, policy.max_delay); now < ready_at) {
+      choice.parts.clear();
+      choice.ready_at = ready_at;
+      return;
+    }
+  }
+  draft.cut_to_size();
+}
+
+}  // namespace asyncnnfw

@@ -1,0 +1,47 @@
+// Which requests make the next batch. A function of the queue and the time: no threads, no clock.
+#pragma once
+
+#include <limits>
+#include <vector>
+
+#include "scheduler/layout.h"
+#include "scheduler/queue.h"
+
+namespace asyncnnfw {
+
+inline constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
+
+// How one device batches. asyncnnfw/_batching/ derives it from trials at open.
+struct Policy {
+  bool merge = false;  // Whether requests may share a batch.
+  int64_t max_rows = kUnlimited;
+  // The row counts that the engine should see, ascending; empty for any. A batch between two of
+  // them is cut to the lower or filled to the higher.
+  std::vector<int64_t> sizes;
+  int64_t max_elements = kUnlimited;  // Long rows make smaller batches.
+  bool pad = false;
+  // Input elements that cost less to compute than a run of one's own does to start. A request may
+  // bring that much waste to a batch, as padding or as filler.
+  int64_t free_elements = 0;
+  double max_delay = 0;
+
+  // The rows that the engine gets for a batch of `rows`.
+  int64_t filled(int64_t rows) const;
+};
+
+struct Choice {
+  struct Part {
+    Request* request;
+    int64_t rows;
+  };
+  std::vector<Part> parts;        // The batch, led by the queue's first live request.
+  std::vector<Request*> expired;  // Found past their deadline on the way.
+  Time ready_at = kNever;         // With no parts: when to ask again, if nothing changes.
+};
+
+// `free_workers` counts those that will divide the queue between them, and `hurry` ends any delay.
+// Looks at a bounded number of live requests, however deep the queue is.
+void choose(const RequestQueue& queue, const Layout& layout, const Policy& policy, Time now,
+            int free_workers, bool hurry, Choice& choice);
+
+}  // namespace asyncnnfw

@@ -1,0 +1,172 @@
+// The life of a request in a pool. What the workers do is in workers.cc.
+#include "scheduler/pool.h"
+
+namespace asyncnnfw {
+
+void Pool::Section::enter() {
+  // Holders leave within a microsecond or two, and sleeping on the mutex costs many times that.
+  for (int tries = 0; tries < 200; ++tries) {
+    if (lock.try_lock()) return;
+    relax();
+  }
+  lock.lock();
+}
+
+void Pool::Section::leave() {
+  lock.unlock();
+  for (Worker* worker : to_wake) worker->alarm.notify_one();
+  to_wake.clear();
+  for (std::stop_source& stop : to_stop) stop.request_stop();
+  to_stop.clear();
+  Port::deliver(outbox);
+}
+
+Pool::Pool(PoolConfig& config)
+    : layout_(config.layout), cpus_(config.cpus), admission_(config.limits) {
+  for (Device& device : config.devices) policies_.push_back(device.policy);
+  stats_.devices.resize(policies_.size());
+  for (size_t device = 0; device < policies_.size(); ++device) {
+    for (auto& runner : config.devices[device].runners) {
+      Worker& worker = workers_.emplace_back();
+      worker.device = device;
+      worker.executor.emplace(layout_, policies_[device], std::move(runner));
+    }
+  }
+}
+
+std::shared_ptr<Pool> Pool::start(PoolConfig& config) {
+  auto pool = std::make_shared<Pool>(config);
+  try {
+    for (Worker& worker : pool->workers_) {
+      worker.thread = std::thread([pool, &worker] { pool->work(worker); });
+    }
+  } catch (const std::system_error& error) {
+    pool->close(false);
+    pool->join();
+    throw Error(ErrorKind::unsupported,
+                std::string("cannot start a worker thread: ") + error.what() + "; lower workers=");
+  }
+  return pool;
+}
+
+Pool::~Pool() {
+  for (Worker& worker : workers_) {
+    if (worker.thread.joinable()) worker.thread.detach();
+  }
+}
+
+Pool::Verdict Pool::submit(const RequestPtr& request, double timeout, bool in_burst) {
+  if (!layout_.measure(*request)) return Verdict::wrong_shape;
+  if (request->bytes > admission_.limits.bytes) return Verdict::too_large;
+  request->arrival = Clock::now();
+  request->deadline = after(request->arrival, timeout);
+
+  Section section(mutex_);
+  if (closed_) return Verdict::closed;
+  request->turn = turns_++;
+  if (!admission_.open_to(*request)) {
+    if (admission_.limits.reject) {
+      ++stats_.rejected;
+      return Verdict::full;
+    }
+    admission_.waiting.push(request);
+    // It may outrank a larger request that was holding up the line.
+    if (admission_.waiting.first() == request.get()) advance(section);
+    return Verdict::waiting;
+  }
+  if (request->deferred) {
+    admission_.invited.push(request);
+    return Verdict::invited;
+  }
+  admission_.ready.push(request);
+  // The loop cannot take a result before its burst ends, so a quick model loses nothing by
+  // starting then, with a whole batch.
+  const Policy& policy = policies_[0];
+  if (in_burst && policy.merge && admission_.ready.rows() < policy.max_rows && !help_pays()) {
+    return Verdict::queued_quietly;
+  }
+  call_for_help(section);
+  return Verdict::queued;
+}
+
+void Pool::nudge() {
+  Section section(mutex_);
+  call_for_help(section);
+}
+
+void Pool::supply(Request& request) {
+  Section section(mutex_);
+  if (request.ended) return;
+  admission_.ready.push(admission_.invited.remove(request));
+  call_for_help(section);
+}
+
+bool Pool::withdraw(Request& request, Ending ending) {
+  Section section(mutex_);
+  if (request.ended) return false;
+  if (request.queue) request.queue->remove(request);
+  request.ended = true;
+  if (ending == Ending::cancelled) ++stats_.cancelled;
+  if (ending == Ending::expired) ++stats_.failed, ++stats_.expired;
+  if (request.rows_taken > 0) stop_unwanted_runs(section);
+  advance(section);
+  return true;
+}
+
+void Pool::close(bool drain) {
+  Section section(mutex_);
+  closed_ = true;
+  if (!drain) {
+    Error error(ErrorKind::closed, "the session was closed before this request started");
+    for (RequestQueue* queue : {&admission_.waiting, &admission_.invited, &admission_.ready}) {
+      while (Request* request = queue->first()) end(section, request->queued_self, error);
+    }
+    stop_unwanted_runs(section);
+  }
+  advance(section);
+}
+
+void Pool::join() {
+  std::lock_guard lock(join_mutex_);
+  for (Worker& worker : workers_) {
+    if (worker.thread.joinable()) worker.thread.join();
+  }
+}
+
+Stats Pool::stats() {
+  Section section(mutex_);
+  stats_.queued = admission_.size();
+  return stats_;
+}
+
+void Pool::end(Section& section, RequestPtr request, std::optional<Error> error) {
+  if (request->queue) request->queue->remove(*request);
+  if (error) {
+    ++stats_.failed;
+    if (error->kind() == ErrorKind::deadline) ++stats_.expired;
+    request->error = std::move(error);
+  }
+  request->ended = true;
+  section.outbox.push_back(std::move(request));
+}
+
+void Pool::stop_unwanted_runs(Section& section) {
+  for (Worker& worker : workers_) {
+    if (worker.running.empty() || worker.stopped) continue;
+    if (std::ranges::all_of(worker.running, [](Request* r) { return r->ended.load(); })) {
+      worker.stopped = true;
+      section.to_stop.push_back(worker.stop);
+    }
+  }
+}
+
+// Follows any change that may have made room, or left work with nobody on the way to it.
+void Pool::advance(Section& section) {
+  admission_.admit(section.outbox);
+  call_for_help(section);
+  if (!closed_) return;
+  called_ = true;
+  while (!asleep_.empty()) wake(section);
+}
+
+}  // namespace asyncnnfw

@@ -1,0 +1,124 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <thread>
+
+#include "scheduler/admission.h"
+#include "scheduler/executor.h"
+#include "scheduler/port.h"
+
+namespace asyncnnfw {
+
+struct Device {
+  Policy policy;
+  std::vector<std::unique_ptr<Runner>> runners;  // One for each worker.
+};
+
+struct PoolConfig {
+  Layout layout;
+  std::vector<Device> devices;
+  Limits limits;
+  int cpus = 1;  // That the process may use.
+};
+
+// A queue and the workers that serve it. Any thread may call any method. Each request that is
+// accepted ends exactly once, and goes to its port then unless its caller withdrew it.
+class Pool {
+ public:
+  // The workers keep the pool alive until it is closed and they have finished.
+  static std::shared_ptr<Pool> start(PoolConfig& config);
+  explicit Pool(PoolConfig& config);
+  ~Pool();
+
+  enum class Verdict {
+    queued,
+    queued_quietly,  // No worker was told: call `nudge` when the burst is over.
+    waiting,         // For room. A deferred request goes to its port when that is held for it.
+    invited,         // The request is deferred and its room is held: call `supply`.
+    wrong_shape,
+    too_large,
+    full,
+    closed,
+  };
+  // `in_burst` says that the caller's loop is about to submit more.
+  Verdict submit(const RequestPtr& request, double timeout, bool in_burst);
+  void nudge();
+  // Queues an invited request, now that its inputs point to data.
+  void supply(Request& request);
+
+  // A deferred request is `refused` if its data turns out not to convert.
+  enum class Ending { cancelled, expired, refused };
+  // Ends a request on its caller's behalf. Returns false if it had already ended.
+  bool withdraw(Request& request, Ending ending);
+
+  // Accepts no more requests. Without `drain`, those that have not started fail.
+  void close(bool drain);
+  // Blocks until the pool is closed and its workers have released their engines and gone.
+  void join();
+  Stats stats();
+
+ private:
+  struct Worker {
+    size_t device;
+    std::optional<Executor> executor;
+    std::thread thread;
+    // Guarded by the pool's mutex.
+    std::condition_variable alarm;
+    bool woken = false;
+    std::vector<Request*> running;
+    std::stop_source stop;
+    bool stopped = false;
+  };
+
+  // Holds the mutex, and puts off until its release all that could wake another thread.
+  class Section {
+   public:
+    explicit Section(std::mutex& mutex) : lock(mutex, std::defer_lock) { enter(); }
+    ~Section() { leave(); }
+    void enter();
+    void leave();
+    bool has_errands() const { return !outbox.empty() || !to_wake.empty() || !to_stop.empty(); }
+
+    std::unique_lock<std::mutex> lock;
+    std::vector<RequestPtr> outbox;
+    std::vector<Worker*> to_wake;
+    std::vector<std::stop_source> to_stop;
+  };
+
+  // Requests, in pool.cc.
+  void end(Section& section, RequestPtr request, std::optional<Error> error);
+  void stop_unwanted_runs(Section& section);
+  void advance(Section& section);
+
+  // Workers, in workers.cc.
+  void work(Worker& worker);
+  void take(Section& section, Worker& worker, const Choice& choice, Time now, Batch& batch);
+  void settle(Section& section, Worker& worker, Batch& batch);
+  void rest(Section& section, Worker& worker, Time until);
+  void call_for_help(Section& section);
+  void wake(Section& section);
+  bool help_pays() const;
+  bool finished() const { return closed_ && admission_.size() == 0; }
+
+  const Layout layout_;
+  std::vector<Policy> policies_;
+  const int cpus_;
+  std::deque<Worker> workers_;
+  std::mutex join_mutex_;
+
+  std::mutex mutex_;  // Guards the rest.
+  Admission admission_;
+  Stats stats_;
+  bool closed_ = false;
+  uint64_t turns_ = 0;
+  std::vector<Worker*> asleep_;  // The last to sleep has the warmest cache, and wakes first.
+  size_t waking_ = 0, busy_ = 0;
+  bool spinning_ = false, standing_by_ = false;
+  bool spin_pays_ = true;
+  double batch_seconds_ = 1;  // A moving average.
+
+  alignas(64) std::atomic<bool> called_{false};  // What the spinning worker watches.
+};
+
+}  // namespace asyncnnfw

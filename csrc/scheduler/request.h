@@ -1,0 +1,110 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "support/buffer.h"
+#include "support/error.h"
+
+namespace asyncnnfw {
+
+using Clock = std::chrono::steady_clock;
+using Time = Clock::time_point;
+inline constexpr Time kNever = Time::max();
+
+// `seconds` after `start`, or kNever if that is too far off to matter.
+inline Time after(Time start, double seconds) {
+  if (!(seconds < 1e9)) return kNever;
+  return start + std::chrono::duration_cast<Clock::duration>(
+                     std::chrono::duration<double>(std::max(seconds, 0.0)));
+}
+
+inline double seconds_between(Time start, Time end) {
+  return std::chrono::duration<double>(end - start).count();
+}
+
+class Port;
+class RequestQueue;
+struct Request;
+using RequestPtr = std::shared_ptr<Request>;
+
+struct Request {
+  // Set by the caller before it submits.
+
+  // The caller's own memory. Once the request has left the queue, read it only under a Reading.
+  std::vector<TensorView> inputs;
+  int64_t priority = 0;
+  // Whether `inputs` has only shapes so far. The caller converts its data once there is room, so
+  // that requests waiting for room hold no copies. See Pool::supply.
+  bool deferred = false;
+  std::shared_ptr<Port> port;
+  void* owner = nullptr;  // For the port's loop alone.
+
+  // Set by Layout::measure.
+  int64_t rows = 1;
+  int64_t row_elements = 0;
+  size_t bytes = 0;
+  bool paddable = false;
+  // Whether it must run just as it came: no batch axis, no rows, or one row to broadcast.
+  bool as_is = false;
+
+  // Guarded by the pool's mutex.
+  Time arrival, deadline = kNever;
+  uint64_t turn = 0;       // Order of arrival.
+  int64_t rows_taken = 0;  // By workers, from the front.
+  int64_t rows_done = 0;
+  RequestQueue* queue = nullptr;
+  Request *previous = nullptr, *next = nullptr;
+  RequestPtr queued_self;  // The queue's reference.
+
+  // The outcome. `error`, or else `outputs`, may be read once `ended` is true.
+  std::vector<Tensor> outputs;
+  std::optional<Error> error;
+  std::atomic<bool> ended{false};
+  std::mutex rejoin_mutex;  // Guards `outputs` while several workers each hold some of the rows.
+
+  int64_t rows_left() const { return rows - rows_taken; }
+
+  // Call after the end and before giving the inputs back. Waits for one copy at most.
+  void wait_for_readers() const {
+    while (readers_ > 0) std::this_thread::yield();
+  }
+
+  // Permission to read the inputs, which is refused once the request has ended. Each side writes
+  // its own flag and then reads the other's, so at least one of them sees both.
+  class Reading {
+   public:
+    explicit Reading(Request& request) : request_(request) {
+      ++request.readers_;
+      granted_ = !request.ended;
+    }
+    Reading(const Reading&) = delete;
+    ~Reading() { --request_.readers_; }
+    explicit operator bool() const { return granted_; }
+
+   private:
+    Request& request_;
+    bool granted_;
+  };
+
+ private:
+  std::atomic<int> readers_{0};
+};
+
+// Some or all of a request's rows, in a batch.
+struct Slice {
+  RequestPtr request;
+  int64_t first_row = 0, rows = 0;
+  std::optional<Error> error = {};
+
+  bool whole() const { return rows == request->rows; }
+};
+
+using Batch = std::vector<Slice>;
+
+}  // namespace asyncnnfw

@@ -1,0 +1,154 @@
+#include "scheduler/rows.h"
+
+#include <cstring>
+
+namespace asyncnnfw {
+namespace {
+
+struct Strided {
+  std::byte* data;
+  std::array<size_t, kMaxRank> strides;
+
+  // The tensor from `row` on, along `row_axis`.
+  Strided(const TensorView& tensor, int row_axis, int64_t row) : data(tensor.data) {
+    size_t stride = item_size(tensor.dtype);
+    for (int axis = tensor.shape.rank - 1; axis >= 0; --axis) {
+      strides[axis] = stride;
+      if (axis == row_axis) data += row * stride;
+      stride *= tensor.shape[axis];
+    }
+  }
+};
+
+// Copies the corner of shape `extent` that starts at the given row of each tensor.
+void copy_rows(const TensorView& from, int64_t from_row, const TensorView& to, int64_t to_row,
+               int row_axis, const Shape& extent) {
+  Strided source(from, row_axis, from_row), target(to, row_axis, to_row);
+  // Trailing axes that both tensors hold whole, and one more, make a single run of bytes.
+  int outer = extent.rank;
+  size_t run = item_size(from.dtype);
+  while (outer > 0) {
+    run *= extent[--outer];
+    if (extent[outer] != from.shape[outer] || extent[outer] != to.shape[outer]) break;
+  }
+  auto copy = [&](auto& self, int axis, const std::byte* in, std::byte* out) -> void {
+    if (axis == outer) return void(std::memcpy(out, in, run));
+    for (int64_t i = 0; i < extent[axis]; ++i) {
+      self(self, axis + 1, in + i * source.strides[axis], out + i * target.strides[axis]);
+    }
+  };
+  if (run > 0) copy(copy, 0, source.data, target.data);
+}
+
+void fill(const TensorView& tensor, const std::byte* value) {
+  size_t bytes = tensor.bytes(), done = std::min(item_size(tensor.dtype), bytes);
+  std::memcpy(tensor.data, value, done);
+  for (; done < bytes; done *= 2) {
+    std::memcpy(tensor.data + done, tensor.data, std::min(done, bytes - done));
+  }
+}
+
+// Gives `merged` the shape that holds input `i` of every slice, with any padding in place.
+void prepare(const InputLayout& input, size_t i, std::span<const Slice> slices, int64_t rows,
+             Tensor& merged) {
+  Shape shape = slices[0].request->inputs[i].shape;
+  bool uneven = false;
+  for (const Slice& slice : input.padded ? slices : slices.first(0)) {
+    const Shape& other = slice.request->inputs[i].shape;
+    for (int axis = 0; axis < shape.rank; ++axis) {
+      uneven |= axis != input.axis && other[axis] != shape[axis];
+      shape[axis] = std::max(shape[axis], other[axis]);
+    }
+  }
+  if (input.axis != kNoAxis) shape[input.axis] = rows;
+  merged.allocate(input.dtype, shape);
+  if (uneven) fill(merged.view(), input.pad_value.data());
+}
+
+bool copy_whole(Request& request, std::span<Tensor> copies) {
+  Request::Reading reading(request);
+  if (!reading) return false;
+  for (size_t i = 0; i < copies.size(); ++i) {
+    const TensorView& input = request.inputs[i];
+    std::copy_n(input.data, input.bytes(), copies[i].allocate(input.dtype, input.shape));
+  }
+  return true;
+}
+
+}  // namespace
+
+bool merge(const Layout& layout, std::span<const Slice> slices, int64_t rows,
+           std::span<Tensor> merged) {
+  if (slices[0].request->as_is) return copy_whole(*slices[0].request, merged);
+  for (size_t i = 0; i < merged.size(); ++i) prepare(layout.inputs[i], i, slices, rows, merged[i]);
+  int64_t row = 0;
+  for (const Slice& slice : slices) {
+    Request::Reading reading(*slice.request);
+    if (!reading) return false;
+    for (size_t i = 0; i < merged.size(); ++i) {
+      const TensorView& from = slice.request->inputs[i];
+      int axis = layout.inputs[i].axis;
+      if (axis == kNoAxis && &slice != slices.data()) continue;
+      Shape extent = from.shape;
+      if (axis != kNoAxis) extent[axis] = slice.rows;
+      copy_rows(from, slice.first_row, merged[i].view(), row, axis, extent);
+    }
+    row += slice.rows;
+  }
+  // Filler repeats the first row, which is valid wherever zeros might not be.
+  for (size_t i = 0; i < merged.size(); ++i) {
+    int axis = layout.inputs[i].axis;
+    if (axis == kNoAxis) continue;
+    TensorView batch = merged[i].view();
+    Shape extent = batch.shape;
+    extent[axis] = 1;
+    for (int64_t filler = row; filler < rows; ++filler) {
+      copy_rows(batch, 0, batch, filler, axis, extent);
+    }
+  }
+  return true;
+}
+
+void check_outputs(const Layout& layout, std::span<const TensorView> inputs, int64_t rows,
+                   std::span<const Tensor> outputs) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const OutputLayout& output = layout.outputs[i];
+    const Shape& shape = outputs[i].shape;
+    auto require = [&](int axis, int64_t size) {
+      if (axis < shape.rank && shape[axis] == size) return;
+      throw Error(ErrorKind::inference, "output '" + output.name + "' needs size " +
+                                            std::to_string(size) + " on axis " +
+                                            std::to_string(axis) + " to be split into rows, got " +
+                                            shape.text() + "; open with batching=False");
+    };
+    require(output.axis, rows);
+    for (auto [axis, source] : output.trims) require(axis, inputs[source.input].shape[source.axis]);
+  }
+}
+
+void split(const Layout& layout, std::span<const Tensor> outputs, int64_t row, const Slice& slice) {
+  Request& request = *slice.request;
+  std::unique_lock lock(request.rejoin_mutex, std::defer_lock);
+  if (!slice.whole()) lock.lock();
+  request.outputs.resize(outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const OutputLayout& output = layout.outputs[i];
+    Shape shape = outputs[i].shape;
+    for (auto [axis, source] : output.trims) {
+      shape[axis] = request.inputs[source.input].shape[source.axis];
+    }
+    shape[output.axis] = request.rows;
+    Tensor& own = request.outputs[i];
+    if (!own.buffer.data()) {
+      own.allocate(outputs[i].dtype, shape);
+    } else if (own.shape != shape) {
+      throw Error(ErrorKind::inference, "output '" + output.name +
+                                            "' has a different shape for each row, so the rows "
+                                            "cannot be joined; send one row in each request");
+    }
+    shape[output.axis] = slice.rows;
+    copy_rows(outputs[i].view(), row, own.view(), slice.first_row, output.axis, shape);
+  }
+}
+
+}  // namespace asyncnnfw
