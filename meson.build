@@ -1,5 +1,6 @@
 project(
   'asyncnnfw',
+  'c',
   'cpp',
   'cython',
   version: '0.1.0',
@@ -17,7 +18,10 @@ numpy_include = run_command(
 ).stdout().strip()
 
 foreach module : [
+  '_calls',
   '_engine',
+  '_outputs',
+  '_pool',
 ]
   py.extension_module(
     module,

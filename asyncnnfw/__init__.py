@@ -11,17 +11,30 @@ from asyncnnfw._errors import (
     StateError,
     UnsupportedError,
 )
+from asyncnnfw._options import Batching, BatchPolicy
+from asyncnnfw._outputs import Outputs
+from asyncnnfw._session import Session, SessionOpener, open_session
+from asyncnnfw._stats import DeviceStats, Histogram, Stats
 from asyncnnfw._tensor_info import TensorInfo
 
 __all__ = [
+    "BatchPolicy",
+    "Batching",
     "ClosedError",
     "DeadlineError",
+    "DeviceStats",
     "Error",
+    "Histogram",
     "InferenceError",
     "InputError",
     "ModelError",
+    "Outputs",
     "QueueFullError",
+    "Session",
+    "SessionOpener",
     "StateError",
+    "Stats",
     "TensorInfo",
     "UnsupportedError",
+    "open_session",
 ]

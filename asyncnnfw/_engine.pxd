@@ -13,6 +13,7 @@ cdef class Model:
     cdef shared_ptr[native.Model] model
     cdef unsigned generation
     cdef readonly tuple inputs, outputs, signatures, notes
+    cdef readonly tuple stored_inputs, stored_outputs  # As they are behind float_io.
     cdef readonly str reshaping
 
 

@@ -23,6 +23,8 @@ class Blob:
 class Model:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    stored_inputs: tuple[TensorSpec, ...]
+    stored_outputs: tuple[TensorSpec, ...]
     signatures: tuple[str, ...]
     notes: tuple[str, ...]
     reshaping: Literal["cheap", "cached", "costly"]

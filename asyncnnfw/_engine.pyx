@@ -143,9 +143,12 @@ cdef class Model:
         self.generation = native.fork_generation()
         with nogil:
             self.model = load_model(name, spec)
-            if float_io:
-                self.model = with_float_io(self.model)
         cdef native.Model* model = self.model.get()
+        self.stored_inputs = tuple([describe(tensor) for tensor in model.inputs])
+        self.stored_outputs = tuple([describe(tensor) for tensor in model.outputs])
+        if float_io:
+            self.model = with_float_io(self.model)
+            model = self.model.get()
         self.inputs = tuple([describe(tensor) for tensor in model.inputs])
         self.outputs = tuple([describe(tensor) for tensor in model.outputs])
         self.signatures = tuple([text(key) for key in model.signatures])

@@ -87,7 +87,9 @@ class FloatModel : public Model {
  public:
   explicit FloatModel(std::shared_ptr<Model> model) : Model(*model), model_(std::move(model)) {
     for (auto* specs : {&inputs, &outputs}) {
-      for (TensorSpec& spec : *specs) if_quantized(spec, [&](auto) { spec.dtype = DType::f32; });
+      for (TensorSpec& spec : *specs) {
+        if_quantized(spec, [&](auto) { spec.dtype = DType::f32, spec.scale = 0; });
+      }
     }
   }
 

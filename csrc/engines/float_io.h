@@ -4,8 +4,7 @@
 
 namespace asyncnnfw {
 
-// `model`, with float32 in place of each quantized input and output. Those keep their scale, which
-// tells verification the size of one step.
+// `model`, with float32 in place of each quantized input and output.
 std::shared_ptr<Model> with_float_io(std::shared_ptr<Model> model);
 
 }  // namespace asyncnnfw

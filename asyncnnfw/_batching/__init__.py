@@ -1,0 +1,1 @@
+"""Finds out, at open, whether and how a model can be batched."""

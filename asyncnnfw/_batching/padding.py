@@ -1,0 +1,126 @@
+"""The test that padding changes no result, which also finds the output axes to trim."""
+
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from asyncnnfw._batching.axes import Axes
+from asyncnnfw._batching.samples import ASK_FOR_EXAMPLES, Samples
+from asyncnnfw._batching.trials import RUN_FAILURES, Request, Sample, Trials, Unsafe
+from asyncnnfw._dtypes import Array
+from asyncnnfw._errors import InputError
+from asyncnnfw._inputs import Side, as_array, convert
+
+At = tuple[int, int]  # A tensor's position, and one of its axes.
+
+
+@dataclass(frozen=True)
+class Padding:
+    """See Trim and Tie in csrc/scheduler/layout.h."""
+
+    values: Mapping[int, Array] = field(default_factory=dict)
+    trims: Mapping[At, At] = field(default_factory=dict)
+    ties: Sequence[tuple[At, At]] = ()
+
+
+def pad_values(
+    inputs: Side, axes: Axes, pad: float | Mapping[str, float] | None
+) -> dict[int, Array]:
+    """The fill value of each input that has a length to pad."""
+    if pad is None:
+        return {}
+    if isinstance(pad, Mapping):
+        wanted = {inputs.position(name): value for name, value in pad.items()}
+    else:
+        wanted = dict.fromkeys(range(len(inputs.infos)), pad)
+    values = {}
+    for i, value in wanted.items():
+        info = inputs.infos[i]
+        if axes.lengths[i]:
+            whole = isinstance(value, float) and value.is_integer() and info.dtype.kind != "f"
+            try:
+                values[i] = convert(as_array(int(value) if whole else value, info), info, True)
+            except InputError as error:
+                raise InputError(f"pad={value!r} does not fit: {error}") from None
+            if values[i].ndim:
+                raise InputError(f"pad must be one number for each input, got {value!r}")
+    return values
+
+
+def verify_padding(
+    trials: Trials,
+    source: Samples,
+    groups: Sequence[Sequence[Sample]],
+    values: Mapping[int, Array],
+    compare: bool,
+) -> Padding:
+    first = groups[0][0]
+    samples = [
+        sample
+        for group in groups
+        for sample in group[:2]
+        if _can_join(source, first.inputs, sample.inputs, values)
+    ]
+    for row in source.other_lengths([sample.inputs for sample in groups[0][:4]], values):
+        with contextlib.suppress(*RUN_FAILURES):
+            samples.append(trials.alone(row))
+
+    lengths = {
+        (i, axis): [sample.inputs[i].shape[axis] for sample in samples]
+        for i in values
+        for axis in trials.axes.lengths[i]
+    }
+    for (i, _), sizes in lengths.items():
+        if len(set(sizes)) < 2:
+            name = source.inputs[i].name
+            raise Unsafe(f"input {name!r} ran at only one length; {ASK_FOR_EXAMPLES} of several")
+    ties = [(a, b) for a, b in itertools.combinations(lengths, 2) if lengths[a] == lengths[b]]
+    padding = Padding(values, _find_trims(trials, samples, lengths), ties)
+
+    size = fixed if (fixed := trials.axes.rows or 1) > 1 else len(samples)
+    # Every batch has one of the longest rows, so that all the others are padded.
+    samples.sort(key=lambda sample: -sum(array.size for array in sample.inputs))
+    for start in range(1, len(samples), size - 1):
+        members = [samples[0], *samples[start : start + size - 1]]
+        batch = trials.merge([sample.inputs for sample in members], values)
+        try:
+            results = trials.split(trials.run(batch), len(members))
+        except RUN_FAILURES as error:
+            raise Unsafe(f"the engine cannot run a padded batch: {error}") from None
+        if compare:
+            trimmed = [_trim(padding, s.inputs, r) for s, r in zip(members, results, strict=True)]
+            trials.compare(members, trimmed, "padding")
+    return padding
+
+
+def _can_join(source: Samples, a: Request, b: Request, padded: Mapping[int, Array]) -> bool:
+    return source.shared(a) == source.shared(b) and all(
+        i in padded or a[i].shape == b[i].shape for i in range(len(a))
+    )
+
+
+def _find_trims(
+    trials: Trials, samples: Sequence[Sample], lengths: Mapping[At, list[int]]
+) -> dict[At, At]:
+    trims = {}
+    for i, info in enumerate(trials.outputs):
+        shapes = [sample.outputs[i].shape for sample in samples]
+        if len(set(map(len, shapes))) > 1:
+            raise Unsafe(f"the rank of output {info.name!r} changes with the length")
+        for axis, sizes in enumerate(zip(*shapes, strict=True)):
+            if len(set(sizes)) == 1:
+                continue
+            followed = [at for at, values in lengths.items() if tuple(values) == sizes]
+            if not followed:
+                raise Unsafe(f"axis {axis} of output {info.name!r} follows no input's length")
+            trims[i, axis] = followed[0]
+    return trims
+
+
+def _trim(padding: Padding, inputs: Request, outputs: Request) -> Request:
+    trimmed = list(outputs)
+    for (i, axis), (source, source_axis) in padding.trims.items():
+        keep = slice(inputs[source].shape[source_axis])
+        trimmed[i] = trimmed[i][(slice(None),) * axis + (keep,)]
+    return trimmed

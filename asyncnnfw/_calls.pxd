@@ -1,0 +1,49 @@
+from libcpp.memory cimport shared_ptr
+from libcpp.vector cimport vector
+
+from asyncnnfw cimport _scheduler as scheduler
+from asyncnnfw._outputs cimport Names
+
+
+cdef class Target:
+    cdef shared_ptr[scheduler.Pool] pool
+    cdef unsigned generation
+    cdef object reader
+    cdef Names names
+
+
+cdef class Port:
+    cdef shared_ptr[scheduler.Port] port
+    cdef unsigned generation
+    cdef object driver, loop
+    cdef set pending
+    cdef vector[shared_ptr[scheduler.Request]] arrived
+    cdef size_t next_arrived
+    cdef bint draining
+    cdef Target to_nudge
+    cdef object __weakref__
+
+    cdef nudge_later(self, Target target)
+
+
+cdef class Call:
+    cdef shared_ptr[scheduler.Request] request
+    cdef Target target
+    cdef Port port
+    cdef tuple arrays
+    cdef object timer, waiter, error, result
+    cdef readonly bint done
+    cdef bint cancelled
+    cdef public object on_done
+
+    cdef begin(self, timeout)
+    cdef supply(self)
+    cdef arrive(self)
+    cdef bint withdraw(self, scheduler.Ending ending) except -1
+    cdef release(self)
+    cdef finish(self)
+    cpdef cancel(self)
+
+
+cdef Port current_port()
+cdef void lend(scheduler.Request* request, tuple arrays) noexcept

@@ -1,0 +1,62 @@
+"""Chooses the engine for a model, trying each candidate in turn."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from asyncnnfw._engines import AUTO, NAMES, engine_named
+from asyncnnfw._engines.base import Engine
+from asyncnnfw._errors import InputError, ModelError, UnsupportedError
+from asyncnnfw._options import require
+from asyncnnfw._source import ModelSource
+
+T = TypeVar("T")
+log = logging.getLogger("asyncnnfw")
+
+_first_used_in: dict[str, int] = {}  # The process id, by engine.
+
+
+def claim(engine: Engine) -> None:
+    """Notes that this process uses the engine. Raises in a forked child, where it would hang."""
+    forked = _first_used_in.setdefault(engine.name, os.getpid()) != os.getpid()
+    if forked and not engine.survives_fork:
+        raise UnsupportedError(
+            f"{engine.name} was used before this process was forked, and would hang here; "
+            "open sessions only after forking, or use the 'spawn' start method"
+        )
+
+
+def first_that_loads(
+    name: str, source: ModelSource, options: Mapping[str, object], load: Callable[[Engine], T]
+) -> T:
+    require(name in ("auto", *NAMES), "engine", name, f"'auto' or one of {', '.join(NAMES)}")
+    engines = [engine_named(n) for n in (AUTO[source.format] if name == "auto" else [name])]
+    # An option is never ignored, so it narrows the choice to the engines that have it.
+    keys = options.keys() - {"preflight"}
+    candidates = [engine for engine in engines if keys <= engine.options]
+    if not candidates:
+        known = "; ".join(f"{e.name} takes {sorted({*e.options, 'preflight'})}" for e in engines)
+        raise InputError(f"unknown engine_options among {sorted(map(str, keys))}: {known}")
+
+    reasons: dict[str, Exception] = {}
+    kind: type[Exception] | None = None
+    for engine in candidates:
+        installed = False
+        try:
+            if source.format not in engine.formats:
+                able = " or ".join(AUTO[source.format])
+                raise ModelError(f"{engine.name} does not read {source.format} models; use {able}")
+            engine.locate()
+            installed = True
+            claim(engine)
+            return load(engine)
+        except (ModelError, UnsupportedError) as error:
+            if name != "auto":
+                raise
+            log.info("%s cannot run %s: %r", engine.name, source.label, str(error))
+            # Without its traceback, which would keep the loaded model alive.
+            reasons[engine.name] = type(error)(*error.args)
+            kind = kind or (type(error) if installed else None)
+    lines = "".join(f"\n  {engine}: {reason}" for engine, reason in reasons.items())
+    raise (kind or UnsupportedError)(f"no engine can run {source.label}:{lines}")

@@ -1,0 +1,109 @@
+"""Connects a completion port to an asyncio (or uvloop) loop, or to trio."""
+
+import asyncio
+import contextvars
+import functools
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
+
+from asyncnnfw._errors import StateError
+
+if TYPE_CHECKING:
+    import trio
+
+    from asyncnnfw._calls import Call, Port
+
+running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
+
+
+def trio_token() -> "trio.lowlevel.TrioToken":
+    if "trio" not in sys.modules:
+        raise StateError("asyncnnfw must be awaited under asyncio or trio")
+    import trio
+
+    return trio.lowlevel.current_trio_token()
+
+
+def cancelled_error(message: object) -> asyncio.CancelledError:
+    return asyncio.CancelledError() if message is None else asyncio.CancelledError(message)
+
+
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
+class _Reader:
+    """Held only by the loop's reader, so it dies when the loop closes. Loops have no other hook."""
+
+    def __init__(self, port: "Port") -> None:
+        self._port = port
+
+    def __del__(self) -> None:
+        self._port.close()
+
+
+class _AsyncioDriver:
+    def __init__(self, loop: asyncio.AbstractEventLoop, port: "Port") -> None:
+        self.loop = loop
+        # In an empty context, so as not to keep the first caller's variables alive.
+        contextvars.Context().run(loop.add_reader, port.fileno(), port.drain, _Reader(port))
+
+    def call_later(self, delay: float, callback: Callable[[], None]) -> Timer:
+        if isinstance(self.loop, asyncio.BaseEventLoop):
+            return self.loop.call_later(delay, callback)
+        # uvloop rounds both its clock and the delay to a millisecond, and could fire early.
+        return self.loop.call_later(delay + 0.0015, callback)
+
+
+class _TrioDriver:
+    loop = None
+
+    def __init__(self, token: "trio.lowlevel.TrioToken", port: "Port") -> None:
+        import trio
+
+        self._trio = trio
+        self._token = token  # Keeps its id from being reused while the port is known by it.
+        trio.lowlevel.spawn_system_task(self._dispatch, port, name="asyncnnfw")
+
+    async def _dispatch(self, port: "Port") -> None:
+        try:
+            while True:
+                await self._trio.lowlevel.wait_readable(port.fileno())
+                port.drain()
+        finally:
+            port.close()
+
+    def call_later(self, delay: float, callback: Callable[[], None]) -> Timer:
+        scope = self._trio.CancelScope()
+        due = time.monotonic() + delay
+
+        async def timer() -> None:
+            with scope:
+                await self._trio.sleep(max(due - time.monotonic(), 0))
+                callback()
+
+        self._trio.lowlevel.spawn_system_task(timer, name="asyncnnfw timeout")
+        return scope
+
+    async def wait(self, call: "Call") -> None:
+        lowlevel = self._trio.lowlevel
+
+        def abort(_: object) -> "trio.lowlevel.Abort":
+            call.set_waiter(None)
+            call.cancel()
+            return self._trio.lowlevel.Abort.SUCCEEDED
+
+        if not call.done:
+            call.set_waiter(functools.partial(lowlevel.reschedule, lowlevel.current_task()))
+            await lowlevel.wait_task_rescheduled(abort)
+
+
+def drive(
+    key: "asyncio.AbstractEventLoop | trio.lowlevel.TrioToken", port: "Port"
+) -> _AsyncioDriver | _TrioDriver:
+    """Has the running loop drain the port from now on, and close it when the loop ends."""
+    if isinstance(key, asyncio.AbstractEventLoop):
+        return _AsyncioDriver(key, port)
+    return _TrioDriver(key, port)

@@ -1,0 +1,104 @@
+"""The options of a session, and their checks."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from asyncnnfw._errors import InputError
+
+
+def whole(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not int(value) > 0:
+        raise InputError(f"{name} must be a whole number of at least 1, got {value!r}")
+    return min(int(value), 1 << 48)
+
+
+def require(holds: bool, name: str, value: object, expected: str) -> None:
+    if not holds:
+        raise InputError(f"{name} must be {expected}, got {value!r}")
+
+
+def is_duration(value: object) -> bool:
+    return isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
+
+
+@dataclass(frozen=True)
+class BatchPolicy:
+    """How requests may share a batch. See docs/batching.md."""
+
+    __module__ = "asyncnnfw"
+
+    max_size: int | None = None
+    """The most rows in a batch. By default it follows the measured cost of a row."""
+    max_delay: float = 0.0
+    """The seconds that an idle worker may wait for a batch to fill."""
+    axis: int | Mapping[str, int | None] = 0
+    """The batch axis; or each tensor's, others having 0. None marks an input that rows share."""
+    pad: float | Mapping[str, float] | None = None
+    """A fill value, or each input's, that lets lengths differ within a batch."""
+    examples: Sequence[Any] | None = None
+    """Whole requests, state included, to verify with in place of made-up ones."""
+    verify: bool = True
+    """False takes it on trust that rows do not affect each other."""
+
+    def __post_init__(self) -> None:
+        if self.max_size is not None:
+            whole("max_size", self.max_size)
+        require(is_duration(self.max_delay), "max_delay", self.max_delay, "seconds, 0 or more")
+        axes = self.axis.values() if isinstance(self.axis, Mapping) else [self.axis]
+        valid = self.axis is not None and all(isinstance(a, numbers.Integral | None) for a in axes)
+        require(valid, "axis", self.axis, "an integer, or a mapping from names to integers or None")
+        if self.examples is not None:
+            listed = isinstance(self.examples, list | tuple) and len(self.examples) > 0
+            require(listed, "examples", type(self.examples), "a list of one or more requests")
+
+
+@dataclass(frozen=True)
+class Batching:
+    """What was decided at open."""
+
+    __module__ = "asyncnnfw"
+
+    enabled: bool
+    max_size: int
+    """The most rows in a batch."""
+    reason: str | None
+    """Why batching is off; or, if it is on, why padding that was asked for is off."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `open_session`, as given."""
+
+    engine: str
+    device: str | Sequence[str]
+    workers: int | None
+    threads: int | None
+    batching: bool | BatchPolicy
+    max_queue: int
+    overflow: Literal["wait", "reject"]
+    max_queue_bytes: int
+    signature: str | None
+    state: Mapping[str, str] | None
+    float_io: bool
+    engine_options: Mapping[str, object] | None
+
+    def check(self) -> None:
+        for name in ("max_queue", "max_queue_bytes"):
+            whole(name, getattr(self, name))
+        for name in ("workers", "threads"):
+            if (value := getattr(self, name)) is not None:
+                require(whole(name, value) <= 4096, name, value, "at most 4096")
+        require(
+            self.overflow in ("wait", "reject"), "overflow", self.overflow, "'wait' or 'reject'"
+        )
+        for name, kind, expected in (
+            ("batching", bool | BatchPolicy, "True, False or a BatchPolicy"),
+            ("signature", str | None, "a name"),
+            ("state", Mapping | None, "a mapping from output names to input names"),
+            ("float_io", bool, "True or False"),
+            ("engine_options", Mapping | None, "a mapping"),
+        ):
+            require(isinstance(getattr(self, name), kind), name, getattr(self, name), expected)
