@@ -18,7 +18,14 @@ native_sources = files(
   'support/library.cc',
 ) + scheduler_sources
 
-native_sources += files('formats/tflite.cc')
+native_sources += files(
+  'engines/onert/adapter.cc',
+  'engines/onert/api.cc',
+  'engines/onert/layout.cc',
+  'engines/onert/messages.cc',
+  'engines/onert/session.cc',
+  'formats/tflite.cc',
+)
 
 # LiteRT and ONNX Runtime
 

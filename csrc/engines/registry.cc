@@ -1,10 +1,9 @@
 #include "engines/registry.h"
 
+#include "engines/onert/adapter.h"
 #include "support/process.h"
 
 namespace asyncnnfw {
-
-// onert
 
 // LiteRT
 
@@ -15,7 +14,7 @@ namespace asyncnnfw {
 namespace {
 
 Engine find_engine(const std::string& name) {
-  // onert
+  if (name == "onert") return {onert::load, nullptr};
 
   // LiteRT
 

@@ -108,11 +108,12 @@ class Reader {
   }
 
   // Files over 2 GiB keep their weights after the flatbuffer. An offset of 1 is a placeholder.
-  uint64_t stored_bytes(Table stored) const {
+  uint64_t stored_bytes(Table stored) {
     auto offset = stored.number<uint64_t>(buffer::offset);
     if (offset <= 1) return stored.vector<uint8_t>(buffer::data).size();
     auto size = stored.number<uint64_t>(buffer::size);
     file_.at(offset, size);
+    graph_.has_appended_weights = true;
     return size;
   }
 

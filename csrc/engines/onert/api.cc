@@ -1,0 +1,78 @@
+#include "engines/onert/api.h"
+
+#include <filesystem>
+#include <mutex>
+
+#include "engines/onert/messages.h"
+
+namespace asyncnnfw::onert {
+namespace {
+
+// By onert's type number. It has two for uint8, and its loaders choose the first.
+constexpr DType kTypes[] = {DType::f32, DType::i32, DType::u8, DType::boolean,
+                            DType::u8,  DType::i64, DType::i8, DType::i16};
+
+}  // namespace
+
+Info::Info(DType dtype, const Shape& shape)
+    : type(std::ranges::find(kTypes, dtype) - kTypes), rank(shape.rank) {
+  if (type == std::ssize(kTypes)) {
+    throw Error(
+        ErrorKind::model,
+        "onert takes and gives only float32, int8, uint8, int16, int32, int64 and bool tensors");
+  }
+  // onert counts a tensor's elements in 32 bits.
+  if (rank > kRankLimit || shape.elements() > INT32_MAX) {
+    throw Error(ErrorKind::input, "onert cannot hold a tensor of shape " + shape.text());
+  }
+  std::ranges::copy(shape, dims);
+}
+
+DType Info::dtype() const {
+  if (type < 0 || type >= std::ssize(kTypes)) {
+    throw Error(ErrorKind::model, "onert gave the unknown type " + std::to_string(type));
+  }
+  return kTypes[type];
+}
+
+Shape Info::shape() const {
+  if (rank > kRankLimit) {
+    throw Error(ErrorKind::model, "onert cannot describe a tensor of rank " + std::to_string(rank));
+  }
+  return Shape(dims, rank);
+}
+
+Api::Api(const std::string& path) : library_(path) {
+  int (*query)(Handle*, int, uint32_t*);
+  library_.bind(query, "nnfw_query_info_u32");
+  query(nullptr, 0, &version);
+  uint32_t major = version >> 24, minor = version >> 8 & 0xffff;
+  if (major != 1 || minor < 30 || minor > 31) {
+    throw Error(ErrorKind::unsupported, path + " is onert " + std::to_string(major) + "." +
+                                            std::to_string(minor) +
+                                            ", whose ABI is untested; use 1.30 or 1.31");
+  }
+  library_.bind(create_session, "nnfw_create_session");
+  library_.bind(close_session, "nnfw_close_session");
+  // onert::util::setConfigKeyValues. 1.30 has no other way to set threads but the environment.
+  library_.bind(set_process_config,
+                "_ZN5onert4util18setConfigKeyValuesERKSt13unordered_mapINSt7__cxx1112basic_string"
+                "IcSt11char_traitsIcESaIcEEES7_St4hashIS7_ESt8equal_toIS7_ESaISt4pairIKS7_S7_EEE");
+  Messages::install();
+}
+
+const Api& Api::open(const std::string& path) {
+  static std::mutex mutex;
+  static const Api* api = nullptr;
+  std::lock_guard lock(mutex);
+  if (!api) api = new Api(path);
+  std::error_code ignored;
+  if (path != api->library_.path() &&
+      !std::filesystem::equivalent(path, api->library_.path(), ignored)) {
+    throw Error(ErrorKind::unsupported, "cannot load " + path + " beside " + api->library_.path() +
+                                            ": two builds of onert cannot share a process");
+  }
+  return *api;
+}
+
+}  // namespace asyncnnfw::onert

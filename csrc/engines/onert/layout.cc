@@ -1,0 +1,158 @@
+#include "engines/onert/layout.h"
+
+#include <cstdio>
+#include <filesystem>
+#include <fstream>
+#include <iomanip>
+#include <sstream>
+
+#include "engines/onert/api.h"
+
+namespace asyncnnfw::onert {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Custom operators that onert's loader turns into its own.
+constexpr std::string_view kKnownCustom[] = {"AddV2",
+                                             "All",
+                                             "BatchMatMulV2",
+                                             "BroadcastTo",
+                                             "Erf",
+                                             "FusedBatchNormV3",
+                                             "StatelessRandomUniform",
+                                             "TFLite_Detection_PostProcess"};
+
+[[noreturn]] void refuse(const std::string& message) { throw Error(ErrorKind::model, message); }
+
+tflite::Graph describe(std::span<const std::byte> file, const std::string& signature) {
+  tflite::Graph graph = tflite::describe(file, signature);
+  if (graph.max_rank > kRankLimit) {
+    refuse("the model has a tensor of rank " + std::to_string(graph.max_rank) +
+           ", and onert supports at most " + std::to_string(kRankLimit));
+  }
+  if (graph.has_appended_weights) {
+    refuse("the model's weights are stored after its graph, where onert does not look");
+  }
+  std::erase_if(graph.custom_operators,
+                [](const std::string& name) { return std::ranges::count(kKnownCustom, name); });
+  return graph;
+}
+
+std::string read_file(const fs::path& path) {
+  std::ostringstream bytes;
+  if (!(bytes << std::ifstream(path, std::ios::binary).rdbuf())) {
+    refuse("cannot read " + path.string());
+  }
+  return std::move(bytes).str();
+}
+
+// The strings of a list in a MANIFEST that json.dumps has written.
+std::vector<std::string> list_in(const std::string& manifest, const std::string& key) {
+  std::string opening = '"' + key + "\": [";
+  size_t start = manifest.find(opening);
+  std::istringstream rest(start == manifest.npos ? "" : manifest.substr(start + opening.size()));
+  std::vector<std::string> items;
+  for (char next = ','; next == ',' && (rest >> std::ws).peek() == '"'; rest >> next) {
+    rest >> std::quoted(items.emplace_back());
+  }
+  return items;
+}
+
+struct Port {
+  size_t model, index;
+  bool operator==(const Port&) const = default;
+};
+
+std::vector<Port> ports_in(const std::string& manifest, const std::string& key,
+                           const std::vector<tflite::Graph>& models,
+                           std::vector<TensorSpec> tflite::Graph::* side) {
+  std::vector<Port> ports;
+  for (const std::string& text : list_in(manifest, key)) {
+    Port& port = ports.emplace_back();
+    if (std::sscanf(text.c_str(), "%9zu:0:%9zu", &port.model, &port.index) != 2 ||
+        port.model >= models.size() || port.index >= (models[port.model].*side).size()) {
+      refuse("the MANIFEST has '" + text + "' in " + key + ", which is no tensor of its models");
+    }
+  }
+  if (ports.empty()) refuse("the MANIFEST names several models, so it needs " + key);
+  return ports;
+}
+
+tflite::Graph chain(const std::string& manifest, const std::vector<tflite::Graph>& models) {
+  tflite::Graph whole;
+  auto inputs = ports_in(manifest, "pkg-inputs", models, &tflite::Graph::inputs);
+  for (Port port : inputs) whole.inputs.push_back(models[port.model].inputs[port.index]);
+  for (Port port : ports_in(manifest, "pkg-outputs", models, &tflite::Graph::outputs)) {
+    whole.outputs.push_back(models[port.model].outputs[port.index]);
+  }
+  for (size_t model = 0; model < models.size(); ++model) {
+    auto position = [&](size_t index) {
+      auto found = std::ranges::find(inputs, Port{model, index});
+      return found == inputs.end() ? -1 : static_cast<int>(found - inputs.begin());
+    };
+    for (tflite::IndexInput use : models[model].index_inputs) {
+      use.input = position(use.input);
+      use.table_input = position(use.table_input);
+      if (use.input >= 0 && (use.table_input >= 0 || use.limit != kDynamic)) {
+        whole.index_inputs.push_back(use);
+      }
+    }
+    std::ranges::copy(models[model].custom_operators, std::back_inserter(whole.custom_operators));
+  }
+  return whole;
+}
+
+template <class T>
+void check_range(const TensorView& indices, int64_t limit, const std::string& name) {
+  for (T index : std::span(reinterpret_cast<const T*>(indices.data), indices.shape.elements())) {
+    if (index > -1.0 && index < static_cast<double>(limit)) continue;  // A Cast truncates floats.
+    throw Error(ErrorKind::input, "input '" + name + "' needs indices from 0 to " +
+                                      std::to_string(limit - 1) + ", got " + std::to_string(index));
+  }
+}
+
+}  // namespace
+
+Layout inspect(const Blob& first_model, const std::string& package, const std::string& signature) {
+  std::string manifest = package.empty() ? "" : read_file(fs::path(package) / "metadata/MANIFEST");
+  auto names = list_in(manifest, "models");
+  Layout layout{.is_chained = names.size() > 1};
+  std::vector<tflite::Graph> models;
+  for (const std::string& name : names) {
+    if (name.ends_with(".tvn")) {
+      layout.is_opaque = true;
+    } else if (layout.is_chained) {
+      std::string file = read_file(fs::path(package) / name);
+      models.push_back(describe(std::as_bytes(std::span(file)), ""));
+      if (models.back().subgraph != 0) refuse("onert cannot chain a model by its signature");
+    }
+  }
+  if (!layout.is_chained && !layout.is_opaque) {
+    layout.graph = describe(first_model.bytes(), signature);
+  } else if (!signature.empty()) {
+    refuse("a chained or compiled nnpackage has no signatures; leave signature out");
+  } else if (!layout.is_opaque) {
+    layout.graph = chain(manifest, models);
+  }
+  return layout;
+}
+
+void check_indices(const tflite::Graph& graph, std::span<const TensorView> inputs) {
+  for (const tflite::IndexInput& use : graph.index_inputs) {
+    const TensorView& indices = inputs[use.input];
+    int64_t limit = use.table_input < 0 ? use.limit : inputs[use.table_input].shape[use.axis];
+    const std::string& name = graph.inputs[use.input].name;
+    switch (indices.dtype) {
+        // clang-format off
+      case DType::i8: check_range<int8_t>(indices, limit, name); break;
+      case DType::i32: check_range<int32_t>(indices, limit, name); break;
+      case DType::i64: check_range<int64_t>(indices, limit, name); break;
+      case DType::f32: check_range<float>(indices, limit, name); break;
+      default: check_range<uint8_t>(indices, limit, name);  // Also bool. onert has no others.
+        // clang-format on
+    }
+  }
+}
+
+}  // namespace asyncnnfw::onert

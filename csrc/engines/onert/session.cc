@@ -1,0 +1,72 @@
+#include "engines/onert/session.h"
+
+namespace asyncnnfw::onert {
+namespace {
+
+constinit std::mutex globals_mutex;
+
+// onert has one status for every failure, so only its words tell what it lacks.
+bool reports_missing_operator(std::string message) {
+  for (char& letter : message) letter = std::tolower(static_cast<unsigned char>(letter));
+  for (const char* words : {"unsupport", "not support", "only support", "supports only", "nyi",
+                            "not implemented", "not yet supported"}) {
+    if (message.find(words) != message.npos) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+Session::Globals::Globals(const Api& api, const Config& config) : api_(api), lock_(globals_mutex) {
+  api_.set_process_config(config);
+}
+
+Session::Globals::~Globals() { api_.set_process_config({}); }
+
+Session::Session(const Api& api) : api(api) {
+  Globals globals(api, config);
+  Messages messages;
+  if (int status = api.create_session(&handle_)) {
+    fail("nnfw_create_session", status, ErrorKind::model, messages.text());
+  }
+}
+
+Session::~Session() {
+  Messages discarded;
+  if (running_) api.await.address(handle_);
+  api.close_session(handle_);
+}
+
+void Session::leave_output_inside(uint32_t index, const Info& info) {
+  static std::byte unused;
+  if (!info.shape().is_static()) call(api.set_output, index, info.type, &unused, sizeof unused);
+}
+
+void Session::start() {
+  call(api.run_async);
+  running_ = true;
+}
+
+void Session::finish() {
+  running_ = false;
+  call(api.await);
+}
+
+void Session::missing(const char* name) {
+  throw Error(ErrorKind::unsupported,
+              std::string("this onert has no ") + name +
+                  "; it needs runtime 1.31: install 'onert==0.2.0.dev250922'");
+}
+
+void Session::fail(const char* name, int status, ErrorKind kind, std::string message) {
+  if (message.find("No available backends") != message.npos) {
+    kind = ErrorKind::unsupported;
+    message += " (the backend is installed, but its driver or device is not there)";
+  } else if (kind == ErrorKind::inference && reports_missing_operator(message)) {
+    kind = ErrorKind::model;
+  }
+  if (message.empty()) message = "status " + std::to_string(status);
+  throw Error(kind, "onert failed in " + std::string(name) + ": " + message);
+}
+
+}  // namespace asyncnnfw::onert

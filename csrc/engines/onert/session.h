@@ -1,0 +1,62 @@
+#pragma once
+
+#include <mutex>
+
+#include "engines/onert/api.h"
+#include "engines/onert/messages.h"
+
+namespace asyncnnfw::onert {
+
+// An nnfw session whose calls throw, with onert's own message. One thread uses it at a time.
+class Session {
+ public:
+  explicit Session(const Api& api);
+  Session(const Session&) = delete;
+  // Waits for a run that `start` began: 1.30 and 1.31 abort otherwise, even if it is over.
+  ~Session();
+
+  template <ErrorKind failure, class... Parameters, class... Arguments>
+  void call(const Function<failure, Parameters...>& function, Arguments... arguments) {
+    if (!function.address) missing(function.name);
+    Messages messages;
+    int status = function.address(handle_, arguments...);
+    if (status != 0) fail(function.name, status, failure, messages.text());
+  }
+
+  // For the calls that load or compile a model. They use globals that have no lock, and among
+  // them the settings, which an nnpackage's config file would leave to every later session.
+  template <class Function, class... Arguments>
+  void set_up(const Function& function, Arguments... arguments) {
+    Globals globals(api, config);
+    call(function, arguments...);
+  }
+
+  // For an output that onert allocates. With no buffer bound, 1.30 and 1.31 fail the run if the
+  // output has a dynamic dimension; they never write to the one that this binds.
+  void leave_output_inside(uint32_t index, const Info& info);
+
+  void start();
+  void finish();
+
+  const Api& api;
+  Config config;  // Process-wide settings, such as NUM_THREADS, that hold during `set_up`.
+
+ private:
+  class Globals {
+   public:
+    Globals(const Api& api, const Config& config);
+    ~Globals();
+
+   private:
+    const Api& api_;
+    std::lock_guard<std::mutex> lock_;
+  };
+
+  [[noreturn]] static void missing(const char* name);
+  [[noreturn]] static void fail(const char* name, int status, ErrorKind kind, std::string message);
+
+  Handle* handle_ = nullptr;
+  bool running_ = false;
+};
+
+}  // namespace asyncnnfw::onert
