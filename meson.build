@@ -22,6 +22,7 @@ foreach module : [
   '_engine',
   '_outputs',
   '_pool',
+  '_tensor',
 ]
   py.extension_module(
     module,

@@ -15,6 +15,7 @@ from asyncnnfw._options import Batching, BatchPolicy
 from asyncnnfw._outputs import Outputs
 from asyncnnfw._session import Session, SessionOpener, open_session
 from asyncnnfw._stats import DeviceStats, Histogram, Stats
+from asyncnnfw._tensor import Tensor
 from asyncnnfw._tensor_info import TensorInfo
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "SessionOpener",
     "StateError",
     "Stats",
+    "Tensor",
     "TensorInfo",
     "UnsupportedError",
     "open_session",
