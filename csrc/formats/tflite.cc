@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "formats/flatbuffer.h"
+#include "formats/tflite_schema.h"
 
 namespace asyncnnfw::tflite {
 namespace {
@@ -16,23 +17,6 @@ using flatbuffer::File;
 using flatbuffer::Table;
 using flatbuffer::Vector;
 using std::to_string;
-
-// Field numbers and operator codes. TFLite and circle agree on all that we read.
-// clang-format off
-namespace model { enum { codes = 1, subgraphs = 2, buffers = 4, metadata = 6, signatures = 7 }; }
-namespace subgraph { enum { tensors, inputs, outputs, operators }; }
-namespace tensor { enum { shape, type, buffer, name, quantization, is_variable, sparsity,
-                          shape_signature, stored_otherwise = 10 }; }
-namespace quantization { enum { scale = 2, zero_point }; }
-namespace op { enum { code, inputs, outputs, options = 4, custom_options }; }
-namespace code { enum { small_builtin, custom, builtin = 3 }; }
-namespace buffer { enum { data, offset, size }; }
-namespace metadata { enum { name, buffer }; }
-namespace signature { enum { inputs, outputs, key, subgraph = 4 }; }
-namespace tensor_map { enum { name, tensor }; }
-enum Builtin { kReshape = 22, kCustom = 32, kGather = 36, kTranspose = 39, kSqueeze = 43,
-               kCast = 53, kExpandDims = 70, kIf = 118, kWhile = 119, kAssignVariable = 144 };
-// clang-format on
 
 std::optional<DType> dtype_of(Table tensor) {
   using enum DType;
@@ -100,13 +84,6 @@ class Reader {
   }
 
  private:
-  // Codes from 127 on are in a field of their own, which older files lack.
-  int builtin(Table operation) const {
-    Table entry = codes_[operation.number<uint32_t>(op::code)];
-    return std::max<int>(entry.number<int8_t>(code::small_builtin),
-                         entry.number<int32_t>(code::builtin));
-  }
-
   // Files over 2 GiB keep their weights after the flatbuffer. An offset of 1 is a placeholder.
   uint64_t stored_bytes(Table stored) {
     auto offset = stored.number<uint64_t>(buffer::offset);
@@ -210,7 +187,7 @@ class Reader {
         }
       }
       for (Table operation : graph.vector<Table>(subgraph::operators)) {
-        int kind = builtin(operation);
+        int kind = builtin_of(codes_, operation);
         if (kind == kAssignVariable) refuse_hidden_state("a resource variable");
         if (kind != kIf && kind != kWhile) continue;
         for (int branch : {0, 1}) {
@@ -284,7 +261,7 @@ class Reader {
     auto sources = inputs;  // For each tensor that holds just an input's values, that input.
     for (Table operation : graph.vector<Table>(subgraph::operators)) {
       auto operands = operation.vector<int32_t>(op::inputs);
-      int kind = builtin(operation);
+      int kind = builtin_of(codes_, operation);
       if (kind == kReshape || kind == kSqueeze || kind == kExpandDims || kind == kTranspose ||
           kind == kCast) {
         int32_t result = operation.vector<int32_t>(op::outputs)[0];
