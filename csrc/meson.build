@@ -27,7 +27,16 @@ native_sources += files(
   'formats/tflite.cc',
 )
 
-# LiteRT and ONNX Runtime
+native_sources += files(
+  'engines/litert/api.cc',
+  'engines/litert/copy_outputs.cc',
+  'engines/litert/litert.cc',
+  'engines/litert/plan.cc',
+  'engines/litert/weight_cache.cc',
+  'engines/onnxruntime/api.cc',
+  'engines/onnxruntime/onnxruntime.cc',
+  'engines/onnxruntime/session.cc',
+)
 
 # OpenVINO
 

@@ -1,13 +1,11 @@
 #include "engines/registry.h"
 
+#include "engines/litert/litert.h"
 #include "engines/onert/adapter.h"
+#include "engines/onnxruntime/onnxruntime.h"
 #include "support/process.h"
 
 namespace asyncnnfw {
-
-// LiteRT
-
-// ONNX Runtime
 
 // OpenVINO and Arm NN
 
@@ -16,9 +14,9 @@ namespace {
 Engine find_engine(const std::string& name) {
   if (name == "onert") return {onert::load, nullptr};
 
-  // LiteRT
+  if (name == "litert") return {litert::load, nullptr};
 
-  // ONNX Runtime
+  if (name == "onnxruntime") return {onnxruntime::load, onnxruntime::backends};
 
   // OpenVINO and Arm NN
 

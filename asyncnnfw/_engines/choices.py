@@ -1,0 +1,30 @@
+"""Checked values from ``engine_options``."""
+
+from collections.abc import Mapping
+
+from asyncnnfw._errors import InputError
+
+
+def choice(options: Mapping[str, object], key: str, default: str, *others: str) -> str:
+    value, allowed = options.get(key, default), (default, *others)
+    if not isinstance(value, str) or value not in allowed:
+        raise InputError(f"{key} must be one of {', '.join(map(repr, allowed))}, got {value!r}")
+    return value
+
+
+def flag(options: Mapping[str, object], key: str) -> bool:
+    value = options.get(key, False)
+    if not isinstance(value, bool):
+        raise InputError(f"{key} must be True or False, got {value!r}")
+    return value
+
+
+def entries(options: Mapping[str, object], key: str) -> dict[str, str]:
+    """Settings that are handed on to the engine as text."""
+    value = options.get(key, {})
+    if not isinstance(value, Mapping) or not all(
+        isinstance(name, str) and isinstance(item, str | int) and "\0" not in f"{name}{item}"
+        for name, item in value.items()
+    ):
+        raise InputError(f"{key} must map names to strings or integers, got {value!r}")
+    return {name: item if isinstance(item, str) else f"{item:d}" for name, item in value.items()}

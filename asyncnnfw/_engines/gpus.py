@@ -1,0 +1,69 @@
+"""The GPUs that this machine's drivers offer, asked before an engine is allowed to pick one."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+from ctypes import byref, c_int, c_uint32, c_void_p, create_string_buffer
+
+from asyncnnfw._engines.base import Device
+from asyncnnfw._errors import UnsupportedError
+
+# Vulkan's kinds of device, in WebGPU's order of preference: discrete, integrated, virtual, other.
+_HARDWARE = (2, 1, 3, 0)
+
+
+def webgpu_adapter(device: Device, allow_software: bool) -> str:
+    """The name of the adapter that WebGPU will use. It takes a software one without a word."""
+    adapters = _vulkan_devices()
+    hardware = [name for wanted in _HARDWARE for kind, name in adapters if kind == wanted]
+    if not adapters:
+        raise UnsupportedError("Vulkan finds no GPU; install libvulkan and the GPU's driver")
+    if device.index:
+        raise UnsupportedError(
+            f"there is no {device} on WebGPU, which uses only the first GPU; to use another, "
+            "hide the rest from this process's Vulkan loader"
+        )
+    if hardware:
+        return hardware[0]
+    if not allow_software:
+        raise UnsupportedError(
+            f"Vulkan finds no GPU, only {adapters[0][1]}, which runs on the CPU; "
+            "engine_options={'software_gpu': True} accepts it"
+        )
+    return f"{adapters[0][1]}, in software"
+
+
+def cuda_device(device: Device) -> str:
+    """The name of an NVIDIA GPU."""
+    cuda, handle, name = _driver("libcuda.so.1"), c_int(), create_string_buffer(256)
+    if cuda("cuInit", 0) or cuda("cuDeviceGet", byref(handle), device.index):
+        raise UnsupportedError(f"CUDA finds no {device}")
+    cuda("cuDeviceGetName", name, len(name), handle)
+    return name.value.decode(errors="replace")
+
+
+def _driver(library: str) -> Callable[..., int]:
+    try:
+        loaded = ctypes.CDLL(library)
+    except OSError as error:
+        raise UnsupportedError(f"{error}; install it with the GPU's driver") from None
+    return lambda function, *arguments: loaded[function](*arguments)
+
+
+@functools.cache
+def _vulkan_devices() -> tuple[tuple[int, str], ...]:
+    vulkan, instance = _driver("libvulkan.so.1"), c_void_p()
+    create_info = struct.pack("<I60x", 1)  # Its type, and every other field empty.
+    if vulkan("vkCreateInstance", create_info, None, byref(instance)):
+        return ()
+    handles, count = (c_void_p * 64)(), c_uint32(64)
+    failed = vulkan("vkEnumeratePhysicalDevices", instance, byref(count), handles) < 0
+    found = []
+    for handle in handles[: 0 if failed else count.value]:
+        properties = create_string_buffer(1024)
+        vulkan("vkGetPhysicalDeviceProperties", c_void_p(handle), properties)
+        kind, name = struct.unpack_from("16xI256s", properties)
+        found.append((kind, name.partition(b"\0")[0].decode(errors="replace")))
+    vulkan("vkDestroyInstance", instance, None)
+    return tuple(found)

@@ -1,0 +1,74 @@
+"""LiteRT, from the ai-edge-litert wheel."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from asyncnnfw._engines.base import Device, Engine, Wheel
+from asyncnnfw._engines.choices import choice, flag
+from asyncnnfw._engines.gpus import webgpu_adapter
+from asyncnnfw._errors import InputError, UnsupportedError
+
+
+class LiteRT(Engine):
+    name = "litert"
+    formats = frozenset({"tflite"})
+    options = frozenset(
+        {"cpu_fallback", "npu_compiler", "npu_dispatch", "precision", "software_gpu"}
+    )
+    survives_fork = True
+
+    def locate(self) -> Path:
+        wheel = Wheel.find("ai-edge-litert", install="run: pip install ai-edge-litert")
+        wheel.require("ai-edge-litert", "2.3", "2.5")
+        return wheel.file("ai_edge_litert/libLiteRt.so")
+
+    def settings(self, device: Device, options: Mapping[str, object]) -> dict[str, str]:
+        library = self.locate()
+        settings = {
+            "library": str(library),
+            "device": device.kind,
+            "precision": choice(options, "precision", "float32", "float16"),
+            "hardware": "XNNPACK",
+        }
+        software, folders = flag(options, "software_gpu"), _npu_folders(options)
+        if flag(options, "cpu_fallback"):
+            settings["cpu_fallback"] = "1"
+        if device.kind == "gpu":
+            if not library.with_name("libLiteRtWebGpuAccelerator.so").exists():
+                raise UnsupportedError("this ai-edge-litert wheel has no GPU accelerator")
+            settings["hardware"] = f"WebGPU on {webgpu_adapter(device, software)}"
+        elif device.index:
+            raise UnsupportedError(f"LiteRT has no {device}; use {device.kind!r}")
+        elif device.kind == "npu":
+            settings |= folders if "npu_dispatch" in folders else _intel_npu(library) | folders
+            settings["hardware"] = f"the NPU behind {settings['npu_dispatch']}"
+        return settings
+
+    def describe(self, device: Device) -> str:
+        return self.settings(device, {})["hardware"]
+
+
+def _npu_folders(options: Mapping[str, object]) -> dict[str, str]:
+    folders = {}
+    for key in options.keys() & {"npu_compiler", "npu_dispatch"}:
+        folder = options[key]
+        if not isinstance(folder, str | os.PathLike) or not Path(folder).is_dir():
+            raise InputError(f"{key} must be the folder of the NPU maker's plug-in, got {folder!r}")
+        folders[key] = str(Path(folder).absolute())
+    return folders
+
+
+def _intel_npu(library: Path) -> dict[str, str]:
+    """The plug-ins for the one NPU that the wheel can drive by itself."""
+    vendor = library.parent / "vendors" / "intel_openvino"
+    drivers = [link.resolve().name for link in Path("/sys/class/accel").glob("*/device/driver")]
+    if "intel_vpu" not in drivers or not (vendor / "dispatch").is_dir():
+        raise UnsupportedError(
+            "there is no Intel NPU; for another maker's, give the folders of its LiteRT plug-ins "
+            "as engine_options={'npu_dispatch': ..., 'npu_compiler': ...}"
+        )
+    return {"npu_dispatch": str(vendor / "dispatch"), "npu_compiler": str(vendor / "compiler")}
+
+
+ENGINE = LiteRT()

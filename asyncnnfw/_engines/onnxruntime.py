@@ -1,0 +1,141 @@
+"""ONNX Runtime, from any of its makers' wheels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from asyncnnfw._engine import backends
+from asyncnnfw._engines.base import Device, Engine, Wheel
+from asyncnnfw._engines.choices import choice, entries, flag
+from asyncnnfw._engines.gpus import cuda_device, webgpu_adapter
+from asyncnnfw._errors import UnsupportedError
+
+# They all install the same folder.
+_WHEELS = tuple(
+    f"onnxruntime{kind}"
+    for kind in ("", "-gpu", "-webgpu", "-openvino", "-migraphx", "-qnn", "-vitisai")
+)
+_PROVIDERS = {
+    "gpu": ("CUDA", "MIGraphX", "OpenVINO", "WebGPU"),
+    "npu": ("QNN", "VitisAI", "OpenVINO"),
+}
+_OPTIMIZATIONS = {"all": "99", "extended": "2", "basic": "1", "none": "0"}
+# Where NVIDIA's wheels put what the CUDA provider links to, each after what it needs itself.
+_CUDA_LIBRARIES = ("cudart", "nvJitLink", "nvrtc", "cublasLt", "cublas", "cufft", "curand", "cudnn")
+
+
+@dataclass(frozen=True)
+class _Provider:
+    name: str
+    hardware: str = "its default device"
+    options: Mapping[str, str] = field(default_factory=dict)
+    settings: Mapping[str, str] = field(default_factory=dict)
+
+
+class OnnxRuntime(Engine):
+    name = "onnxruntime"
+    formats = frozenset({"onnx"})
+    options = frozenset(
+        {
+            "cpu_fallback",
+            "optimization",
+            "provider",
+            "provider_options",
+            "session_config",
+            "software_gpu",
+        }
+    )
+    survives_fork = True
+
+    def locate(self) -> Path:
+        wheel = _wheel()
+        wheel.require("onnxruntime", "1.21", "2")
+        return wheel.file("onnxruntime/capi/libonnxruntime.so.*")
+
+    def settings(self, device: Device, options: Mapping[str, object]) -> dict[str, str]:
+        settings = {
+            "library": str(self.locate()),
+            "optimization": _OPTIMIZATIONS[choice(options, "optimization", *_OPTIMIZATIONS)],
+            "hardware": "CPU provider",
+            **_prefixed("session_config", entries(options, "session_config")),
+        }
+        wanted = choice(options, "provider", "auto", *sorted(set().union(*_PROVIDERS.values())))
+        software, own = flag(options, "software_gpu"), entries(options, "provider_options")
+        if flag(options, "cpu_fallback"):
+            settings["cpu_fallback"] = "1"
+        if device.kind != "cpu":
+            provider = _choose(device, wanted, software, settings["library"])
+            settings["provider"] = provider.name
+            settings["hardware"] = f"{provider.name} provider on {provider.hardware}"
+            settings |= provider.settings
+            settings |= _prefixed("provider_option", {**provider.options, **own})
+        elif device.index:
+            raise UnsupportedError(f"ONNX Runtime has no {device}; use 'cpu'")
+        return settings
+
+    def describe(self, device: Device) -> str:
+        return self.settings(device, {})["hardware"]
+
+
+def _wheel() -> Wheel:
+    return Wheel.find(*_WHEELS, install="install the extra: pip install 'asyncnnfw[onnx]'")
+
+
+def _prefixed(prefix: str, values: Mapping[str, str]) -> dict[str, str]:
+    return {f"{prefix}:{key}": value for key, value in values.items()}
+
+
+def _choose(device: Device, wanted: str, software: bool, library: str) -> _Provider:
+    """The first provider that is installed and finds the device."""
+    names = _PROVIDERS[device.kind]
+    if wanted not in ("auto", *names):
+        raise UnsupportedError(f"the {wanted} provider does not run on {device}")
+    built_in = {name.lower() for name, _ in backends("onnxruntime", {"library": library})}
+    absent, reasons = [], []
+    for name in names if wanted == "auto" else [wanted]:
+        present = f"{name}ExecutionProvider".lower() in built_in
+        try:
+            if name == "WebGPU":
+                plugin = {} if present else {"plugin": str(_webgpu_plugin())}
+                return _Provider(name, webgpu_adapter(device, software), settings=plugin)
+            if present:
+                return _built_in(name, device)
+            absent.append(name)
+        except UnsupportedError as error:
+            reasons.append(f"{name}: {error}")
+    if absent:
+        hint = " (onnxruntime-gpu has CUDA)" if "CUDA" in absent else ""
+        reasons.append(f"this build of ONNX Runtime has no {' or '.join(absent)} provider{hint}")
+    raise UnsupportedError("; ".join(reasons))
+
+
+def _webgpu_plugin() -> Path:
+    plugin = Wheel.find("onnxruntime-ep-webgpu", install="run: pip install onnxruntime-ep-webgpu")
+    _wheel().require("onnxruntime", "1.24.4", "2")
+    return plugin.file("onnxruntime_ep_webgpu/libonnxruntime_providers_webgpu.so")
+
+
+def _built_in(name: str, device: Device) -> _Provider:
+    number = {"device_id": str(device.index)}
+    if name == "CUDA":
+        # TF32, the default, keeps only 10 bits of each factor.
+        return _Provider(name, cuda_device(device), number | {"use_tf32": "0"}, _cuda_libraries())
+    if name == "MIGraphX":
+        return _Provider(name, f"AMD GPU {device.index}", number)
+    if name == "OpenVINO":
+        target = device.kind.upper() + (f".{device.index}" if device.index else "")
+        precision = {"precision": "FP32"} if device.kind == "gpu" else {}
+        return _Provider(name, target, {"device_type": target} | precision)
+    if device.index:
+        raise UnsupportedError(f"it has no {device}")
+    return _Provider(name, options={"backend_path": "libQnnHtp.so"} if name == "QNN" else {})
+
+
+def _cuda_libraries() -> dict[str, str]:
+    """Those of NVIDIA's wheels, which are not on the loader's path. They load in key order."""
+    root = _wheel().root
+    paths = [path for n in _CUDA_LIBRARIES for path in root.glob(f"nvidia/*/lib/lib{n}.so.*")]
+    return _prefixed("preload", {f"{i:02}": str(path) for i, path in enumerate(paths)})
+
+
+ENGINE = OnnxRuntime()

@@ -1,0 +1,193 @@
+#include "engines/litert/litert.h"
+
+#include <filesystem>
+#include <list>
+#include <mutex>
+
+#include "engines/litert/copy_outputs.h"
+#include "engines/litert/plan.h"
+#include "engines/litert/weight_cache.h"
+#include "formats/tflite.h"
+
+namespace asyncnnfw::litert {
+namespace {
+
+constexpr size_t kPlansOnAccelerator = 8;
+
+std::shared_ptr<void> make_environment(const Api& api, const Settings& settings,
+                                       int32_t accelerators) {
+  using enum EnvironmentOption::Tag;
+  constexpr int kSilent = 4;
+  std::string folder = std::filesystem::path(settings.at("library")).parent_path();
+  std::vector<EnvironmentOption> options{
+      {kAccelerators, accelerators}, {kLogLevel, kSilent}, {kLibraryFolder, folder}};
+  if (accelerators & kNpu) {
+    options.emplace_back(kDispatchFolder, settings.at("npu_dispatch"));
+    if (auto compiler = settings.find("npu_compiler"); compiler != settings.end()) {
+      options.emplace_back(kCompilerFolder, compiler->second);
+    }
+  }
+  return create("start", api.CreateEnvironment, api.DestroyEnvironment, options.size(),
+                options.data());
+}
+
+class LitertModel : public Model {
+ public:
+  explicit LitertModel(const ModelSpec& spec) : threads_(spec.threads) {
+    tflite::Graph graph = tflite::describe(spec.blob->bytes(), spec.signature);
+    if (graph.max_rank > kMaxRank) {
+      throw Error(ErrorKind::model, "LiteRT takes tensors of up to 8 dimensions, not " +
+                                        std::to_string(graph.max_rank));
+    }
+    inputs = graph.inputs;
+    outputs = graph.outputs;
+    signatures = graph.signatures;
+    subgraph_ = graph.subgraph;
+    recipe_.api = &Api::get(spec.settings.at("library"));
+    recipe_.blob = spec.blob;
+    recipe_.signature = std::ranges::find(signatures, graph.signature) - signatures.begin();
+    recipe_.options["runtime_options_string"] = "error_reporter_mode = 2\n";  // Kept, not printed.
+    set_cpu_options();
+    if (!recipe_.weight_cache) notes.push_back("each worker needs its own copy of the weights");
+    if (spec.settings.at("device") == "cpu") {
+      compile_for_cpu(spec.settings);
+    } else {
+      compile_for_accelerator(spec.settings);
+    }
+    try {
+      first_->prepare();
+    } catch (const Error& error) {
+      // The file gives 1 for a dynamic dimension, which the model may well refuse.
+      auto is_static = [](const TensorSpec& input) { return input.shape.is_static(); };
+      if (error.kind() == ErrorKind::model || std::ranges::all_of(inputs, is_static)) {
+        throw Error(ErrorKind::model, error.what());
+      }
+      first_.reset();
+    }
+  }
+
+  std::unique_ptr<Runner> make_runner() override;
+
+  std::unique_ptr<Plan> make_plan() {
+    std::lock_guard lock(mutex_);  // Only one plan at a time may write the weight cache.
+    return first_ ? std::move(first_) : std::make_unique<Plan>(recipe_, *this);
+  }
+
+  // Makes later plans able to return outputs that their operators allocate.
+  void copy_outputs() {
+    std::lock_guard lock(mutex_);
+    if (copies_outputs_) return;
+    recipe_.blob = std::make_shared<Blob>(with_copied_outputs(recipe_.blob->bytes(), subgraph_));
+    set_cpu_options();
+    first_.reset();
+    copies_outputs_ = true;
+  }
+
+ private:
+  void set_cpu_options() {
+    std::string toml = "num_threads = " + std::to_string(threads_) + "\n";
+    if (fits_weight_cache(recipe_.blob->bytes())) {
+      // XNNPACK packs the weights into this file once, and later plans map them from there.
+      recipe_.weight_cache = std::make_shared<MemoryFile>();
+      toml += "weight_cache_file_path = \"" + recipe_.weight_cache->path() + "\"\n";
+    }
+    // The first name is LiteRT 2.3's and the second 2.4's. Each ignores the other.
+    recipe_.options["xnnpack"] = recipe_.options["cpu_options"] = toml;
+  }
+
+  void compile_for_cpu(const Settings& settings) {
+    // XNNPACK can fail on a model that the built-in kernels run, or that they at least explain.
+    for (int32_t accelerators : {int32_t{kCpu}, 0}) {
+      recipe_.environment = make_environment(*recipe_.api, settings, accelerators);
+      try {
+        first_ = make_plan();
+        return;
+      } catch (const Error& error) {
+        if (accelerators == 0) {
+          throw Error(ErrorKind::model,
+                      error.what() + std::string(": it lacks an operator or a kind of "
+                                                 "quantization in it, or the file is corrupt"));
+        }
+        notes.push_back("XNNPACK refused the model, so it runs on LiteRT's slower kernels");
+      }
+    }
+  }
+
+  void compile_for_accelerator(const Settings& settings) {
+    const std::string& device = settings.at("device");
+    bool fallback = settings.contains("cpu_fallback");
+    recipe_.accelerators = (device == "gpu" ? kGpu : kNpu) | (fallback ? kCpu : 0);
+    recipe_.needs_full_acceleration = !fallback;
+    recipe_.options["gpu_options"] =
+        settings.at("precision") == "float16" ? "precision = 1\n" : "precision = 2\n";
+    recipe_.environment = make_environment(*recipe_.api, settings, recipe_.accelerators);
+    reshaping = Reshaping::costly;
+    try {
+      first_ = make_plan();
+    } catch (const Error& error) {
+      throw Error(ErrorKind::unsupported,
+                  error.what() + (" on the " + device) +
+                      ": the driver refused it, or the device lacks one of its operators" +
+                      (fallback ? ""
+                                : "; engine_options={'cpu_fallback': True} lets the CPU run "
+                                  "such operators"));
+    }
+  }
+
+  int threads_, subgraph_;
+  std::mutex mutex_;  // Guards the rest.
+  Recipe recipe_;
+  bool copies_outputs_ = false;
+  std::unique_ptr<Plan> first_;  // Compiled while loading, and kept for the first runner.
+};
+
+// On the CPU a resize costs less than running one row, so one plan serves every shape. An
+// accelerator gets a plan for each.
+class LitertRunner : public Runner {
+ public:
+  explicit LitertRunner(std::shared_ptr<LitertModel> model) : model_(std::move(model)) {}
+
+  void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+           std::stop_token stop) override {
+    try {
+      attempt(inputs, outputs, stop);
+    } catch (const DynamicOutput&) {
+      model_->copy_outputs();
+      attempt(inputs, outputs, stop);
+    }
+  }
+
+ private:
+  void attempt(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+               const std::stop_token& stop) {
+    choose_plan(inputs);
+    try {
+      plans_.front()->run(inputs, outputs, stop);
+    } catch (...) {
+      plans_.pop_front();
+      throw;
+    }
+  }
+
+  void choose_plan(std::span<const TensorView> inputs) {
+    auto found = std::ranges::find_if(plans_, [&](const auto& plan) {
+      return model_->reshaping == Reshaping::cheap || plan->fits(inputs);
+    });
+    if (found != plans_.end()) return plans_.splice(plans_.begin(), plans_, found);
+    if (plans_.size() == kPlansOnAccelerator) plans_.pop_back();
+    plans_.push_front(model_->make_plan());
+  }
+
+  std::shared_ptr<LitertModel> model_;
+  std::list<std::unique_ptr<Plan>> plans_;  // The last used comes first.
+};
+
+std::unique_ptr<Runner> LitertModel::make_runner() {
+  return std::make_unique<LitertRunner>(std::static_pointer_cast<LitertModel>(shared_from_this()));
+}
+
+}  // namespace
+
+std::shared_ptr<Model> load(const ModelSpec& spec) { return std::make_shared<LitertModel>(spec); }
+
+}  // namespace asyncnnfw::litert

@@ -1,0 +1,183 @@
+#include "engines/litert/plan.h"
+
+#include <cstring>
+
+namespace asyncnnfw::litert {
+namespace {
+
+// LiteRT has one status for every failure of an operator, so only its words tell them apart.
+bool lacks_operator(const std::string& messages) {
+  constexpr const char* phrases[] = {"unresolved custom op", "Stub operation", "not supported",
+                                     "nsupported",           "not support",    "only support",
+                                     "currently support"};
+  return std::ranges::any_of(
+      phrases, [&](const char* phrase) { return messages.find(phrase) != std::string::npos; });
+}
+
+}  // namespace
+
+Plan::Plan(Recipe recipe, const Model& model)
+    : recipe_(std::move(recipe)),
+      api_(*recipe_.api),
+      input_count_(model.inputs.size()),
+      buffers_(input_count_ + model.outputs.size()),
+      layouts_(model.outputs.size()) {
+  // Not shared between plans, because an NPU's compiler rewrites it. It copies no weights.
+  auto bytes = recipe_.blob->bytes();
+  model_ = create("read the model", api_.CreateModelFromBuffer, api_.DestroyModel,
+                  recipe_.environment.get(), bytes.data(), bytes.size());
+
+  Handle signature;
+  check(api_.GetModelSignature(model_.get(), recipe_.signature, &signature), "find the signature");
+  std::map<Handle, size_t> first_port;
+  auto add_ports = [&](const std::vector<TensorSpec>& specs, auto get_tensor) {
+    for (size_t i = 0; i < specs.size(); ++i) {
+      Handle tensor;
+      check(get_tensor(signature, i, &tensor), "find a tensor of the signature");
+      auto [first, is_new] = first_port.emplace(tensor, ports_.size());
+      ports_.push_back({specs[i].dtype});
+      if (!is_new) ports_.back().origin = first->second;
+    }
+  };
+  add_ports(model.inputs, api_.GetSignatureInputTensorByIndex);
+  add_ports(model.outputs, api_.GetSignatureOutputTensorByIndex);
+
+  options_ = create("make options", api_.CreateOptions, api_.DestroyOptions);
+  check(api_.SetOptionsHardwareAccelerators(options_.get(), recipe_.accelerators), "set options");
+  for (const auto& [name, toml] : recipe_.options) {
+    Handle opaque;
+    check(api_.CreateOpaqueOptions(name.c_str(), strdup(toml.c_str()), std::free, &opaque),
+          "make options");
+    check(api_.AddOpaqueOptions(options_.get(), opaque), "set options");
+  }
+  compile();
+}
+
+void Plan::compile() {
+  sized_ = false;
+  compiled_ = create("compile the model", api_.CreateCompiledModel, api_.DestroyCompiledModel,
+                     recipe_.environment.get(), model_.get(), options_.get());
+  if (recipe_.needs_full_acceleration) {
+    bool accelerated = false;
+    api_.CompiledModelIsNonCpuFullyAccelerated(compiled_.get(), &accelerated);
+    if (!accelerated) throw Error(ErrorKind::model, "LiteRT left operators on the CPU");
+  }
+  // Asked between operators, so it ends loops, but not a graph that XNNPACK took whole.
+  api_.SetCompiledModelCancellationFunction(compiled_.get(), &stop_, [](void* stop) {
+    return static_cast<std::stop_token*>(stop)->stop_requested();
+  });
+}
+
+void Plan::prepare() { read_output_shapes(true); }
+
+bool Plan::fits(std::span<const TensorView> inputs) const {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].shape != ports_[i].shape) return false;
+  }
+  return sized_;
+}
+
+void Plan::run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+               std::stop_token stop) {
+  stop_ = std::move(stop);
+  for (;;) {
+    if (!fits(inputs)) resize(inputs);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      bind(i, inputs[i].shape, inputs[i].data, inputs[i].bytes());
+    }
+    bind_outputs(outputs);
+    Status status = api_.RunCompiledModel(compiled_.get(), recipe_.signature, input_count_,
+                                          buffers_.data(), outputs.size(), &buffers_[input_count_]);
+    // Shapes that depend on the data are known only now.
+    read_output_shapes(false);
+    if (status == 0) break;
+    if (!make_room()) fail("run the model");
+    compile();  // LiteRT 2.4 gave up halfway through its memory plan, and would later crash.
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Port& port = ports_[input_count_ + i];
+    std::byte* data = outputs[i].allocate(port.dtype, layouts_[i].shape());
+    if (port.origin) std::memcpy(data, port.data, outputs[i].bytes());
+  }
+}
+
+void Plan::resize(std::span<const TensorView> inputs) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    Layout layout(inputs[i].shape);
+    if (layout.rank > 0 && api_.CompiledModelResizeInputTensorNonStrict(
+                               compiled_.get(), recipe_.signature, i, layout.dims, layout.rank)) {
+      fail("resize input " + std::to_string(i) + " to " + inputs[i].shape.text());
+    }
+  }
+  read_output_shapes(true);
+  sized_ = true;
+}
+
+void Plan::read_output_shapes(bool allocate) {
+  if (api_.GetCompiledModelOutputTensorLayouts(compiled_.get(), recipe_.signature, layouts_.size(),
+                                               layouts_.data(), allocate)) {
+    fail("prepare the model for these shapes");
+  }
+}
+
+void Plan::bind(size_t index, const Shape& shape, std::byte* data, size_t size) {
+  Port& port = ports_[index];
+  if (port.data == data && port.size == size && port.shape == shape) return;
+  // LiteRT 2.3 refuses an empty buffer. It ignores an output's shape, and ours have bytes to spare.
+  TensorType type(port.dtype, index >= input_count_ && shape.elements() == 0 ? Shape() : shape);
+  port.buffer =
+      create("use a buffer", api_.CreateTensorBufferFromHostMemory, api_.DestroyTensorBuffer, &type,
+             data, std::max(size, item_size(port.dtype)), nullptr);
+  buffers_[index] = port.buffer.get();
+  port.shape = shape;
+  port.data = data;
+  port.size = size;
+}
+
+void Plan::bind_outputs(std::span<Tensor> outputs) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Port& port = ports_[input_count_ + i];
+    Shape shape = layouts_[i].shape();
+    if (port.origin) {
+      // Given two buffers for one tensor, LiteRT 2.4 uses the last and ignores the first.
+      bind(input_count_ + i, shape, ports_[*port.origin].data, ports_[*port.origin].size);
+    } else {
+      size_t size = std::max(shape.elements() * item_size(port.dtype), port.room);
+      bind(input_count_ + i, shape, outputs[i].buffer.reserve(size), size);
+    }
+  }
+}
+
+// Whether the run stopped at an output that had outgrown its buffer, and should be repeated.
+bool Plan::make_room() {
+  bool grew = false;
+  for (size_t i = 0; i < layouts_.size(); ++i) {
+    Port& port = ports_[input_count_ + i];
+    size_t needed = layouts_[i].shape().elements() * item_size(port.dtype);
+    if (needed <= port.size) continue;
+    port.room = 2 * needed;
+    grew = true;
+  }
+  return grew;
+}
+
+std::string Plan::take_messages() {
+  char* raw = nullptr;
+  api_.CompiledModelGetErrorMessages(compiled_.get(), &raw);
+  Owned owner(raw, std::free);
+  api_.CompiledModelClearErrors(compiled_.get());
+  std::string text = raw ? raw : "";
+  std::ranges::replace(text, '\n', ' ');
+  return text.erase(text.find_last_not_of(' ') + 1);
+}
+
+void Plan::fail(const std::string& what) {
+  std::string messages = take_messages();
+  std::string text = "LiteRT could not " + what + (messages.empty() ? "" : ": " + messages);
+  if (messages.find("allocation_type") != std::string::npos) {
+    throw DynamicOutput(ErrorKind::model, text);
+  }
+  throw Error(lacks_operator(messages) ? ErrorKind::model : ErrorKind::inference, text);
+}
+
+}  // namespace asyncnnfw::litert

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <optional>
+
+#include "engines/engine.h"
+#include "engines/litert/api.h"
+
+namespace asyncnnfw::litert {
+
+// All that it takes to compile a model.
+struct Recipe {
+  const Api* api;
+  std::shared_ptr<void> environment;
+  std::shared_ptr<const Blob> blob;
+  size_t signature = 0;
+  int32_t accelerators = kCpu;
+  bool needs_full_acceleration = false;
+  std::map<std::string, std::string> options;  // TOML, by the name of the part that reads it.
+  std::shared_ptr<MemoryFile> weight_cache;    // Named in `options`.
+};
+
+// The model has an output that its operator allocates, which LiteRT cannot hand over.
+struct DynamicOutput : Error {
+  using Error::Error;
+};
+
+// One compiled copy of a model. Once a method has thrown, the plan is unfit for use.
+class Plan {
+ public:
+  Plan(Recipe recipe, const Model& model);
+  Plan(const Plan&) = delete;
+
+  // Has the operators check their types, and their shapes at the size that the file gives.
+  void prepare();
+  bool fits(std::span<const TensorView> inputs) const;
+  void run(std::span<const TensorView> inputs, std::span<Tensor> outputs, std::stop_token stop);
+
+ private:
+  // LiteRT's view of our memory for one tensor, kept for as long as it stays right.
+  struct Port {
+    DType dtype;
+    Shape shape;
+    std::byte* data = nullptr;
+    size_t size = 0;
+    Owned buffer{nullptr, nullptr};
+    size_t room = 0;               // For an output that has outgrown what LiteRT predicted.
+    std::optional<size_t> origin;  // An earlier port that is the same tensor.
+  };
+
+  void compile();
+  void resize(std::span<const TensorView> inputs);
+  void read_output_shapes(bool allocate);
+  void bind(size_t port, const Shape& shape, std::byte* data, size_t size);
+  void bind_outputs(std::span<Tensor> outputs);
+  bool make_room();
+  std::string take_messages();
+  [[noreturn]] void fail(const std::string& what);
+
+  Recipe recipe_;
+  const Api& api_;
+  size_t input_count_;
+  bool sized_ = false;
+  std::stop_token stop_;
+  std::vector<Port> ports_;  // Inputs, then outputs.
+  std::vector<Handle> buffers_;
+  std::vector<Layout> layouts_;  // Of the outputs, as LiteRT last gave them.
+  Owned model_{nullptr, nullptr}, options_{nullptr, nullptr}, compiled_{nullptr, nullptr};
+};
+
+}  // namespace asyncnnfw::litert

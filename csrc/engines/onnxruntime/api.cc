@@ -1,0 +1,78 @@
+#include "engines/onnxruntime/api.h"
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+
+#include "support/library.h"
+
+namespace asyncnnfw::onnxruntime {
+namespace {
+
+thread_local std::vector<std::string>* warnings = nullptr;
+
+void on_log(void*, int, const char*, const char*, const char*, const char* message) {
+  if (warnings) warnings->emplace_back(message);
+}
+
+// Sets a variable to 1 for a moment, unless the user has set it.
+class Switch {
+ public:
+  explicit Switch(const char* name) : name_(std::getenv(name) ? nullptr : name) {
+    if (name_) setenv(name_, "1", 0);
+  }
+  ~Switch() {
+    if (name_) unsetenv(name_);
+  }
+
+ private:
+  const char* name_;
+};
+
+}  // namespace
+
+const Api& Api::get(const std::string& library) {
+  static const Api api(library);
+  return api;
+}
+
+Api::Api(const std::string& path) {
+  Switch no_telemetry("ORT_DISABLE_TELEMETRY");  // Read once, when the runtime starts.
+  struct Base {
+    void* const* (*table)(uint32_t version);
+    const char* (*version)();
+  };
+  const Base* (*get_base)();
+  Library(path).bind(get_base, "OrtGetApiBase");
+  uint32_t minor = 0;  // Also the version of the library's own table.
+  std::sscanf(get_base()->version(), "1.%u", &minor);
+  table_ = minor ? get_base()->table(minor) : nullptr;
+  if (!table_) throw Error(ErrorKind::unsupported, path + " has an unknown version of the C API");
+  constexpr int kWarning = 2;
+  environment_ = fetch<Handle>(kCreateEnvWithCustomLogger, on_log, nullptr, kWarning, "asyncnnfw");
+}
+
+void Api::register_webgpu(const std::string& library) const {
+  [[maybe_unused]] static const bool done = [&] {
+    // Otherwise it looks for a GPU in /sys, and misses those of containers and Arm boards. The
+    // Python side has asked Vulkan, and refused a software adapter that nobody asked for.
+    Switch any_adapter("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER");
+    call(kRegisterProviderLibrary, environment_, "webgpu", library.c_str());
+    return true;
+  }();
+}
+
+void Api::fail(Handle status) const {
+  constexpr int kNotImplemented = 9;
+  Owned owner = own(status, kReleaseStatus);
+  bool lacking = ask<int>(kGetErrorCode, status) == kNotImplemented;
+  std::string message = ask<const char*>(kGetErrorMessage, status);
+  message.erase(message.find_last_not_of(" \n") + 1);
+  throw Error(lacking ? ErrorKind::model : ErrorKind::inference, "ONNX Runtime: " + message);
+}
+
+Warnings::Warnings(std::vector<std::string>& into) { warnings = &into; }
+
+Warnings::~Warnings() { warnings = nullptr; }
+
+}  // namespace asyncnnfw::onnxruntime

@@ -1,0 +1,127 @@
+// The part of ONNX Runtime's C API that we call. The API is a table of functions that only grows.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "support/error.h"
+
+namespace asyncnnfw::onnxruntime {
+
+using Handle = void*;
+
+// Places in the table. Arguments are not checked, so sizes must be passed as size_t.
+enum Function {
+  kGetErrorCode = 1,
+  kGetErrorMessage = 2,
+  kCreateEnvWithCustomLogger = 4,
+  kCreateSession = 7,
+  kCreateSessionFromArray = 8,
+  kRun = 9,
+  kCreateSessionOptions = 10,
+  kDisableMemPattern = 17,
+  kSetSessionGraphOptimizationLevel = 23,
+  kSetIntraOpNumThreads = 24,
+  kSessionGetInputCount = 30,
+  kSessionGetOutputCount = 31,
+  kSessionGetInputTypeInfo = 33,
+  kSessionGetOutputTypeInfo = 34,
+  kSessionGetInputName = 36,
+  kSessionGetOutputName = 37,
+  kCreateRunOptions = 39,
+  kRunOptionsSetTerminate = 46,
+  kRunOptionsUnsetTerminate = 47,
+  kCreateTensorWithData = 49,
+  kGetTensorMutableData = 51,
+  kCastTypeInfoToTensorInfo = 55,
+  kGetOnnxTypeFromTypeInfo = 56,
+  kGetTensorElementType = 60,
+  kGetDimensionsCount = 61,
+  kGetDimensions = 62,
+  kGetTensorTypeAndShape = 65,
+  kCreateCpuMemoryInfo = 69,
+  kAllocatorFree = 76,
+  kGetAllocatorWithDefaultOptions = 78,
+  kReleaseStatus = 93,
+  kReleaseMemoryInfo = 94,
+  kReleaseSession = 95,
+  kReleaseValue = 96,
+  kReleaseRunOptions = 97,
+  kReleaseTypeInfo = 98,
+  kReleaseTensorTypeAndShapeInfo = 99,
+  kReleaseSessionOptions = 100,
+  kGetAvailableProviders = 125,
+  kReleaseAvailableProviders = 126,
+  kAddSessionConfigEntry = 130,
+  kAppendCudaProvider = 204,
+  kCreateCudaProviderOptions = 205,
+  kUpdateCudaProviderOptions = 206,
+  kReleaseCudaProviderOptions = 208,
+  kAppendProviderByName = 216,
+  // From 1.22 on.
+  kRegisterProviderLibrary = 301,
+  kGetProviderDevices = 303,
+  kAppendProviderByDevice = 304,
+  kProviderDeviceName = 312,
+};
+
+using Owned = std::unique_ptr<void, void (*)(Handle)>;
+
+// The library and its one environment, which last as long as the process.
+class Api {
+ public:
+  // The first call loads the library.
+  static const Api& get(const std::string& library);
+
+  Handle environment() const { return environment_; }
+
+  // For the functions that cannot fail.
+  template <class Result, class... Arguments>
+  Result ask(Function function, Arguments... arguments) const {
+    return reinterpret_cast<Result (*)(Arguments...)>(table_[function])(arguments...);
+  }
+
+  // Throws ErrorKind::model for an operator or type that is lacking, else ErrorKind::inference.
+  template <class... Arguments>
+  void call(Function function, Arguments... arguments) const {
+    if (Handle status = ask<Handle>(function, arguments...)) fail(status);
+  }
+
+  // For the functions whose last parameter takes the result.
+  template <class Result, class... Arguments>
+  Result fetch(Function function, Arguments... arguments) const {
+    Result result{};
+    call(function, arguments..., &result);
+    return result;
+  }
+
+  Owned own(Handle handle, Function release) const {
+    return {handle, reinterpret_cast<void (*)(Handle)>(table_[release])};
+  }
+
+  template <class... Arguments>
+  Owned create(Function function, Function release, Arguments... arguments) const {
+    return own(fetch<Handle>(function, arguments...), release);
+  }
+
+  // Makes the WebGPU provider known. Only the first call does anything.
+  void register_webgpu(const std::string& library) const;
+
+ private:
+  explicit Api(const std::string& library);
+  [[noreturn]] void fail(Handle status) const;
+
+  void* const* table_;
+  Handle environment_;
+};
+
+// While it lives, collects the warnings that ONNX Runtime logs on this thread. The rest of its log
+// is dropped: a failed call carries its own message.
+class Warnings {
+ public:
+  explicit Warnings(std::vector<std::string>& into);
+  ~Warnings();
+};
+
+}  // namespace asyncnnfw::onnxruntime

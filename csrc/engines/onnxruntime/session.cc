@@ -1,0 +1,116 @@
+#include "engines/onnxruntime/session.h"
+
+#include "support/library.h"
+
+namespace asyncnnfw::onnxruntime {
+namespace {
+
+// The settings whose keys start with `prefix`, less that prefix.
+struct Entries {
+  Entries(const Settings& settings, std::string_view prefix) {
+    for (const auto& [key, value] : settings) {
+      if (!key.starts_with(prefix)) continue;
+      keys.push_back(key.c_str() + prefix.size());
+      values.push_back(value.c_str());
+    }
+  }
+  std::vector<const char*> keys, values;
+};
+
+Handle plugin_device(const Api& api, const std::string& library) {
+  api.register_webgpu(library);
+  Handle* devices = nullptr;
+  auto count = api.fetch<size_t>(kGetProviderDevices, api.environment(), &devices);
+  for (Handle device : std::span(devices, count)) {
+    std::string_view name = api.ask<const char*>(kProviderDeviceName, device);
+    if (name == "WebGpuExecutionProvider") return device;
+  }
+  throw Error(ErrorKind::unsupported, "it finds no device");
+}
+
+void append_provider(const Api& api, Handle options, const Settings& settings) {
+  const std::string& provider = settings.at("provider");
+  auto [keys, values] = Entries(settings, "provider_option:");
+  for (const char* library : Entries(settings, "preload:").values) Library{library};
+  if (provider == "CUDA") {
+    Owned cuda = api.create(kCreateCudaProviderOptions, kReleaseCudaProviderOptions);
+    api.call(kUpdateCudaProviderOptions, cuda.get(), keys.data(), values.data(), keys.size());
+    api.call(kAppendCudaProvider, options, cuda.get());
+  } else if (settings.contains("plugin")) {
+    Handle device = plugin_device(api, settings.at("plugin"));
+    api.call(kAppendProviderByDevice, options, api.environment(), &device, size_t{1}, keys.data(),
+             values.data(), keys.size());
+  } else {
+    api.call(kAppendProviderByName, options, provider.c_str(), keys.data(), values.data(),
+             keys.size());
+  }
+}
+
+Owned make_options(const Api& api, const ModelSpec& spec) {
+  Owned options = api.create(kCreateSessionOptions, kReleaseSessionOptions);
+  auto set = [&](const char* key, const char* value) {
+    api.call(kAddSessionConfigEntry, options.get(), key, value);
+  };
+
+  api.call(kSetIntraOpNumThreads, options.get(), spec.threads);
+  set("session.intra_op.allow_spinning", "0");
+  // It would keep a memory plan for every shape that it ever sees.
+  api.call(kDisableMemPattern, options.get());
+  api.call(kSetSessionGraphOptimizationLevel, options.get(),
+           std::stoi(spec.settings.at("optimization")));
+  if (spec.settings.contains("provider")) {
+    if (!spec.settings.contains("cpu_fallback")) set("session.disable_cpu_ep_fallback", "1");
+    try {
+      append_provider(api, options.get(), spec.settings);
+    } catch (const Error& error) {
+      throw Error(ErrorKind::unsupported, "cannot start the " + spec.settings.at("provider") +
+                                              " provider: " + error.what());
+    }
+  }
+  auto [keys, values] = Entries(spec.settings, "session_config:");
+  for (size_t i = 0; i < keys.size(); ++i) set(keys[i], values[i]);
+  return options;
+}
+
+bool mentions(const Error& error, const char* words) {
+  return std::string_view(error.what()).find(words) != std::string_view::npos;
+}
+
+Owned load(const Api& api, const ModelSpec& spec) {
+  // Given bytes, it would read weight files from the working directory. Here it can find none.
+  constexpr const char* kNowhere = "/dev/null";
+  Owned options = make_options(api, spec);
+  api.call(kAddSessionConfigEntry, options.get(),
+           "session.model_external_initializers_file_folder_path", kNowhere);
+  auto bytes = spec.blob->bytes();
+  try {
+    return api.create(kCreateSessionFromArray, kReleaseSession, api.environment(), bytes.data(),
+                      bytes.size(), options.get());
+  } catch (const Error& error) {
+    if (!mentions(error, kNowhere)) throw;
+  }
+  if (spec.path.empty()) {
+    throw Error(ErrorKind::model,
+                "the model keeps its weights in other files, so give its path, not its bytes");
+  }
+  // Naming the folder is not enough. A weight file that links out of it, as in the Hugging Face
+  // cache, is allowed only if ONNX Runtime sees the model's own link lead to the same place.
+  return api.create(kCreateSession, kReleaseSession, api.environment(), spec.path.c_str(),
+                    make_options(api, spec).get());
+}
+
+}  // namespace
+
+Owned open_session(const Api& api, const ModelSpec& spec) {
+  try {
+    return load(api, spec);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::inference) throw;
+    if (!mentions(error, "fallback to CPU EP")) throw Error(ErrorKind::model, error.what());
+    throw Error(ErrorKind::unsupported,
+                "ONNX Runtime would run some of the model's operators on the CPU; "
+                "engine_options={'cpu_fallback': True} allows that");
+  }
+}
+
+}  // namespace asyncnnfw::onnxruntime
