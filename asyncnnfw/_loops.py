@@ -88,12 +88,12 @@ class _TrioDriver:
         return scope
 
     async def wait(self, call: "Call") -> None:
-        lowlevel = self._trio.lowlevel
+        from trio import lowlevel
 
-        def abort(_: object) -> "trio.lowlevel.Abort":
+        def abort(_: object) -> lowlevel.Abort:
             call.set_waiter(None)
             call.cancel()
-            return self._trio.lowlevel.Abort.SUCCEEDED
+            return lowlevel.Abort.SUCCEEDED
 
         if not call.done:
             call.set_waiter(functools.partial(lowlevel.reschedule, lowlevel.current_task()))

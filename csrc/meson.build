@@ -1,22 +1,20 @@
 native_include = include_directories('.')
 system_deps = [dependency('threads'), dependency('dl')]
 
-scheduler_sources = files(
+native_sources = files(
+  'engines/float_io.cc',
+  'engines/registry.cc',
   'scheduler/executor.cc',
   'scheduler/layout.cc',
   'scheduler/policy.cc',
   'scheduler/pool.cc',
   'scheduler/rows.cc',
   'scheduler/workers.cc',
+  'support/library.cc',
   'support/platform.cc',
   'support/process.cc',
   'support/tensor.cc',
 )
-native_sources = files(
-  'engines/float_io.cc',
-  'engines/registry.cc',
-  'support/library.cc',
-) + scheduler_sources
 
 native_sources += files(
   'engines/onert/adapter.cc',

@@ -1,0 +1,140 @@
+// The batch policy, stepped by hand with no threads and no clock.
+#include "check.h"
+#include "fixtures.h"
+
+using namespace asyncnnfw;
+using namespace std::chrono_literals;
+
+namespace {
+
+using Parts = std::vector<std::pair<int, int64_t>>;  // Each request's number, and its rows.
+
+struct Scene {
+  Policy policy{.merge = true, .max_rows = 8};
+  Layout layout = test_layout();
+  std::deque<Caller> callers;
+  RequestQueue queue;
+  Choice choice;
+
+  Request& add(int64_t rows, int64_t length = 4, int64_t priority = 0) {
+    RequestPtr request = callers.emplace_back(rows, length).request;
+    CHECK(layout.measure(*request));
+    request->priority = priority;
+    request->turn = callers.size() - 1;
+    queue.push(request);
+    return *request;
+  }
+
+  Parts next(Clock::duration now = {}, int free_workers = 1) {
+    choose(queue, layout, policy, Time(now), free_workers, false, choice);
+    Parts parts;
+    for (auto [request, rows] : choice.parts) {
+      parts.emplace_back(request->turn, rows);
+      queue.take(*request, rows);
+    }
+    return parts;
+  }
+};
+
+}  // namespace
+
+TEST(an_idle_worker_takes_a_lone_request_at_once) {
+  Scene scene;
+  scene.add(1);
+  CHECK(scene.next() == Parts{{0, 1}});
+  CHECK(scene.next().empty());
+}
+
+TEST(the_limit_counts_rows_and_a_large_request_is_split) {
+  Scene scene;
+  for (int rows : {10, 2, 10}) scene.add(rows);
+  CHECK(scene.next() == Parts{{0, 8}});
+  CHECK(scene.next() == Parts{{0, 2}, {1, 2}});
+  CHECK(scene.next() == Parts{{2, 8}});
+  CHECK(scene.next() == Parts{{2, 2}});
+}
+
+TEST(rows_that_may_interact_are_never_split) {
+  Scene scene;
+  scene.layout.splittable = false;
+  scene.add(10);
+  CHECK(scene.next() == Parts{{0, 10}});
+}
+
+TEST(without_padding_only_equal_shapes_meet_and_the_oldest_leads) {
+  Scene scene;
+  for (int length : {3, 5, 5, 3, 5}) scene.add(1, length);
+  CHECK(scene.next() == Parts{{0, 1}, {3, 1}});
+  CHECK(scene.next() == Parts{{1, 1}, {2, 1}, {4, 1}});
+}
+
+TEST(padding_joins_near_lengths_within_its_budget) {
+  Scene scene;
+  scene.policy.pad = true;
+  for (int length : {100, 10, 98, 300, 101}) scene.add(1, length);
+  CHECK(scene.next() == Parts{{0, 1}, {4, 1}, {2, 1}});
+  CHECK(scene.next() == Parts{{1, 1}});
+}
+
+TEST(padding_that_costs_less_than_a_run_is_free) {
+  Scene scene;
+  scene.policy.pad = true;
+  scene.policy.free_elements = 15;
+  for (int length : {3, 18, 40}) scene.add(1, length);
+  CHECK(scene.next() == Parts{{0, 1}, {1, 1}});
+}
+
+TEST(long_rows_make_smaller_batches) {
+  Scene scene;
+  scene.policy.max_elements = 256;
+  for (int i = 0; i < 3; ++i) scene.add(1, 100);
+  CHECK(scene.next().size() == 2);
+}
+
+TEST(higher_priority_goes_first_then_arrival) {
+  Scene scene;
+  for (int priority : {0, -1, 5, 0, 5}) scene.add(1, 4, priority);
+  CHECK(scene.next() == Parts{{2, 1}, {4, 1}, {0, 1}, {3, 1}, {1, 1}});
+}
+
+TEST(an_expired_request_is_never_chosen) {
+  Scene scene;
+  Request& late = scene.add(1);
+  late.deadline = Time(1ms);
+  scene.add(1);
+  CHECK(scene.next(1ms) == Parts{{1, 1}});
+  CHECK(scene.choice.expired == std::vector{&late});
+}
+
+TEST(max_delay_waits_until_its_end_or_a_full_batch) {
+  Scene scene;
+  scene.policy.max_delay = 0.5;
+  scene.add(1);
+  CHECK(scene.next(499ms).empty() && scene.choice.ready_at == Time(500ms));
+  CHECK(scene.next(500ms).size() == 1);
+  scene.add(7), scene.add(1);
+  CHECK(scene.next().size() == 2);
+}
+
+TEST(free_workers_divide_the_queue) {
+  Scene scene;
+  for (int i = 0; i < 6; ++i) scene.add(1);
+  CHECK(scene.next({}, 2).size() == 3);
+}
+
+TEST(a_batch_is_cut_to_an_engine_size_unless_filler_is_cheap) {
+  Scene scene;
+  scene.policy.sizes = {1, 2, 4, 8};
+  for (int i = 0; i < 7; ++i) scene.add(1);
+  CHECK(scene.next().size() == 4);
+  scene.policy.free_elements = 4;
+  CHECK(scene.next().size() == 3 && scene.policy.filled(3) == 4);
+}
+
+TEST(the_search_for_company_is_bounded) {
+  Scene scene;
+  scene.add(1, 3);
+  for (int i = 0; i < 1000; ++i) scene.add(1, 4);
+  scene.add(1, 3);
+  CHECK(scene.next() == Parts{{0, 1}});
+}
