@@ -17,6 +17,7 @@ from asyncnnfw._session import Session, SessionOpener, open_session
 from asyncnnfw._stats import DeviceStats, Histogram, Stats
 from asyncnnfw._tensor import Tensor
 from asyncnnfw._tensor_info import TensorInfo
+from asyncnnfw._tuning import Trial, Tuning, tune
 
 __all__ = [
     "BatchPolicy",
@@ -37,6 +38,9 @@ __all__ = [
     "Stats",
     "Tensor",
     "TensorInfo",
+    "Trial",
+    "Tuning",
     "UnsupportedError",
     "open_session",
+    "tune",
 ]
