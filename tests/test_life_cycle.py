@@ -1,6 +1,7 @@
 """The host process survives us: exit, fork, garbage collection, and loops that come and go."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import subprocess
@@ -27,10 +28,8 @@ EXITS = int(os.environ.get("ASYNCNNFW_TEST_EXITS", len(ENGINES) * len(exits.WAYS
 def workers():
     count = 0
     for task in Path("/proc/self/task").iterdir():
-        try:
+        with contextlib.suppress(OSError):  # The thread has just ended.
             count += (task / "comm").read_text() == "asyncnnfw\n"
-        except OSError:
-            pass  # The thread has just ended.
     return count
 
 
@@ -173,7 +172,7 @@ def test_a_loop_that_ends_with_requests_pending_leaves_the_session_sound(ending)
     loop = asyncio.new_event_loop()
     loop.set_exception_handler(lambda *_: None)
     for request in [FOREVER] + [quick(i).astype(float) for i in range(9)]:
-        loop.create_task(session.run(request, timeout=100))
+        loop.create_task(session.run(request, timeout=100))  # noqa: RUF006
     loop.run_until_complete(asyncio.sleep(0))
     if ending == "closed":
         loop.close()
