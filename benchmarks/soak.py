@@ -1,0 +1,145 @@
+"""A long run of mixed traffic, then many opens and closes, watching what the process holds.
+
+    python -m benchmarks.soak
+
+It exits with an error if a result is wrong or lost, or if memory, threads or descriptors grow
+after warm-up. The models are the tests' own.
+"""
+
+import argparse
+import asyncio
+import collections
+import gc
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import asyncnnfw
+from benchmarks.harness import Row, WrongResultError, print_table
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support import onnx_models, tflite_models
+from support.dense_reference import dense_reference
+
+STAGES = 10
+WARM_UP = 2  # Stages.
+ALLOWED_GROWTH_MB = 16
+CALLERS = 96
+
+
+def holdings() -> tuple[float, int, int]:
+    gc.collect()
+    process = psutil.Process()
+    return process.memory_info().rss / 2**20, process.num_threads(), process.num_fds()
+
+
+def report(title: str, unit: str, stages: list[tuple[int, tuple[float, int, int]]]) -> bool:
+    rows: list[Row] = [
+        {unit: f"{done:,}", "MB": f"{memory:.1f}", "threads": str(threads), "descriptors": str(fds)}
+        for done, (memory, threads, fds) in stages
+    ]
+    print_table(title, rows)
+    growth = np.subtract(stages[-1][1], np.max([held for _, held in stages[:WARM_UP]], axis=0))
+    return bool((growth <= (ALLOWED_GROWTH_MB, 0, 0)).all())
+
+
+class Traffic:
+    """Requests with known answers, for one session. None is the answer of one that must fail."""
+
+    def __init__(self, engine: str) -> None:
+        self.options: dict[str, object] = {"engine": engine, "max_queue": 16}
+        self.ends: collections.Counter[str] = collections.Counter()
+        generator = np.random.default_rng(0)
+        rows = generator.choice([1] * 12 + [2, 3, 9, 70], 2000)
+        if engine == "onnxruntime":
+            self.model = onnx_models.embedding()
+            self.options["batching"] = asyncnnfw.BatchPolicy(pad=0)
+            table = onnx_models.TABLE
+            requests = [generator.integers(0, len(table), (n, random.randint(1, 300))) for n in rows]
+            self.cases = [(ids, table[ids]) for ids in requests]
+            self.cases += [(ids + len(table), None) for ids in requests[:60]]
+        else:
+            self.model = tflite_models.dense()
+            requests = [generator.standard_normal((n, 16), random.choice("ffd")) for n in rows]
+            self.cases = [(x, dense_reference(x)) for x in requests]
+
+    async def send(self, session: asyncnnfw.Session) -> None:
+        request, expected = random.choice(self.cases)
+        luck = random.random()
+        timeout = luck / 50 if luck < 0.05 else None
+        try:
+            async with asyncio.timeout((1 - luck) / 50 if luck > 0.95 else None):
+                (y,) = await session.run(request, timeout=timeout, priority=random.randrange(3))
+        except asyncnnfw.DeadlineError:
+            self.ends["expired"] += 1
+        except TimeoutError:
+            self.ends["cancelled"] += 1
+        except asyncnnfw.InferenceError:
+            if expected is not None:
+                raise
+            self.ends["failed"] += 1
+        else:
+            if expected is None or y.shape != expected.shape or np.abs(y - expected).max() > 1e-3:
+                raise WrongResultError(f"{session!r} gave {y} for {request}")
+            self.ends["completed"] += 1
+
+    async def stage(self, session: asyncnnfw.Session, requests: int) -> None:
+        turns = iter(range(requests))
+
+        async def caller() -> None:
+            for turn in turns:
+                if turn == requests // 2:
+                    await session.reload(self.model)
+                await self.send(session)
+
+        await asyncio.gather(*(caller() for _ in range(CALLERS)))
+
+
+async def serve(loads: list[Traffic], requests: int) -> bool:
+    sessions = [await asyncnnfw.open_session(load.model, **load.options) for load in loads]
+    each = -(-requests // (STAGES * len(loads)))
+    stages = []
+    for number in range(1, STAGES + 1):
+        await asyncio.gather(*(load.stage(s, each) for load, s in zip(loads, sessions, strict=True)))
+        stages.append((number * each * len(loads), holdings()))
+    flat = report("Mixed traffic, with a reload in each stage", "requests", stages)
+    print()
+    for load, session in zip(loads, sessions, strict=True):
+        await session.aclose()
+        stats = session.stats()
+        print(f"- {session.engine}: {dict(load.ends)}")
+        if not stats.completed + stats.failed + stats.cancelled == load.ends.total() == each * STAGES:
+            raise WrongResultError(f"requests were lost: {stats}")
+    return flat
+
+
+async def cycle(loads: list[Traffic], cycles: int) -> bool:
+    stages = []
+    for number in range(1, cycles + 1):
+        load = loads[number % len(loads)]
+        async with asyncnnfw.open_session(load.model, **load.options) as session:
+            await load.send(session)
+        if number % max(cycles // STAGES, 1) == 0:
+            await asyncio.sleep(0.1)  # A thread that has been joined takes a moment to leave.
+            stages.append((number, holdings()))
+    return report("Open, run and close", "cycles", stages)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.soak", description=__doc__)
+    parser.add_argument("--requests", type=int, default=1_000_000)
+    parser.add_argument("--cycles", type=int, default=1000)
+    parser.add_argument("--engines", nargs="+", default="litert onert onnxruntime openvino".split())
+    args = parser.parse_args()
+    random.seed(0)
+    loads = [Traffic(engine) for engine in args.engines]
+    flat = [asyncio.run(serve(loads, args.requests)), asyncio.run(cycle(loads, args.cycles))]
+    if not all(flat):
+        sys.exit("memory, threads or descriptors grew after warm-up")
+
+
+if __name__ == "__main__":
+    main()

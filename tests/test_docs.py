@@ -1,0 +1,54 @@
+"""The documents' Python snippets run, their links lead somewhere, and the reference is whole."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support.needs import ROOT
+
+import asyncnnfw
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+# A page's blocks share a namespace, and those with a top-level `await` share a loop.
+RUN_BLOCKS = """
+import ast, asyncio, inspect, sys
+namespace = {"__name__": "__main__"}
+with asyncio.Runner() as runner:
+    for block in sys.argv[1:]:
+        result = eval(compile(block, "<docs>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), namespace)
+        if inspect.iscoroutine(result):
+            runner.run(result)
+"""
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda p: p.name)
+def test_snippets_run(page, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    command = [sys.executable, "-W", "error::ResourceWarning", "-c", RUN_BLOCKS, *snippets(page)]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_reference_has_every_public_name_and_nothing_else_is_public():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in asyncnnfw.__all__ if not re.search(rf"\b{name}\b", reference)] == []
+    public = {name for name in vars(asyncnnfw) if not name.startswith("_")}
+    assert public - {"nnfw", "serve"} == set(asyncnnfw.__all__)
+    assert {getattr(asyncnnfw, name).__module__ for name in asyncnnfw.__all__} == {"asyncnnfw"}
