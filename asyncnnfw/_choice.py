@@ -31,17 +31,13 @@ def first_that_loads(
     name: str, source: ModelSource, options: Mapping[str, object], load: Callable[[Engine], T]
 ) -> T:
     require(name in ("auto", *NAMES), "engine", name, f"'auto' or one of {', '.join(NAMES)}")
-    engines = [engine_named(n) for n in (AUTO[source.format] if name == "auto" else [name])]
-    # An option is never ignored, so it narrows the choice to the engines that have it.
+    names = AUTO[source.format] if name == "auto" else [name]
     keys = options.keys() - {"preflight"}
-    candidates = [engine for engine in engines if keys <= engine.options]
-    if not candidates:
-        known = "; ".join(f"{e.name} takes {sorted({*e.options, 'preflight'})}" for e in engines)
-        raise InputError(f"unknown engine_options among {sorted(map(str, keys))}: {known}")
-
     reasons: dict[str, Exception] = {}
     kind: type[Exception] | None = None
-    for engine in candidates:
+    for engine in map(engine_named, names):
+        if not keys <= engine.options:
+            continue  # An option is never ignored, so it rules out the engines that lack it.
         installed = False
         try:
             if source.format not in engine.formats:
@@ -58,5 +54,8 @@ def first_that_loads(
             # Without its traceback, which would keep the loaded model alive.
             reasons[engine.name] = type(error)(*error.args)
             kind = kind or (type(error) if installed else None)
+    if not reasons:
+        known = [f"{n} takes {sorted({*engine_named(n).options, 'preflight'})}" for n in names]
+        raise InputError(f"unknown engine_options among {list(options)}: {'; '.join(known)}")
     lines = "".join(f"\n  {engine}: {reason}" for engine, reason in reasons.items())
     raise (kind or UnsupportedError)(f"no engine can run {source.label}:{lines}")
