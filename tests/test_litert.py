@@ -9,7 +9,14 @@ from support import tflite_models as models
 from support.adapter import in_new_process, load, rows, runner
 from support.needs import corpus, corpus_cases
 
-from asyncnnfw import InferenceError, InputError, ModelError, UnsupportedError
+from asyncnnfw import (
+    DeadlineError,
+    InferenceError,
+    InputError,
+    ModelError,
+    UnsupportedError,
+    open_session,
+)
 from asyncnnfw._dtypes import DTYPES
 from asyncnnfw._engine import Runner
 from asyncnnfw._engines import engine_named
@@ -217,6 +224,24 @@ def test_a_bad_option_is_named(options):
         engine_named("litert").settings(Device("cpu"), options)
 
 
-def test_an_npu_whose_plug_in_is_absent_is_not_replaced_by_the_cpu(tmp_path):
-    with pytest.raises(UnsupportedError, match="on the npu"):
-        load("litert", models.dense(), device="npu", options={"npu_dispatch": tmp_path})
+@pytest.mark.parametrize("fallback", [False, True])
+def test_an_npu_whose_plug_in_is_absent_is_not_replaced_by_the_cpu(tmp_path, fallback):
+    options = {"npu_dispatch": tmp_path, "cpu_fallback": fallback}
+    with pytest.raises(UnsupportedError, match=r"cannot use the npu|needs ai-edge-litert 2\.4"):
+        load("litert", models.dense(), device="npu", options=options)
+
+
+@pytest.mark.asyncio
+async def test_a_loop_that_nobody_waits_for_is_stopped():
+    main, test, body = models.Graph(), models.Graph(None), models.Graph(None)
+    ports = [main.input("x", (1,))], [main.output("y", (1,))]
+    main.op("WHILE", *ports, "WhileOptions", condSubgraphIndex=1, bodySubgraphIndex=2)
+    limit = test.constant(np.array([5], np.float32))
+    test.op("GREATER", [test.input("x", (1,)), limit], [test.output("more", (1,), bool)])
+    one = body.constant(np.ones(1, np.float32))
+    body.op("SUB", [body.input("x", (1,)), one], [body.output("y", (1,))], "SubOptions")
+    data = models.build(main, test, body)
+    async with open_session(data, engine="litert", workers=1, batching=False) as session:
+        with pytest.raises(DeadlineError):
+            await session.run(np.array([np.inf], np.float32), timeout=0.05)
+        assert (await session.run(np.array([9], np.float32)))[0] == 5

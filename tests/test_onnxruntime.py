@@ -10,7 +10,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import onnx_models as models
 from support.adapter import in_new_process, load, rows, runner
 
-from asyncnnfw import InferenceError, InputError, ModelError, UnsupportedError
+from asyncnnfw import (
+    DeadlineError,
+    InferenceError,
+    InputError,
+    ModelError,
+    UnsupportedError,
+    open_session,
+)
 from asyncnnfw._engine import Runner
 from asyncnnfw._engines import engine_named
 from asyncnnfw._engines.base import Device
@@ -161,3 +168,11 @@ def test_it_works_beside_the_stock_binding_and_in_a_forked_child():
         assert os.wait()[1] == 0
         """
     )
+
+
+@pytest.mark.asyncio
+async def test_a_run_that_nobody_waits_for_is_stopped():
+    async with open_session(models.slow(), engine="onnxruntime", workers=1) as session:
+        with pytest.raises(DeadlineError):
+            await session.run(np.array([[1e12]], np.float32), timeout=0.05)
+        assert (await session.run(np.array([[9]], np.float32)))[0] == 9

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import struct
 from collections.abc import Callable
 from ctypes import byref, c_int, c_uint32, c_void_p, create_string_buffer
@@ -11,10 +12,12 @@ from asyncnnfw._errors import UnsupportedError
 
 # Vulkan's kinds of device, in WebGPU's order of preference: discrete, integrated, virtual, other.
 _HARDWARE = (2, 1, 3, 0)
+_first_process = functools.cache(os.getpid)
 
 
 def webgpu_adapter(device: Device, allow_software: bool) -> str:
     """The name of the adapter that WebGPU will use. It takes a software one without a word."""
+    _claim()
     adapters = _vulkan_devices()
     hardware = [name for wanted in _HARDWARE for kind, name in adapters if kind == wanted]
     if not adapters:
@@ -36,11 +39,20 @@ def webgpu_adapter(device: Device, allow_software: bool) -> str:
 
 def cuda_device(device: Device) -> str:
     """The name of an NVIDIA GPU."""
+    _claim()
     cuda, handle, name = _driver("libcuda.so.1"), c_int(), create_string_buffer(256)
     if cuda("cuInit", 0) or cuda("cuDeviceGet", byref(handle), device.index):
         raise UnsupportedError(f"CUDA finds no {device}")
     cuda("cuDeviceGetName", name, len(name), handle)
     return name.value.decode(errors="replace")
+
+
+def _claim() -> None:
+    if _first_process() != os.getpid():
+        raise UnsupportedError(
+            "GPU drivers were started before this process was forked, and would hang here; "
+            "look for GPUs only after forking, or use the 'spawn' start method"
+        )
 
 
 def _driver(library: str) -> Callable[..., int]:

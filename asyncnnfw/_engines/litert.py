@@ -16,10 +16,11 @@ class LiteRT(Engine):
     options = frozenset(
         {"cpu_fallback", "npu_compiler", "npu_dispatch", "precision", "software_gpu"}
     )
+    checks_late = True
     survives_fork = True
 
     def locate(self) -> Path:
-        wheel = Wheel.find("ai-edge-litert", install="run: pip install ai-edge-litert")
+        wheel = _wheel()
         wheel.require("ai-edge-litert", "2.3", "2.5")
         return wheel.file("ai_edge_litert/libLiteRt.so")
 
@@ -33,6 +34,8 @@ class LiteRT(Engine):
         }
         software, folders = flag(options, "software_gpu"), _npu_folders(options)
         if flag(options, "cpu_fallback"):
+            if _wheel().release < (2, 4):  # It cannot tell whether the CPU took everything.
+                raise UnsupportedError("cpu_fallback needs ai-edge-litert 2.4 or later")
             settings["cpu_fallback"] = "1"
         if device.kind == "gpu":
             if not library.with_name("libLiteRtWebGpuAccelerator.so").exists():
@@ -47,6 +50,10 @@ class LiteRT(Engine):
 
     def describe(self, device: Device) -> str:
         return self.settings(device, {})["hardware"]
+
+
+def _wheel() -> Wheel:
+    return Wheel.find("ai-edge-litert", install="run: pip install ai-edge-litert")
 
 
 def _npu_folders(options: Mapping[str, object]) -> dict[str, str]:

@@ -28,6 +28,9 @@ const Api& Api::get(const std::string& path) {
     Api bound;
 #define X(Result, name, ...) library.bind(bound.name, "LiteRt" #name);
     ASYNCNNFW_LITERT_FUNCTIONS(X)
+    if (library.find("LiteRtCompiledModelGetDelegationMetrics")) {
+      ASYNCNNFW_LITERT_LATER_FUNCTIONS(X)
+    }
 #undef X
     return bound;
   }();

@@ -83,6 +83,13 @@ static_assert(sizeof(EnvironmentOption) == 24);
     Handle*) \
   X(void, DestroyTensorBuffer, Handle) \
   X(Status, RunCompiledModel, Handle, size_t signature, size_t, Handle*, size_t, Handle*)
+// These are null in LiteRT 2.3.
+#define ASYNCNNFW_LITERT_LATER_FUNCTIONS(X) \
+  X(Status, CompiledModelGetDelegationMetrics, Handle, Handle*) \
+  X(Status, GetNumDelegationMetricsAccelerators, Handle metrics, size_t*) \
+  X(Status, GetDelegationMetricsAccelerator, Handle metrics, size_t, Handle*) \
+  X(Status, GetAcceleratorDelegationMetricsHardwareType, Handle share, int32_t*) \
+  X(Status, GetAcceleratorDelegationMetricsDelegatedNodeCount, Handle share, int*)
 // clang-format on
 
 struct Api {
@@ -91,6 +98,7 @@ struct Api {
 
 #define X(Result, name, ...) Result (*name)(__VA_ARGS__);
   ASYNCNNFW_LITERT_FUNCTIONS(X)
+  ASYNCNNFW_LITERT_LATER_FUNCTIONS(X)
 #undef X
 };
 

@@ -33,7 +33,7 @@ std::shared_ptr<void> make_environment(const Api& api, const Settings& settings,
 
 class LitertModel : public Model {
  public:
-  explicit LitertModel(const ModelSpec& spec) : threads_(spec.threads) {
+  explicit LitertModel(const ModelSpec& spec) : settings_(spec.settings), threads_(spec.threads) {
     tflite::Graph graph = tflite::describe(spec.blob->bytes(), spec.signature);
     if (graph.max_rank > kMaxRank) {
       throw Error(ErrorKind::model, "LiteRT takes tensors of up to 8 dimensions, not " +
@@ -50,9 +50,9 @@ class LitertModel : public Model {
     set_cpu_options();
     if (!recipe_.weight_cache) notes.push_back("each worker needs its own copy of the weights");
     if (spec.settings.at("device") == "cpu") {
-      compile_for_cpu(spec.settings);
+      compile_for_cpu();
     } else {
-      compile_for_accelerator(spec.settings);
+      compile_for_accelerator(spec.settings.at("device"));
     }
     try {
       first_->prepare();
@@ -68,9 +68,13 @@ class LitertModel : public Model {
 
   std::unique_ptr<Runner> make_runner() override;
 
-  std::unique_ptr<Plan> make_plan() {
+  // An environment holds a GPU's command queue, so each runner has its own. Sets it if it is null.
+  std::unique_ptr<Plan> make_plan(std::shared_ptr<void>& environment) {
     std::lock_guard lock(mutex_);  // Only one plan at a time may write the weight cache.
-    return first_ ? std::move(first_) : std::make_unique<Plan>(recipe_, *this);
+    if (!environment) environment = std::move(first_environment_);
+    if (first_) return std::move(first_);
+    if (!environment) environment = make_environment(*recipe_.api, settings_, registered_);
+    return std::make_unique<Plan>(recipe_, environment, *this);
   }
 
   // Makes later plans able to return outputs that their operators allocate.
@@ -95,57 +99,63 @@ class LitertModel : public Model {
     recipe_.options["xnnpack"] = recipe_.options["cpu_options"] = toml;
   }
 
-  void compile_for_cpu(const Settings& settings) {
-    // XNNPACK can fail on a model that the built-in kernels run, or that they at least explain.
-    for (int32_t accelerators : {int32_t{kCpu}, 0}) {
-      recipe_.environment = make_environment(*recipe_.api, settings, accelerators);
-      try {
-        first_ = make_plan();
-        return;
-      } catch (const Error& error) {
-        if (accelerators == 0) {
-          throw Error(ErrorKind::model,
-                      error.what() + std::string(": it lacks an operator or a kind of "
-                                                 "quantization in it, or the file is corrupt"));
-        }
-        notes.push_back("XNNPACK refused the model, so it runs on LiteRT's slower kernels");
-      }
+  void compile_first(int32_t registered) {
+    registered_ = registered;
+    first_environment_ = make_environment(*recipe_.api, settings_, registered);
+    first_ = std::make_unique<Plan>(recipe_, first_environment_, *this);
+  }
+
+  void compile_for_cpu() {
+    try {
+      return compile_first(kCpu);
+    } catch (const Error&) {
+      notes.push_back("XNNPACK refused the model, so it runs on LiteRT's slower kernels");
+    }
+    try {
+      compile_first(0);
+    } catch (const Error& error) {
+      throw Error(ErrorKind::model,
+                  error.what() + std::string(": it lacks an operator or a kind "
+                                             "of quantization in it, or the file is corrupt"));
     }
   }
 
-  void compile_for_accelerator(const Settings& settings) {
-    const std::string& device = settings.at("device");
-    bool fallback = settings.contains("cpu_fallback");
+  void compile_for_accelerator(const std::string& device) {
+    bool fallback = settings_.contains("cpu_fallback");
     recipe_.accelerators = (device == "gpu" ? kGpu : kNpu) | (fallback ? kCpu : 0);
-    recipe_.needs_full_acceleration = !fallback;
     recipe_.options["gpu_options"] =
-        settings.at("precision") == "float16" ? "precision = 1\n" : "precision = 2\n";
-    recipe_.environment = make_environment(*recipe_.api, settings, recipe_.accelerators);
+        settings_.at("precision") == "float16" ? "precision = 1\n" : "precision = 2\n";
     reshaping = Reshaping::costly;
     try {
-      first_ = make_plan();
+      compile_first(recipe_.accelerators);
     } catch (const Error& error) {
+      std::string hint = "; engine_options={'cpu_fallback': True} lets the CPU run such operators";
       throw Error(ErrorKind::unsupported,
-                  error.what() + (" on the " + device) +
-                      ": the driver refused it, or the device lacks one of its operators" +
-                      (fallback ? ""
-                                : "; engine_options={'cpu_fallback': True} lets the CPU run "
-                                  "such operators"));
+                  "cannot use the " + device + ": " + error.what() +
+                      ", so its driver failed or it lacks some of the model's operators" +
+                      (fallback ? "" : hint));
     }
   }
 
+  Settings settings_;
   int threads_, subgraph_;
-  std::mutex mutex_;  // Guards the rest.
+  int32_t registered_;  // The accelerators that an environment loads.
+  std::mutex mutex_;    // Guards the rest.
   Recipe recipe_;
   bool copies_outputs_ = false;
-  std::unique_ptr<Plan> first_;  // Compiled while loading, and kept for the first runner.
+  // Made while loading, and kept for the first runner.
+  std::shared_ptr<void> first_environment_;
+  std::unique_ptr<Plan> first_;
 };
 
 // On the CPU a resize costs less than running one row, so one plan serves every shape. An
-// accelerator gets a plan for each.
+// accelerator gets a plan for each: resized after a run, LiteRT 2.4's GPU keeps its old buffers,
+// and returns zeros for the new rows.
 class LitertRunner : public Runner {
  public:
-  explicit LitertRunner(std::shared_ptr<LitertModel> model) : model_(std::move(model)) {}
+  explicit LitertRunner(std::shared_ptr<LitertModel> model) : model_(std::move(model)) {
+    plans_.push_front(model_->make_plan(environment_));
+  }
 
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
            std::stop_token stop) override {
@@ -164,21 +174,22 @@ class LitertRunner : public Runner {
     try {
       plans_.front()->run(inputs, outputs, stop);
     } catch (...) {
-      plans_.pop_front();
+      if (plans_.front()->broken()) plans_.pop_front();
       throw;
     }
   }
 
   void choose_plan(std::span<const TensorView> inputs) {
     auto found = std::ranges::find_if(plans_, [&](const auto& plan) {
-      return model_->reshaping == Reshaping::cheap || plan->fits(inputs);
+      return model_->reshaping == Reshaping::cheap || plan->suits(inputs);
     });
     if (found != plans_.end()) return plans_.splice(plans_.begin(), plans_, found);
     if (plans_.size() == kPlansOnAccelerator) plans_.pop_back();
-    plans_.push_front(model_->make_plan());
+    plans_.push_front(model_->make_plan(environment_));
   }
 
   std::shared_ptr<LitertModel> model_;
+  std::shared_ptr<void> environment_;
   std::list<std::unique_ptr<Plan>> plans_;  // The last used comes first.
 };
 

@@ -5,19 +5,17 @@
 namespace asyncnnfw::litert {
 namespace {
 
-// LiteRT has one status for every failure of an operator, so only its words tell them apart.
-bool lacks_operator(const std::string& messages) {
-  constexpr const char* phrases[] = {"unresolved custom op", "Stub operation", "not supported",
-                                     "nsupported",           "not support",    "only support",
-                                     "currently support"};
+// LiteRT has one status for every failure, so only its words tell them apart.
+bool mentions(const std::string& messages, std::initializer_list<const char*> phrases) {
   return std::ranges::any_of(
       phrases, [&](const char* phrase) { return messages.find(phrase) != std::string::npos; });
 }
 
 }  // namespace
 
-Plan::Plan(Recipe recipe, const Model& model)
+Plan::Plan(Recipe recipe, std::shared_ptr<void> environment, const Model& model)
     : recipe_(std::move(recipe)),
+      environment_(std::move(environment)),
       api_(*recipe_.api),
       input_count_(model.inputs.size()),
       buffers_(input_count_ + model.outputs.size()),
@@ -25,7 +23,7 @@ Plan::Plan(Recipe recipe, const Model& model)
   // Not shared between plans, because an NPU's compiler rewrites it. It copies no weights.
   auto bytes = recipe_.blob->bytes();
   model_ = create("read the model", api_.CreateModelFromBuffer, api_.DestroyModel,
-                  recipe_.environment.get(), bytes.data(), bytes.size());
+                  environment_.get(), bytes.data(), bytes.size());
 
   Handle signature;
   check(api_.GetModelSignature(model_.get(), recipe_.signature, &signature), "find the signature");
@@ -56,16 +54,36 @@ Plan::Plan(Recipe recipe, const Model& model)
 void Plan::compile() {
   sized_ = false;
   compiled_ = create("compile the model", api_.CreateCompiledModel, api_.DestroyCompiledModel,
-                     recipe_.environment.get(), model_.get(), options_.get());
-  if (recipe_.needs_full_acceleration) {
-    bool accelerated = false;
-    api_.CompiledModelIsNonCpuFullyAccelerated(compiled_.get(), &accelerated);
-    if (!accelerated) throw Error(ErrorKind::model, "LiteRT left operators on the CPU");
-  }
+                     environment_.get(), model_.get(), options_.get());
+  check_acceleration();
   // Asked between operators, so it ends loops, but not a graph that XNNPACK took whole.
   api_.SetCompiledModelCancellationFunction(compiled_.get(), &stop_, [](void* stop) {
     return static_cast<std::stop_token*>(stop)->stop_requested();
   });
+}
+
+// LiteRT runs on the CPU, and reports success, where an accelerator is missing or takes nothing.
+void Plan::check_acceleration() const {
+  if (recipe_.accelerators == kCpu) return;
+  bool whole = false;
+  api_.CompiledModelIsNonCpuFullyAccelerated(compiled_.get(), &whole);
+  if (whole) return;
+  if (!(recipe_.accelerators & kCpu)) {
+    throw Error(ErrorKind::unsupported, "LiteRT left operators to the CPU");
+  }
+  Handle metrics, share;
+  size_t count = 0;
+  check(api_.CompiledModelGetDelegationMetrics(compiled_.get(), &metrics), "count operators");
+  api_.GetNumDelegationMetricsAccelerators(metrics, &count);
+  for (size_t i = 0; i < count; ++i) {
+    int32_t hardware = kCpu;
+    int operators = 0;
+    check(api_.GetDelegationMetricsAccelerator(metrics, i, &share), "count operators");
+    api_.GetAcceleratorDelegationMetricsHardwareType(share, &hardware);
+    api_.GetAcceleratorDelegationMetricsDelegatedNodeCount(share, &operators);
+    if (hardware & (kGpu | kNpu) && operators > 0) return;
+  }
+  throw Error(ErrorKind::unsupported, "LiteRT left every operator to the CPU");
 }
 
 void Plan::prepare() { read_output_shapes(true); }
@@ -80,6 +98,7 @@ bool Plan::fits(std::span<const TensorView> inputs) const {
 void Plan::run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
                std::stop_token stop) {
   stop_ = std::move(stop);
+  broken_ = true;
   for (;;) {
     if (!fits(inputs)) resize(inputs);
     for (size_t i = 0; i < inputs.size(); ++i) {
@@ -99,6 +118,7 @@ void Plan::run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
     std::byte* data = outputs[i].allocate(port.dtype, layouts_[i].shape());
     if (port.origin) std::memcpy(data, port.data, outputs[i].bytes());
   }
+  broken_ = false;
 }
 
 void Plan::resize(std::span<const TensorView> inputs) {
@@ -110,6 +130,7 @@ void Plan::resize(std::span<const TensorView> inputs) {
     }
   }
   read_output_shapes(true);
+  check_acceleration();  // An accelerator chooses its operators afresh for each shape.
   sized_ = true;
 }
 
@@ -174,10 +195,13 @@ std::string Plan::take_messages() {
 void Plan::fail(const std::string& what) {
   std::string messages = take_messages();
   std::string text = "LiteRT could not " + what + (messages.empty() ? "" : ": " + messages);
-  if (messages.find("allocation_type") != std::string::npos) {
-    throw DynamicOutput(ErrorKind::model, text);
-  }
-  throw Error(lacks_operator(messages) ? ErrorKind::model : ErrorKind::inference, text);
+  // A run that stopped in or between operators, and not while planning memory, does no harm.
+  broken_ = !mentions(messages, {"failed to invoke", "requested cancel"}) ||
+            mentions(messages, {"prepare", "llocat"});
+  if (mentions(messages, {"allocation_type"})) throw DynamicOutput(ErrorKind::model, text);
+  bool lacking = mentions(messages, {"unresolved custom op", "Stub operation", "nsupported",
+                                     "not support", "only support", "currently support"});
+  throw Error(lacking ? ErrorKind::model : ErrorKind::inference, text);
 }
 
 }  // namespace asyncnnfw::litert

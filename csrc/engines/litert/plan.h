@@ -10,11 +10,9 @@ namespace asyncnnfw::litert {
 // All that it takes to compile a model.
 struct Recipe {
   const Api* api;
-  std::shared_ptr<void> environment;
   std::shared_ptr<const Blob> blob;
   size_t signature = 0;
-  int32_t accelerators = kCpu;
-  bool needs_full_acceleration = false;
+  int32_t accelerators = kCpu;  // With another bit set, the CPU takes only what that one cannot.
   std::map<std::string, std::string> options;  // TOML, by the name of the part that reads it.
   std::shared_ptr<MemoryFile> weight_cache;    // Named in `options`.
 };
@@ -24,15 +22,18 @@ struct DynamicOutput : Error {
   using Error::Error;
 };
 
-// One compiled copy of a model. Once a method has thrown, the plan is unfit for use.
+// One compiled copy of a model.
 class Plan {
  public:
-  Plan(Recipe recipe, const Model& model);
+  Plan(Recipe recipe, std::shared_ptr<void> environment, const Model& model);
   Plan(const Plan&) = delete;
 
   // Has the operators check their types, and their shapes at the size that the file gives.
   void prepare();
-  bool fits(std::span<const TensorView> inputs) const;
+  // Whether it has run with these shapes, or has not run at all.
+  bool suits(std::span<const TensorView> inputs) const { return !sized_ || fits(inputs); }
+  // Whether a failure has left it unfit for use.
+  bool broken() const { return broken_; }
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs, std::stop_token stop);
 
  private:
@@ -48,6 +49,8 @@ class Plan {
   };
 
   void compile();
+  bool fits(std::span<const TensorView> inputs) const;
+  void check_acceleration() const;
   void resize(std::span<const TensorView> inputs);
   void read_output_shapes(bool allocate);
   void bind(size_t port, const Shape& shape, std::byte* data, size_t size);
@@ -57,9 +60,10 @@ class Plan {
   [[noreturn]] void fail(const std::string& what);
 
   Recipe recipe_;
+  std::shared_ptr<void> environment_;
   const Api& api_;
   size_t input_count_;
-  bool sized_ = false;
+  bool sized_ = false, broken_ = false;
   std::stop_token stop_;
   std::vector<Port> ports_;  // Inputs, then outputs.
   std::vector<Handle> buffers_;

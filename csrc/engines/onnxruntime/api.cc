@@ -3,17 +3,22 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 
 #include "support/library.h"
 
 namespace asyncnnfw::onnxruntime {
 namespace {
 
-thread_local std::vector<std::string>* warnings = nullptr;
+thread_local std::vector<std::string>* notes = nullptr;
 
-void on_log(void*, int, const char*, const char*, const char*, const char* message) {
-  if (warnings) warnings->emplace_back(message);
+void on_log(void*, int severity, const char*, const char*, const char*, const char* message) {
+  if (notes && (severity >= kWarning || std::strstr(message, " placed on ["))) {
+    notes->emplace_back(message);
+  }
 }
+
+constexpr const char* kNoTelemetry = "ORT_DISABLE_TELEMETRY";  // Read once, as a library starts.
 
 // Sets a variable to 1 for a moment, unless the user has set it.
 class Switch {
@@ -37,7 +42,7 @@ const Api& Api::get(const std::string& library) {
 }
 
 Api::Api(const std::string& path) {
-  Switch no_telemetry("ORT_DISABLE_TELEMETRY");  // Read once, when the runtime starts.
+  Switch no_telemetry(kNoTelemetry);
   struct Base {
     void* const* (*table)(uint32_t version);
     const char* (*version)();
@@ -48,12 +53,12 @@ Api::Api(const std::string& path) {
   std::sscanf(get_base()->version(), "1.%u", &minor);
   table_ = minor ? get_base()->table(minor) : nullptr;
   if (!table_) throw Error(ErrorKind::unsupported, path + " has an unknown version of the C API");
-  constexpr int kWarning = 2;
   environment_ = fetch<Handle>(kCreateEnvWithCustomLogger, on_log, nullptr, kWarning, "asyncnnfw");
 }
 
 void Api::register_webgpu(const std::string& library) const {
   [[maybe_unused]] static const bool done = [&] {
+    Switch no_telemetry(kNoTelemetry);
     // Otherwise it looks for a GPU in /sys, and misses those of containers and Arm boards. The
     // Python side has asked Vulkan, and refused a software adapter that nobody asked for.
     Switch any_adapter("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER");
@@ -71,8 +76,8 @@ void Api::fail(Handle status) const {
   throw Error(lacking ? ErrorKind::model : ErrorKind::inference, "ONNX Runtime: " + message);
 }
 
-Warnings::Warnings(std::vector<std::string>& into) { warnings = &into; }
+Notes::Notes(std::vector<std::string>& into) { notes = &into; }
 
-Warnings::~Warnings() { warnings = nullptr; }
+Notes::~Notes() { notes = nullptr; }
 
 }  // namespace asyncnnfw::onnxruntime

@@ -21,6 +21,7 @@ enum Function {
   kRun = 9,
   kCreateSessionOptions = 10,
   kDisableMemPattern = 17,
+  kSetSessionLogSeverityLevel = 22,
   kSetSessionGraphOptimizationLevel = 23,
   kSetIntraOpNumThreads = 24,
   kSessionGetInputCount = 30,
@@ -30,6 +31,7 @@ enum Function {
   kSessionGetInputName = 36,
   kSessionGetOutputName = 37,
   kCreateRunOptions = 39,
+  kRunOptionsSetRunLogSeverityLevel = 41,
   kRunOptionsSetTerminate = 46,
   kRunOptionsUnsetTerminate = 47,
   kCreateTensorWithData = 49,
@@ -65,6 +67,8 @@ enum Function {
   kAppendProviderByDevice = 304,
   kProviderDeviceName = 312,
 };
+
+enum Severity { kVerbose = 0, kWarning = 2, kFatal = 4 };
 
 using Owned = std::unique_ptr<void, void (*)(Handle)>;
 
@@ -116,12 +120,12 @@ class Api {
   Handle environment_;
 };
 
-// While it lives, collects the warnings that ONNX Runtime logs on this thread. The rest of its log
-// is dropped: a failed call carries its own message.
-class Warnings {
+// While it lives, collects what ONNX Runtime logs on this thread of warnings and of where it placed
+// the operators. The rest of its log is dropped: a failed call carries its own message.
+class Notes {
  public:
-  explicit Warnings(std::vector<std::string>& into);
-  ~Warnings();
+  explicit Notes(std::vector<std::string>& into);
+  ~Notes();
 };
 
 }  // namespace asyncnnfw::onnxruntime

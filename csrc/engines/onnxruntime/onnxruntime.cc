@@ -46,9 +46,8 @@ class OnnxModel : public Model {
       takes_turns = provider->second == "WebGPU";
       reshaping = Reshaping::cached;  // Kernels are compiled or tuned for each new shape.
     }
-    Warnings warnings(notes);
     auto turn = take_turn(takes_turns);
-    Owned opened = open_session(api, spec);
+    Owned opened = open_session(api, spec, notes);
     inputs = describe(opened.get(), "input", kSessionGetInputCount, kSessionGetInputName,
                       kSessionGetInputTypeInfo);
     outputs = describe(opened.get(), "output", kSessionGetOutputCount, kSessionGetOutputName,
@@ -112,6 +111,7 @@ class OnnxRunner : public Runner {
         memory_(api_.create(kCreateCpuMemoryInfo, kReleaseMemoryInfo, 0, 0)),
         bound_(model_->inputs.size()),
         input_values_(model_->inputs.size()) {
+    api_.call(kRunOptionsSetRunLogSeverityLevel, options_.get(), kFatal);
     for (const TensorSpec& input : model_->inputs) input_names_.push_back(input.name.c_str());
     for (const TensorSpec& output : model_->outputs) output_names_.push_back(output.name.c_str());
   }

@@ -59,7 +59,11 @@ Owned make_options(const Api& api, const ModelSpec& spec) {
   api.call(kSetSessionGraphOptimizationLevel, options.get(),
            std::stoi(spec.settings.at("optimization")));
   if (spec.settings.contains("provider")) {
-    if (!spec.settings.contains("cpu_fallback")) set("session.disable_cpu_ep_fallback", "1");
+    if (spec.settings.contains("cpu_fallback")) {
+      api.call(kSetSessionLogSeverityLevel, options.get(), kVerbose);  // To see what went where.
+    } else {
+      set("session.disable_cpu_ep_fallback", "1");
+    }
     try {
       append_provider(api, options.get(), spec.settings);
     } catch (const Error& error) {
@@ -101,9 +105,15 @@ Owned load(const Api& api, const ModelSpec& spec) {
 
 }  // namespace
 
-Owned open_session(const Api& api, const ModelSpec& spec) {
+Owned open_session(const Api& api, const ModelSpec& spec, std::vector<std::string>& notes) {
   try {
-    return load(api, spec);
+    Notes listener(notes);
+    Owned session = load(api, spec);
+    for (const std::string& note : notes) {
+      if (note.find("All nodes placed on [CPU") == std::string::npos) continue;
+      throw Error(ErrorKind::unsupported, "ONNX Runtime left every operator to the CPU");
+    }
+    return session;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::inference) throw;
     if (!mentions(error, "fallback to CPU EP")) throw Error(ErrorKind::model, error.what());

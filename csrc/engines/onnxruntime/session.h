@@ -6,6 +6,6 @@
 namespace asyncnnfw::onnxruntime {
 
 // Loads the model on the provider that the settings name. Many threads may run the result at once.
-Owned open_session(const Api& api, const ModelSpec& spec);
+Owned open_session(const Api& api, const ModelSpec& spec, std::vector<std::string>& notes);
 
 }  // namespace asyncnnfw::onnxruntime
