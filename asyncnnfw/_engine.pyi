@@ -38,6 +38,7 @@ class Model:
         path: str = "",
         signature: str = "",
         threads: int = 1,
+        runners: int = 1,
         float_io: bool = False,
     ) -> None: ...
 

@@ -130,7 +130,7 @@ cdef class Model:
 
     def __init__(
         self, str engine, Blob blob not None, str format, settings, *,
-        path="", str signature="", int threads=1, bint float_io=False,
+        path="", str signature="", int threads=1, int runners=1, bint float_io=False,
     ):
         cdef string name = engine.encode()
         cdef native.ModelSpec spec
@@ -139,6 +139,7 @@ cdef class Model:
         spec.path = os.fsencode(path)
         spec.signature = signature.encode()
         spec.threads = threads
+        spec.runners = runners
         spec.settings = encode(settings)
         self.generation = native.fork_generation()
         with nogil:

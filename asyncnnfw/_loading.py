@@ -147,6 +147,7 @@ def _replicate(
             path=source.path,
             signature=signature,
             threads=threads,
+            runners=workers,
             float_io=options.float_io,
         )
         for note in model.notes:

@@ -105,6 +105,7 @@ cdef extern from "engines/engine.h" namespace "asyncnnfw" nogil:
         string path
         string signature
         int threads
+        int runners
         Settings settings
 
     cdef cppclass Runner:

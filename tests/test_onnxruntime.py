@@ -2,6 +2,7 @@
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -176,3 +177,10 @@ async def test_a_run_that_nobody_waits_for_is_stopped():
         with pytest.raises(DeadlineError):
             await session.run(np.array([[1e12]], np.float32), timeout=0.05)
         assert (await session.run(np.array([[9]], np.float32)))[0] == 9
+
+
+def test_each_runner_brings_its_share_of_threads():
+    before = set(Path("/proc/self/task").iterdir())
+    model = load("onnxruntime", models.dense(), threads=3, runners=4)
+    assert len(set(Path("/proc/self/task").iterdir()) - before) == 2 * 4
+    del model

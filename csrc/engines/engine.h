@@ -28,6 +28,7 @@ struct ModelSpec {
   std::string signature;  // Empty for the file's first.
   int threads = 1;        // For each runner.
   Settings settings;
+  int runners = 1;  // How many there will be, for an engine whose runners share their threads.
 };
 
 // One worker's means of running the model. It is used by one thread at a time, though not always

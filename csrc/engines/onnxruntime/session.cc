@@ -52,7 +52,8 @@ Owned make_options(const Api& api, const ModelSpec& spec) {
     api.call(kAddSessionConfigEntry, options.get(), key, value);
   };
 
-  api.call(kSetIntraOpNumThreads, options.get(), spec.threads);
+  // The session has one pool, of one thread fewer than this, and each runner's thread works too.
+  api.call(kSetIntraOpNumThreads, options.get(), 1 + (spec.threads - 1) * spec.runners);
   set("session.intra_op.allow_spinning", "0");
   // It would keep a memory plan for every shape that it ever sees.
   api.call(kDisableMemPattern, options.get());
