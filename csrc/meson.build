@@ -3,6 +3,7 @@ system_deps = [dependency('threads'), dependency('dl')]
 
 native_sources = files(
   'engines/float_io.cc',
+  'engines/indices.cc',
   'engines/registry.cc',
   'scheduler/executor.cc',
   'scheduler/layout.cc',
@@ -36,7 +37,12 @@ native_sources += files(
   'engines/onnxruntime/session.cc',
 )
 
-# OpenVINO
+native_sources += files(
+  'engines/openvino/adapter.cc',
+  'engines/openvino/api.cc',
+  'engines/openvino/reader.cc',
+  'formats/onnx.cc',
+)
 
 # One shared library, so that process-wide state exists once for all extension modules.
 native = shared_library(
@@ -63,3 +69,5 @@ executable(
   install_rpath: '$ORIGIN',
   install_tag: 'runtime',
 )
+
+subdir('engines/armnn')

@@ -1,25 +1,21 @@
 #include "engines/registry.h"
 
+#include "engines/armnn/plugin.h"
 #include "engines/litert/litert.h"
 #include "engines/onert/adapter.h"
 #include "engines/onnxruntime/onnxruntime.h"
+#include "engines/openvino/adapter.h"
 #include "support/process.h"
 
 namespace asyncnnfw {
-
-// OpenVINO and Arm NN
-
 namespace {
 
 Engine find_engine(const std::string& name) {
   if (name == "onert") return {onert::load, nullptr};
-
   if (name == "litert") return {litert::load, nullptr};
-
   if (name == "onnxruntime") return {onnxruntime::load, onnxruntime::backends};
-
-  // OpenVINO and Arm NN
-
+  if (name == "openvino") return openvino::engine();
+  if (name == "armnn") return arm::engine();
   throw Error(ErrorKind::unsupported, "there is no engine called " + name);
 }
 

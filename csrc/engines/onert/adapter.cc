@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "engines/indices.h"
 #include "engines/onert/layout.h"
 #include "engines/onert/session.h"
 
@@ -157,6 +158,7 @@ class OnertRunner : public Runner {
 
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
            std::stop_token) override {
+    // onert's Gather reads out of bounds, with no error.
     check_indices(recipe_->layout.graph, inputs);
     auto found = std::ranges::find_if(plans_, [&](auto& plan) { return plan->fits(inputs); });
     if (found == plans_.end()) {

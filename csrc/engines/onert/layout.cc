@@ -103,15 +103,6 @@ tflite::Graph chain(const std::string& manifest, const std::vector<tflite::Graph
   return whole;
 }
 
-template <class T>
-void check_range(const TensorView& indices, int64_t limit, const std::string& name) {
-  for (T index : std::span(reinterpret_cast<const T*>(indices.data), indices.shape.elements())) {
-    if (index > -1.0 && index < static_cast<double>(limit)) continue;  // A Cast truncates floats.
-    throw Error(ErrorKind::input, "input '" + name + "' needs indices from 0 to " +
-                                      std::to_string(limit - 1) + ", got " + std::to_string(index));
-  }
-}
-
 }  // namespace
 
 Layout inspect(const Blob& first_model, const std::string& package, const std::string& signature) {
@@ -136,23 +127,6 @@ Layout inspect(const Blob& first_model, const std::string& package, const std::s
     layout.graph = chain(manifest, models);
   }
   return layout;
-}
-
-void check_indices(const tflite::Graph& graph, std::span<const TensorView> inputs) {
-  for (const tflite::IndexInput& use : graph.index_inputs) {
-    const TensorView& indices = inputs[use.input];
-    int64_t limit = use.table_input < 0 ? use.limit : inputs[use.table_input].shape[use.axis];
-    const std::string& name = graph.inputs[use.input].name;
-    switch (indices.dtype) {
-        // clang-format off
-      case DType::i8: check_range<int8_t>(indices, limit, name); break;
-      case DType::i32: check_range<int32_t>(indices, limit, name); break;
-      case DType::i64: check_range<int64_t>(indices, limit, name); break;
-      case DType::f32: check_range<float>(indices, limit, name); break;
-      default: check_range<uint8_t>(indices, limit, name);  // Also bool. onert has no others.
-        // clang-format on
-    }
-  }
 }
 
 }  // namespace asyncnnfw::onert

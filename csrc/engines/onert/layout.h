@@ -1,8 +1,6 @@
 // What onert needs to be told about a model, and what it must be kept from.
 #pragma once
 
-#include <span>
-
 #include "engines/engine.h"
 #include "formats/tflite.h"
 
@@ -18,8 +16,5 @@ struct Layout {
 // `package` is empty, or a folder as asyncnnfw/_source.py writes it. Throws ErrorKind::model for a
 // file that onert would crash on or misread. `custom_operators` keeps those that need a kernel.
 Layout inspect(const Blob& first_model, const std::string& package, const std::string& signature);
-
-// onert's Gather reads out of bounds, with no error. Throws ErrorKind::input.
-void check_indices(const tflite::Graph& graph, std::span<const TensorView> inputs);
 
 }  // namespace asyncnnfw::onert

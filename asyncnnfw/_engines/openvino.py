@@ -1,0 +1,62 @@
+"""OpenVINO, from its wheel: IR, ONNX and TFLite models on the CPU and Intel's GPUs and NPUs.
+
+Options:
+
+``precision``
+    "float32", "float16" or "bfloat16": what it computes floats in. The default is float32, except
+    on an NPU, which has only float16. A float64 model opens only with this option set.
+``int8_kernels``
+    Whether the CPU computes a quantized model in integers, which is faster and less exact.
+    The default is False for TFLite, where they can change the class, and True otherwise.
+
+It computes integers in 32 bits, so an input with a value beyond that is an InputError.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from asyncnnfw._engine import backends
+from asyncnnfw._engines.base import Device, Engine, Wheel
+from asyncnnfw._engines.choices import choice, flag
+from asyncnnfw._errors import UnsupportedError
+
+_PRECISIONS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+
+
+class OpenVino(Engine):
+    name = "openvino"
+    formats = frozenset({"ir", "onnx", "tflite"})
+    options = frozenset({"int8_kernels", "precision"})
+
+    def locate(self) -> Path:
+        install = "install the extra: pip install 'asyncnnfw[openvino]'"
+        wheel = Wheel.find("openvino", install=install)
+        wheel.require("openvino", "2025.4", "2026.6")
+        return wheel.file("openvino/libs/libopenvino_c.so.*")
+
+    def settings(self, device: Device, options: Mapping[str, object]) -> dict[str, str]:
+        settings = {"library": str(self.locate())}
+        if "precision" in options:
+            settings["precision"] = _PRECISIONS[choice(options, "precision", *_PRECISIONS)]
+        if "int8_kernels" in options:
+            settings["int8_kernels"] = "yes" if flag(options, "int8_kernels") else "no"
+        # A search for devices loads every plug-in and driver.
+        settings["device"] = "CPU" if device == Device("cpu") else self._find(device)[0]
+        return settings
+
+    def describe(self, device: Device) -> str:
+        name, hardware = self._find(device)
+        return f"{name} plug-in on {hardware.strip()}"
+
+    def _find(self, device: Device) -> tuple[str, str]:
+        found = backends(self.name, {"library": str(self.locate())})
+        # A lone device is "GPU", and several are "GPU.0", "GPU.1" and so on.
+        alike = [entry for entry in found if entry[0].partition(".")[0] == device.kind.upper()]
+        if device.index < len(alike):
+            return alike[device.index]
+        advice = "" if alike else f"; it needs an Intel {device.kind.upper()} and its driver"
+        names = ", ".join(name for name, _ in found)
+        raise UnsupportedError(f"OpenVINO finds no {device}, only {names}{advice}")
+
+
+ENGINE = OpenVino()

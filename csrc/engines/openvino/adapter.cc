@@ -1,0 +1,287 @@
+#include "engines/openvino/adapter.h"
+
+#include <chrono>
+#include <cstring>
+#include <list>
+#include <mutex>
+#include <numeric>
+
+#include "engines/indices.h"
+#include "engines/openvino/reader.h"
+
+namespace asyncnnfw::openvino {
+namespace {
+
+using Seconds = std::chrono::duration<double>;
+
+constexpr size_t kPlansPerRunner = 12;
+// Only OpenVINO's own threads can be cancelled, and are sure to get a copy of the graph each.
+// Handing a run to them is not worth it below this.
+constexpr Seconds kLongRun{300e-6};
+
+// The input shapes that a compiled model takes.
+using Pattern = std::vector<Shape>;
+
+// OpenVINO computes wide integers as int32, and would silently keep their low bits.
+template <class Int>
+void check_fits_int32(const TensorSpec& spec, const TensorView& input) {
+  for (Int value : std::span(reinterpret_cast<const Int*>(input.data), input.shape.elements())) {
+    if (std::in_range<int32_t>(value)) continue;
+    throw Error(ErrorKind::input, "input '" + spec.name + "' holds " + std::to_string(value) +
+                                      ", but OpenVINO computes integers in 32 signed bits; "
+                                      "use another engine");
+  }
+}
+
+class LoadedModel final : public Model {
+ public:
+  explicit LoadedModel(const ModelSpec& spec)
+      : api(Api::get(spec.settings.at("library"))),
+        source_(read_source(api, spec)),
+        device_(spec.settings.at("device")),
+        on_cpu_(device_ == "CPU"),
+        negative_indices_(spec.format == "onnx") {
+    inputs = source_.graph.inputs;
+    outputs = source_.graph.outputs;
+    signatures = source_.graph.signatures;
+    reshaping = on_cpu_ ? Reshaping::cheap : Reshaping::costly;
+    choose_properties(spec);
+    for (size_t i : source_.used_inputs) declared_.push_back(inputs[i].shape);
+    as_declared_ = compile(ErrorKind::model);
+  }
+
+  std::unique_ptr<Runner> make_runner() override;
+
+  std::span<const size_t> used_inputs() const { return source_.used_inputs; }
+
+  void check_values(std::span<const TensorView> given) const {
+    for (size_t i : source_.used_inputs) {
+      if (given[i].dtype == DType::i64) check_fits_int32<int64_t>(inputs[i], given[i]);
+      if (given[i].dtype == DType::u64) check_fits_int32<uint64_t>(inputs[i], given[i]);
+      if (given[i].dtype == DType::u32) check_fits_int32<uint32_t>(inputs[i], given[i]);
+    }
+    // OpenVINO's Gather answers an index out of range with zeros.
+    check_indices(source_.graph, given, negative_indices_);
+  }
+
+  // Where a fixed dimension is exceeded, one plan with that dimension left open serves every size
+  // on the CPU. Accelerators want a plan for each size.
+  void find_pattern(std::span<const TensorView> given, Pattern& pattern) const {
+    pattern = declared_;
+    for (size_t i = 0; i < pattern.size(); ++i) {
+      const Shape& shape = given[source_.used_inputs[i]].shape;
+      for (int axis = 0; axis < shape.rank; ++axis) {
+        int64_t& size = pattern[i][axis];
+        if (size != kDynamic && size != shape[axis]) size = on_cpu_ ? kDynamic : shape[axis];
+      }
+    }
+  }
+
+  // Runners share a plan, and with it the weights, for as long as any of them keeps it.
+  std::shared_ptr<Compiled> plan_for(const Pattern& pattern) {
+    if (pattern == declared_) return as_declared_;
+    std::lock_guard lock(mutex_);
+    std::erase_if(plans_, [](auto& entry) { return entry.second.expired(); });
+    for (auto& [known, weak] : plans_) {
+      if (auto plan = weak.lock(); plan && known == pattern) return plan;
+    }
+    reshape(pattern);
+    auto plan = compile(ErrorKind::inference);
+    plans_.emplace_back(pattern, plan);
+    return plan;
+  }
+
+  const Api& api;
+
+ private:
+  void choose_properties(const ModelSpec& spec) {
+    auto set = [&](const char* key, const std::string& value) {
+      properties_.insert(properties_.end(), {key, value});
+    };
+    auto option = [&](const char* key) {
+      return spec.settings.contains(key) ? spec.settings.at(key) : "";
+    };
+    std::string precision = option("precision");
+    if (precision.empty()) refuse_float64();
+    // The NPU has no float32 arithmetic. Elsewhere the default may be float16 or bfloat16.
+    if (precision.empty() && !device_.starts_with("NPU")) precision = "f32";
+    if (!precision.empty()) set("INFERENCE_PRECISION_HINT", precision);
+    if (!on_cpu_) return;
+    set("PERFORMANCE_HINT", spec.workers > 1 ? "THROUGHPUT" : "LATENCY");
+    set("NUM_STREAMS", std::to_string(spec.workers));
+    set("INFERENCE_NUM_THREADS", std::to_string(spec.workers * spec.threads));
+    set("ENABLE_CPU_PINNING", "NO");
+    set("ENABLE_HYPER_THREADING", "YES");
+    // Else activations are quantized on the fly wherever weights are compressed.
+    set("DYNAMIC_QUANTIZATION_GROUP_SIZE", "0");
+    // With its int8 kernels, OpenVINO 2026.5 changes the class that TFLite models give.
+    std::string int8 = option("int8_kernels");
+    if (int8.empty() ? spec.format == "tflite" : int8 == "no") set("LP_TRANSFORMS_MODE", "NO");
+  }
+
+  void refuse_float64() const {
+    for (const auto* tensors : {&inputs, &outputs}) {
+      auto wide = std::ranges::find(*tensors, DType::f64, &TensorSpec::dtype);
+      if (wide == tensors->end()) continue;
+      throw Error(ErrorKind::unsupported,
+                  "'" + wide->name +
+                      "' is float64, which OpenVINO computes as float32; accept that with "
+                      "engine_options={'precision': 'float32'}, or use another engine");
+    }
+  }
+
+  std::shared_ptr<Compiled> compile(ErrorKind kind) const {
+    std::array<const char*, 16> words{};
+    for (size_t i = 0; i < properties_.size(); ++i) words.at(i) = properties_[i].c_str();
+    Compiled* compiled = nullptr;
+    auto call = [&](auto... word) {
+      return api.compile(api.core, source_.network.get(), device_.c_str(), properties_.size(),
+                         &compiled, word...);
+    };
+    api.check(std::apply(call, words), kind);
+    return {compiled, api.free_compiled};
+  }
+
+  void reshape(const Pattern& pattern) {
+    std::vector<size_t> ports(pattern.size());
+    std::iota(ports.begin(), ports.end(), 0);
+    std::vector<std::array<Interval, kMaxRank>> dims(pattern.size());
+    std::vector<PartialShape> shapes;
+    for (size_t i : ports) {
+      std::ranges::transform(pattern[i], dims[i].begin(),
+                             [](int64_t size) { return Interval{size, size}; });
+      shapes.push_back({{pattern[i].rank, pattern[i].rank}, dims[i].data()});
+    }
+    api.check(api.reshape(source_.network.get(), ports.data(), shapes.data(), ports.size()),
+              ErrorKind::inference);
+  }
+
+  Source source_;
+  std::string device_;
+  bool on_cpu_, negative_indices_;
+  std::vector<std::string> properties_;  // Keys and values in turn.
+  Pattern declared_;
+  std::shared_ptr<Compiled> as_declared_;
+  std::mutex mutex_;  // Guards `plans_`, and the network, which `reshape` changes.
+  std::vector<std::pair<Pattern, std::weak_ptr<Compiled>>> plans_;
+};
+
+// One runner's use of one plan.
+class Execution {
+ public:
+  Execution(LoadedModel& model, const Pattern& pattern)
+      : pattern(pattern),
+        api_(model.api),
+        plan_(model.plan_for(pattern)),
+        request_(create(api_, kFailed, api_.free_request, api_.make_request, plan_.get())),
+        bound_(pattern.size()) {}
+
+  void bind(size_t port, const TensorView& input) {
+    if (bound_[port].data == input.data && bound_[port].shape == input.shape) return;
+    bound_[port] = {};
+    auto array = create(api_, kFailed, api_.free_array, api_.wrap_array, element_code(input.dtype),
+                        Dims{input.shape.rank, input.shape.begin()}, input.data);
+    api_.check(api_.set_input(request_.get(), port, array.get()), kFailed);
+    bound_[port] = input;
+  }
+
+  void infer(const std::stop_token& stop) {
+    double bytes = 1;
+    for (const TensorView& input : bound_) bytes += input.bytes();
+    auto start = std::chrono::steady_clock::now();
+    if (last_time_ * std::max(1.0, bytes / last_bytes_) < kLongRun) {
+      api_.check(api_.infer(request_.get()), kFailed);
+    } else {
+      api_.check(api_.start(request_.get()), kFailed);
+      std::stop_callback cancel(stop, [this] { api_.cancel(request_.get()); });
+      api_.check(api_.wait(request_.get()), kFailed);
+    }
+    last_time_ = std::chrono::steady_clock::now() - start;
+    last_bytes_ = bytes;
+  }
+
+  void fetch(size_t port, DType dtype, Tensor& output) const {
+    auto array = create(api_, kFailed, api_.free_array, api_.get_output, request_.get(), port);
+    Dims dims{};
+    // OpenVINO 2025.4 refuses to tell the shape of a scalar.
+    int status = api_.array_shape(array.get(), &dims);
+    if (status != kInvalidParameter) api_.check(status, kFailed);
+    std::unique_ptr<Dims, int (*)(Dims*)> owner(&dims, api_.free_dims);
+    std::byte* target = output.allocate(dtype, Shape(dims.values, dims.rank));
+    if (output.bytes() == 0) return;
+    void* data = nullptr;
+    api_.check(api_.array_data(array.get(), &data), kFailed);
+    std::memcpy(target, data, output.bytes());
+  }
+
+  const Pattern pattern;
+
+ private:
+  static constexpr auto kFailed = ErrorKind::inference;
+
+  const Api& api_;
+  std::shared_ptr<Compiled> plan_;
+  Owned<Request> request_;
+  std::vector<TensorView> bound_;
+  Seconds last_time_ = kLongRun;
+  double last_bytes_ = 1;
+};
+
+class ModelRunner final : public Runner {
+ public:
+  explicit ModelRunner(std::shared_ptr<LoadedModel> model) : model_(std::move(model)) {}
+
+  void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+           std::stop_token stop) override {
+    model_->check_values(inputs);
+    Execution& execution = execution_for(inputs);
+    for (size_t port = 0; size_t i : model_->used_inputs()) execution.bind(port++, inputs[i]);
+    execution.infer(stop);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      execution.fetch(i, model_->outputs[i].dtype, outputs[i]);
+    }
+  }
+
+ private:
+  Execution& execution_for(std::span<const TensorView> inputs) {
+    model_->find_pattern(inputs, pattern_);
+    auto found = std::ranges::find(executions_, pattern_, &Execution::pattern);
+    if (found != executions_.end()) {
+      executions_.splice(executions_.begin(), executions_, found);
+    } else {
+      executions_.emplace_front(*model_, pattern_);
+      if (executions_.size() > kPlansPerRunner) executions_.pop_back();
+    }
+    return executions_.front();
+  }
+
+  std::shared_ptr<LoadedModel> model_;
+  Pattern pattern_;                  // Kept for its memory.
+  std::list<Execution> executions_;  // The most recently used comes first.
+};
+
+std::unique_ptr<Runner> LoadedModel::make_runner() {
+  return std::make_unique<ModelRunner>(std::static_pointer_cast<LoadedModel>(shared_from_this()));
+}
+
+std::shared_ptr<Model> load(const ModelSpec& spec) { return std::make_shared<LoadedModel>(spec); }
+
+std::vector<Backend> backends(const Settings& settings) {
+  const Api& api = Api::get(settings.at("library"));
+  Names names{};
+  api.check(api.devices(api.core, &names), ErrorKind::unsupported);
+  Owned<Names> owner(&names, api.free_devices);
+  std::vector<Backend> found;
+  for (const char* name : std::span(names.values, names.size)) {
+    char* hardware = nullptr;
+    api.device_property(api.core, name, "FULL_DEVICE_NAME", &hardware);
+    found.push_back({name, api.take(hardware)});
+  }
+  return found;
+}
+
+}  // namespace
+
+Engine engine() { return {load, backends}; }
+
+}  // namespace asyncnnfw::openvino

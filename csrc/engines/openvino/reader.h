@@ -1,0 +1,19 @@
+// Turns a model file into OpenVINO's graph, described as every other engine describes it.
+#pragma once
+
+#include "engines/engine.h"
+#include "engines/openvino/api.h"
+#include "formats/tflite.h"
+
+namespace asyncnnfw::openvino {
+
+struct Source {
+  Owned<Network> network{nullptr, nullptr};
+  tflite::Graph graph;
+  // For each of the network's inputs, its place in `graph.inputs`: OpenVINO drops unused ones.
+  std::vector<size_t> used_inputs;
+};
+
+Source read_source(const Api& api, const ModelSpec& spec);
+
+}  // namespace asyncnnfw::openvino

@@ -1,0 +1,29 @@
+// Reads what OpenVINO does not tell from an ONNX file. Every access is bounds-checked.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "formats/tflite.h"
+
+namespace asyncnnfw::onnx {
+
+struct Value {
+  std::string name;
+  DType dtype = DType::f32;
+  std::optional<Shape> shape;  // Empty if the file does not give the rank.
+};
+
+struct Graph {
+  std::vector<Value> inputs, outputs;  // Inputs that have a default value are left out.
+  std::vector<tflite::IndexInput> index_inputs;
+  bool external_weights = false;
+};
+
+// Throws ErrorKind::model for a damaged file, and ErrorKind::unsupported for an input or output
+// that is not a numeric tensor.
+Graph describe(std::span<const std::byte> file);
+
+}  // namespace asyncnnfw::onnx
