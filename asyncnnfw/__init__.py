@@ -20,6 +20,8 @@ from asyncnnfw._tensor_info import TensorInfo
 from asyncnnfw._tuning import Trial, Tuning, tune
 
 __all__ = [
+    "DeviceInfo",
+    "devices",
     "BatchPolicy",
     "Batching",
     "ClosedError",

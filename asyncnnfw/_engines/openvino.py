@@ -10,6 +10,7 @@ Options:
     The default is False for TFLite, where they can change the class, and True otherwise.
 
 It computes integers in 32 bits, so an input with a value beyond that is an InputError.
+Workers share the weights of a float model, but each has its own copy of a quantized one.
 """
 
 from collections.abc import Mapping

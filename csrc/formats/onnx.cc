@@ -24,7 +24,7 @@ namespace attribute {
 enum { integer = 3, tensor = 5, graph = 6 };
 }
 namespace tensor {
-enum { dims = 1, name = 8, data_location = 14 };
+enum { dims = 1, data_type = 2, name = 8, data_location = 14 };
 }
 namespace value {
 enum { name = 1, type = 2 };
@@ -131,17 +131,22 @@ Value describe_value(Message info, const std::string& role) {
   return result;
 }
 
-bool has_external_weights(Message body, int depth) {
+void survey_weights(Message body, Graph& result, int depth = 0) {
   if (depth > kMaxNesting) damaged("its graphs are nested too deeply");
-  auto external = [](Message stored) { return stored.number(tensor::data_location) == 1; };
-  if (std::ranges::any_of(body.children(graph::initializer), external)) return true;
+  auto note = [&](Message stored) {
+    // float32, int32, int64, bool, float16, float64 and bfloat16.
+    constexpr std::array kPlainTypes = {1, 6, 7, 9, 10, 11, 16};
+    result.quantized |= std::ranges::count(kPlainTypes, stored.number(tensor::data_type)) == 0;
+    result.external_weights |= stored.number(tensor::data_location) == 1;
+  };
+  std::ranges::for_each(body.children(graph::initializer), note);
   for (Message step : body.children(graph::node)) {
+    result.quantized |= step.child(node::op_type).text().ends_with("QuantizeLinear");
     for (Message setting : step.children(node::attribute)) {
-      if (external(setting.child(attribute::tensor))) return true;
-      if (has_external_weights(setting.child(attribute::graph), depth + 1)) return true;
+      std::ranges::for_each(setting.children(attribute::tensor), note);
+      survey_weights(setting.child(attribute::graph), result, depth + 1);
     }
   }
-  return false;
 }
 
 using Weights = std::map<std::string_view, Message>;
@@ -192,7 +197,7 @@ Graph describe(std::span<const std::byte> file) {
   }
   if (result.outputs.empty()) damaged("it holds no graph with outputs");
   result.index_inputs = find_index_inputs(body, result.inputs, weights);
-  result.external_weights = has_external_weights(body, 0);
+  survey_weights(body, result);
   return result;
 }
 

@@ -20,6 +20,7 @@ struct Graph {
   std::vector<Value> inputs, outputs;  // Inputs that have a default value are left out.
   std::vector<tflite::IndexInput> index_inputs;
   bool external_weights = false;
+  bool quantized = false;  // It quantizes, or has weights of a narrow type other than float16.
 };
 
 // Throws ErrorKind::model for a damaged file, and ErrorKind::unsupported for an input or output

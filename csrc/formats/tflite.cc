@@ -131,7 +131,8 @@ class Reader {
     };
     tensor.vector<char>(tensor::name);
     tensor.vector<int32_t>(tensor::shape_signature);
-    tensor.table(tensor::quantization).vector<float>(quantization::scale);
+    auto scales = tensor.table(tensor::quantization).vector<float>(quantization::scale);
+    graph_.quantized |= scales.size() > 0;
     tensor.table(tensor::quantization).vector<int64_t>(quantization::zero_point);
 
     auto shape = tensor.vector<int32_t>(tensor::shape);

@@ -27,6 +27,7 @@ struct Graph {
   std::vector<IndexInput> index_inputs;
   std::vector<std::string> custom_operators;  // Those that the file names.
   size_t max_rank = 0;                        // Of any tensor in the file.
+  bool quantized = false;                     // Whether any tensor in the file is.
   bool has_appended_weights = false;  // Stored after the flatbuffer, as in files over 2 GiB.
 };
 

@@ -40,13 +40,17 @@ class LoadedModel final : public Model {
         source_(read_source(api, spec)),
         device_(spec.settings.at("device")),
         on_cpu_(device_ == "CPU"),
-        negative_indices_(spec.format == "onnx") {
+        negative_indices_(spec.format == "onnx"),
+        // OpenVINO 2025.4 and 2026.5: streams that share quantized weights race to dequantize
+        // them in place, and then give wrong results with no error.
+        shared_(!(on_cpu_ && source_.graph.quantized)) {
     inputs = source_.graph.inputs;
     outputs = source_.graph.outputs;
     signatures = source_.graph.signatures;
     reshaping = on_cpu_ ? Reshaping::cheap : Reshaping::costly;
     choose_properties(spec);
     for (size_t i : source_.used_inputs) declared_.push_back(inputs[i].shape);
+    current_ = declared_;
     as_declared_ = compile(ErrorKind::model);
   }
 
@@ -77,17 +81,19 @@ class LoadedModel final : public Model {
     }
   }
 
-  // Runners share a plan, and with it the weights, for as long as any of them keeps it.
+  // Where they can, runners share a plan and its weights, for as long as any of them keeps it.
   std::shared_ptr<Compiled> plan_for(const Pattern& pattern) {
-    if (pattern == declared_) return as_declared_;
     std::lock_guard lock(mutex_);
+    if (pattern == declared_ && as_declared_) {
+      return shared_ ? as_declared_ : std::move(as_declared_);
+    }
     std::erase_if(plans_, [](auto& entry) { return entry.second.expired(); });
     for (auto& [known, weak] : plans_) {
       if (auto plan = weak.lock(); plan && known == pattern) return plan;
     }
-    reshape(pattern);
+    if (pattern != current_) reshape(pattern);
     auto plan = compile(ErrorKind::inference);
-    plans_.emplace_back(pattern, plan);
+    if (shared_) plans_.emplace_back(pattern, plan);
     return plan;
   }
 
@@ -107,9 +113,10 @@ class LoadedModel final : public Model {
     if (precision.empty() && !device_.starts_with("NPU")) precision = "f32";
     if (!precision.empty()) set("INFERENCE_PRECISION_HINT", precision);
     if (!on_cpu_) return;
-    set("PERFORMANCE_HINT", spec.workers > 1 ? "THROUGHPUT" : "LATENCY");
-    set("NUM_STREAMS", std::to_string(spec.workers));
-    set("INFERENCE_NUM_THREADS", std::to_string(spec.workers * spec.threads));
+    int streams = shared_ ? spec.workers : 1;
+    set("PERFORMANCE_HINT", streams > 1 ? "THROUGHPUT" : "LATENCY");
+    set("NUM_STREAMS", std::to_string(streams));
+    set("INFERENCE_NUM_THREADS", std::to_string(streams * spec.threads));
     set("ENABLE_CPU_PINNING", "NO");
     set("ENABLE_HYPER_THREADING", "YES");
     // Else activations are quantized on the fly wherever weights are compressed.
@@ -154,15 +161,17 @@ class LoadedModel final : public Model {
     }
     api.check(api.reshape(source_.network.get(), ports.data(), shapes.data(), ports.size()),
               ErrorKind::inference);
+    current_ = pattern;
   }
 
   Source source_;
   std::string device_;
-  bool on_cpu_, negative_indices_;
+  bool on_cpu_, negative_indices_, shared_;
   std::vector<std::string> properties_;  // Keys and values in turn.
   Pattern declared_;
+  std::mutex mutex_;  // Guards what follows, and the network, which `reshape` changes.
+  Pattern current_;
   std::shared_ptr<Compiled> as_declared_;
-  std::mutex mutex_;  // Guards `plans_`, and the network, which `reshape` changes.
   std::vector<std::pair<Pattern, std::weak_ptr<Compiled>>> plans_;
 };
 
@@ -229,7 +238,10 @@ class Execution {
 
 class ModelRunner final : public Runner {
  public:
-  explicit ModelRunner(std::shared_ptr<LoadedModel> model) : model_(std::move(model)) {}
+  ModelRunner(std::shared_ptr<LoadedModel> model, const Pattern& declared)
+      : model_(std::move(model)) {
+    executions_.emplace_front(*model_, declared);
+  }
 
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
            std::stop_token stop) override {
@@ -261,7 +273,8 @@ class ModelRunner final : public Runner {
 };
 
 std::unique_ptr<Runner> LoadedModel::make_runner() {
-  return std::make_unique<ModelRunner>(std::static_pointer_cast<LoadedModel>(shared_from_this()));
+  auto self = std::static_pointer_cast<LoadedModel>(shared_from_this());
+  return std::make_unique<ModelRunner>(self, declared_);
 }
 
 std::shared_ptr<Model> load(const ModelSpec& spec) { return std::make_shared<LoadedModel>(spec); }

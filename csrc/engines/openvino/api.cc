@@ -8,14 +8,15 @@ namespace {
 // In the order of DType.
 constexpr std::array kElementCodes = {1, 7, 8, 9, 10, 16, 17, 18, 19, 3, 4, 5};
 
-// Messages begin with a trail of source lines, which helps no user.
+// Messages come with a trail of source lines, which helps no user.
 std::string without_trail(const std::string& message) {
   std::istringstream lines(message);
   std::string result;
   for (std::string line; std::getline(lines, line);) {
-    bool trail = line.starts_with("Exception from ") || line.starts_with("Check '");
-    if (line.empty() || (trail && line.ends_with(':'))) continue;
-    result += (result.empty() ? "" : " ") + line;
+    if (line.ends_with(':')) {
+      line = line.substr(0, std::min(line.find("Exception from "), line.find("Check '")));
+    }
+    if (!line.empty()) result += (result.empty() || result.ends_with(' ') ? "" : " ") + line;
   }
   return result;
 }

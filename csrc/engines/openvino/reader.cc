@@ -102,6 +102,7 @@ class Reader {
       source_.graph.outputs.push_back(spec_of("output", {output.name, output.dtype, shape}));
     }
     source_.graph.index_inputs = declared.index_inputs;
+    source_.graph.quantized = declared.quantized;
   }
 
   void read_ir() {
@@ -110,6 +111,11 @@ class Reader {
       throw Error(kBadModel,
                   "the model keeps hidden state in variables, which callers would share; "
                   "export the state as inputs and outputs, and use state=");
+    }
+    for (auto sign :
+         {"type=\"Fake", "element_type=\"u", "element_type=\"i4", "element_type=\"i8",
+          "element_type=\"i16", "element_type=\"nf4", "element_type=\"f4", "element_type=\"f8"}) {
+      source_.graph.quantized |= text.find(sign) != text.npos;
     }
     bool has_weights = text.find("type=\"Const\"") != text.npos;
     read_memory(has_weights ? ir_weights().get() : nullptr);
