@@ -1,5 +1,6 @@
 """Native inference behind ``await session.run(inputs)``."""
 
+from asyncnnfw._devices import DeviceInfo, devices
 from asyncnnfw._errors import (
     ClosedError,
     DeadlineError,
@@ -20,12 +21,11 @@ from asyncnnfw._tensor_info import TensorInfo
 from asyncnnfw._tuning import Trial, Tuning, tune
 
 __all__ = [
-    "DeviceInfo",
-    "devices",
     "BatchPolicy",
     "Batching",
     "ClosedError",
     "DeadlineError",
+    "DeviceInfo",
     "DeviceStats",
     "Error",
     "Histogram",
@@ -43,6 +43,7 @@ __all__ = [
     "Trial",
     "Tuning",
     "UnsupportedError",
+    "devices",
     "open_session",
     "tune",
 ]

@@ -19,7 +19,12 @@ _first_used_in: dict[str, int] = {}  # The process id, by engine.
 
 def claim(engine: Engine) -> None:
     """Notes that this process uses the engine. Raises in a forked child, where it would hang."""
-    forked = _first_used_in.setdefault(engine.name, os.getpid()) != os.getpid()
+    _first_used_in.setdefault(engine.name, os.getpid())
+    refuse_after_fork(engine)
+
+
+def refuse_after_fork(engine: Engine) -> None:
+    forked = _first_used_in.get(engine.name, os.getpid()) != os.getpid()
     if forked and not engine.survives_fork:
         raise UnsupportedError(
             f"{engine.name} was used before this process was forked, and would hang here; "

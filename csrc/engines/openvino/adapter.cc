@@ -113,7 +113,7 @@ class LoadedModel final : public Model {
     if (precision.empty() && !device_.starts_with("NPU")) precision = "f32";
     if (!precision.empty()) set("INFERENCE_PRECISION_HINT", precision);
     if (!on_cpu_) return;
-    int streams = shared_ ? spec.workers : 1;
+    int streams = shared_ ? spec.runners : 1;
     set("PERFORMANCE_HINT", streams > 1 ? "THROUGHPUT" : "LATENCY");
     set("NUM_STREAMS", std::to_string(streams));
     set("INFERENCE_NUM_THREADS", std::to_string(streams * spec.threads));
