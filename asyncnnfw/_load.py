@@ -31,9 +31,12 @@ async def measure(
     """
     turns = itertools.cycle(requests)
     latencies = array("d")
+    start = now = 0.0  # Starting and ending the tasks stays off the clock.
 
     async def caller() -> None:
+        nonlocal start, now
         sent = perf_counter()
+        start = start or sent
         for request in turns:
             await call(request)
             now = perf_counter()
@@ -42,13 +45,11 @@ async def measure(
                 return
             sent = now
 
-    start = perf_counter()
     try:
         async with anyio.create_task_group() as tasks:
             for _ in range(callers):
                 tasks.start_soon(caller)
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
-    rate = len(latencies) / (perf_counter() - start)
     p50, p99 = np.percentile(latencies, [50, 99])
-    return Load(rate, float(p50), float(p99))
+    return Load(len(latencies) / (now - start), float(p50), float(p99))
