@@ -6,6 +6,7 @@ VENV ?= .venv
 # The editable install rebuilds on import, with the ninja that is on the path.
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
 python := $(VENV)/bin/python
@@ -21,6 +22,7 @@ test: $(VENV)/.test
 	$(python) -m pytest $(ARGS)
 
 bench: $(VENV)/.bench
+	$(VENV)/bin/hf download --quiet Xenova/all-MiniLM-L6-v2 onnx/model.onnx
 	$(python) -m benchmarks $(ARGS)
 
 $(VENV)/.build: pyproject.toml

@@ -3,12 +3,20 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from asyncnnfw._errors import InputError
 from asyncnnfw._load import Load
 
 Curve = Mapping[int, Load]  # by the number of callers
+
+
+def check_format(file: Path) -> None:
+    """Lets a caller fail before it measures."""
+    if file.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise InputError(f"a plot's file must end in .png, .svg or .pdf, got {str(file)!r}")
 
 
 def plot(panels: Mapping[str, Mapping[str, Curve]], file: Path) -> None:

@@ -1,0 +1,51 @@
+"""Measure asyncnnfw beside its peers, and print Markdown tables.
+
+A filter picks rows by section, by the start of a model's name, by callers, or by several of
+these: `headline`, `corpus/resnet8`, `ad01/128`. The sections are headline, onert, corpus,
+poisson, idle, import, crowd and depth. Notes on what was left out go to standard error.
+"""
+
+import argparse
+import os
+import platform
+from pathlib import Path
+
+from benchmarks import costs, latency, throughput
+from benchmarks.field import Settings
+from benchmarks.harness import print_table
+
+TABLES = [throughput.headline, throughput.onert, throughput.corpus, latency.poisson, costs.costs]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("filters", nargs="*", metavar="FILTER", help="the default is every row")
+    parser.add_argument(
+        "--corpus",
+        type=Path,
+        default=os.environ.get("ASYNCNNFW_CORPUS"),
+        help="the folder that holds models/ and cases/; the default is $ASYNCNNFW_CORPUS",
+    )
+    parser.add_argument("--seconds", type=float, default=0.4, help="of a round (%(default)s)")
+    parser.add_argument("--rounds", type=int, default=5, help="for each contender (%(default)s)")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw latency against throughput, and no tables"
+    )
+    args = parser.parse_args()
+    if not (args.corpus and (args.corpus / "models").is_dir()):
+        parser.error("give --corpus or set ASYNCNNFW_CORPUS: a folder with models/ and cases/")
+
+    settings = Settings(args.corpus, args.filters, args.seconds, args.rounds)
+    if args.plot:
+        throughput.curves(settings, args.plot)
+        return
+    print(
+        f"{len(os.sched_getaffinity(0))} {platform.machine()} cores, "
+        f"Python {platform.python_version()}; medians of up to {args.rounds} interleaved rounds."
+    )
+    for table in TABLES:
+        print_table(table.__doc__ or "", table(settings))
+
+
+if __name__ == "__main__":
+    main()

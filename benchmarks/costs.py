@@ -1,0 +1,96 @@
+"""What a session costs when it is idle, crowded or backed up, and what the import costs."""
+
+import asyncio
+import functools
+import itertools
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import asyncnnfw
+from benchmarks.field import Settings, field_for
+from benchmarks.harness import Row, in_child, medians, verdict
+from benchmarks.workloads import MINILM, Arrays, from_corpus, opened
+
+# find_spec lets an editable install finish its rebuild before the clock starts.
+TIME_IMPORT = """
+import importlib.util, time, numpy
+importlib.util.find_spec("asyncnnfw")
+start = time.perf_counter()
+import asyncnnfw
+print(time.perf_counter() - start)
+"""
+
+
+def row(measure: str, result: str, goal: str, met: bool) -> Row:
+    return {"Measure": measure, "Result": result, "Goal": goal + verdict(met)}
+
+
+def idle_share(path: Path, seconds: float) -> float:
+    """The share of a core that this process uses after a burst of requests."""
+    requests = from_corpus(path).requests
+
+    async def run(session: asyncnnfw.Session) -> float:
+        await asyncio.gather(*map(session.run, requests * 64))
+        await asyncio.sleep(0.2)  # NumPy's BLAS threads spin for a while after they start.
+        start = time.process_time()
+        await asyncio.sleep(seconds)
+        return (time.process_time() - start) / seconds
+
+    with opened(path) as session:
+        return asyncio.run(run(session))
+
+
+def queueing_seconds(session: asyncnnfw.Session, requests: list[Arrays], depth: int) -> float:
+    """The loop's CPU time to queue a request, with a priority and a deadline, behind others."""
+    turns = enumerate(itertools.cycle(requests))
+    tasks = []
+
+    async def queue(count: int) -> float:
+        for i, request in itertools.islice(turns, count):
+            call = session.run(request, priority=i % 3, timeout=600 + i * 7 % 100)
+            tasks.append(asyncio.create_task(call))
+        start = time.thread_time()
+        await asyncio.sleep(0)
+        return (time.thread_time() - start) / count
+
+    async def run() -> float:
+        await queue(depth)
+        # Small steps and their median keep the collector's passes out of the figure.
+        return statistics.median([await queue(20) for _ in range(15)])
+
+    return asyncio.run(run())  # It cancels the queued requests.
+
+
+def costs(settings: Settings) -> Iterator[Row]:
+    """Other costs"""
+    if settings.wants("idle"):
+        share = in_child(idle_share, settings.models()["ad01_float"], 4 * settings.seconds)
+        yield row("CPU use of an idle session", f"{share:.3%}", "none", share < 0.001)
+
+    if settings.wants("import"):
+        command = [sys.executable, "-P", "-c", TIME_IMPORT]
+        trial = {"": lambda: 1e3 * float(subprocess.check_output(command))}
+        ms = medians(trial, settings.rounds)[""]
+        yield row("`import asyncnnfw` after NumPy", f"{ms:.1f} ms", "under 30 ms", ms < 30)
+
+    for model in ("hello_world_float", "ad01_float", "resnet8_float"):
+        if settings.wants("crowd", model):
+            with field_for(model, settings) as field:
+                best = field.race({str(n): field.rates({"": field.ours}, n) for n in (128, 1280)})
+            ratio = best["1280"].rate / best["128"].rate
+            result = f"{best['1280']} against {best['128']}: {ratio:.2f}x"
+            yield row(f"`{model}`, 1,280 callers against 128", result, "0.85x", ratio >= 0.85)
+
+    if settings.wants("depth", MINILM):
+        # A slow model on one worker keeps the queue deep, and leaves the loop a core.
+        with field_for(MINILM, settings, workers=1, threads=1, max_queue=30_000) as field:
+            cost = functools.partial(queueing_seconds, field.session, field.workload.requests)
+            trials = {depth: functools.partial(cost, depth) for depth in (2_000, 20_000)}
+            shallow, deep = medians(trials, settings.rounds).values()
+        result = f"{deep * 1e6:.1f} µs against {shallow * 1e6:.1f} µs"
+        measure = "Queueing a request behind 20,000 against 2,000"
+        yield row(measure, result, "no growth (under 1.25x)", deep < 1.25 * shallow)

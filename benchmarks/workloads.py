@@ -1,0 +1,85 @@
+"""Models, with the requests that callers send and the results they must get."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+import asyncnnfw
+from asyncnnfw._dtypes import Array
+from asyncnnfw._made_up import made_up_requests
+
+Arrays = list[Array]
+MINILM = "minilm"
+
+
+@dataclass
+class Workload:
+    name: str
+    path: Path
+    requests: list[Arrays]
+    expected: list[Arrays]  # for the first requests
+    options: dict[str, Any] = field(default_factory=dict)
+    slowness: int = 1  # Rounds last this many times longer, to hold enough requests.
+
+
+@contextmanager
+def opened(path: Path, **options: Any) -> Iterator[asyncnnfw.Session]:
+    """A session that outlives the event loops of the rounds."""
+
+    async def start() -> asyncnnfw.Session:
+        return await asyncnnfw.open_session(path, **options)
+
+    session = asyncio.run(start())
+    try:
+        yield session
+    finally:
+        asyncio.run(session.aclose())
+
+
+def from_corpus(path: Path) -> Workload:
+    """The model's recorded cases. What was not recorded is made up, or taken from lone runs."""
+    cases = path.parent.parent / "cases" / f"{path.name}.npz"
+    recorded = dict(np.load(cases)) if cases.exists() else {}
+
+    def column(prefix: str) -> list[Arrays]:
+        stacks = [
+            recorded[key] for i in range(len(recorded)) if (key := f"{prefix}{i}") in recorded
+        ]
+        return [[np.array(value) for value in case] for case in zip(*stacks, strict=True)]
+
+    requests, expected = column("input"), column("output")
+    if not expected:
+        with opened(path, batching=False) as session:
+            requests = requests or made_up_requests(session.inputs, 4)
+            expected = [list(asyncio.run(session.run(request))) for request in requests]
+    return Workload(path.stem, path, requests, expected)
+
+
+def minilm() -> Workload:
+    """Texts of log-normal length: median 20 tokens, sigma 0.7, from 4 to 256."""
+    from huggingface_hub import try_to_load_from_cache
+
+    from benchmarks.peers import onnxruntime_runner
+
+    repository, file = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
+    path = Path(str(try_to_load_from_cache(repository, file)))
+    if not path.is_file():
+        raise SystemExit(f"MiniLM is not cached: run `hf download {repository} {file}`")
+    random = np.random.default_rng(0)
+    # Each run of 64 draws once from each 64th of the distribution. Contenders get through
+    # different numbers of requests in a round, and must still see the same mix.
+    strata = np.concatenate([random.permutation(64) for _ in range(16)])
+    requests = []
+    for share in (strata + random.random(len(strata))) / 64:
+        length = np.clip(round(20 * np.exp(0.7 * NormalDist().inv_cdf(share))), 4, 256)
+        ids = random.integers(1000, 30000, (1, length))
+        requests.append([ids, np.ones_like(ids), np.zeros_like(ids)])
+    expected = list(map(onnxruntime_runner(path), requests[:32]))
+    options = {"batching": asyncnnfw.BatchPolicy(pad=0)}
+    return Workload(MINILM, path, requests, expected, options, slowness=4)
