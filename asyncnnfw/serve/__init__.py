@@ -1,0 +1,9 @@
+"""Sessions behind the Open Inference Protocol, and their Prometheus metrics."""
+
+from asyncnnfw._extras import needs_extra
+
+with needs_extra("serve"):
+    from asyncnnfw.serve._app import create_app
+    from asyncnnfw.serve._metrics import Collector
+
+__all__ = ["Collector", "create_app"]

@@ -1,0 +1,207 @@
+"""The Open Inference Protocol's messages, to and from arrays. Nothing here knows of HTTP.
+
+It follows the protocol's REST text, and Triton's binary tensor and schedule policy extensions.
+"""
+
+import functools
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from asyncnnfw import InputError, Outputs, TensorInfo
+from asyncnnfw._dtypes import DATATYPES, Array
+
+EXTENSIONS = ["binary_tensor_data", "schedule_policy"]
+VERSION = "1"  # A name stands for one model, but many clients always ask for a version.
+
+_DATATYPE_NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+_TOP_PRIORITY = 2**31 - 1
+_OPENING_BRACKETS = re.compile(rb"[\[\s]*")
+
+_Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class _InputParameters(Struct):
+    binary_data_size: _Count | None = None
+
+
+class _Input(Struct):
+    name: str
+    shape: Annotated[list[_Count], Meta(max_length=32)]
+    datatype: str
+    parameters: _InputParameters | None = None
+    data: msgspec.Raw = msgspec.Raw()  # Parsed once its type is known.
+
+
+class _OutputParameters(Struct):
+    binary_data: bool | None = None
+    classification: Any = None
+    shared_memory_region: Any = None
+
+
+class _Output(Struct):
+    name: str
+    parameters: _OutputParameters | None = None
+
+
+class _Parameters(Struct):
+    priority: _Count = 0
+    timeout: _Count = 0
+    binary_data_output: bool = False
+    sequence_id: Any = None
+
+
+class _Message(Struct):
+    inputs: list[_Input]
+    id: str | None = None
+    parameters: _Parameters | None = None
+    outputs: list[_Output] | None = None
+
+
+@dataclass(frozen=True)
+class Inference:
+    """A request, in the terms of ``Session.run``."""
+
+    id: str | None
+    inputs: dict[str, Array]
+    priority: int
+    timeout: float | None
+    outputs: dict[str, bool]  # each wanted output, and whether it goes back as binary data
+
+
+def describe(tensor: TensorInfo) -> dict[str, object]:
+    shape = [-1 if size is None else size for size in tensor.shape]
+    return {"name": tensor.name, "datatype": _DATATYPE_NAMES[tensor.dtype], "shape": shape}
+
+
+def read_request(text: memoryview, binary: memoryview, outputs: Sequence[TensorInfo]) -> Inference:
+    """Parse the JSON part of a body, and the binary data after it, for a model's outputs."""
+    try:
+        message = msgspec.json.decode(text, type=_Message)
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise InputError(f"the body is not an inference request: {error}") from None
+    parameters = message.parameters or _Parameters()
+    if parameters.sequence_id:
+        raise InputError("sequences are not supported; send the model's state as an input")
+    return Inference(
+        id=message.id,
+        inputs=_inputs(message.inputs, binary),
+        # On the wire, 1 is the most urgent level and 0 means none.
+        priority=parameters.priority and max(1, _TOP_PRIORITY + 1 - parameters.priority),
+        timeout=parameters.timeout / 1e6 or None,
+        outputs=_wanted(message.outputs, parameters.binary_data_output, outputs),
+    )
+
+
+def _inputs(tensors: list[_Input], binary: memoryview) -> dict[str, Array]:
+    arrays = {}
+    for tensor in tensors:
+        size = tensor.parameters.binary_data_size if tensor.parameters else None
+        try:
+            if tensor.name in arrays:
+                raise ValueError("it is given twice")
+            if tensor.datatype not in DATATYPES:
+                raise ValueError(
+                    f"datatype must be one of {', '.join(DATATYPES)}, got {tensor.datatype!r}"
+                )
+            if (size is None) == (len(tensor.data) == 0):
+                raise ValueError("it needs either data or a binary_data_size parameter")
+            if size is None:
+                arrays[tensor.name] = _from_json(tensor)
+            else:
+                arrays[tensor.name] = _from_binary(tensor, size, binary)
+                binary = binary[size:]
+        except (msgspec.MsgspecError, ValueError, ArithmeticError) as error:
+            raise InputError(f"input {tensor.name!r}: {error}") from None
+    if binary:
+        raise InputError(f"the body has {len(binary)} bytes of binary data that no input claims")
+    return arrays
+
+
+def _from_binary(tensor: _Input, size: int, binary: memoryview) -> Array:
+    dtype = DATATYPES[tensor.datatype].newbyteorder("<")
+    needed = math.prod(tensor.shape) * dtype.itemsize
+    if size != needed:
+        raise ValueError(f"shape {tensor.shape} needs {needed} bytes, got binary_data_size {size}")
+    if size > len(binary):
+        raise ValueError(f"binary_data_size is {size}, but the body has {len(binary)} bytes left")
+    array = np.frombuffer(binary[:size], dtype)
+    if dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
+        raise ValueError("each byte of BOOL data must be 0 or 1")
+    return array.reshape(tensor.shape)
+
+
+def _from_json(tensor: _Input) -> Array:
+    """The array is sized by the data that came, never by the shape that was declared."""
+    dtype, shape = DATATYPES[tensor.datatype], tuple(tensor.shape)
+    opening = _OPENING_BRACKETS.match(memoryview(tensor.data))
+    depth = opening[0].count(b"[") if opening else 0
+    if depth not in (1, len(shape)):
+        raise ValueError(f"data must be a flat array, or nested as shape {tensor.shape} is")
+    with np.errstate(over="raise"):
+        array = np.array(_data_decoder(dtype, depth).decode(tensor.data), dtype)
+    if array.shape not in (shape, (math.prod(shape),)):
+        raise ValueError(f"data of shape {list(array.shape)} does not fill shape {tensor.shape}")
+    return array.reshape(shape)
+
+
+@functools.cache
+def _data_decoder(dtype: np.dtype[Any], depth: int) -> msgspec.json.Decoder[Any]:
+    """It refuses what NumPy would convert in silence: fractions, strings, null, and wrap-around."""
+    kind: Any = bool if dtype.kind == "b" else float
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        # msgspec takes no bound past int64, where NumPy raises by itself.
+        kind = Annotated[int, Meta(ge=limits.min, le=limits.max if limits.bits < 64 else None)]
+    for _ in range(depth):
+        kind = list[kind]
+    return msgspec.json.Decoder(kind)
+
+
+def _wanted(
+    asked: list[_Output] | None, binary: bool, outputs: Sequence[TensorInfo]
+) -> dict[str, bool]:
+    names = [tensor.name for tensor in outputs]
+    wanted = {}
+    for output in asked or map(_Output, names):
+        parameters = output.parameters or _OutputParameters()
+        if output.name not in names:
+            raise InputError(f"the model has no output {output.name!r}; its outputs are {names}")
+        if parameters.classification or parameters.shared_memory_region:
+            raise InputError(
+                f"output {output.name!r}: classification and shared memory are not supported; "
+                "ask for the tensor itself"
+            )
+        wanted[output.name] = binary if parameters.binary_data is None else parameters.binary_data
+    return wanted
+
+
+def write_response(model: str, request: Inference, outputs: Outputs) -> tuple[bytes, list[bytes]]:
+    """The JSON part of the body, and the binary data of each output that has some."""
+    tensors, binary = [], []
+    for name, as_binary in request.outputs.items():
+        array = outputs[name]
+        tensor: dict[str, object] = {
+            "name": name,
+            "datatype": _DATATYPE_NAMES[array.dtype],
+            "shape": array.shape,
+        }
+        if as_binary:
+            binary.append(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
+            tensor["parameters"] = {"binary_data_size": array.nbytes}
+        elif np.isfinite(array).all():
+            tensor["data"] = array.ravel().tolist()
+        else:  # msgspec would write null for NaN and both infinities alike.
+            tensor["data"] = msgspec.Raw(json.dumps(array.ravel().tolist()))
+        tensors.append(tensor)
+    message = {"model_name": model, "model_version": VERSION, "outputs": tensors}
+    if request.id is not None:
+        message["id"] = request.id
+    return msgspec.json.encode(message), binary

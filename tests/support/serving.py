@@ -1,0 +1,64 @@
+"""Requests in the Open Inference Protocol, and servers to send them to."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import httpx
+import numpy as np
+import pytest
+
+from asyncnnfw._dtypes import DATATYPES
+from support.needs import ROOT
+
+DIGITS = ROOT / "examples" / "digits" / "digits.tflite"
+
+
+def held_out():
+    """The demo's images, each with its batch axis, and their labels."""
+    with np.load(DIGITS.with_name("held_out.npz")) as file:
+        return file["images"][:, None], file["labels"]
+
+
+def tensor(name, array, **changes):
+    datatype = next(key for key, dtype in DATATYPES.items() if dtype == array.dtype)
+    fields = {"name": name, "datatype": datatype, "shape": list(array.shape)}
+    return fields | {"data": array.ravel().tolist()} | changes
+
+
+def turns(count, **parameters):
+    """A request that keeps the `slow` ONNX model busy for that many turns."""
+    return {"inputs": [tensor("x", np.float32([[count]]))], "parameters": parameters}
+
+
+def metric(client, name):
+    """The value of the first sample whose line starts like this."""
+    return float(re.search(rf"^{re.escape(name)}.* (\S+)$", client.get("/metrics").text, re.M)[1])
+
+
+def wait_until(condition):
+    """For what another process shows only when asked. The test's timeout bounds it."""
+    while not condition():
+        time.sleep(0.01)
+
+
+@contextmanager
+def server(*arguments):
+    """`asyncnnfw serve` on a free port. Yields the process, and a client for it."""
+    command = [sys.executable, "-P", "-m", "asyncnnfw", "serve", "--port=0", "--json", *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as process:
+        try:
+            url = json.loads(process.stdout.readline() or pytest.fail(process.stderr.read()))["url"]
+            with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
+                yield process, client
+        finally:
+            process.kill()
+
+
+def fenced(text):
+    """The (language, code) of each block of a page that the shell or a script of its own runs."""
+    return re.findall(r"^```(sh|py)\n(.*?)^```", text, re.M | re.S)
