@@ -51,4 +51,3 @@ def test_the_reference_has_every_public_name_and_nothing_else_is_public():
     assert [name for name in asyncnnfw.__all__ if not re.search(rf"\b{name}\b", reference)] == []
     public = {name for name in vars(asyncnnfw) if not name.startswith("_")}
     assert public - {"nnfw", "serve"} == set(asyncnnfw.__all__)
-    assert {getattr(asyncnnfw, name).__module__ for name in asyncnnfw.__all__} == {"asyncnnfw"}

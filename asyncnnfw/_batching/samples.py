@@ -62,7 +62,7 @@ class Samples:
         return tuple((array.shape, array.tobytes()) for array, axis in pairs if axis is None)
 
     def other_lengths(self, rows: Sequence[Request], padded: Collection[int]) -> list[Request]:
-        """Rows like these at two more lengths, on every dynamic axis of the padded inputs."""
+        """Rows like these at other lengths, down to 1, on each dynamic axis of the padded inputs."""
 
         def resize(row: Request, fraction: float) -> Request:
             arrays = list(row)
@@ -70,11 +70,11 @@ class Samples:
                 for axis in self.axes.lengths[i]:
                     if arrays[i].size:
                         old = arrays[i].shape[axis]
-                        new = round(old * fraction) if old >= 6 else old + round(3 * fraction)
+                        new = max(round(old * fraction), 1) if old >= 6 else old + round(3 * fraction)
                         arrays[i] = arrays[i].take(range(new), axis, mode="wrap")
             return arrays
 
-        return [resize(row, fraction) for row, fraction in zip(rows, itertools.cycle((0.7, 0.3)))]
+        return [resize(row, fraction) for row, fraction in zip(rows, (0.7, 0, 0.3, 0.7), strict=False)]
 
     def _made_up(self, variant: int, one_row: bool) -> Request:
         request = []
