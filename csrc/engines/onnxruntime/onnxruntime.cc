@@ -44,7 +44,7 @@ class OnnxModel : public Model {
     }
     if (auto provider = spec.settings.find("provider"); provider != spec.settings.end()) {
       takes_turns = provider->second == "WebGPU";
-      reshaping = Reshaping::cached;  // Kernels are compiled or tuned for each new shape.
+      reshaping = Reshaping::costly;  // Kernels are compiled or tuned for each new shape.
     }
     auto turn = take_turn(takes_turns);
     Owned opened = open_session(api, spec, notes);
