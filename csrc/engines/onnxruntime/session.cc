@@ -117,6 +117,9 @@ Owned open_session(const Api& api, const ModelSpec& spec, std::vector<std::strin
     return session;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::inference) throw;
+    if (mentions(error, "rotobuf parsing failed")) {
+      throw Error(ErrorKind::model, "the model file is truncated or corrupt: it does not parse");
+    }
     if (!mentions(error, "fallback to CPU EP")) throw Error(ErrorKind::model, error.what());
     throw Error(ErrorKind::unsupported,
                 "ONNX Runtime would run some of the model's operators on the CPU; "
