@@ -24,7 +24,10 @@ namespace attribute {
 enum { integer = 3, tensor = 5, graph = 6 };
 }
 namespace tensor {
-enum { dims = 1, data_type = 2, name = 8, data_location = 14 };
+enum { dims = 1, data_type = 2, name = 8, external_data = 13, data_location = 14 };
+}
+namespace entry {
+enum { key = 1, value = 2 };
 }
 namespace value {
 enum { name = 1, type = 2 };
@@ -137,7 +140,11 @@ void survey_weights(Message body, Graph& result, int depth = 0) {
     // float32, int32, int64, bool, float16, float64 and bfloat16.
     constexpr std::array kPlainTypes = {1, 6, 7, 9, 10, 11, 16};
     result.quantized |= std::ranges::count(kPlainTypes, stored.number(tensor::data_type)) == 0;
-    result.external_weights |= stored.number(tensor::data_location) == 1;
+    if (stored.number(tensor::data_location) != 1) return;
+    for (Message detail : stored.children(tensor::external_data)) {
+      if (detail.child(entry::key).text() != "location") continue;
+      result.weight_files.emplace(detail.child(entry::value).text());
+    }
   };
   std::ranges::for_each(body.children(graph::initializer), note);
   for (Message step : body.children(graph::node)) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -19,7 +20,7 @@ struct Value {
 struct Graph {
   std::vector<Value> inputs, outputs;  // Inputs that have a default value are left out.
   std::vector<tflite::IndexInput> index_inputs;
-  bool external_weights = false;
+  std::set<std::string> weight_files;  // As it names them, relative to its own folder.
   bool quantized = false;  // It quantizes, or has weights of a narrow type other than float16.
 };
 

@@ -30,7 +30,12 @@ class LoadedModel final : public Model {
     for (std::string name; std::getline(names, name, ';');) backends_.emplace_back(name);
     auto* start = reinterpret_cast<const uint8_t*>(spec.blob->bytes().data());
     auto parser = armnnTfLiteParser::ITfLiteParser::Create();
-    network_ = parser->CreateNetworkFromBinary({start, start + spec.blob->bytes().size()});
+    try {
+      network_ = parser->CreateNetworkFromBinary({start, start + spec.blob->bytes().size()});
+    } catch (const armnn::Exception& error) {
+      std::string message = error.what();
+      throw Error(ErrorKind::model, "Arm NN: " + message.substr(0, message.find("  at function ")));
+    }
     if (graph.subgraph != 0) throw Error(ErrorKind::model, "Arm NN runs only the first signature");
     inputs = graph.inputs;
     outputs = graph.outputs;

@@ -56,7 +56,7 @@ class LoadedModel final : public Model {
 
   std::unique_ptr<Runner> make_runner() override;
 
-  std::span<const size_t> used_inputs() const { return source_.used_inputs; }
+  const Source& source() const { return source_; }
 
   void check_values(std::span<const TensorView> given) const {
     for (size_t i : source_.used_inputs) {
@@ -247,10 +247,11 @@ class ModelRunner final : public Runner {
            std::stop_token stop) override {
     model_->check_values(inputs);
     Execution& execution = execution_for(inputs);
-    for (size_t port = 0; size_t i : model_->used_inputs()) execution.bind(port++, inputs[i]);
+    const Source& source = model_->source();
+    for (size_t port = 0; size_t i : source.used_inputs) execution.bind(port++, inputs[i]);
     execution.infer(stop);
     for (size_t i = 0; i < outputs.size(); ++i) {
-      execution.fetch(i, model_->outputs[i].dtype, outputs[i]);
+      execution.fetch(source.output_ports[i], model_->outputs[i].dtype, outputs[i]);
     }
   }
 

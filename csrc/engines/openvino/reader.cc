@@ -4,7 +4,9 @@
 #include <filesystem>
 #include <fstream>
 
+#include "formats/flatbuffer.h"
 #include "formats/onnx.h"
+#include "formats/tflite_schema.h"
 
 namespace asyncnnfw::openvino {
 namespace {
@@ -12,27 +14,28 @@ namespace {
 namespace fs = std::filesystem;
 constexpr auto kBadModel = ErrorKind::model;
 
-// OpenVINO reads TFLite only from a path that ends in ".tflite".
-class NamedLink {
+class TemporaryFolder {
  public:
-  explicit NamedLink(const std::string& target)
-      : folder_(fs::temp_directory_path() / "asyncnnfw-XXXXXX") {
-    std::error_code failure;
-    if (mkdtemp(folder_.data())) fs::create_symlink(target, path(), failure);
-    if (!fs::is_symlink(path(), failure)) {
-      throw Error(kBadModel, "cannot create " + path() + "; set TMPDIR to a writable folder");
-    }
+  TemporaryFolder() : path_(fs::temp_directory_path() / "asyncnnfw-XXXXXX") {
+    if (mkdtemp(path_.data())) return;
+    throw Error(kBadModel, "cannot create " + path_ + "; set TMPDIR to a writable folder");
   }
-  NamedLink(const NamedLink&) = delete;
-  ~NamedLink() {
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  ~TemporaryFolder() {
     std::error_code ignored;
-    fs::remove_all(folder_, ignored);
+    fs::remove_all(path_, ignored);
   }
-  std::string path() const { return folder_ + "/model.tflite"; }
+  fs::path operator/(const fs::path& name) const { return path_ / name; }
 
  private:
-  std::string folder_;
+  std::string path_;
 };
+
+bool leads_out(const fs::path& relative) {
+  return relative.is_absolute() || std::ranges::count(relative, "..") > 0;
+}
+
+std::string own_name(const TensorSpec& spec) { return spec.alias.empty() ? spec.name : spec.alias; }
 
 // What OpenVINO has inferred of an input or output.
 struct Inferred {
@@ -72,25 +75,67 @@ class Reader {
                              bytes_.data(), bytes_.size(), weights);
   }
 
+  // OpenVINO reads TFLite only from a path that ends in ".tflite".
+  void read_tflite_from(const MemoryFile& file) {
+    TemporaryFolder folder;
+    fs::create_symlink(file.path(), folder / "model.tflite");
+    read_file(folder / "model.tflite");
+  }
+
   void read_tflite() {
     source_.graph = tflite::describe(bytes_, spec_.signature);
-    if (source_.graph.subgraph == 0) return read_file(NamedLink(spec_.blob->file().path()).path());
+    require_distinct_names();
+    if (source_.graph.subgraph == 0) return read_tflite_from(spec_.blob->file());
     // OpenVINO always converts the first subgraph.
     std::vector<std::byte> copy(bytes_.begin(), bytes_.end());
     tflite::move_to_front(copy, source_.graph.subgraph);
     MemoryFile file;
     file.append(copy);
-    read_file(NamedLink(file.path()).path());
+    read_tflite_from(file);
+  }
+
+  // OpenVINO 2026.5 connects operators by their tensors' names, and mixes up those that share one.
+  void require_distinct_names() const {
+    using namespace tflite;
+    using flatbuffer::Table;
+    flatbuffer::File file(bytes_);
+    for (Table graph : Table(file, file.follow(0)).vector<Table>(model::subgraphs)) {
+      std::set<std::string> names;
+      for (Table each : graph.vector<Table>(subgraph::tensors)) {
+        if (names.insert(each.string(tensor::name)).second) continue;
+        throw Error(kBadModel, "OpenVINO cannot tell apart the tensors that are called '" +
+                                   each.string(tensor::name) + "'; use another engine");
+      }
+    }
+  }
+
+  // OpenVINO looks for weight files beside the path that it is given, and refuses links that lead
+  // out of that folder, as those in the Hugging Face cache do.
+  void read_with_weights(const std::set<std::string>& names) {
+    if (spec_.path.empty()) {
+      throw Error(kBadModel, "the model keeps its weights in other files; open it by its path");
+    }
+    fs::path home = fs::canonical(fs::path(spec_.path).parent_path());
+    auto links_out = [&](const std::string& name) {
+      if (leads_out(name)) throw Error(kBadModel, name + " is outside the model's folder");
+      return leads_out(fs::weakly_canonical(home / name).lexically_relative(home));
+    };
+    if (std::ranges::count_if(names, links_out) == 0) return read_file(spec_.path);
+    TemporaryFolder folder;
+    fs::copy_file(spec_.blob->file().path(), folder / "asyncnnfw.onnx");
+    for (const std::string& name : names) {
+      fs::create_directories((folder / name).parent_path());
+      fs::copy_file(home / name, folder / name, fs::copy_options::skip_existing);
+    }
+    read_file(folder / "asyncnnfw.onnx");
   }
 
   void read_onnx() {
     auto declared = onnx::describe(bytes_);
-    if (!declared.external_weights) {
+    if (declared.weight_files.empty()) {
       read_memory(nullptr);
-    } else if (spec_.path.empty()) {
-      throw Error(kBadModel, "the model keeps its weights in other files; open it by its path");
     } else {
-      read_file(spec_.path);  // The only way to tell OpenVINO where those files are.
+      read_with_weights(declared.weight_files);
     }
     for (const auto& input : declared.inputs) {
       source_.graph.inputs.push_back(spec_of("input", {input.name, input.dtype, input.shape}));
@@ -143,13 +188,13 @@ class Reader {
     return weights;
   }
 
-  static std::optional<Shape> merge(std::optional<Shape> declared, std::optional<Shape> inferred) {
-    if (!inferred) return declared;
+  static Shape merge(std::optional<Shape> declared, std::optional<Shape> inferred) {
+    if (!inferred) return declared.value_or(Shape());
     for (int axis = 0; declared && declared->rank == inferred->rank && axis < declared->rank;
          ++axis) {
       if ((*inferred)[axis] == kDynamic) (*inferred)[axis] = (*declared)[axis];
     }
-    return inferred;
+    return *inferred;
   }
 
   static TensorSpec spec_of(const std::string& role, const Inferred& port) {
@@ -170,19 +215,29 @@ class Reader {
         source_.used_inputs.push_back(i);
       }
     }
+    // A tensor that a TFLite file lists twice is one output to OpenVINO.
+    std::vector<std::string> names;
+    for (const TensorSpec& output : graph.outputs) {
+      auto seen =
+          spec_.format == "tflite" ? std::ranges::find(names, own_name(output)) : names.end();
+      source_.output_ports.push_back(seen - names.begin());
+      if (seen == names.end()) names.push_back(own_name(output));
+    }
     auto same_input = [&](const Inferred& port, size_t i) {
       return port.dtype == graph.inputs[i].dtype;
     };
-    if (!std::ranges::equal(ins, source_.used_inputs, same_input) ||
-        !std::ranges::equal(outs, graph.outputs, {}, &Inferred::dtype, &TensorSpec::dtype)) {
+    auto same_output = [&](size_t port, const TensorSpec& output) {
+      return outs[port].dtype == output.dtype;
+    };
+    if (!std::ranges::equal(ins, source_.used_inputs, same_input) || outs.size() != names.size() ||
+        !std::ranges::equal(source_.output_ports, graph.outputs, same_output)) {
       throw Error(kBadModel, "OpenVINO gives the model other inputs or outputs than it declares");
     }
   }
 
   bool has_input(const TensorSpec& input) const {
     Port* port = nullptr;
-    auto name = input.alias.empty() ? input.name : input.alias;
-    api_.input_named(source_.network.get(), name.c_str(), &port);
+    api_.input_named(source_.network.get(), own_name(input).c_str(), &port);
     return Owned<Port>(port, api_.free_port) != nullptr;
   }
 

@@ -12,6 +12,7 @@ struct Source {
   tflite::Graph graph;
   // For each of the network's inputs, its place in `graph.inputs`: OpenVINO drops unused ones.
   std::vector<size_t> used_inputs;
+  std::vector<size_t> output_ports;  // For each of `graph.outputs`, its place in the network's.
 };
 
 Source read_source(const Api& api, const ModelSpec& spec);
