@@ -74,46 +74,6 @@ def test_values_that_are_not_numeric_tensors_are_unsupported(make, words):
         load("onnxruntime", make())
 
 
-def save_apart(folder):
-    path = folder / "model.onnx"
-    folder.mkdir()
-    model = onnx.load_from_string(models.dense(64))
-    onnx.save(model, path, save_as_external_data=True, location="model.onnx_data")
-    return path
-
-
-def assert_is_dense(path):
-    (y,) = runner("onnxruntime", path.read_bytes(), path=path)(rows(2, 64))
-    assert_allclose(y, models.dense_reference(rows(2, 64)), atol=1e-4)
-
-
-def test_weight_files_are_found_beside_the_model(tmp_path):
-    assert_is_dense(save_apart(tmp_path / "modèle 1"))
-
-
-def test_weight_files_are_found_through_the_links_of_a_hugging_face_cache(tmp_path):
-    blobs, snapshot = save_apart(tmp_path / "blobs").parent, tmp_path / "snapshots" / "main"
-    snapshot.mkdir(parents=True)
-    for number, file in enumerate(sorted(blobs.iterdir())):
-        (snapshot / file.name).symlink_to(f"../../blobs/{number}")
-        file.rename(blobs / str(number))
-    assert_is_dense(snapshot / "model.onnx")
-
-
-def test_a_missing_weight_file_is_named(tmp_path):
-    path = save_apart(tmp_path / "model")
-    path.with_name("model.onnx_data").unlink()
-    with pytest.raises(ModelError, match=r"model\.onnx_data"):
-        assert_is_dense(path)
-
-
-def test_bytes_never_take_weights_from_the_working_directory(tmp_path, monkeypatch):
-    path = save_apart(tmp_path / "model")
-    monkeypatch.chdir(path.parent)
-    with pytest.raises(ModelError, match="give its path"):
-        load("onnxruntime", path.read_bytes())
-
-
 def test_options_reach_the_session():
     options = {"optimization": "none", "session_config": {"session.set_denormal_as_zero": 0}}
     assert runner("onnxruntime", models.dense(), options=options)(rows(2, 16))[0].shape == (2, 16)

@@ -1,6 +1,7 @@
 """Small ONNX models, as bytes. `node` and `build` make any other."""
 
 import numpy as np
+import onnx
 from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
 from support.dense_reference import dense_layers, dense_reference
@@ -47,6 +48,14 @@ def build(nodes, inputs, outputs, initializers=None, *, opset=17):
     body = graph(nodes, inputs, outputs, initializers)
     opsets = [helper.make_opsetid("", opset)]
     return helper.make_model(body, ir_version=8, opset_imports=opsets).SerializeToString()
+
+
+def save_apart(model, folder):
+    """Writes model.onnx, with its larger weights in model.onnx_data, and returns its path."""
+    folder.mkdir()
+    path, parsed = folder / "model.onnx", onnx.load_from_string(model)
+    onnx.save(parsed, path, save_as_external_data=True, location="model.onnx_data")
+    return path
 
 
 def dense(width=16, depth=2, batch="n", *, seed=0):
