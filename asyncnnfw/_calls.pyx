@@ -88,6 +88,8 @@ cdef class Port:
             self.nudge_later(None)
 
     cdef nudge_later(self, Target target):
+        if target is not None and self.to_nudge is None and not self.draining:
+            self.port.get().ring()  # For a drain on the loop's next turn, which ends the burst.
         if self.to_nudge is not None and self.to_nudge is not target:
             self.to_nudge.pool.get().nudge()
         self.to_nudge = target

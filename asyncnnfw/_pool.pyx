@@ -72,6 +72,13 @@ cdef set_device(scheduler.Device& out, plan, runners):
         out.runners.push_back(move(runner.runner))
 
 
+cdef object copy_of(cnp.ndarray array):
+    """Of a C-contiguous array. NumPy's own copy costs several times more on a small one."""
+    cdef cnp.ndarray copy = cnp.PyArray_SimpleNew(array.ndim, array.shape, cnp.PyArray_TYPE(array))
+    memcpy(cnp.PyArray_DATA(copy), cnp.PyArray_DATA(array), cnp.PyArray_NBYTES(array))
+    return copy
+
+
 cdef tuple histogram(scheduler.Histogram& values):
     return values.counts, values.total
 
@@ -194,7 +201,7 @@ cdef class Pool(Target):
                 size += <double>cnp.PyArray_SIZE(array) * (<cnp.dtype>self.dtypes[i]).itemsize
         if copy and size <= self.limits.bytes:
             if usable:
-                arrays = tuple([cnp.PyArray_NewCopy(array, cnp.NPY_CORDER) for array in arrays])
+                arrays = tuple([copy_of(array) for array in arrays])
             else:
                 arrays = self.reader.convert(arrays, copy=True)
                 usable = True
@@ -206,7 +213,9 @@ cdef class Pool(Target):
         call.port = port
         call.target = self
 
-        cdef Verdict verdict = self.pool.get().submit(call.request, seconds, port.draining)
+        # Only streams copy, and they submit one request after another.
+        cdef bint in_burst = port.draining or (copy and len(port.pending) > 0)
+        cdef Verdict verdict = self.pool.get().submit(call.request, seconds, in_burst)
         if verdict == Verdict.closed and self.successor is not None:
             return self.successor.submit(arrays, timeout, priority, False)
         if verdict >= Verdict.wrong_shape:
