@@ -18,6 +18,7 @@ numpy_include = run_command(
 ).stdout().strip()
 
 foreach module : [
+  '_buffers',
   '_calls',
   '_engine',
   '_outputs',

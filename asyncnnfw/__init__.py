@@ -16,6 +16,8 @@ from asyncnnfw._options import Batching, BatchPolicy
 from asyncnnfw._outputs import Outputs
 from asyncnnfw._session import Session, SessionOpener, open_session
 from asyncnnfw._stats import DeviceStats, Histogram, Stats
+from asyncnnfw._streaming.pipeline import Stage, pipeline
+from asyncnnfw._streaming.sequence import Sequence
 from asyncnnfw._tensor import Tensor
 from asyncnnfw._tensor_info import TensorInfo
 from asyncnnfw._tuning import Trial, Tuning, tune
@@ -34,8 +36,10 @@ __all__ = [
     "ModelError",
     "Outputs",
     "QueueFullError",
+    "Sequence",
     "Session",
     "SessionOpener",
+    "Stage",
     "StateError",
     "Stats",
     "Tensor",
@@ -45,5 +49,6 @@ __all__ = [
     "UnsupportedError",
     "devices",
     "open_session",
+    "pipeline",
     "tune",
 ]

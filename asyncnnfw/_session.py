@@ -2,7 +2,16 @@
 
 import threading
 import warnings
-from collections.abc import Coroutine, Generator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Coroutine,
+    Generator,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import AbstractAsyncContextManager
 from functools import reduce
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -11,6 +20,7 @@ from asyncnnfw._errors import ClosedError, ModelError
 from asyncnnfw._options import Batching, BatchPolicy, Options
 from asyncnnfw._outputs import Outputs
 from asyncnnfw._stats import Stats
+from asyncnnfw._streaming import sequence
 from asyncnnfw._tensor_info import TensorInfo
 from asyncnnfw._threads import in_thread
 
@@ -76,6 +86,30 @@ class Session:
         call = self._pool.submit(inputs, timeout, priority, False)
         await call
         return call.outputs()
+
+    def stream(
+        self,
+        source: Iterable[Any] | AsyncIterable[Any],
+        *,
+        ordered: bool = True,
+        prefetch: int | None = None,
+        return_exceptions: bool = False,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
+        """Runs each request of the source, with up to `prefetch` in flight. Use `async with`.
+
+        It yields Outputs in order, or with `ordered=False`, (position, Outputs) as they finish.
+        Leaving the block cancels what is left and closes the source.
+        """
+        from asyncnnfw._streaming import build
+
+        return build.stream(self, source, ordered, prefetch, return_exceptions)
+
+    def sequence(self, initial: object = None) -> sequence.Sequence:
+        """One caller's run of steps through a model opened with `state=`. Use `async with`.
+
+        `initial` gives state inputs by name, or all of them in order. The rest start as zeros.
+        """
+        return sequence.Sequence(self, initial)
 
     def stats(self) -> Stats:
         self._pool.check_process()

@@ -1,0 +1,1 @@
+"""Streams, sequences and pipelines. The modules that need anyio are imported on first use."""

@@ -1,0 +1,33 @@
+"""Copies of items, so that a source or a generator may refill its buffer."""
+
+import array
+import copy
+from typing import Any
+
+import numpy as np
+
+
+def snapshot(item: Any) -> Any:
+    """The item with its arrays copied, inside lists, tuples and dicts too.
+
+    Anything else is passed on as itself, as is a container that holds no array.
+    """
+    if isinstance(item, np.ndarray):
+        return item.copy("K")
+    if isinstance(item, memoryview):
+        return np.array(item).data
+    if isinstance(item, bytearray | array.array) or hasattr(type(item), "__dlpack__"):
+        return copy.deepcopy(item)
+    if not isinstance(item, list | tuple | dict):
+        return item
+    pairs = item.items() if isinstance(item, dict) else enumerate(item)
+    copies = {key: new for key, old in pairs if (new := snapshot(old)) is not old}
+    if not copies:
+        return item
+    if isinstance(item, tuple):
+        make = getattr(item, "_make", tuple)  # A named tuple keeps its type.
+        return make(copies.get(index, old) for index, old in enumerate(item))
+    item = copy.copy(item)
+    for key, new in copies.items():
+        item[key] = new
+    return item

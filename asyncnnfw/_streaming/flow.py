@@ -1,0 +1,259 @@
+"""Moves items from a source, through buffers, to the reader."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import anyio.lowlevel
+
+from asyncnnfw._buffers import Buffer, Failure, Items, Job, Jobs, Newest, Requests, Signal
+from asyncnnfw._errors import ClosedError, InputError
+from asyncnnfw._streaming.copies import snapshot
+from asyncnnfw._streaming.tasks import TIME_SLICE, Task, Thread
+
+if TYPE_CHECKING:
+    from asyncnnfw._streaming.sequence import Sequence
+
+Entry = tuple[int, Any]
+
+_AHEAD = 4  # How many values a generator may yield before the next stage takes one.
+_END = object()
+
+
+class Flow:
+    """The tasks and buffers of one stream or pipeline."""
+
+    def __init__(self, source: Any, first: Items | Requests, return_exceptions: bool) -> None:
+        try:
+            items = aiter(source) if isinstance(source, AsyncIterable) else iter(source)
+        except TypeError as error:
+            hint = "; call it first" if callable(source) else ""
+            raise InputError(
+                f"the source must be an iterable or an async iterable: {error}{hint}"
+            ) from error
+        self.return_exceptions = return_exceptions
+        self.buffers: list[Buffer] = []
+        self.closed = False
+        self._tasks: list[Task] = []
+        self._add(first, functools.partial(self._read, items, first))
+
+    def add_requests(self, buffer: Requests) -> None:
+        self._add(buffer, functools.partial(self._forward, self.buffers[-1], buffer))
+
+    def add_function(self, buffer: Jobs, function: Callable[[Any], Any], concurrency: int) -> None:
+        work = functools.partial(self._apply, function, self.buffers[-1], buffer)
+        self._add(buffer, work, concurrency)
+
+    async def __aenter__(self) -> None:
+        self._group = await anyio.create_task_group().__aenter__()
+        for task in self._tasks:
+            self._group.start_soon(task.run, name="asyncnnfw stream")
+
+    async def __aexit__(self, *_: object) -> None:
+        self.closed = True
+        while self._tasks:
+            self._tasks.pop().stop()
+        for buffer in self.buffers:
+            buffer.clear()
+        self._group.cancel_scope.shield = True
+        try:
+            # The group is not shown the block's exception, because it would wrap it.
+            await self._group.__aexit__(None, None, None)
+        except BaseExceptionGroup as errors:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+
+    def _add(self, buffer: Buffer, work: Callable[[Task], Awaitable[None]], count: int = 1) -> None:
+        buffer.writers = count
+        self.buffers.append(buffer)
+        self._tasks += [Task(work) for _ in range(count)]
+
+    async def _read(self, items: Any, buffer: Items | Requests, task: Task) -> None:
+        asynchronous, live = hasattr(items, "__anext__"), isinstance(buffer, Newest)
+        try:
+            task.check()
+            task.due = perf_counter() + TIME_SLICE
+            for position in itertools.count():
+                while buffer.full():
+                    await task.pause(buffer.room)
+                # Before it drops anything, a live source gives the first stage a chance at it.
+                if live or perf_counter() > task.due:
+                    await task.pause()
+                place = "the source"
+                try:
+                    item = await anext(items, _END) if asynchronous else next(items, _END)
+                    if item is _END or task.stopped:
+                        break
+                    place = buffer.place
+                    buffer.admit(position, item)
+                except BaseException as error:
+                    if not task.is_failure(error):
+                        raise
+                    buffer.fail(position, Failure(error, place, position))
+                    if not self.return_exceptions:
+                        break
+            buffer.writer_left()
+            # A source such as a socket stays open while the reader may still answer on it.
+            await task.pause(Signal())
+        finally:
+            close = getattr(items, "aclose", None) or getattr(items, "close", None)
+            if close and inspect.isawaitable(closing := close()):
+                await closing
+
+    async def _next(self, upstream: Buffer, buffer: Buffer, task: Task) -> Entry | None:
+        """The next item for a stage, once it has room. Errors go past it. None is the end."""
+        while self.return_exceptions or not buffer.failed:
+            if perf_counter() > task.due:
+                await task.pause()
+            elif buffer.full():
+                await task.pause(buffer.room)
+            elif entry := upstream.take():
+                if type(entry[1]) is not Failure:
+                    return entry
+                buffer.fail(*entry)
+            elif upstream.ended():
+                break
+            else:
+                await task.pause(upstream.ready)
+        buffer.writer_left()
+        return None
+
+    async def _forward(self, upstream: Buffer, buffer: Requests, task: Task) -> None:
+        while entry := await self._next(upstream, buffer, task):
+            try:
+                buffer.admit(*entry)
+            except Exception as error:
+                buffer.fail(entry[0], Failure(error, buffer.place, entry[0]))
+
+    async def _apply(
+        self, function: Callable[[Any], Any], upstream: Buffer, buffer: Jobs, task: Task
+    ) -> None:
+        on_loop = any(
+            inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f)
+            for f in (function, type(function).__call__)
+        )
+        thread = Thread(task)
+        async with contextlib.aclosing(thread):
+            while entry := await self._next(upstream, buffer, task):
+                position, item = entry
+                job = buffer.begin(position)
+                try:
+                    value = function(item) if on_loop else await thread.call(function, item)
+                    if inspect.isawaitable(value):
+                        value = await value
+                    if inspect.isgenerator(value):
+                        await _fan_out(_stepped_on(thread, value), job, buffer, task)
+                    elif inspect.isasyncgen(value):
+                        await _fan_out(_copied(value), job, buffer, task)
+                    else:
+                        job.values.append(value)
+                except BaseException as error:
+                    if not task.is_failure(error):
+                        raise
+                    buffer.failed = True
+                    job.values.append(Failure(error, buffer.place, position))
+                job.done = True
+                buffer.ready.notify()
+
+
+async def _fan_out(values: AsyncGenerator[Any], job: Job, buffer: Jobs, task: Task) -> None:
+    async with contextlib.aclosing(values):
+        async for value in values:
+            job.values.append(value)
+            buffer.ready.notify()
+            task.check()
+            while len(job.values) >= _AHEAD:
+                await task.pause(buffer.room)
+
+
+async def _stepped_on(thread: Thread, generator: Any) -> AsyncGenerator[Any]:
+    try:
+        while (value := await thread.call(lambda: snapshot(next(generator, _END)))) is not _END:
+            yield value
+    finally:
+        if generator.gi_frame is not None:
+            await thread.call(generator.close)
+
+
+async def _copied(generator: Any) -> AsyncGenerator[Any]:
+    async with contextlib.aclosing(generator):
+        async for value in generator:
+            yield snapshot(value)
+
+
+class Results:
+    """What the reader iterates. A cancelled wait for a result loses nothing."""
+
+    def __init__(self, flow: Flow, ordered: bool = True) -> None:
+        self._flow = flow
+        self._buffer = flow.buffers[-1]
+        self._ordered = ordered
+        self._finished = False
+        self._due = 0.0
+
+    @property
+    def dropped(self) -> int:
+        """How many of the source's items `overflow="drop_oldest"` has dropped so far."""
+        first = self._flow.buffers[0]
+        return first.dropped if isinstance(first, Items) else 0
+
+    def __aiter__(self) -> "Results":
+        return self
+
+    async def __anext__(self) -> Any:
+        if perf_counter() > self._due or self._finished or not (entry := self._buffer.take()):
+            entry = await self._wait()
+        if type(entry[1]) is Failure:
+            return self._deliver(*entry)
+        return entry[1] if self._ordered else entry
+
+    async def _wait(self) -> Entry:
+        # Waits alone would not do: on asyncio, anyio cannot cancel one that is always over by the
+        # time that it looks.
+        if perf_counter() > self._due:
+            await anyio.lowlevel.checkpoint()
+            self._due = perf_counter() + TIME_SLICE
+        while not self._finished:
+            if self._flow.closed:
+                raise ClosedError("the stream is closed; read it inside its `async with` block")
+            if entry := self._buffer.take():
+                return entry
+            if self._buffer.ended():
+                self._finished = True
+            else:
+                await self._buffer.ready.wait()
+        raise StopAsyncIteration
+
+    def _deliver(self, position: int, value: Any) -> Any:
+        if type(value) is Failure:
+            value = value.error
+            if not self._flow.return_exceptions:
+                self._finished = True
+                raise value
+        return value if self._ordered else (position, value)
+
+
+class Steps(Results):
+    """Runs a step only when its result is asked for, so the state never outruns the reader."""
+
+    def __init__(self, flow: Flow, ordered: bool, sequence: "Sequence") -> None:
+        super().__init__(flow, ordered)
+        self._sequence = sequence
+
+    async def __anext__(self) -> Any:
+        if self._finished or not (entry := self._buffer.take()):
+            entry = await self._wait()
+        position, value = entry
+        if type(value) is not Failure:
+            try:
+                value = await self._sequence._step(value, None, 0)
+            except Exception as error:
+                value = Failure(error, self._buffer.place, position)
+            except BaseException:
+                self._buffer.entries.appendleft(entry)
+                raise
+        return self._deliver(position, value)

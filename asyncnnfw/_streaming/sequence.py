@@ -1,0 +1,178 @@
+"""One caller's state in a stateful model."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from asyncnnfw._dtypes import Array
+from asyncnnfw._errors import ClosedError, DeadlineError, InputError, StateError
+from asyncnnfw._outputs import Outputs
+
+if TYPE_CHECKING:
+    from asyncnnfw._session import Session
+
+_NOT_OPEN = "the sequence is not open; use it inside its `async with` block"
+
+
+class Sequence:
+    """Carries a model's state from each step to the next. Get one from `Session.sequence`."""
+
+    __module__ = "asyncnnfw"
+
+    def __init__(self, session: "Session", initial: object) -> None:
+        self._session = session
+        self._given = initial
+        self._open = False
+        self._initial: dict[int, Array] = {}
+        # By input position. A step replaces the dict, and nothing ever writes to its arrays.
+        self._state: dict[int, Array] = {}
+        self._integers: dict[int, tuple[int, Array]] = {}
+
+    async def __aenter__(self) -> Self:
+        import anyio
+
+        if self._initial:
+            raise StateError("a sequence is entered once; call session.sequence() for another")
+        if self._session.closed:
+            raise ClosedError("the session is closed")
+        self._initial = _initial_state(self._session, self._given)
+        inputs = enumerate(self._session.inputs)
+        self._fed = {info.name: i for i, info in inputs if i not in self._initial}
+        self._carried = tuple(self._session._state.items())
+        self._turn = anyio.Semaphore(1)
+        self._open = True
+        self.reset()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._open = False
+
+    async def run(
+        self, inputs: object, *, timeout: float | None = None, priority: int = 0
+    ) -> Outputs:
+        """Runs a step, after any that were begun earlier. Leave the state out of `inputs`.
+
+        A step that fails or is cancelled leaves the state as it was.
+        """
+        return await self._step(self._request(inputs), timeout, priority)
+
+    def stream(
+        self,
+        source: Iterable[Any] | AsyncIterable[Any],
+        *,
+        ordered: bool = True,
+        prefetch: int | None = None,
+        return_exceptions: bool = False,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
+        """As `Session.stream`, with a step for each item. Only the source is read ahead."""
+        from asyncnnfw._streaming import build
+
+        return build.stream(self, source, ordered, prefetch, return_exceptions)
+
+    def reset(self) -> None:
+        """Goes back to the initial state. A step that is running now will not change it."""
+        self._state = dict(self._initial)
+
+    def _request(self, inputs: Any, copy: bool = False) -> list[Any]:
+        """The inputs in the model's order, with None in the state's places."""
+        if not self._open:
+            raise ClosedError(_NOT_OPEN)
+        if request := self._usual_request(inputs, copy):
+            return request
+        reader = self._session._reader
+        request = reader.by_position(inputs, self._initial)
+        if copy:
+            for i in self._fed.values():
+                request[i] = reader.array(i, request[i])
+        return request
+
+    def _usual_request(self, inputs: Any, copy: bool) -> list[Any] | None:
+        """A short cut for arrays and integers: the reader would add a third to a Silero step."""
+        if type(inputs) is np.ndarray:
+            inputs = (inputs,)
+        if type(inputs) not in (list, tuple, dict) or len(inputs) != len(self._fed):
+            return None
+        values = map(inputs.get, self._fed) if type(inputs) is dict else inputs
+        request: list[Any] = [None] * (len(inputs) + len(self._initial))
+        for i, value in zip(self._fed.values(), values):  # noqa: B905 (checked above)
+            if type(value) is np.ndarray:
+                request[i] = value.copy() if copy else value
+            elif type(value) is int:  # Such as a sample rate, which is the same in every step.
+                if (last := self._integers.get(i)) is None or last[0] != value:
+                    last = self._integers[i] = value, self._session._reader.array(i, value)
+                request[i] = last[1]
+            else:
+                return None
+        return request
+
+    async def _step(self, request: list[Any], timeout: float | None, priority: int) -> Outputs:
+        if self._turn.value:
+            self._turn.acquire_nowait()
+        else:
+            timeout = await self._wait_for_turn(timeout)
+        try:
+            if not self._open:
+                raise ClosedError(_NOT_OPEN)
+            before = self._state
+            for position, array in before.items():
+                request[position] = array
+            call = self._session._submit(request, timeout, priority)
+            await call
+            outputs = call.outputs()
+            if self._state is before:
+                self._state = {position: outputs[i].copy() for i, position in self._carried}
+            return outputs
+        finally:
+            self._turn.release()
+
+    async def _wait_for_turn(self, timeout: float | None) -> float | None:
+        """Returns what is left of the timeout."""
+        import anyio
+
+        start = monotonic()
+        with anyio.move_on_after(timeout):
+            await self._turn.acquire()
+            return None if timeout is None else timeout - (monotonic() - start)
+        raise DeadlineError("the step timed out while earlier steps of its sequence were running")
+
+
+def _initial_state(session: "Session", initial: object) -> dict[int, Array]:
+    reader, positions = session._reader, sorted(session._state.values())
+    if not positions:
+        raise StateError(
+            "the session carries no state; open it with state={'output name': 'input name'}"
+        )
+    if initial is None or isinstance(initial, Mapping):
+        given = {reader.position(name): value for name, value in (initial or {}).items()}
+        fits = given.keys() <= set(positions)
+    else:
+        values = initial if isinstance(initial, list | tuple) else [initial]
+        given = dict(zip(positions, values, strict=False))
+        fits = len(values) == len(positions)
+    if not fits:
+        raise InputError(
+            f"initial holds only the state, {reader.names(positions)}: "
+            "give any of those by name, or all of them in that order"
+        )
+    return {i: reader.array(i, given[i]) if i in given else _zeros(session, i) for i in positions}
+
+
+def _zeros(session: "Session", position: int) -> Array:
+    info, axes = session.inputs[position], session._layout.input_axes
+    dynamic = [axis for axis, size in enumerate(info.shape) if size is None]
+    # A lone dynamic axis holds the rows, even where no BatchPolicy says so, unless the model is
+    # fixed at one row. Any other is a length, such as a cache's, and a guess would change results.
+    one_row = all(
+        axis is None or tensor.shape[axis] == 1
+        for tensor, axis in zip(session.inputs, axes, strict=True)
+    )
+    if len(dynamic) > 1 or (dynamic and one_row and axes[position] is not None):
+        raise InputError(
+            f"state {info.name!r} has shape {info.shape}, so the size of its zeros is unknown; "
+            f"give it as sequence(initial={{{info.name!r}: ...}})"
+        )
+    zero = info.zero_point if info.is_quantized and info.dtype.kind != "f" else 0
+    return np.full([1 if size is None else size for size in info.shape], zero, info.dtype)
