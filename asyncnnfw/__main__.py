@@ -1,0 +1,3 @@
+from asyncnnfw._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,23 @@
+"""The `asyncnnfw` command."""
+
+import sys
+from collections.abc import Sequence
+
+from asyncnnfw import Error
+from asyncnnfw._cli.arguments import parser
+from asyncnnfw._cli.output import print_error
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parser().parse_args(argv)
+    try:
+        args.command(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        return 141  # The reader has what it wanted, as `head` does.
+    except (Error, OSError, ImportError) as error:
+        print_error(str(error))
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

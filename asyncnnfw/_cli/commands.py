@@ -1,0 +1,166 @@
+"""What each command does. Its docstring is its line in the help."""
+
+import asyncio
+import functools
+import math
+from argparse import Namespace
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import numpy as np
+
+import asyncnnfw
+from asyncnnfw import Session, TensorInfo
+from asyncnnfw._cli import files
+from asyncnnfw._cli.options import session_options
+from asyncnnfw._cli.output import print_json, print_line, print_table, progress
+from asyncnnfw._extras import needs_extra
+from asyncnnfw._load import measure
+from asyncnnfw._made_up import made_up_requests
+
+Command = Callable[[Namespace], None]
+
+
+def _in_session(body: Callable[[Namespace, Session], Coroutine[Any, Any, None]]) -> Command:
+    async def opened(args: Namespace) -> None:
+        async with asyncnnfw.open_session(args.model, **session_options(args)) as session:
+            await body(args, session)
+
+    return functools.wraps(body)(lambda args: asyncio.run(opened(args)))
+
+
+def _batching(session: Session) -> str:
+    batching = session.batching
+    verdict = f"up to {batching.max_size} rows" if batching.enabled else "off"
+    return f"{verdict}; {batching.reason}" if batching.reason else verdict
+
+
+def _figures(requests_per_second: float, p50: float, p99: float) -> list[str]:
+    if math.isnan(requests_per_second):
+        return ["", "", ""]
+    return [f"{requests_per_second:,.0f}", f"{p50 * 1e3:.3f}", f"{p99 * 1e3:.3f}"]
+
+
+_FIGURES = ["Requests/s", "p50 (ms)", "p99 (ms)"]
+
+
+def devices(args: Namespace) -> None:
+    """List the engines and devices that are usable here, and why the others are not."""
+    found = asyncnnfw.devices()
+    if args.json:
+        print_json(found)
+        return
+    print_table(
+        ["Engine", "Device", "Usable", "Detail"],
+        ([d.engine, d.device, "yes" if d.usable else "no", d.detail] for d in found),
+    )
+
+
+@_in_session
+async def inspect(args: Namespace, session: Session) -> None:
+    """Show a model's tensors, signatures, engine and batching verdict."""
+    if args.json:
+        fields = ("engine", "signatures", "batching", "inputs", "outputs")
+        print_json({field: getattr(session, field) for field in fields})
+        return
+
+    def row(role: str, tensor: TensorInfo) -> list[object]:
+        scale = tensor.scale and f"{tensor.scale:.9g}"
+        return [role, tensor.name, tensor.dtype, tensor.shape, scale, tensor.zero_point]
+
+    print_line(f"Engine: {session.engine}")
+    print_line(f"Signatures: {', '.join(session.signatures) or 'none'}")
+    print_line(f"Batching: {_batching(session)}")
+    print()
+    print_table(
+        ["", "Name", "Type", "Shape", "Scale", "Zero point"],
+        [row("input", t) for t in session.inputs] + [row("output", t) for t in session.outputs],
+    )
+
+
+@_in_session
+async def run(args: Namespace, session: Session) -> None:
+    """Run one request from .npy or .npz files."""
+    if args.output:
+        files.check_destination(args.output, len(session.outputs))
+    outputs = await session.run(files.read_request(args.inputs))
+    if args.output:
+        files.write_outputs(args.output, outputs)
+    if args.json:
+        print_json(dict(outputs.items()))
+        return
+    print_table(
+        ["Output", "Type", "Shape", "Values"],
+        (
+            [name, array.dtype, array.shape, np.array2string(array.ravel(), threshold=16)]
+            for name, array in outputs.items()
+        ),
+    )
+
+
+@_in_session
+async def bench(args: Namespace, session: Session) -> None:
+    """Measure throughput and latency at several numbers of callers."""
+    if args.plot:
+        with needs_extra("plot"):
+            from asyncnnfw._plot import check_format, plot
+        check_format(args.plot)
+    requests: list[Any] = (
+        [files.read_request(args.inputs)] if args.inputs else made_up_requests(session.inputs, 16)
+    )
+    curve = {}
+    with progress() as bar:
+        for callers in bar.track(args.callers, description="Measuring"):
+            await measure(session.run, requests, callers, args.seconds / 10)  # to warm up
+            curve[callers] = await measure(session.run, requests, callers, args.seconds)
+    if args.json:
+        loads = [{"callers": callers, **load._asdict()} for callers, load in curve.items()]
+        print_json({"engine": session.engine, "batching": session.batching, "loads": loads})
+    else:
+        print_line(f"Engine: {session.engine}")
+        print_line(f"Batching: {_batching(session)}")
+        print()
+        print_table(["Callers", *_FIGURES], ([n, *_figures(*load)] for n, load in curve.items()))
+    if args.plot:
+        plot({args.model: {session.engine: curve}}, args.plot)
+
+
+def tune(args: Namespace) -> None:
+    """Race the set-ups that this machine offers, and print the winner's options."""
+    race = asyncnnfw.tune(
+        args.model,
+        examples=[files.read_request(args.inputs)] if args.inputs else None,
+        **session_options(args),
+        budget=args.budget,
+        max_p99=args.max_p99,
+        callers=args.callers,
+    )
+    with progress() as bar:
+        bar.add_task("Tuning", total=None)
+        tuning = asyncio.run(race)
+
+    def code(options: dict[str, Any]) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in options.items())
+
+    if args.json:
+        print_json({"trials": tuning.trials, "options": tuning.options})
+    else:
+        rows = [
+            [code(t.options), t.callers, *_figures(t.requests_per_second, t.p50, t.p99), t.dropped]
+            for t in tuning.trials
+        ]
+        print_table(["Options", "Callers", *_FIGURES, "Dropped"], rows)
+    if tuning.options is None:
+        raise asyncnnfw.Error("every set-up was dropped; see the reasons, or raise --max-p99")
+    if not args.json:
+        print()
+        print_line(f"open_session({args.model!r}, {code(tuning.options)})")
+
+
+def serve(args: Namespace) -> None:
+    """Serve models over HTTP, with the Open Inference Protocol."""
+    with needs_extra("serve"):
+        import uvloop
+
+        from asyncnnfw._cli.server import run_server
+    uvloop.run(run_server(args))

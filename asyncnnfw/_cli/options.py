@@ -1,0 +1,89 @@
+"""The types of flags, and the flags that stand for options of open_session."""
+
+import json
+import math
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from typing import Any
+
+from asyncnnfw import BatchPolicy, InputError
+
+
+def _ranged(kind: type[float], least: float, most: float, wanted: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            if least <= (value := kind(text)) <= most:
+                return value
+        except ValueError:
+            pass
+        raise ArgumentTypeError(f"expected {wanted}, got {text!r}")
+
+    return parse
+
+
+count = _ranged(int, 1, math.inf, "a whole number from 1 up")
+seconds = _ranged(float, 0, 1e9, "a number of seconds")
+port = _ranged(int, 0, 65535, "a port from 0 to 65535")
+
+
+def counts(text: str) -> list[float]:
+    return [count(part) for part in text.split(",")]
+
+
+def _literal(text: str) -> object:
+    """A number, true or false as in JSON. Anything else is a string."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _setting(text: str) -> tuple[str, object]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
+    return key, _literal(value)
+
+
+def add_session_options(command: ArgumentParser) -> None:
+    add = command.add_argument_group("session options").add_argument
+    add("--engine", help="onert, litert, onnxruntime, openvino or armnn; chosen by default")
+    add("--device", action="append", help="cpu (the default), gpu, npu or gpu:1; may be repeated")
+    add("--workers", type=count, metavar="N", help="replicas on each device")
+    add("--threads", type=count, metavar="N", help="engine threads for each worker")
+    add("--no-batching", action="store_const", const=False, dest="batching", help="run singly")
+    add("--max-batch-size", type=count, metavar="ROWS", help="the largest batch")
+    add("--max-delay", type=seconds, metavar="SECONDS", help="time that a batch may wait to fill")
+    add("--pad", type=_literal, metavar="VALUE", help="fill value that lets lengths share a batch")
+    add("--max-queue", type=count, metavar="N", help="requests that may wait for a worker")
+    add("--signature", metavar="NAME", help="the default is the file's first")
+    add("--float-io", action="store_const", const=True, help="floats in and out if quantized")
+    add(
+        "--engine-option",
+        action="append",
+        type=_setting,
+        metavar="KEY=VALUE",
+        help="a setting of the engine that --engine names; may be repeated",
+    )
+
+
+def session_options(args: Namespace) -> dict[str, Any]:
+    """The arguments of open_session that flags set. The rest keep its defaults."""
+
+    def given(**values: Any) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if value is not None}
+
+    policy = given(max_size=args.max_batch_size, max_delay=args.max_delay, pad=args.pad)
+    if policy and args.batching is False:
+        raise InputError("--no-batching rules out --max-batch-size, --max-delay and --pad")
+    return given(
+        engine=args.engine,
+        device=args.device,
+        workers=args.workers,
+        threads=args.threads,
+        batching=BatchPolicy(**policy) if policy else args.batching,
+        max_queue=args.max_queue,
+        signature=args.signature,
+        float_io=args.float_io,
+        engine_options=args.engine_option and dict(args.engine_option),
+    )

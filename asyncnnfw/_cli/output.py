@@ -1,0 +1,62 @@
+"""Tables, JSON, progress and errors. Names and paths stay text: none of it is read as markup."""
+
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Column, Table
+
+
+def _printable(value: object) -> str:
+    """One line, free of the control codes that a model file could aim at the terminal."""
+    line = " ".join(str(value).split())
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+def print_error(message: str) -> None:
+    print(f"asyncnnfw: error: {_printable(message)}", file=sys.stderr, flush=True)
+
+
+def print_line(text: str) -> None:
+    print(_printable(text), flush=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    columns = (Column(heading, overflow="fold") for heading in headings)
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*("" if cell is None else _printable(cell) for cell in row))
+    # In a pipe each row stays on one line, for grep.
+    width = None if sys.stdout.isatty() else 10_000
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, default=_plain), flush=True)
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, np.dtype):
+        return value.name
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    # A figure that was not measured is NaN, which JSON lacks.
+    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {k: None if isinstance(v, float) and math.isnan(v) else v for k, v in fields.items()}
+
+
+def progress() -> Progress:
+    """A bar on standard error, if that is a terminal. Drawing often would skew a measurement."""
+    return Progress(
+        console=Console(stderr=True),
+        transient=True,
+        refresh_per_second=2,
+        disable=not sys.stderr.isatty(),
+    )
