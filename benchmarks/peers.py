@@ -77,8 +77,12 @@ def model_file(path: Path) -> Path:
     return next(path.glob("*.tflite")) if path.is_dir() else path
 
 
-def on_executor(runners: list[Runner]) -> Contender:
+def on_executor(workload: Workload, runners: list[Runner]) -> Contender:
     """One executor thread for each runner."""
+    # First runs must not overlap: onert 0.1.0 prepares without locks, and the binding of
+    # OpenVINO 2026.5 deadlocks if two threads meet NumPy for the first time together.
+    for runner in runners:
+        runner(workload.requests[0])
     local = threading.local()
     executor = ThreadPoolExecutor(
         len(runners), initializer=lambda: setattr(local, "run", runners.pop())
@@ -95,16 +99,13 @@ def on_executor(runners: list[Runner]) -> Contender:
 
 
 def stock_litert(workload: Workload) -> Contender:
-    return on_executor([litert_runner(workload.path) for _ in range(THREADS)])
+    return on_executor(workload, [litert_runner(workload.path) for _ in range(THREADS)])
 
 
 def stock_onert(workload: Workload) -> Contender:
     # onert 0.1.0 crashes on some valid models.
     in_child(run_onert_once, workload.path, workload.requests[0])
-    runners = [onert_runner(workload.path) for _ in range(THREADS)]
-    for run in runners:  # The first run prepares, which is not safe on two threads at once.
-        run(workload.requests[0])
-    return on_executor(runners)
+    return on_executor(workload, [onert_runner(workload.path) for _ in range(THREADS)])
 
 
 def run_onert_once(path: Path, request: Arrays) -> None:
@@ -115,7 +116,7 @@ def run_onert_once(path: Path, request: Arrays) -> None:
 
 
 def stock_onnxruntime(workload: Workload, threads: int) -> Contender:
-    return on_executor([onnxruntime_runner(workload.path, threads)] * THREADS)
+    return on_executor(workload, [onnxruntime_runner(workload.path, threads)] * THREADS)
 
 
 def stock_openvino(workload: Workload) -> Contender:
@@ -124,7 +125,7 @@ def stock_openvino(workload: Workload) -> Contender:
     def runner(slot: Any) -> Runner:
         return lambda request: list(slot.infer(request, share_inputs=True).to_tuple())
 
-    return on_executor([runner(model.create_infer_request()) for _ in range(THREADS)])
+    return on_executor(workload, [runner(model.create_infer_request()) for _ in range(THREADS)])
 
 
 def openvino_queue(workload: Workload) -> Contender:
@@ -134,11 +135,16 @@ def openvino_queue(workload: Workload) -> Contender:
     # With spare jobs, a stream has its next request while the loop wakes up.
     queue = openvino.AsyncInferQueue(model, 4 * THREADS)
 
+    def outputs(slot: Any) -> Arrays:
+        return [tensor.data.copy() for tensor in slot.output_tensors]
+
     def finished(slot: Any, future: asyncio.Future[Arrays]) -> None:
-        outputs = [tensor.data.copy() for tensor in slot.output_tensors]
-        future.get_loop().call_soon_threadsafe(future.set_result, outputs)
+        future.get_loop().call_soon_threadsafe(future.set_result, outputs(slot))
 
     queue.set_callback(finished)
+    first = model.create_infer_request()  # A first run alone, as in on_executor.
+    first.infer(workload.requests[0], share_inputs=True)
+    outputs(first)
 
     def start() -> Call:
         loop = asyncio.get_running_loop()

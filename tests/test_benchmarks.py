@@ -10,7 +10,7 @@ def test_the_benchmark_command_runs_every_kind_of_peer_with_right_answers():
     if not importlib.util.find_spec("batched"):
         missing("the bench dependency group is not installed")
     command = [sys.executable, "-m", "benchmarks", f"--corpus={corpus()}", "--rounds=1"]
-    command += ["--seconds=0.02", "headline/resnet8", "corpus/mnist_lstm", "poisson/hello", "import"]
+    command += ["--seconds=0.02", "headline/resnet8", "corpus/mnist_l", "poisson/hello", "import"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert re.findall(r"^\| `(.+?)`", done.stdout, re.M) == [
