@@ -2,7 +2,8 @@
 
 A filter picks rows by section, by the start of a model's name, by callers, or by several of
 these: `headline`, `corpus/resnet8`, `ad01/128`. The sections are headline, onert, corpus,
-poisson, idle, import, crowd and depth. Notes on what was left out go to standard error.
+poisson, streams, million, idle, import, crowd and depth. Notes on what was left out go to
+standard error.
 """
 
 import argparse
@@ -10,11 +11,18 @@ import os
 import platform
 from pathlib import Path
 
-from benchmarks import costs, latency, throughput
+from benchmarks import costs, latency, streaming, throughput
 from benchmarks.field import Settings
 from benchmarks.harness import print_table
 
-TABLES = [throughput.headline, throughput.onert, throughput.corpus, latency.poisson, costs.costs]
+TABLES = [
+    throughput.headline,
+    throughput.onert,
+    throughput.corpus,
+    latency.poisson,
+    streaming.streams,
+    costs.costs,
+]
 
 
 def main() -> None:
