@@ -38,9 +38,12 @@ def assert_recorded(name, session, outputs, case):
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
         allowed = 10 if info.is_quantized else 1e-3 * np.abs(expected).max()
         assert_allclose(got.astype(float), expected.astype(float), rtol=0, atol=allowed)
-    if label is not None:
-        finds_faces = name.startswith("blazeface")
-        assert label == ((outputs[1] > 0).any() if finds_faces else outputs[0].argmax())
+    if name.startswith("blazeface"):
+        assert (outputs[1] > 0).any() == label
+    elif label is not None and (found := outputs[0].argmax()) != label:
+        # Rounding, which differs between CPUs, decides between classes a few steps apart.
+        assert session.outputs[0].is_quantized
+        assert int(recorded[0].flat[label]) - int(recorded[0].flat[found]) < 5
 
 
 @pytest.mark.parametrize("name", ENGINES)

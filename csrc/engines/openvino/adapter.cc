@@ -197,16 +197,20 @@ class Execution {
   void infer(const std::stop_token& stop) {
     double bytes = 1;
     for (const TensorView& input : bound_) bytes += input.bytes();
+    Seconds expected = best_time_ * std::max(1.0, bytes / best_bytes_);
     auto start = std::chrono::steady_clock::now();
-    if (last_time_ * std::max(1.0, bytes / last_bytes_) < kLongRun) {
+    if (expected < kLongRun) {
       api_.check(api_.infer(request_.get()), kFailed);
     } else {
       api_.check(api_.start(request_.get()), kFailed);
       std::stop_callback cancel(stop, [this] { api_.cancel(request_.get()); });
       api_.check(api_.wait(request_.get()), kFailed);
     }
-    last_time_ = std::chrono::steady_clock::now() - start;
-    last_bytes_ = bytes;
+    // A slow run may only mean a busy machine, where handing over costs the most.
+    if (Seconds taken = std::chrono::steady_clock::now() - start; taken < expected) {
+      best_time_ = taken;
+      best_bytes_ = bytes;
+    }
   }
 
   void fetch(size_t port, DType dtype, Tensor& output) const {
@@ -232,8 +236,8 @@ class Execution {
   std::shared_ptr<Compiled> plan_;
   Owned<Request> request_;
   std::vector<TensorView> bound_;
-  Seconds last_time_ = kLongRun;
-  double last_bytes_ = 1;
+  Seconds best_time_ = kLongRun;
+  double best_bytes_ = 1;
 };
 
 class ModelRunner final : public Runner {
