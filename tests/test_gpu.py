@@ -13,7 +13,7 @@ from support.needs import corpus, corpus_cases, missing
 
 from asyncnnfw import BatchPolicy, UnsupportedError, open_session
 from asyncnnfw._engines import engine_named, gpus
-from asyncnnfw._engines.base import Device
+from asyncnnfw._engines.base import Device, Wheel
 
 MODELS = {"litert": tflite_models, "onnxruntime": onnx_models}
 ANY_GPU = {"software_gpu": True}
@@ -82,6 +82,8 @@ def test_without_a_driver_the_engine_fails_rather_than_use_the_cpu(engine):
 
 
 def test_the_cpu_helps_only_when_asked_and_never_takes_everything(engine):
+    if engine == "litert" and Wheel.find("ai-edge-litert", install="").release < (2, 4):
+        missing("cpu_fallback needs LiteRT 2.4")
     data, helped = partly_for_the_cpu(engine), {**ANY_GPU, "cpu_fallback": True}
     with pytest.raises(UnsupportedError, match="cpu_fallback"):
         load(engine, data, device="gpu", options=ANY_GPU)

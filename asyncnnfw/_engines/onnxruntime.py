@@ -1,6 +1,7 @@
 """ONNX Runtime, from any of its makers' wheels."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,11 +11,8 @@ from asyncnnfw._engines.choices import choice, entries, flag
 from asyncnnfw._engines.gpus import cuda_device, webgpu_adapter
 from asyncnnfw._errors import UnsupportedError
 
-# They all install the same folder.
-_WHEELS = tuple(
-    f"onnxruntime{kind}"
-    for kind in ("", "-gpu", "-webgpu", "-openvino", "-migraphx", "-qnn", "-vitisai")
-)
+# They install into the plain wheel's folder, and whoever has both wants the accelerator.
+_VARIANTS = ("gpu", "webgpu", "openvino", "migraphx", "qnn", "vitisai")
 _PROVIDERS = {
     "gpu": ("CUDA", "MIGraphX", "OpenVINO", "WebGPU"),
     "npu": ("QNN", "VitisAI", "OpenVINO"),
@@ -50,7 +48,7 @@ class OnnxRuntime(Engine):
     def locate(self) -> Path:
         wheel = _wheel()
         wheel.require("onnxruntime", "1.21", "2")
-        return wheel.file("onnxruntime/capi/libonnxruntime.so.*")
+        return wheel.file(f"onnxruntime/capi/libonnxruntime.so.1.{wheel.release[1]}.*")
 
     def settings(self, device: Device, options: Mapping[str, object]) -> dict[str, str]:
         settings = {
@@ -78,7 +76,9 @@ class OnnxRuntime(Engine):
 
 
 def _wheel() -> Wheel:
-    return Wheel.find(*_WHEELS, install="install the extra: pip install 'asyncnnfw[onnx]'")
+    with suppress(UnsupportedError):
+        return Wheel.find(*(f"onnxruntime-{variant}" for variant in _VARIANTS), install="")
+    return Wheel.find("onnxruntime", install="install the extra: pip install 'asyncnnfw[onnx]'")
 
 
 def _prefixed(prefix: str, values: Mapping[str, str]) -> dict[str, str]:
