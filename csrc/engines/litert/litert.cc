@@ -90,7 +90,8 @@ class LitertModel : public Model {
  private:
   void set_cpu_options() {
     std::string toml = "num_threads = " + std::to_string(threads_) + "\n";
-    if (fits_weight_cache(recipe_.blob->bytes())) {
+    // Beside an accelerator, XNNPACK gets other operators as shapes change, and a cache is final.
+    if (settings_.at("device") == "cpu" && fits_weight_cache(recipe_.blob->bytes())) {
       // XNNPACK packs the weights into this file once, and later plans map them from there.
       recipe_.weight_cache = std::make_shared<MemoryFile>();
       toml += "weight_cache_file_path = \"" + recipe_.weight_cache->path() + "\"\n";
