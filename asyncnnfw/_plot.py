@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from asyncnnfw._errors import InputError
 from asyncnnfw._load import Load
@@ -33,6 +33,8 @@ def plot(panels: Mapping[str, Mapping[str, Curve]], file: Path) -> None:
         axes.set(xlabel="requests/s (points show callers)", ylabel="p99 latency", xlim=(0, None))
         axes.xaxis.set_major_formatter(EngFormatter())
         axes.yaxis.set_major_formatter(EngFormatter(unit="s"))
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)
         axes.legend()
     figure.savefig(file, dpi=110)

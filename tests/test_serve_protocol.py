@@ -137,7 +137,7 @@ def test_the_ends_of_every_type_survive_json(dtype):
     [
         (tensor("x", X, shape=[2**40, 2**40]), b"", "does not fill"),
         (tensor("x", X, shape=[-1, 4]), b"", r"inputs\[0\].shape\[0\]"),
-        (tensor("x", X, shape=[0, 2**62, 4], data=[]), b"", "input 'x'"),
+        (tensor("x", X, shape=[2**40, 0], data=[]), b"", "an empty tensor"),
         (tensor("x", X, data=[[1], [2], [3], [4]]), b"", "does not fill"),
         (tensor("x", X, data=[[1, 2, 3], [4]]), b"", "input 'x'"),
         (tensor("x", X, data=[[[1, 2, 3, 4]]]), b"", "flat array"),

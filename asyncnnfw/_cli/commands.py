@@ -110,9 +110,11 @@ async def bench(args: Namespace, session: Session) -> None:
     )
     curve = {}
     with progress() as bar:
-        for callers in bar.track(args.callers, description="Measuring"):
+        task = bar.add_task("Measuring", total=len(args.callers))
+        for callers in args.callers:
             await measure(session.run, requests, callers, args.seconds / 10)  # to warm up
             curve[callers] = await measure(session.run, requests, callers, args.seconds)
+            bar.advance(task)
     if args.json:
         loads = [{"callers": callers, **load._asdict()} for callers, load in curve.items()]
         print_json({"engine": session.engine, "batching": session.batching, "loads": loads})

@@ -23,6 +23,8 @@ VERSION = "1"  # A name stands for one model, but many clients always ask for a 
 
 _DATATYPE_NAMES = {dtype: name for name, dtype in DATATYPES.items()}
 _TOP_PRIORITY = 2**31 - 1
+# No data vouches for an empty tensor's sizes, yet a model may be run once for each of its rows.
+_MAX_EMPTY_SPAN = 2**20
 _OPENING_BRACKETS = re.compile(rb"[\[\s]*")
 
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -110,6 +112,11 @@ def _inputs(tensors: list[_Input], binary: memoryview) -> dict[str, Array]:
             if tensor.datatype not in DATATYPES:
                 raise ValueError(
                     f"datatype must be one of {', '.join(DATATYPES)}, got {tensor.datatype!r}"
+                )
+            if 0 in tensor.shape and math.prod(filter(None, tensor.shape)) > _MAX_EMPTY_SPAN:
+                raise ValueError(
+                    "the other sizes of an empty tensor must multiply to at most "
+                    f"{_MAX_EMPTY_SPAN}, got shape {tensor.shape}"
                 )
             if (size is None) == (len(tensor.data) == 0):
                 raise ValueError("it needs either data or a binary_data_size parameter")
