@@ -20,6 +20,7 @@ numpy_include = run_command(
 foreach module : [
   '_buffers',
   '_calls',
+  '_ends',
   '_engine',
   '_outputs',
   '_pool',

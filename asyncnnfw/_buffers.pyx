@@ -6,35 +6,65 @@ and the value may be a Failure.
 
 cimport cython
 
-from asyncnnfw._calls cimport Call
+from asyncnnfw._calls cimport Call, current_port
 
+import asyncio
 from collections import deque
 
 import anyio
 
 
+class Wake(asyncio.Future):
+    """A future whose task can be stepped at once, rather than on the loop's next turn."""
+
+    def add_done_callback(self, callback, *, context):
+        self.callback, self.context = callback, context
+        asyncio.Future.add_done_callback(self, callback, context=context)
+
+    def set(self):
+        if not self.done():
+            self.set_result(None)
+
+    def resume(self):
+        if not self.done():
+            self.remove_done_callback(self.callback)
+            self.set_result(None)
+            self.context.run(self.callback, self)
+
+
 @cython.final
 cdef class Signal:
-    """Wakes the tasks that wait for a change, and costs almost nothing while there are none."""
+    """Wakes the tasks that wait for a change, and costs almost nothing while there are none.
 
-    cdef object event
+    On asyncio, a change during the port's drain wakes them at its end. So the reader takes a batch
+    of results, and the source refills the queue, in the same turn of the loop.
+    """
+
+    def __init__(self):
+        self.port = current_port()
+        self.waiters = []
 
     cpdef notify(self, _call=None):
-        if self.event is not None:
-            self.event.set()
-            self.event = None
+        while self.waiters:
+            waiter = self.waiters.pop(0)
+            if self.port.draining and self.port.loop is not None:
+                self.port.after_drain.append(waiter.resume)
+            else:
+                waiter.set()
 
-    def wait(self):
-        if self.event is None:
-            self.event = anyio.Event()
-        return self.event.wait()
+    async def wait(self):
+        waiter = anyio.Event() if self.port.loop is None else Wake(loop=self.port.loop)
+        self.waiters.append(waiter)
+        try:
+            await (waiter.wait() if self.port.loop is None else waiter)
+        finally:
+            if waiter in self.waiters:
+                self.waiters.remove(waiter)
 
 
 @cython.final
 cdef class Failure:
     """An error on its way to the reader, in its item's place."""
-
-    cdef readonly object error
 
     def __init__(self, error, place, position):
         self.error = error
@@ -47,16 +77,8 @@ cdef class Failure:
 cdef class Buffer:
     """Entries in order. `place` names whoever fills it, for the notes on errors.
 
-    Each kind has `take`, which gives the next entry or else None, and then `ready` tells when to
-    ask again. Writers wait on `room` while it is full.
+    Writers wait on `room` while it is full. After `take` gives None, readers wait on `ready`.
     """
-
-    cdef readonly str place
-    cdef readonly object entries
-    cdef readonly Signal ready, room
-    cdef public Py_ssize_t writers
-    cdef public bint failed
-    cdef Py_ssize_t limit
 
     def __init__(self, place, limit):
         self.place = place
@@ -66,6 +88,16 @@ cdef class Buffer:
 
     cpdef bint full(self) except -1:
         return len(self.entries) >= self.limit
+
+    cpdef admit(self, position, item):
+        self.put(position, item)
+
+    cpdef tuple take(self):
+        if not self.entries:
+            return None
+        if len(self.entries) - 1 <= self.limit // 2:  # Refills in runs, to save task switches.
+            self.room.notify()
+        return self.entries.popleft()
 
     def ended(self):
         return not (self.writers or self.entries)
@@ -97,15 +129,8 @@ cdef class Items(Buffer):
         super().__init__(place, limit)
         self.copy = copy
 
-    def admit(self, position, item):
-        self.put(position, self.copy(item))
-
-    def take(self):
-        if not self.entries:
-            return None
-        if len(self.entries) - 1 <= self.limit // 2:  # Refills in runs, to save task switches.
-            self.room.notify()
-        return self.entries.popleft()
+    cpdef admit(self, position, item):
+        Buffer.admit(self, position, self.copy(item))
 
 
 cdef class Newest(Items):
@@ -114,7 +139,7 @@ cdef class Newest(Items):
     cpdef bint full(self) except -1:
         return Failure in [type(value) for _, value in self.entries]
 
-    def admit(self, position, item):
+    cpdef admit(self, position, item):
         Items.admit(self, position, item)
         while len(self.entries) > self.limit:
             self.entries.popleft()
@@ -130,14 +155,11 @@ cdef class Requests(Buffer):
         super().__init__(place, limit)
         self.session = session
 
-    def admit(self, position, item):
+    cpdef admit(self, position, item):
         cdef Call call = self.submit(item)
         if not self.entries:
             call.on_done = self.ready.notify
         self.entries.append((position, call))
-
-    def take(self):
-        return self.pop()
 
     def clear(self):
         for _, call in reversed(self.entries):  # From the back, or workers would move on to them.
@@ -146,9 +168,9 @@ cdef class Requests(Buffer):
         Buffer.clear(self)
 
     cdef Call submit(self, item):
-        return self.session._pool.submit(item, None, 0, True)
+        return self.session._pool.submit(item, None, 0, True, self.ready.port)
 
-    cdef tuple pop(self):
+    cpdef tuple take(self):
         if not self.entries:
             return None
         position, value = <tuple>self.entries[0]
@@ -196,7 +218,7 @@ cdef class UnorderedRequests(Requests):
     def ended(self):
         return Buffer.ended(self) and not self.running
 
-    def admit(self, position, item):
+    cpdef admit(self, position, item):
         cdef Call call = self.submit(item)
         call.on_done = self.finished
         self.running[call] = position
@@ -204,9 +226,9 @@ cdef class UnorderedRequests(Requests):
     def finished(self, call):
         self.put(self.running.pop(call), call)
 
-    def take(self):
+    cpdef tuple take(self):
         """An error that ends the stream waits for the results of all earlier items."""
-        while (entry := self.pop()) is not None:
+        while (entry := Requests.take(self)) is not None:
             if type(entry[1]) is not Failure or not self.errors_end:
                 return entry
             if self.error is None or entry[0] < self.error[0]:
@@ -246,7 +268,7 @@ cdef class Jobs(Buffer):
         self.failed = job.done = True
         self.ready.notify()
 
-    def take(self):
+    cpdef tuple take(self):
         while self.entries:
             position, job = self.entries[0]
             if not (job.values or job.done):

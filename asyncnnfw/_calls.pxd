@@ -20,6 +20,7 @@ cdef class Port:
     cdef vector[shared_ptr[scheduler.Request]] arrived
     cdef size_t next_arrived
     cdef bint draining
+    cdef list after_drain  # Callbacks that a drain ends with.
     cdef Target to_nudge
     cdef object __weakref__
 

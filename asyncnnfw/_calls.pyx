@@ -55,6 +55,7 @@ cdef class Port:
         self.port = make_shared[scheduler.Port]()
         self.generation = native.fork_generation()
         self.pending = set()
+        self.after_drain = []
         self.driver = loops.drive(key, self)
         self.loop = self.driver.loop
         cdef size_t address = <size_t><void*>key
@@ -80,6 +81,12 @@ cdef class Port:
                 if owner != NULL:
                     call = <Call>owner
                     call.arrive()
+            # A stream's reader, then its source. Stages could go on waking each other for ever.
+            for _round in range(2):
+                for _ in range(len(self.after_drain)):
+                    self.after_drain.pop(0)()
+            if self.after_drain:
+                self.port.get().ring()
         except BaseException:
             self.port.get().ring()  # A task raised KeyboardInterrupt or SystemExit.
             raise

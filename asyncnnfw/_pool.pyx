@@ -163,10 +163,11 @@ cdef class Pool(Target):
             return (<Outputs>inputs).arrays
         return (inputs,)
 
-    cpdef Call submit(self, inputs, timeout, priority, bint copy):
+    cpdef Call submit(self, inputs, timeout, priority, bint copy, Port port=None):
         """Checks a request and queues it. Its inputs are borrowed until it ends, unless `copy`."""
         self.check_process()
-        cdef Port port = current_port()
+        if port is None:  # A stream knows its own, which saves asyncio's getpid call.
+            port = current_port()
         cdef double seconds = INFINITY
         cdef int64_t level
         try:

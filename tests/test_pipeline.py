@@ -140,6 +140,20 @@ async def test_a_slow_reader_slows_an_endless_source_and_an_endless_generator():
         assert next(made) < 30
 
 
+async def test_stages_that_drop_everything_leave_the_loop_free(session):
+    async def flood(outputs):
+        while True:
+            yield outputs
+
+    async def drop(_):
+        return
+        yield
+
+    with anyio.move_on_after(0.05) as scope:
+        await collect(pipeline([quick(0)], session, flood, drop, drop))
+    assert scope.cancelled_caught
+
+
 Frame = collections.namedtuple("Frame", "name pixels")
 
 

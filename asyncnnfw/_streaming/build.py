@@ -13,10 +13,11 @@ from asyncnnfw._buffers import (
     Requests,
     UnorderedRequests,
 )
+from asyncnnfw._ends import Results, Steps
 from asyncnnfw._options import require, whole
 from asyncnnfw._session import Session
 from asyncnnfw._streaming.copies import snapshot
-from asyncnnfw._streaming.flow import Flow, Results, Steps
+from asyncnnfw._streaming.flow import Flow
 from asyncnnfw._streaming.pipeline import Stage
 from asyncnnfw._streaming.sequence import Sequence
 

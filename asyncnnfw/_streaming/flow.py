@@ -3,21 +3,17 @@
 import contextlib
 import functools
 import inspect
-import itertools
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
-import anyio.lowlevel
 
-from asyncnnfw._buffers import Buffer, Failure, Items, Job, Jobs, Newest, Requests, Signal
-from asyncnnfw._errors import ClosedError, InputError
+from asyncnnfw._buffers import Buffer, Failure, Job, Jobs, Newest, Signal
+from asyncnnfw._ends import feed
+from asyncnnfw._errors import InputError
 from asyncnnfw._streaming.copies import snapshot
-from asyncnnfw._streaming.tasks import TIME_SLICE, Task, Thread
-
-if TYPE_CHECKING:
-    from asyncnnfw._streaming.sequence import Sequence
+from asyncnnfw._streaming.tasks import Task, Thread
 
 Entry = tuple[int, Any]
 
@@ -28,7 +24,7 @@ _END = object()
 class Flow:
     """The tasks and buffers of one stream or pipeline."""
 
-    def __init__(self, source: Any, first: Items | Requests, return_exceptions: bool) -> None:
+    def __init__(self, source: Any, first: Buffer, return_exceptions: bool) -> None:
         try:
             items = aiter(source) if isinstance(source, AsyncIterable) else iter(source)
         except TypeError as error:
@@ -42,7 +38,7 @@ class Flow:
         self._tasks: list[Task] = []
         self._add(first, functools.partial(self._read, items, first))
 
-    def add_requests(self, buffer: Requests) -> None:
+    def add_requests(self, buffer: Buffer) -> None:
         self._add(buffer, functools.partial(self._forward, self.buffers[-1], buffer))
 
     def add_function(self, buffer: Jobs, function: Callable[[Any], Any], concurrency: int) -> None:
@@ -72,30 +68,9 @@ class Flow:
         self.buffers.append(buffer)
         self._tasks += [Task(work) for _ in range(count)]
 
-    async def _read(self, items: Any, buffer: Items | Requests, task: Task) -> None:
-        asynchronous, live = hasattr(items, "__anext__"), isinstance(buffer, Newest)
+    async def _read(self, items: Any, buffer: Buffer, task: Task) -> None:
         try:
-            task.check()
-            task.due = perf_counter() + TIME_SLICE
-            for position in itertools.count():
-                while buffer.full():
-                    await task.pause(buffer.room)
-                # Before it drops anything, a live source gives the first stage a chance at it.
-                if live or perf_counter() > task.due:
-                    await task.pause()
-                place = "the source"
-                try:
-                    item = await anext(items, _END) if asynchronous else next(items, _END)
-                    if item is _END or task.stopped:
-                        break
-                    place = buffer.place
-                    buffer.admit(position, item)
-                except BaseException as error:
-                    if not task.is_failure(error):
-                        raise
-                    buffer.fail(position, Failure(error, place, position))
-                    if not self.return_exceptions:
-                        break
+            await feed(items, buffer, task, isinstance(buffer, Newest), not self.return_exceptions)
             buffer.writer_left()
             # A source such as a socket stays open while the reader may still answer on it.
             await task.pause(Signal())
@@ -122,7 +97,7 @@ class Flow:
         buffer.writer_left()
         return None
 
-    async def _forward(self, upstream: Buffer, buffer: Requests, task: Task) -> None:
+    async def _forward(self, upstream: Buffer, buffer: Buffer, task: Task) -> None:
         while entry := await self._next(upstream, buffer, task):
             try:
                 buffer.admit(*entry)
@@ -183,77 +158,3 @@ async def _copied(generator: Any) -> AsyncGenerator[Any]:
     async with contextlib.aclosing(generator):
         async for value in generator:
             yield snapshot(value)
-
-
-class Results:
-    """What the reader iterates. A cancelled wait for a result loses nothing."""
-
-    def __init__(self, flow: Flow, ordered: bool = True) -> None:
-        self._flow = flow
-        self._buffer = flow.buffers[-1]
-        self._ordered = ordered
-        self._finished = False
-        self._due = 0.0
-
-    @property
-    def dropped(self) -> int:
-        """How many of the source's items `overflow="drop_oldest"` has dropped so far."""
-        first = self._flow.buffers[0]
-        return first.dropped if isinstance(first, Items) else 0
-
-    def __aiter__(self) -> "Results":
-        return self
-
-    async def __anext__(self) -> Any:
-        if perf_counter() > self._due or self._finished or not (entry := self._buffer.take()):
-            entry = await self._wait()
-        if type(entry[1]) is Failure:
-            return self._deliver(*entry)
-        return entry[1] if self._ordered else entry
-
-    async def _wait(self) -> Entry:
-        # Waits alone would not do: on asyncio, anyio cannot cancel one that is always over by the
-        # time that it looks.
-        if perf_counter() > self._due:
-            await anyio.lowlevel.checkpoint()
-            self._due = perf_counter() + TIME_SLICE
-        while not self._finished:
-            if self._flow.closed:
-                raise ClosedError("the stream is closed; read it inside its `async with` block")
-            if entry := self._buffer.take():
-                return entry
-            if self._buffer.ended():
-                self._finished = True
-            else:
-                await self._buffer.ready.wait()
-        raise StopAsyncIteration
-
-    def _deliver(self, position: int, value: Any) -> Any:
-        if type(value) is Failure:
-            value = value.error
-            if not self._flow.return_exceptions:
-                self._finished = True
-                raise value
-        return value if self._ordered else (position, value)
-
-
-class Steps(Results):
-    """Runs a step only when its result is asked for, so the state never outruns the reader."""
-
-    def __init__(self, flow: Flow, ordered: bool, sequence: "Sequence") -> None:
-        super().__init__(flow, ordered)
-        self._sequence = sequence
-
-    async def __anext__(self) -> Any:
-        if self._finished or not (entry := self._buffer.take()):
-            entry = await self._wait()
-        position, value = entry
-        if type(value) is not Failure:
-            try:
-                value = await self._sequence._step(value, None, 0)
-            except Exception as error:
-                value = Failure(error, self._buffer.place, position)
-            except BaseException:
-                self._buffer.entries.appendleft(entry)
-                raise
-        return self._deliver(position, value)

@@ -10,7 +10,7 @@ from asyncnnfw._session import Session
 from asyncnnfw._streaming.sequence import Sequence
 
 if TYPE_CHECKING:
-    from asyncnnfw._streaming.flow import Results
+    from asyncnnfw._ends import Results
 
 Work: TypeAlias = Session | Sequence | Callable[[Any], Any]
 
