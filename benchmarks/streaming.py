@@ -18,7 +18,7 @@ from benchmarks.costs import row
 from benchmarks.field import Settings
 from benchmarks.harness import Row, against, check, in_child, medians
 from benchmarks.memory import megabytes
-from benchmarks.workloads import Arrays, from_corpus, opened
+from benchmarks.workloads import Arrays, Workload, from_corpus, opened
 
 STREAMS, CALLERS, MILLION = 64, 128, 1_000_000
 RATE = np.array(16000)
@@ -76,14 +76,14 @@ def steps_per_second(
 def silero(path: Path, settings: Settings) -> Row:
     audio = np.random.default_rng(0).normal(0, 0.2, (STREAMS, 16, 1, 576)).astype(np.float32)
     alone, zeros = peers.onnxruntime_runner(path, 1), np.zeros((2, 1, 128), np.float32)
-    seconds = [[frames[1], alone([frames[0], zeros, RATE])[1], RATE] for frames in audio]
-    expected = list(map(alone, seconds))
+    steps = [[frames[1], alone([frames[0], zeros, RATE])[1], RATE] for frames in audio]
+    expected = list(map(alone, steps))
+    workload = Workload(path.stem, path, steps, expected)
     axis = {"state": 1, "stateN": 1, "sr": None}
-    policy = asyncnnfw.BatchPolicy(axis=axis, examples=seconds[:8])
+    policy = asyncnnfw.BatchPolicy(axis=axis, examples=steps[:8])
     with opened(path, state={"stateN": "state"}, batching=policy) as session:
         steppers = [steps_of_sequence(session)] + [
-            steps_on_executor(peers.on_executor([runner] * peers.THREADS))
-            for runner in (alone, peers.onnxruntime_runner(path))
+            steps_on_executor(peers.stock_onnxruntime(workload, threads)) for threads in (0, 1)
         ]
         trials = {
             stepper: functools.partial(steps_per_second, stepper, audio, expected, settings.seconds)
