@@ -14,6 +14,7 @@ class TensorSpec(NamedTuple):
     zero_point: int
 
 def backends(engine: str, settings: Mapping[str, str]) -> list[tuple[str, str]]: ...
+def survey_onnx(blob: Blob) -> tuple[bool, dict[str, list[str] | None]]: ...
 
 class Blob:
     size: int

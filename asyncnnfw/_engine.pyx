@@ -7,6 +7,7 @@ from cpython.ref cimport Py_INCREF
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 from libcpp.memory cimport shared_ptr, unique_ptr
+from libcpp.optional cimport optional
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
@@ -41,6 +42,19 @@ cdef extern from "engines/direct.h" namespace "asyncnnfw" nogil:
         native.Runner&, vector[native.Tensor]&, vector[native.Tensor]&
     ) except +raise_native_error
     void dispose[T](T& owner, unsigned generation)
+
+
+cdef extern from "formats/onnx.h" namespace "asyncnnfw::onnx" nogil:
+    cdef cppclass OnnxValue "asyncnnfw::onnx::Value":
+        string name
+        optional[native.Shape] shape
+        vector[string] symbols
+
+    cdef cppclass OnnxGraph "asyncnnfw::onnx::Graph":
+        vector[OnnxValue] inputs
+        bint quantizes_dynamically
+
+    OnnxGraph describe_onnx "asyncnnfw::onnx::describe"(native.Bytes) except +raise_native_error
 
 
 cdef extern from "numpy/arrayobject.h":
@@ -106,6 +120,18 @@ def backends(str engine, settings):
     with nogil:
         found = list_backends(name, encoded)
     return [(text(backend.name), text(backend.description)) for backend in found]
+
+
+def survey_onnx(Blob blob not None):
+    """Whether the graph quantizes dynamically, and each input's dimension names or None."""
+    cdef OnnxGraph graph
+    with nogil:
+        graph = describe_onnx(blob.blob.get().bytes())
+    symbols = {}
+    for value in graph.inputs:
+        names = [text(symbol) for symbol in value.symbols]
+        symbols[text(value.name)] = names if value.shape.has_value() else None
+    return graph.quantizes_dynamically, symbols
 
 
 cdef class Blob:

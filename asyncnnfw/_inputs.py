@@ -132,7 +132,7 @@ class InputReader(Side):
             hint = "move the channels last with transpose(0, 2, 3, 1)"
         elif len(shape) == 4 and fits((shape[0], shape[3], *shape[1:3])):
             hint = "move the channels first with transpose(0, 3, 1, 2)"
-        elif len(shape) == len(needed) and needed[0] and fits((needed[0], *shape[1:])):
+        elif axis == 0 and shape and needed[0] and fits((needed[0], *shape[1:])):
             hint = f"this model's rows cannot run apart, so send exactly {needed[0]}"
         else:
             hint = "reshape or resize it"
@@ -149,6 +149,10 @@ def as_array(value: object, info: TensorInfo) -> Array:
         if isinstance(value, np.ndarray | np.generic | Tensor):
             if getattr(value, "mask", np.False_).any():
                 raise ValueError("it has masked values; fill them with filled()")
+        elif isinstance(value, bytes | bytearray) and info.dtype != np.uint8:
+            raise TypeError(
+                f"bytes have no type; view them with np.frombuffer(data, '{info.dtype}')"
+            )
         elif hasattr(value, "__dlpack__"):
             value = np.from_dlpack(value)
         else:

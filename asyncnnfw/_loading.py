@@ -10,6 +10,7 @@ from asyncnnfw._batching.axes import Axes
 from asyncnnfw._batching.padding import pad_values
 from asyncnnfw._batching.plan import Layout, Plan, make_plan, warm
 from asyncnnfw._batching.samples import Samples
+from asyncnnfw._batching.survey import survey
 from asyncnnfw._batching.trials import Request, Trials
 from asyncnnfw._choice import first_that_loads, log
 from asyncnnfw._cpus import usable_cpus
@@ -156,7 +157,7 @@ def _replicate(
             raise ModelError(f"{source.label} has no outputs")
         inputs, outputs = _side("input", model.inputs), _side("output", model.outputs)
         policy = BatchPolicy() if options.batching is True else options.batching or None
-        axes = Axes.find(inputs, outputs, policy.axis if policy else 0)
+        axes = Axes.find(inputs, outputs, policy.axis if policy else 0, survey(source))
         samples = Samples(
             _side("input", model.stored_inputs).infos,
             [info.dtype for info in inputs.infos],
@@ -201,6 +202,11 @@ def _examples(policy: BatchPolicy | None, inputs: Side, axes: Axes) -> list[Requ
             )
         except InputError as error:
             raise InputError(f"examples[{number}] is not a request: {error}") from None
+        if any(
+            at is not None and not a.shape[at]
+            for a, at in zip(examples[-1], axes.inputs, strict=True)
+        ):
+            raise InputError(f"examples[{number}] has no rows; give a request with data in it")
     return examples
 
 

@@ -51,8 +51,12 @@ def values(info: TensorInfo, shape: tuple[int, ...], variant: int, seed: int = 0
         low, high = np.iinfo(info.dtype).min, np.iinfo(info.dtype).max
         high = (high, high, (low + high) // 2, high)[variant % 4]
         return random.integers(low, high, shape, info.dtype, endpoint=True)
+    if info.dtype == np.int16 and (
+        loudness := (0, 0, 100, 10_000)[variant % 4]
+    ):  # It may be audio.
+        return random.integers(-loudness, loudness, shape, np.int16)
     # Indices and masks: 0 and 1 are always in range, and a mask must let something through.
-    flags = random.random(shape) < 0.7
+    flags = random.random(shape) < (1 if variant % 4 == 3 else 0.7)
     flags[..., :1] = True
     if shape[-1] > 1:
         flags[..., 1] = variant % 2

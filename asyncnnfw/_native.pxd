@@ -87,7 +87,11 @@ cdef extern from "support/platform.h" namespace "asyncnnfw" nogil:
     cdef cppclass MemoryFile:
         int fd()
 
+    cdef cppclass Bytes "std::span<std::byte>":
+        pass
+
     cdef cppclass Blob:
+        Bytes bytes()
         const MemoryFile& file()
 
 

@@ -102,3 +102,4 @@ class Options:
             ("engine_options", Mapping | None, "a mapping"),
         ):
             require(isinstance(getattr(self, name), kind), name, getattr(self, name), expected)
+        require((self.signature or "").isprintable(), "signature", self.signature, "a name")

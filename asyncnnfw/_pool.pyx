@@ -28,6 +28,12 @@ cdef int axis_of(layout, axis):
     return axis if layout.has_rows and axis is not None else scheduler.kNoAxis
 
 
+cdef set_shape(native.Shape& out, shape):
+    out.rank = len(shape)
+    for axis, size in enumerate(shape):
+        out[axis] = -1 if size is None else size
+
+
 cdef set_layout(scheduler.Layout& out, layout, inputs, outputs):
     cdef scheduler.InputLayout* entry
     cdef scheduler.Trim trim
@@ -36,10 +42,9 @@ cdef set_layout(scheduler.Layout& out, layout, inputs, outputs):
     for i, info in enumerate(inputs):
         entry = &out.inputs[i]
         entry.dtype = <native.DType><int>DTYPES.index(info.dtype)
-        entry.shape.rank = info.rank
-        for axis, size in enumerate(info.shape):
-            entry.shape[axis] = -1 if size is None else size
+        set_shape(entry.shape, info.shape)
         entry.axis = axis_of(layout, layout.input_axes[i])
+        entry.same_rows = layout.same_rows[i]
         entry.padded = i in layout.padding.values
         if entry.padded:
             value = layout.padding.values[i].tobytes()
@@ -48,6 +53,8 @@ cdef set_layout(scheduler.Layout& out, layout, inputs, outputs):
     for i, info in enumerate(outputs):
         out.outputs[i].name = info.name.encode()
         out.outputs[i].axis = axis_of(layout, layout.output_axes[i])
+    for i, shape in enumerate(layout.padding.shapes):
+        set_shape(out.outputs[i].shape, shape)
     for (i, trim.axis), (trim.source.input, trim.source.axis) in layout.padding.trims.items():
         out.outputs[i].trims.push_back(trim)
     for (tie.first.input, tie.first.axis), (tie.second.input, tie.second.axis) in (

@@ -12,7 +12,7 @@ from asyncnnfw._batching.trials import disagreement, largest
 from asyncnnfw._cpus import usable_cpus
 from asyncnnfw._devices import devices
 from asyncnnfw._engines import engine_named
-from asyncnnfw._errors import Error
+from asyncnnfw._errors import Error, InferenceError, InputError
 from asyncnnfw._load import measure
 from asyncnnfw._made_up import made_up_requests
 from asyncnnfw._options import BatchPolicy, is_duration, require, whole
@@ -45,31 +45,35 @@ class Race:
         self._model, self._max_p99, self._callers = model, max_p99, whole("callers", callers)
         self._fixed = dict(fixed)
         batching = fixed.get("batching", True)
-        if examples is not None and batching:
-            policy = BatchPolicy() if batching is True else batching
-            self._fixed["batching"] = replace(policy, examples=examples)
-        self._requests: Sequence[object] = examples or getattr(batching, "examples", None) or ()
+        self._policy = batching if isinstance(batching, BatchPolicy) else BatchPolicy()
+        if examples is not None:
+            self._policy = replace(self._policy, examples=examples)
+            if batching is True or isinstance(batching, BatchPolicy):
+                self._fixed["batching"] = self._policy
+        self._requests: Sequence[object] = self._policy.examples or ()
         self._expected: list[Outputs] = []
         self._trials: list[Trial] = []
         self._can_batch: list[Setup] = []
 
     async def run(self) -> Tuning:
         # The answers to agree with: the engine that `auto` picks, on the CPU, one at a time.
-        plain = self._fixed | {"batching": False, "device": "cpu", "workers": 1}
+        plain: Setup = {**self._fixed, "batching": False, "device": "cpu", "workers": 1}
         async with open_session(self._model, **plain) as session:
             self._requests = self._requests or made_up_requests(session.inputs, 8)
-            self._expected = [await session.run(r) for r in self._requests[:_CHECKED]]
+            try:
+                self._expected = [await session.run(r) for r in self._requests[:_CHECKED]]
+            except InferenceError as error:
+                raise InputError(
+                    f"the model rejected a trial request ({error}); give examples that it accepts"
+                ) from error
         places = await in_thread(self._places, session.engine)
         splits = await in_thread(_splits)
         await self._round(places, len(splits) + len(_BATCH_SIZES) + 1)
         if not self._fixed.keys() & {"workers", "threads"}:
             await self._round(splits, len(_BATCH_SIZES) + 1)
-        if self._leader() in self._can_batch:
-            policy = self._fixed.get("batching", True)
-            policy = BatchPolicy() if policy is True else policy
-            if policy.max_size is None:
-                sizes = [replace(policy, max_size=n) for n in _BATCH_SIZES if n <= self._callers]
-                await self._round([{"batching": batching} for batching in (*sizes, False)], 0)
+        if self._leader() in self._can_batch and self._policy.max_size is None:
+            sizes = [replace(self._policy, max_size=n) for n in _BATCH_SIZES if n <= self._callers]
+            await self._round([{"batching": batching} for batching in (*sizes, False)], 0)
         return Tuning(tuple(self._trials))
 
     def _places(self, usual: str) -> list[Setup]:

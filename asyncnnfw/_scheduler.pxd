@@ -44,6 +44,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         DType dtype
         Shape shape
         int axis
+        int same_rows
         bool padded
         PadValue pad_value
 
@@ -55,6 +56,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         string name
         int axis
         vector[Trim] trims
+        Shape shape
 
     cdef cppclass Tie:
         InputAxis first

@@ -58,7 +58,9 @@ class Traffic:
             self.model = onnx_models.embedding()
             self.options["batching"] = asyncnnfw.BatchPolicy(pad=0)
             table = onnx_models.TABLE
-            requests = [generator.integers(0, len(table), (n, random.randint(1, 300))) for n in rows]
+            requests = [
+                generator.integers(0, len(table), (n, random.randint(1, 300))) for n in rows
+            ]
             self.cases = [(ids, table[ids]) for ids in requests]
             self.cases += [(ids + len(table), None) for ids in requests[:60]]
         else:
@@ -103,7 +105,9 @@ async def serve(loads: list[Traffic], requests: int) -> bool:
     each = -(-requests // (STAGES * len(loads)))
     stages = []
     for number in range(1, STAGES + 1):
-        await asyncio.gather(*(load.stage(s, each) for load, s in zip(loads, sessions, strict=True)))
+        await asyncio.gather(
+            *(load.stage(s, each) for load, s in zip(loads, sessions, strict=True))
+        )
         stages.append((number * each * len(loads), holdings()))
     flat = report("Mixed traffic, with a reload in each stage", "requests", stages)
     print()
@@ -111,7 +115,11 @@ async def serve(loads: list[Traffic], requests: int) -> bool:
         await session.aclose()
         stats = session.stats()
         print(f"- {session.engine}: {dict(load.ends)}")
-        if not stats.completed + stats.failed + stats.cancelled == load.ends.total() == each * STAGES:
+        if (
+            not stats.completed + stats.failed + stats.cancelled
+            == load.ends.total()
+            == each * STAGES
+        ):
             raise WrongResultError(f"requests were lost: {stats}")
     return flat
 
@@ -132,7 +140,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--requests", type=int, default=1_000_000)
     parser.add_argument("--cycles", type=int, default=1000)
-    parser.add_argument("--engines", nargs="+", default="litert onert onnxruntime openvino".split())
+    parser.add_argument(
+        "--engines", nargs="+", default=["litert", "onert", "onnxruntime", "openvino"]
+    )
     args = parser.parse_args()
     random.seed(0)
     loads = [Traffic(engine) for engine in args.engines]

@@ -7,7 +7,7 @@ from support.dense_reference import dense_reference
 from support.onnx_models import build, node
 from support.pools import outcomes
 
-from asyncnnfw import BatchPolicy, InferenceError, InputError, open_session
+from asyncnnfw import BatchPolicy, InferenceError, InputError, UnsupportedError, open_session
 
 pytestmark = pytest.mark.asyncio
 random = np.random.default_rng(0)
@@ -57,7 +57,7 @@ DYNAMIC_QUANTIZATION = build(
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (DYNAMIC_QUANTIZATION, "sharing a batch changes output 'y'"),
+        (DYNAMIC_QUANTIZATION, "quantizes dynamically"),
         (one_op("Softmax", ["n", 8], ["n", 8], axis=0), "same result"),
         (one_op("LpNormalization", ["n", 8], ["n", 8], axis=0), "changes output"),
         (one_op("Flatten", ["n", 8], [1, "m"], axis=0), "does not carry the batch"),
@@ -116,6 +116,69 @@ async def test_declared_shapes_that_cannot_merge_run_as_they_are():
         assert session.batching.enabled
         shapes = [(200, 1), (1, 3), (0, 0), (1, 0), (2, 2)] * 4
         await assert_lone_results(model, session, [[rows(n, 4), rows(m, 4)] for n, m in shapes])
+
+
+async def test_rows_may_differ_between_inputs_unless_the_file_declares_them_equal():
+    def towers(a, b):
+        nodes = [node("Neg", "a", "y"), node("Neg", "b", "z")]
+        return build(nodes, {"a": [a, 4], "b": [b, 4]}, {"y": [a, 4], "z": [b, 4]})
+
+    request = [rows(3, 4), rows(2, 4)]
+    async with open_session(towers("n", "m")) as session:
+        assert session.batching.enabled
+        await assert_lone_results(towers("n", "m"), session, [request] * 8)
+    async with open_session(towers("n", "n")) as session:
+        with pytest.raises(InputError, match="'a' has 3, 'b' has 2"):
+            await session.run(request)
+
+
+async def test_an_input_of_unknown_rank_is_refused_at_open():
+    with pytest.raises(UnsupportedError, match="no declared rank"):
+        await open_session(one_op("Neg", (np.float32, None), (np.float32, None)))
+
+
+@pytest.mark.parametrize("example", [None, [[5, 900, 30, 7]]])
+@pytest.mark.parametrize("dtype", [np.int16, np.int64])
+async def test_integer_rows_that_share_a_scale_are_caught(dtype, example):
+    nodes = [
+        node("Cast", "x", "real", to=1),
+        node("Mul", "real minus", "flipped"),
+        node("ReduceMax", "flipped", "peak"),
+        node("Add", "real peak", "y"),
+    ]
+    model = build(nodes, {"x": (dtype, ["n", 4])}, {"y": ["n", 4]}, {"minus": np.float32(-1)})
+    policy = BatchPolicy(examples=example and [[example]])
+    async with open_session(model, batching=policy) as session:
+        assert "changes output" in session.batching.reason
+
+
+@pytest.mark.parametrize(("stride", "pooled"), [(160, False), (160, True), (50_000, False)])
+async def test_padding_never_adds_a_frame(stride, pooled):
+    nodes = [
+        node("Conv", "x w", "frames", strides=[stride], pads=[2, 2]),
+        node("ReduceMean", "frames", "y", axes=[2]) if pooled else node("Neg", "frames", "y"),
+    ]
+    model = build(nodes, {"x": ["n", 1, "t"]}, {"y": ["n", 4, "f"]}, {"w": rows(4, 1, 5)})
+    policy = BatchPolicy(pad=0, max_size=2, max_delay=0.01)
+    async with open_session(model, workers=1, batching=policy) as session:
+        await assert_lone_results(model, session, [rows(1, 1, stride + n) for n in (-1, 1) * 2])
+
+
+async def test_padding_is_verified_beside_an_input_that_holds_lengths():
+    nodes = [node("Sub", "lengths one", "at"), node("GatherElements", "x at", "y", axis=1)]
+    inputs = {"x": ["n", "t"], "lengths": (np.int64, ["n", 1])}
+    model = build(nodes, inputs, {"y": ["n", 1]}, {"one": np.array(1)})
+    options = gathering(2, pad=0, examples=[[rows(1, 20), [[20]]]])
+    async with open_session(model, **options) as session:
+        assert session.batching.reason is None
+        await assert_lone_results(model, session, [[rows(1, n), [[n]]] for n in (3, 18)])
+
+
+async def test_an_output_of_fixed_size_is_not_taken_for_rows_even_on_trust():
+    nodes = [node("Neg", "x", "y"), node("Identity", "anchors", "z")]
+    model = build(nodes, {"x": ["n", 2]}, {"y": ["n", 2], "z": [4, 2]}, {"anchors": rows(4, 2)})
+    async with open_session(model, **gathering(4, verify=False)) as session:
+        await assert_lone_results(model, session, list(rows(4, 1, 2)))
 
 
 async def test_without_pad_only_equal_shapes_share_a_batch():

@@ -40,10 +40,8 @@ def assert_recorded(name, session, outputs, case):
         assert_allclose(got.astype(float), expected.astype(float), rtol=0, atol=allowed)
     if name.startswith("blazeface"):
         assert (outputs[1] > 0).any() == label
-    elif label is not None and (found := outputs[0].argmax()) != label:
-        # Rounding, which differs between CPUs, decides between classes a few steps apart.
-        assert session.outputs[0].is_quantized
-        assert int(recorded[0].flat[label]) - int(recorded[0].flat[found]) < 5
+    elif label is not None:
+        assert outputs[0].argmax() == label
 
 
 @pytest.mark.parametrize("name", ENGINES)

@@ -91,6 +91,7 @@ async def test_names_decide_the_order_and_outputs_are_positional(sessions):
         ("float", X.T, r"needs shape \(n, 4\), got \(4, 3\)"),
         ("float", [[[1, 2], [3]]], "cannot be read"),
         ("float", None, "got None"),
+        ("float", X.tobytes(), "np.frombuffer"),
         ("float", "text", "numbers"),
         ("float", X + 1j, "complex"),
         ("float", np.ma.masked_less(X, 3), "masked"),

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from asyncnnfw._batching.survey import Survey
 from asyncnnfw._errors import InputError
 from asyncnnfw._inputs import Side
 
@@ -17,6 +18,10 @@ class Axes:
     outputs: tuple[Axis, ...]
     lengths: tuple[tuple[int, ...], ...]
     """The other dynamic axes of each input that has rows."""
+    same_rows: Mapping[int, int]
+    """For each input, an input that is declared to have as many rows: the first such."""
+    coupling: str | None
+    """Why rows affect each other, if the file tells."""
     rows: int | None
     """What the inputs declare on their batch axes; None if that is dynamic."""
     obstacle: str | None
@@ -25,7 +30,9 @@ class Axes:
     """Whether a request of many rows can only mean so many runs of one."""
 
     @classmethod
-    def find(cls, inputs: Side, outputs: Side, axis: int | Mapping[str, Axis]) -> Self:
+    def find(
+        cls, inputs: Side, outputs: Side, axis: int | Mapping[str, Axis], survey: Survey
+    ) -> Self:
         named = axis if isinstance(axis, Mapping) else {}
         for name in named:
             if name not in inputs.positions and name not in outputs.positions:
@@ -56,7 +63,16 @@ class Axes:
             tuple(i for i, size in enumerate(info.shape) if size is None and at not in (i, None))
             for info, at in zip(inputs.infos, input_axes, strict=True)
         )
-        return cls(input_axes, output_axes, lengths, rows, obstacle, row_by_row)
+        first_with: dict[str | int, int] = {}
+        same_rows = {}
+        for i, (info, at) in enumerate(zip(inputs.infos, input_axes, strict=True)):
+            names = survey.symbols.get(info.name)
+            same_rows[i] = first_with.setdefault(
+                names[at] or i if names and at is not None else i, i
+            )
+        return cls(
+            input_axes, output_axes, lengths, same_rows, survey.coupling, rows, obstacle, row_by_row
+        )
 
 
 def _resolve(side: Side, axis: int | Mapping[str, Axis]) -> tuple[Axis, ...]:

@@ -13,6 +13,8 @@ from asyncnnfw._errors import InputError
 from asyncnnfw._inputs import Side, as_array, convert
 
 At = tuple[int, int]  # A tensor's position, and one of its axes.
+_LONG_SECONDS = 0.05
+_LONG_ELEMENTS = 16_000
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Padding:
     values: Mapping[int, Array] = field(default_factory=dict)
     trims: Mapping[At, At] = field(default_factory=dict)
     ties: Sequence[tuple[At, At]] = ()
+    shapes: Sequence[tuple[int, ...]] = ()
+    """Of each output, in one trial."""
 
 
 def pad_values(
@@ -65,9 +69,11 @@ def verify_padding(
     for row in source.other_lengths([sample.inputs for sample in groups[0][:4]], values):
         with contextlib.suppress(*RUN_FAILURES):
             samples.append(trials.alone(row))
+    long = _long_sample(trials, source, first, values)
+    seen = samples + long
 
     lengths = {
-        (i, axis): [sample.inputs[i].shape[axis] for sample in samples]
+        (i, axis): [sample.inputs[i].shape[axis] for sample in seen]
         for i in values
         for axis in trials.axes.lengths[i]
     }
@@ -76,13 +82,14 @@ def verify_padding(
             name = source.inputs[i].name
             raise Unsafe(f"input {name!r} ran at only one length; {ASK_FOR_EXAMPLES} of several")
     ties = [(a, b) for a, b in itertools.combinations(lengths, 2) if lengths[a] == lengths[b]]
-    padding = Padding(values, _find_trims(trials, samples, lengths), ties)
+    shapes = [array.shape for array in first.outputs]
+    padding = Padding(values, _find_trims(trials, seen, lengths), ties, shapes)
 
     size = fixed if (fixed := trials.axes.rows or 1) > 1 else len(samples)
     # Every batch has one of the longest rows, so that all the others are padded.
     samples.sort(key=lambda sample: -sum(array.size for array in sample.inputs))
-    for start in range(1, len(samples), size - 1):
-        members = [samples[0], *samples[start : start + size - 1]]
+    batches = [[samples[0], *samples[i : i + size - 1]] for i in range(1, len(samples), size - 1)]
+    for members in batches + [[sample, first] for sample in long]:
         batch = trials.merge([sample.inputs for sample in members], values)
         try:
             results = trials.split(trials.run(batch), len(members))
@@ -92,6 +99,23 @@ def verify_padding(
             trimmed = [_trim(padding, s.inputs, r) for s, r in zip(members, results, strict=True)]
             trials.compare(members, trimmed, "padding")
     return padding
+
+
+def _long_sample(
+    trials: Trials, source: Samples, sample: Sample, padded: Mapping[int, Array]
+) -> list[Sample]:
+    """A much longer row, if the model takes one: short rows may all fit in one stride."""
+    trials.run(trials.merge([sample.inputs]), tried=True)
+    growth = min(
+        _LONG_SECONDS / trials.runner.seconds,
+        _LONG_ELEMENTS / (1 + sum(a.size for a in sample.inputs)),
+    )
+    axes = max(len(trials.axes.lengths[i]) for i in padded)
+    while growth >= 2:
+        with contextlib.suppress(*RUN_FAILURES):
+            return [trials.alone(source.resized(sample.inputs, padded, growth ** (1 / axes)))]
+        growth /= 4
+    return []
 
 
 def _can_join(source: Samples, a: Request, b: Request, padded: Mapping[int, Array]) -> bool:

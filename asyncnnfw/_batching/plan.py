@@ -57,6 +57,7 @@ class Layout:
 
     input_axes: Sequence[Axis]
     output_axes: Sequence[Axis]
+    same_rows: Mapping[int, int]
     has_rows: bool
     """Whether the pool looks at those axes at all."""
     splittable: bool
@@ -67,7 +68,7 @@ class Layout:
         splittable = axes.row_by_row or all(plan.merge for plan in plans)
         has_rows = splittable or any(plan.merge for plan in plans)
         padding = next((plan.padding for plan in plans if plan.pad), Padding())
-        return cls(axes.inputs, axes.outputs, has_rows, splittable, padding)
+        return cls(axes.inputs, axes.outputs, axes.same_rows, has_rows, splittable, padding)
 
 
 def make_plan(
@@ -86,6 +87,8 @@ def make_plan(
         reason = "max_size is 1"
     elif trials.axes.obstacle:
         reason = trials.axes.obstacle
+    elif trials.axes.coupling and policy.verify:
+        reason = trials.axes.coupling
     else:
         try:
             return _batched(trials, samples, policy, pad, reshaping)
@@ -127,14 +130,15 @@ def _batched(
         return Plan(True, rows, [fixed] if fixed else ladder, max_delay=float(policy.max_delay))
 
     plan = plan_for(min(policy.max_size or fixed, fixed) if fixed else limit)
-    if not policy.verify and policy.max_size and not pad and trials.axes.rows != 1:
-        return plan
     try:
         groups = [run_alone(trials, rows) for rows in samples.groups()]
         if policy.verify:
             require_distinct(groups)
     except Untestable as untestable:
-        if policy.verify:
+        # Trust covers values only: with no trial, the declared shapes must carry the batch.
+        pairs = zip(trials.outputs, trials.axes.outputs, strict=True)
+        carried = all(at is not None and info.shape[at] == fixed for info, at in pairs)
+        if policy.verify or trials.axes.rows == 1 or not carried:
             raise
         return replace(plan, reason=f"padding is off: {untestable}" if pad else None)
     for group in groups:

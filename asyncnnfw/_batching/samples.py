@@ -1,6 +1,7 @@
 """The rows that verification runs: the user's examples, or made-up ones."""
 
 import itertools
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from asyncnnfw._tensor_info import TensorInfo
 ROWS = 4
 _MOST_ROWS = 16
 _MOST_GROUPS = 4
-ASK_FOR_EXAMPLES = "give real requests with BatchPolicy(examples=[...])"
+ASK_FOR_EXAMPLES = "give real, varied requests that it accepts with BatchPolicy(examples=[...])"
 
 
 @dataclass(frozen=True)
@@ -62,19 +63,25 @@ class Samples:
         return tuple((array.shape, array.tobytes()) for array, axis in pairs if axis is None)
 
     def other_lengths(self, rows: Sequence[Request], padded: Collection[int]) -> list[Request]:
-        """Rows like these at other lengths, down to 1, on each dynamic axis of the padded inputs."""
+        """Rows like these at other lengths, down to 1 where that is sure to be a sound request."""
+        may_hold_lengths = any(
+            i not in padded and dtype.kind in "iu" for i, dtype in enumerate(self.dtypes)
+        )
+        shortest = min(rows[0][i].shape[axis] for i in padded for axis in self.axes.lengths[i])
+        grow = may_hold_lengths or shortest < 6
+        factors = (1.3, 2, 1.6, 1.3) if grow else (0.7, 0, 0.3, 0.7)
+        return [
+            self.resized(row, padded, factor) for row, factor in zip(rows, factors, strict=False)
+        ]
 
-        def resize(row: Request, fraction: float) -> Request:
-            arrays = list(row)
-            for i in padded:
-                for axis in self.axes.lengths[i]:
-                    if arrays[i].size:
-                        old = arrays[i].shape[axis]
-                        new = max(round(old * fraction), 1) if old >= 6 else old + round(3 * fraction)
-                        arrays[i] = arrays[i].take(range(new), axis, mode="wrap")
-            return arrays
-
-        return [resize(row, fraction) for row, fraction in zip(rows, (0.7, 0, 0.3, 0.7), strict=False)]
+    def resized(self, row: Request, padded: Collection[int], factor: float) -> Request:
+        """Cuts or repeats the row along each dynamic axis of the padded inputs."""
+        arrays = list(row)
+        for i in padded:
+            for axis in self.axes.lengths[i] if arrays[i].size else ():
+                length = max(math.ceil(arrays[i].shape[axis] * factor), 1)
+                arrays[i] = arrays[i].take(range(length), axis, mode="wrap")
+        return arrays
 
     def _made_up(self, variant: int, one_row: bool) -> Request:
         request = []
@@ -104,7 +111,9 @@ class Samples:
             if self.axes.inputs[i] is None:
                 return array
             if array.dtype.kind != "f":
-                return np.roll(array, variant)  # Any other integer might be out of range.
+                # Nearer zero, but not zero, an index or a length is still in range.
+                nearer = array // (1, 1, 2, 16)[variant] if array.dtype.kind != "b" else array
+                return np.roll(np.where(nearer == 0, array != 0, nearer), variant)
             noise = _made_up.values(self.inputs[i], array.shape, variant, i)
             if noise.dtype != array.dtype:
                 return self.inputs[i].dequantize(noise)

@@ -52,10 +52,11 @@ class Trials:
             self.preflight.run(request)
         return self.runner.run(request)
 
-    def merge(self, rows: Sequence[Request], pad: Mapping[int, Array] | None = None) -> list[Array]:
-        """One batch of these rows, repeated to fill a model that is fixed at more."""
-        if (fixed := self.axes.rows or 1) > 1:
-            rows = [rows[i % len(rows)] for i in range(fixed)]
+    def merge(
+        self, rows: Sequence[Request], pad: Mapping[int, Array] | None = None, size: int = 0
+    ) -> list[Array]:
+        """One batch of these rows, repeated in turn up to `size` or the model's fixed size."""
+        size = max(size or len(rows), self.axes.rows or 1)
         batch = []
         for i, axis in enumerate(self.axes.inputs):
             parts = [row[i] for row in rows]
@@ -65,11 +66,10 @@ class Trials:
                     np.pad(p, [(0, n) for n in shape - p.shape], constant_values=pad[i])
                     for p in parts
                 ]
-            batch.append(parts[0] if axis is None else np.concatenate(parts, axis))
+            batch.append(parts[0] if axis is None else repeat(parts, axis, size))
         return batch
 
-    def split(self, outputs: Request, rows: int) -> list[Request]:
-        """The result of each of a batch's first `rows` rows."""
+    def check_rows(self, outputs: Request, rows: int) -> None:
         total = max(self.axes.rows or 1, rows)
         for info, axis, array in zip(self.outputs, self.axes.outputs, outputs, strict=True):
             if axis is None or array.shape[axis : axis + 1] != (total,):
@@ -77,6 +77,10 @@ class Trials:
                     f"output {info.name!r} does not carry the batch on axis {axis}: "
                     f"it has shape {array.shape} for {total} row{'s' * (total > 1)}"
                 )
+
+    def split(self, outputs: Request, rows: int) -> list[Request]:
+        """The result of each of a batch's first `rows` rows."""
+        self.check_rows(outputs, rows)
         pairs = list(zip(outputs, self.axes.outputs, strict=True))
         return [[array.take([row], axis) for array, axis in pairs] for row in range(rows)]
 
@@ -91,6 +95,10 @@ class Trials:
             for sample, result in zip(samples, results, strict=True):
                 if difference := disagreement(sample.outputs[i], result[i], info, floor):
                     raise Unsafe(f"{cause} changes output {info.name!r}: {difference}")
+
+
+def repeat(rows: Sequence[Array], axis: int, size: int) -> Array:
+    return np.concatenate(rows, axis).take(np.arange(size) % len(rows), axis)
 
 
 def largest(array: Array) -> float:

@@ -41,11 +41,19 @@ def require_distinct(groups: Sequence[Sequence[Sample]]) -> None:
 
 def run_together(trials: Trials, samples: Sequence[Sample], size: int, compare: bool) -> Request:
     """Checks a batch of `size` rows, taking the samples in turn, and returns that batch."""
-    members = [samples[i % len(samples)] for i in range(size)]
-    batch = trials.merge([sample.inputs for sample in members])
-    results = trials.split(trials.run(batch), size)
+    samples = samples[:size]
+    batch = trials.merge([sample.inputs for sample in samples], size=size)
+    outputs = trials.run(batch)
+    trials.check_rows(outputs, size)
     if compare:
-        trials.compare(members, results, "sharing a batch")
+        # Each sample's turns are compared at once, since a batch may have very many rows.
+        expected, results = [], []
+        for first, sample in enumerate(samples):
+            turns = np.arange(first, size, len(samples))
+            pairs = list(zip(sample.outputs, outputs, trials.axes.outputs, strict=True))
+            expected.append(Sample((), [own.repeat(len(turns), axis) for own, _, axis in pairs]))
+            results.append([array.take(turns, axis) for _, array, axis in pairs])
+        trials.compare(expected, results, "sharing a batch")
     return batch
 
 

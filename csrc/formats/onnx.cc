@@ -33,7 +33,7 @@ namespace value {
 enum { name = 1, type = 2 };
 }
 namespace type {
-enum { tensor = 1, element = 1, shape = 2, dim = 1, dim_value = 1 };
+enum { tensor = 1, element = 1, shape = 2, dim = 1, dim_value = 1, dim_param = 2 };
 }
 
 constexpr int kMaxNesting = 32;
@@ -126,8 +126,10 @@ Value describe_value(Message info, const std::string& role) {
   result.dtype = known->second;
   for (Message shape : declared.children(type::shape)) {
     std::vector<int64_t> dims;
+    result.symbols.clear();
     for (Message dim : shape.children(type::dim)) {
       dims.push_back(std::max(dim.number(type::dim_value, kDynamic), kDynamic));
+      result.symbols.emplace_back(dim.child(type::dim_param).text());
     }
     result.shape = Shape(dims.data(), dims.size());
   }
@@ -148,7 +150,9 @@ void survey_weights(Message body, Graph& result, int depth = 0) {
   };
   std::ranges::for_each(body.children(graph::initializer), note);
   for (Message step : body.children(graph::node)) {
-    result.quantized |= step.child(node::op_type).text().ends_with("QuantizeLinear");
+    auto kind = step.child(node::op_type).text();
+    result.quantized |= kind.ends_with("QuantizeLinear");
+    result.quantizes_dynamically |= kind.starts_with("DynamicQuantize");
     for (Message setting : step.children(node::attribute)) {
       std::ranges::for_each(setting.children(attribute::tensor), note);
       survey_weights(setting.child(attribute::graph), result, depth + 1);

@@ -1,4 +1,4 @@
-// Reads what OpenVINO does not tell from an ONNX file. Every access is bounds-checked.
+// Reads what engines do not tell from an ONNX file. Every access is bounds-checked.
 #pragma once
 
 #include <optional>
@@ -14,7 +14,8 @@ namespace asyncnnfw::onnx {
 struct Value {
   std::string name;
   DType dtype = DType::f32;
-  std::optional<Shape> shape;  // Empty if the file does not give the rank.
+  std::optional<Shape> shape;        // Empty if the file does not give the rank.
+  std::vector<std::string> symbols;  // Each dimension's name, which may be empty.
 };
 
 struct Graph {
@@ -22,6 +23,7 @@ struct Graph {
   std::vector<tflite::IndexInput> index_inputs;
   std::set<std::string> weight_files;  // As it names them, relative to its own folder.
   bool quantized = false;  // It quantizes, or has weights of a narrow type other than float16.
+  bool quantizes_dynamically = false;  // It takes a scale from all the rows of a batch.
 };
 
 // Throws ErrorKind::model for a damaged file, and ErrorKind::unsupported for an input or output

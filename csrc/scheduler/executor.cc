@@ -89,11 +89,12 @@ bool Executor::attempt(std::span<Slice> slices, const std::stop_token& stop) {
     hand_over(outputs_, *slices[0].request);
     return true;
   }
-  check_outputs(layout_, views_, rows, outputs_);
+  bool padded = record.elements < record.rows * row_elements(layout_, views_);
+  check_outputs(layout_, views_, rows, padded, outputs_);
   int64_t row = 0;
   for (Slice& slice : slices) {
     try {
-      split(layout_, outputs_, row, slice);
+      split(layout_, outputs_, row, padded, slice);
     } catch (...) {
       slice.error = current_error(ErrorKind::inference);
     }

@@ -36,7 +36,7 @@ void widen(std::vector<TensorView>& shapes, const Request& request) {
 
 bool Layout::measure(Request& request) const {
   int64_t rows = kDynamic;
-  bool as_declared = true, broadcast = false;
+  bool as_declared = true, unequal = false;
   request.bytes = 0;
   request.paddable = true;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -53,17 +53,15 @@ bool Layout::measure(Request& request) const {
     request.bytes += product(shape, kNoAxis) * item_size(input.dtype);
     if (input.axis == kNoAxis) continue;
     int64_t own = shape[input.axis];
-    if (rows != kDynamic && rows != own) {
-      if (rows != 1 && own != 1) return false;
-      broadcast = true;
-    }
-    if (rows == kDynamic || own != 1) rows = own;
+    if (own != request.inputs[input.same_rows].shape[inputs[input.same_rows].axis]) return false;
+    unequal |= rows != kDynamic && rows != own;
+    rows = own;
   }
   auto length = [&](InputAxis at) { return request.inputs[at.input].shape[at.axis]; };
   for (const Tie& tie : ties) {
     if (length(tie.first) != length(tie.second)) request.paddable = false;
   }
-  request.as_is = broadcast || rows == 0 || rows == kDynamic;
+  request.as_is = unequal || rows == 0 || rows == kDynamic;
   request.rows = request.as_is ? 1 : rows;
   request.row_elements = row_elements(*this, request.inputs);
   return as_declared || (splittable && !request.as_is);

@@ -19,6 +19,7 @@ struct InputLayout {
   DType dtype = DType::f32;
   Shape shape;         // As declared.
   int axis = kNoAxis;  // With none, the input is shared: only equal values can meet in a batch.
+  int same_rows = 0;   // The first input that is declared to have as many rows as this one.
   bool padded = false;
   std::array<std::byte, 8> pad_value{};
 };
@@ -33,6 +34,7 @@ struct OutputLayout {
   std::string name;
   int axis = kNoAxis;
   std::vector<Trim> trims;
+  Shape shape;  // As padding was verified with. Only the axes that hold no rows and no Trim count.
 };
 
 // Two input axes that were never seen at different lengths, so that a Trim could follow either.

@@ -50,7 +50,7 @@ struct Request {
   int64_t row_elements = 0;
   size_t bytes = 0;
   bool paddable = false;
-  // Whether it must run just as it came: no batch axis, no rows, or one row to broadcast.
+  // Whether it must run just as it came: no batch axis, no rows, or unequal numbers.
   bool as_is = false;
 
   // Guarded by the pool's mutex.

@@ -110,7 +110,7 @@ bool merge(const Layout& layout, std::span<const Slice> slices, int64_t rows,
 }
 
 void check_outputs(const Layout& layout, std::span<const TensorView> inputs, int64_t rows,
-                   std::span<const Tensor> outputs) {
+                   bool padded, std::span<const Tensor> outputs) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     const OutputLayout& output = layout.outputs[i];
     const Shape& shape = outputs[i].shape;
@@ -122,11 +122,18 @@ void check_outputs(const Layout& layout, std::span<const TensorView> inputs, int
                                             shape.text() + "; open with batching=False");
     };
     require(output.axis, rows);
-    for (auto [axis, source] : output.trims) require(axis, inputs[source.input].shape[source.axis]);
+    if (!padded) continue;
+    // A size that verification never saw may depend on the length in a way that no Trim undoes.
+    Shape verified = output.shape;
+    verified[output.axis] = rows;
+    for (auto [axis, source] : output.trims)
+      verified[axis] = inputs[source.input].shape[source.axis];
+    for (int axis = 0; axis < verified.rank; ++axis) require(axis, verified[axis]);
   }
 }
 
-void split(const Layout& layout, std::span<const Tensor> outputs, int64_t row, const Slice& slice) {
+void split(const Layout& layout, std::span<const Tensor> outputs, int64_t row, bool padded,
+           const Slice& slice) {
   Request& request = *slice.request;
   std::unique_lock lock(request.rejoin_mutex, std::defer_lock);
   if (!slice.whole()) lock.lock();
@@ -135,7 +142,7 @@ void split(const Layout& layout, std::span<const Tensor> outputs, int64_t row, c
     const OutputLayout& output = layout.outputs[i];
     Shape shape = outputs[i].shape;
     for (auto [axis, source] : output.trims) {
-      shape[axis] = request.inputs[source.input].shape[source.axis];
+      if (padded) shape[axis] = request.inputs[source.input].shape[source.axis];
     }
     shape[output.axis] = request.rows;
     Tensor& own = request.outputs[i];

@@ -12,11 +12,12 @@ namespace asyncnnfw {
 bool merge(const Layout& layout, std::span<const Slice> slices, int64_t rows,
            std::span<Tensor> merged);
 
-// Throws unless the outputs have the rows and lengths that splitting relies on.
+// Throws unless the outputs have the rows and, if `padded`, the lengths that splitting relies on.
 void check_outputs(const Layout& layout, std::span<const TensorView> inputs, int64_t rows,
-                   std::span<const Tensor> outputs);
+                   bool padded, std::span<const Tensor> outputs);
 
 // Copies a slice's rows, which start at `row` of the batch, to its request's outputs.
-void split(const Layout& layout, std::span<const Tensor> outputs, int64_t row, const Slice& slice);
+void split(const Layout& layout, std::span<const Tensor> outputs, int64_t row, bool padded,
+           const Slice& slice);
 
 }  // namespace asyncnnfw

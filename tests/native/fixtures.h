@@ -10,8 +10,8 @@
 namespace asyncnnfw {
 
 inline Layout test_layout() {
-  return {.inputs = {{DType::i32, {kDynamic, kDynamic}, 0, true}},
-          .outputs = {{"y", 0, {{1, {0, 1}}}}},
+  return {.inputs = {{DType::i32, {kDynamic, kDynamic}, 0, 0, true}},
+          .outputs = {{"y", 0, {{1, {0, 1}}}, {1, 1}}},
           .splittable = true};
 }
 
