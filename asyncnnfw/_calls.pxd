@@ -19,7 +19,7 @@ cdef class Port:
     cdef set pending
     cdef vector[shared_ptr[scheduler.Request]] arrived
     cdef size_t next_arrived
-    cdef bint draining
+    cdef bint draining, direct
     cdef list after_drain  # Callbacks that a drain ends with.
     cdef Target to_nudge
     cdef object __weakref__
@@ -34,17 +34,17 @@ cdef class Call:
     cdef tuple arrays
     cdef object timer, waiter, error, result
     cdef readonly bint done
-    cdef bint cancelled
+    cdef bint cancelled, expired
     cdef public object on_done
 
     cdef begin(self, timeout)
     cdef supply(self)
     cdef arrive(self)
     cdef bint withdraw(self, scheduler.Ending ending) except -1
-    cdef release(self)
     cdef finish(self)
     cpdef cancel(self)
 
 
+cpdef running_loop()
 cdef Port current_port()
 cdef void lend(scheduler.Request* request, tuple arrays) noexcept

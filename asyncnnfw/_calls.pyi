@@ -1,7 +1,10 @@
+from asyncio import AbstractEventLoop
 from collections.abc import Callable, Generator
 from typing import Any
 
 from asyncnnfw._outputs import Outputs
+
+def running_loop() -> AbstractEventLoop | None: ...
 
 class Port:
     def fileno(self) -> int: ...

@@ -12,6 +12,8 @@ from asyncnnfw cimport _scheduler as scheduler
 from asyncnnfw._engine cimport take_array
 from asyncnnfw._outputs cimport Outputs
 
+import copy
+import sys
 import weakref
 
 from asyncnnfw._errors import DeadlineError, StateError, error_from
@@ -21,21 +23,37 @@ cnp.import_array()
 # By the id of the asyncio loop or trio token. Each loop owns its port, so that a loop which is
 # dropped without being closed can still be collected.
 cdef dict ports = {}
-cdef object loops = None, running_loop = None
+cdef dict modules = sys.modules
+cdef object loops = None, asyncio_loop = None
+
+
+cpdef running_loop():
+    """The asyncio loop that the caller is a task of, or None if it is trio's."""
+    global loops, asyncio_loop
+    if asyncio_loop is None:  # Not at import, because asyncio takes 20 ms to load.
+        from asyncnnfw import _loops
+        loops = _loops
+        asyncio_loop = _loops.asyncio_loop
+    # Trio may be running inside an asyncio loop, as in a notebook.
+    sniffio = modules.get("sniffio")
+    if sniffio is not None and getattr(sniffio, "thread_local", None) is not None:
+        name = sniffio.thread_local.name
+        if name is not None and name == "trio":
+            return None
+    return asyncio_loop()
 
 
 cdef Port current_port():
-    global loops, running_loop
-    if running_loop is None:  # Not at import, because asyncio takes 20 ms to load.
-        from asyncnnfw import _loops
-        loops = _loops
-        running_loop = _loops.running_loop
     key = running_loop()
     if key is None:
         key = loops.trio_token()
     reference = ports.get(<size_t><void*>key)
-    port = None if reference is None else reference()
-    return Port(key) if port is None else <Port>port
+    cdef Port port = None if reference is None else <Port>reference()
+    if port is None:
+        return Port(key)
+    if port.generation != native.fork_generation():
+        raise StateError("this event loop served requests before a fork; use a new one")
+    return port
 
 
 cdef void lend(scheduler.Request* request, tuple arrays) noexcept:
@@ -73,6 +91,8 @@ cdef class Port:
             self.port.get().collect(self.arrived)
             self.next_arrived = 0
         self.draining = True
+        # Under nest_asyncio a task may run the loop, which cannot then call this a second time.
+        self.direct = self.loop is not None and not hasattr(self.loop, "_nest_patched")
         try:
             while self.next_arrived < self.arrived.size():
                 owner = self.arrived[self.next_arrived].get().owner
@@ -148,7 +168,7 @@ cdef class Call:
             try:
                 return self.supply()
             except BaseException as error:
-                self.error = error
+                self.error = copy.copy(error)
                 if not isinstance(error, Exception):
                     self.cancel()
                     raise
@@ -162,29 +182,30 @@ cdef class Call:
         self.request.get().wait_for_readers()
         return withdrawn
 
-    cdef release(self):
+    cdef finish(self):
+        waiter, on_done, timer = self.waiter, self.on_done, self.timer
+        self.waiter = self.on_done = self.timer = self.arrays = None
         self.done = True
         self.request.get().owner = NULL
-        self.arrays = None
         self.port.pending.discard(self)
-        if self.timer is not None:
-            self.timer.cancel()
-            self.timer = None
-
-    cdef finish(self):
-        self.release()
-        waiter, on_done = self.waiter, self.on_done
-        self.waiter = self.on_done = None
-        if on_done is not None:
-            on_done(self)
-        if type(waiter) is Waiter:
-            (<Waiter>waiter).resume()
-        elif waiter is not None:
-            waiter()
+        cdef bint direct = self.port.direct and not self.cancelled
+        try:
+            if on_done is not None and not self.cancelled:
+                on_done(self)
+            if timer is not None:
+                timer.cancel()
+        except BaseException:  # Ctrl-C, which may be raised in any Python code.
+            direct = False
+            raise
+        finally:
+            if type(waiter) is Waiter:
+                (<Waiter>waiter).resume(direct)
+            elif waiter is not None:
+                waiter()
 
     def expire(self):
         if not self.done and self.withdraw(scheduler.Ending.expired):
-            self.error = DeadlineError("the request timed out before its result was ready")
+            self.expired = True
             self.finish()
 
     cpdef cancel(self):
@@ -192,13 +213,7 @@ cdef class Call:
             return
         self.withdraw(scheduler.Ending.cancelled)
         self.cancelled = True
-        self.release()
-        waiter = self.waiter
-        self.waiter = self.on_done = None
-        if type(waiter) is Waiter:
-            (<Waiter>waiter).resume_soon()
-        elif waiter is not None:
-            waiter()
+        self.finish()
 
     def outputs(self):
         """Returns the Outputs, or raises the request's error."""
@@ -206,8 +221,11 @@ cdef class Call:
             return self.result
         if self.cancelled or not self.done:
             raise StateError("the request has no result: it was cancelled, or has not ended")
+        # An exception that the call kept would keep the caller's frame, and so its inputs.
+        if self.expired:
+            raise DeadlineError("the request timed out before its result was ready")
         if self.error is not None:
-            raise self.error
+            raise copy.copy(self.error)
         cdef scheduler.Request* request = self.request.get()
         if request.error.has_value():
             raise error_from(<int>request.error.value().kind(), request.error.value().what())
@@ -289,15 +307,14 @@ cdef class Waiter:
         self.call.cancel()
         return True
 
-    cdef resume(self):
+    cdef resume(self, bint direct):
         callback, context = self.callback, self.context
         self.callback = self.context = None
+        if not direct:
+            self.call.port.loop.call_soon(callback, self, context=context)
+            return
         PyContext_Enter(context)
         try:
             callback(self)
         finally:
             PyContext_Exit(context)
-
-    cdef resume_soon(self):
-        self.call.port.loop.call_soon(self.callback, self, context=self.context)
-        self.callback = self.context = None

@@ -8,14 +8,13 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
+from asyncnnfw._calls import Call, Port, running_loop
 from asyncnnfw._errors import StateError
 
 if TYPE_CHECKING:
     import trio
 
-    from asyncnnfw._calls import Call, Port
-
-running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
+asyncio_loop = asyncio._get_running_loop
 
 
 def trio_token() -> "trio.lowlevel.TrioToken":
@@ -37,7 +36,7 @@ class Timer(Protocol):
 class _Reader:
     """Held only by the loop's reader, so it dies when the loop closes. Loops have no other hook."""
 
-    def __init__(self, port: "Port") -> None:
+    def __init__(self, port: Port) -> None:
         self._port = port
 
     def __del__(self) -> None:
@@ -45,7 +44,7 @@ class _Reader:
 
 
 class _AsyncioDriver:
-    def __init__(self, loop: asyncio.AbstractEventLoop, port: "Port") -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, port: Port) -> None:
         self.loop = loop
         # In an empty context, so as not to keep the first caller's variables alive.
         contextvars.Context().run(loop.add_reader, port.fileno(), port.drain, _Reader(port))
@@ -60,14 +59,16 @@ class _AsyncioDriver:
 class _TrioDriver:
     loop = None
 
-    def __init__(self, token: "trio.lowlevel.TrioToken", port: "Port") -> None:
+    def __init__(self, token: "trio.lowlevel.TrioToken", port: Port) -> None:
         import trio
 
         self._trio = trio
         self._token = token  # Keeps its id from being reused while the port is known by it.
+        # Ctrl-C between registering a task and suspending it would leave a dead one to be resumed.
+        self.wait = trio.lowlevel.enable_ki_protection(_wait_on_trio)
         trio.lowlevel.spawn_system_task(self._dispatch, port, name="asyncnnfw")
 
-    async def _dispatch(self, port: "Port") -> None:
+    async def _dispatch(self, port: Port) -> None:
         try:
             while True:
                 await self._trio.lowlevel.wait_readable(port.fileno())
@@ -87,21 +88,28 @@ class _TrioDriver:
         self._trio.lowlevel.spawn_system_task(timer, name="asyncnnfw timeout")
         return scope
 
-    async def wait(self, call: "Call") -> None:
-        from trio import lowlevel
 
-        def abort(_: object) -> lowlevel.Abort:
-            call.set_waiter(None)
-            call.cancel()
-            return lowlevel.Abort.SUCCEEDED
+async def _wait_on_trio(call: Call) -> None:
+    from trio import lowlevel
 
-        if not call.done:
-            call.set_waiter(functools.partial(lowlevel.reschedule, lowlevel.current_task()))
-            await lowlevel.wait_task_rescheduled(abort)
+    def abort(_: object) -> lowlevel.Abort:
+        call.set_waiter(None)
+        call.cancel()
+        return lowlevel.Abort.SUCCEEDED
+
+    if not call.done:
+        call.set_waiter(functools.partial(lowlevel.reschedule, lowlevel.current_task()))
+        await lowlevel.wait_task_rescheduled(abort)
+
+
+def call_soon_from_any_thread() -> Callable[[Callable[[], None]], object]:
+    """How another thread can call back to the running loop. That raises once the loop is closed."""
+    loop = running_loop()
+    return loop.call_soon_threadsafe if loop else trio_token().run_sync_soon
 
 
 def drive(
-    key: "asyncio.AbstractEventLoop | trio.lowlevel.TrioToken", port: "Port"
+    key: "asyncio.AbstractEventLoop | trio.lowlevel.TrioToken", port: Port
 ) -> _AsyncioDriver | _TrioDriver:
     """Has the running loop drain the port from now on, and close it when the loop ends."""
     if isinstance(key, asyncio.AbstractEventLoop):

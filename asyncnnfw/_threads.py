@@ -16,14 +16,14 @@ async def in_thread(function: Callable[[*Args], T], *args: *Args) -> T:
     """
     import asyncio
 
-    from asyncnnfw import _loops
+    from asyncnnfw._calls import running_loop
+    from asyncnnfw._loops import call_soon_from_any_thread
 
-    call_soon: Callable[[Callable[[], None]], object]
+    call_soon = call_soon_from_any_thread()
     finished: Any
-    if loop := _loops.running_loop():
-        call_soon, finished = loop.call_soon_threadsafe, asyncio.Event()
+    if running_loop():
+        finished = asyncio.Event()
     else:
-        call_soon = _loops.trio_token().run_sync_soon
         import trio
 
         finished = trio.Event()

@@ -1,8 +1,10 @@
 """Deadlines, priorities and overload."""
 
 import asyncio
+import contextlib
 import time
 import tracemalloc
+import weakref
 
 import anyio
 import numpy as np
@@ -34,6 +36,17 @@ async def test_a_deadline_stops_a_run_under_way():
             with pytest.raises(DeadlineError):
                 await session.run(FOREVER, timeout=timeout)
         assert (await session.run(quick(1), timeout=np.inf))[0] == quick(1)
+
+
+@pytest.mark.asyncio
+async def test_an_expired_request_lets_go_of_its_input_at_once():
+    request = FOREVER.copy()
+    reference = weakref.ref(request)
+    async with open_slow() as session:
+        with contextlib.suppress(DeadlineError):
+            await session.run(request, timeout=0.01)
+        del request
+        assert reference() is None
 
 
 @pytest.mark.asyncio

@@ -122,6 +122,56 @@ def test_a_forked_child_gets_a_clear_error_or_a_working_session(models, engine):
     assert output == "inherited: True\nown: True\nstatus: 0\nparent: True\n"
 
 
+def test_a_forked_child_cannot_use_its_parents_loop():
+    program = """
+        loop = asyncio.new_event_loop()
+        async def use():
+            async with asyncnnfw.open_session(tflite_models.dense()) as session:
+                await session.run(np.ones((1, 16)))
+        loop.run_until_complete(use())
+        if os.fork() == 0:
+            try:
+                loop.run_until_complete(use())
+            except asyncnnfw.StateError as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert "use a new one" in run_program(program)
+
+
+def test_loops_may_nest_as_they_do_in_notebooks():
+    program = """
+        import nest_asyncio, trio
+        nest_asyncio.apply()
+        async def main():
+            async with open_slow() as session:
+                await session.run(quick(0))
+                print(asyncio.run(session.run(quick(1)))[0], trio.run(session.run, quick(2))[0])
+        asyncio.run(main())
+    """
+    assert run_program(program) == "[[-2.]] [[-3.]]\n"
+
+
+def test_a_task_is_still_resumed_when_ctrl_c_lands_in_the_delivery_of_its_result():
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    async def caller():
+        call = session._submit(quick(1))
+        call.on_done = interrupt
+        await call
+        return call.outputs()
+
+    with asyncio.Runner() as runner:
+        session = runner.run(open_slow())
+        task = runner.get_loop().create_task(caller())
+        with pytest.raises(KeyboardInterrupt):
+            runner.get_loop().run_until_complete(task)
+        assert runner.run(asyncio.wait_for(task, 30))[0] == quick(1)
+        runner.run(session.aclose())
+
+
 def test_a_failed_allocation_fails_one_request():
     program = """
         import resource, psutil

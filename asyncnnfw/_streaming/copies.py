@@ -2,13 +2,15 @@
 
 import array
 import copy
+from collections import UserDict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 
 def snapshot(item: Any) -> Any:
-    """The item with its arrays copied, inside lists, tuples and dicts too.
+    """The item with its arrays copied, inside lists, tuples and mappings too.
 
     Anything else is passed on as itself, as is a container that holds no array.
     """
@@ -18,16 +20,17 @@ def snapshot(item: Any) -> Any:
         return np.array(item).data
     if isinstance(item, bytearray | array.array) or hasattr(type(item), "__dlpack__"):
         return copy.deepcopy(item)
-    if not isinstance(item, list | tuple | dict):
+    if not isinstance(item, list | tuple | Mapping):
         return item
-    pairs = item.items() if isinstance(item, dict) else enumerate(item)
+    pairs = item.items() if isinstance(item, Mapping) else enumerate(item)
     copies = {key: new for key, old in pairs if (new := snapshot(old)) is not old}
     if not copies:
         return item
     if isinstance(item, tuple):
         make = getattr(item, "_make", tuple)  # A named tuple keeps its type.
         return make(copies.get(index, old) for index, old in enumerate(item))
-    item = copy.copy(item)
+    # Any other kind of mapping may be read-only, or share its storage with a copy.
+    item = copy.copy(item) if isinstance(item, list | dict | UserDict) else dict(item)
     for key, new in copies.items():
         item[key] = new
     return item

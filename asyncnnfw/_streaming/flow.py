@@ -75,6 +75,7 @@ class Flow:
             # A source such as a socket stays open while the reader may still answer on it.
             await task.pause(Signal())
         finally:
+            task.begin_clean_up()
             close = getattr(items, "aclose", None) or getattr(items, "close", None)
             if close and inspect.isawaitable(closing := close()):
                 await closing

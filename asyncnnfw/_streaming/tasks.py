@@ -14,8 +14,9 @@ from typing import Any
 import anyio
 import anyio.lowlevel
 
-from asyncnnfw import _loops
 from asyncnnfw._buffers import Signal
+from asyncnnfw._calls import running_loop
+from asyncnnfw._loops import call_soon_from_any_thread
 
 # The longest that a task with work at hand keeps the loop, in seconds. A checkpoint for each item
 # would cost more than a small request does.
@@ -43,12 +44,16 @@ class Task:
 
     async def run(self) -> None:
         with anyio.CancelScope(shield=True) as scope, contextlib.suppress(_Stopped):
-            self._native = asyncio.current_task() if _loops.running_loop() else None
+            self._native = asyncio.current_task() if running_loop() else None
             self._interrupt = (self._native or scope).cancel
             try:
                 await self._work(self)
             finally:
-                self._interrupt = None
+                self.begin_clean_up()
+
+    def begin_clean_up(self) -> None:
+        """From here on, `stop` leaves the task alone."""
+        self._interrupt = None
 
     def stop(self) -> None:
         self.stopped, self.due = True, -math.inf
@@ -84,8 +89,8 @@ class Thread:
     """A task's own thread. Pools such as anyio's keep idle threads after the stream has ended."""
 
     def __init__(self, task: Task) -> None:
-        loop = _loops.running_loop()
-        self._call_soon = loop.call_soon_threadsafe if loop else _loops.trio_token().run_sync_soon
+        self._call_soon = call_soon_from_any_thread()
+        self._busy = False
         self._task = task
         self._returned = Signal()
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -109,7 +114,9 @@ class Thread:
         return value
 
     async def aclose(self) -> None:
-        if self._thread.ident is not None:
+        if self._busy:  # The loop is shutting down, and has cancelled the wait for the function.
+            self._jobs.put(None)
+        elif self._thread.ident is not None:
             with anyio.CancelScope(shield=True):
                 await self._outcome(self._jobs.put, None)
             self._thread.join()  # It has nothing left to do but end.
@@ -124,8 +131,10 @@ class Thread:
                 outcome.append((None, error))
 
         self._jobs.put(job)
+        self._busy = True
         while not outcome:
             await self._task.wait(self._returned)
+        self._busy = False
         return outcome.pop()
 
     def _serve(self) -> None:

@@ -5,6 +5,10 @@
 namespace asyncnnfw {
 namespace {
 
+// Shared inputs are compared under the pool's mutex. Larger ones count as equal only if they are
+// the same memory.
+constexpr size_t kCompareBytes = 64 << 10;
+
 // A broadcast array can claim any size, so this saturates.
 int64_t product(const Shape& shape, int except_axis) {
   double count = 1;
@@ -77,9 +81,8 @@ bool Layout::compatible(const Request& a, const Request& b, bool pad) const {
     for (int axis = 0; axis < x.shape.rank; ++axis) {
       if (axis != input.axis && x.shape[axis] != y.shape[axis]) return false;
     }
-    if (input.axis == kNoAxis && x.data != y.data && std::memcmp(x.data, y.data, x.bytes()) != 0) {
-      return false;
-    }
+    if (input.axis != kNoAxis || x.data == y.data) continue;
+    if (x.bytes() > kCompareBytes || std::memcmp(x.data, y.data, x.bytes()) != 0) return false;
   }
   return true;
 }

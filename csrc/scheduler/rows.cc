@@ -5,6 +5,14 @@
 namespace asyncnnfw {
 namespace {
 
+// In pieces, so that a caller who cancels never waits long for its input back.
+void copy_bytes(std::byte* to, const std::byte* from, size_t bytes, const Request& request) {
+  constexpr size_t piece = 1 << 20;
+  for (size_t done = 0; done < bytes && !request.ended; done += piece) {
+    std::memcpy(to + done, from + done, std::min(piece, bytes - done));
+  }
+}
+
 struct Strided {
   std::byte* data;
   std::array<size_t, kMaxRank> strides;
@@ -21,8 +29,9 @@ struct Strided {
 };
 
 // Copies the corner of shape `extent` that starts at the given row of each tensor.
+// Gives up if the request ends.
 void copy_rows(const TensorView& from, int64_t from_row, const TensorView& to, int64_t to_row,
-               int row_axis, const Shape& extent) {
+               int row_axis, const Shape& extent, const Request& request) {
   Strided source(from, row_axis, from_row), target(to, row_axis, to_row);
   // Trailing axes that both tensors hold whole, and one more, make a single run of bytes.
   int outer = extent.rank;
@@ -32,8 +41,8 @@ void copy_rows(const TensorView& from, int64_t from_row, const TensorView& to, i
     if (extent[outer] != from.shape[outer] || extent[outer] != to.shape[outer]) break;
   }
   auto copy = [&](auto& self, int axis, const std::byte* in, std::byte* out) -> void {
-    if (axis == outer) return void(std::memcpy(out, in, run));
-    for (int64_t i = 0; i < extent[axis]; ++i) {
+    if (axis == outer) return copy_bytes(out, in, run, request);
+    for (int64_t i = 0; i < extent[axis] && !request.ended; ++i) {
       self(self, axis + 1, in + i * source.strides[axis], out + i * target.strides[axis]);
     }
   };
@@ -70,9 +79,9 @@ bool copy_whole(Request& request, std::span<Tensor> copies) {
   if (!reading) return false;
   for (size_t i = 0; i < copies.size(); ++i) {
     const TensorView& input = request.inputs[i];
-    std::copy_n(input.data, input.bytes(), copies[i].allocate(input.dtype, input.shape));
+    copy_bytes(copies[i].allocate(input.dtype, input.shape), input.data, input.bytes(), request);
   }
-  return true;
+  return !request.ended;
 }
 
 }  // namespace
@@ -91,8 +100,9 @@ bool merge(const Layout& layout, std::span<const Slice> slices, int64_t rows,
       if (axis == kNoAxis && &slice != slices.data()) continue;
       Shape extent = from.shape;
       if (axis != kNoAxis) extent[axis] = slice.rows;
-      copy_rows(from, slice.first_row, merged[i].view(), row, axis, extent);
+      copy_rows(from, slice.first_row, merged[i].view(), row, axis, extent, *slice.request);
     }
+    if (slice.request->ended) return false;
     row += slice.rows;
   }
   // Filler repeats the first row, which is valid wherever zeros might not be.
@@ -103,10 +113,10 @@ bool merge(const Layout& layout, std::span<const Slice> slices, int64_t rows,
     Shape extent = batch.shape;
     extent[axis] = 1;
     for (int64_t filler = row; filler < rows; ++filler) {
-      copy_rows(batch, 0, batch, filler, axis, extent);
+      copy_rows(batch, 0, batch, filler, axis, extent, *slices[0].request);
     }
   }
-  return true;
+  return rows == row || !slices[0].request->ended;
 }
 
 void check_outputs(const Layout& layout, std::span<const TensorView> inputs, int64_t rows,
@@ -154,7 +164,7 @@ void split(const Layout& layout, std::span<const Tensor> outputs, int64_t row, b
                                             "cannot be joined; send one row in each request");
     }
     shape[output.axis] = slice.rows;
-    copy_rows(outputs[i].view(), row, own.view(), slice.first_row, output.axis, shape);
+    copy_rows(outputs[i].view(), row, own.view(), slice.first_row, output.axis, shape, request);
   }
 }
 
