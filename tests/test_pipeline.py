@@ -164,6 +164,7 @@ Frame = collections.namedtuple("Frame", "name pixels")
         (lambda view: view, bytes),
         (lambda view: view.obj, bytes),
         (lambda view: Tensor("x", view), bytes),
+        (lambda view: collections.UserDict(x=view), lambda item: bytes(item["x"])),
         (lambda view: {"frames": [Frame("a", view)]}, lambda item: bytes(item["frames"][0].pixels)),
     ],
 )
