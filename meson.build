@@ -22,6 +22,7 @@ foreach module : [
   '_calls',
   '_ends',
   '_engine',
+  '_nnfw',
   '_outputs',
   '_pool',
   '_tensor',

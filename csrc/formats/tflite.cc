@@ -74,7 +74,7 @@ class Reader {
     check_structure();
     Table signature = choose_signature(wanted);
     graph_.subgraph = signature.number<int32_t>(signature::subgraph);
-    check_stateless();
+    survey_operators();
     Table chosen = subgraphs_[graph_.subgraph];
     graph_.inputs = specs(chosen, subgraph::inputs, signature.vector<Table>(signature::inputs));
     graph_.outputs = specs(chosen, subgraph::outputs, signature.vector<Table>(signature::outputs));
@@ -177,7 +177,7 @@ class Reader {
   }
 
   // Covers the subgraphs that a run can enter. A CALL_ONCE subgraph only sets first values.
-  void check_stateless() {
+  void survey_operators() {
     std::set<int32_t> seen{graph_.subgraph};
     for (std::vector<int32_t> pending{graph_.subgraph}; !pending.empty();) {
       Table graph = subgraphs_[pending.back()];
@@ -190,6 +190,8 @@ class Reader {
       for (Table operation : graph.vector<Table>(subgraph::operators)) {
         int kind = builtin_of(codes_, operation);
         if (kind == kAssignVariable) refuse_hidden_state("a resource variable");
+        graph_.has_dense_layer |= kind == kFullyConnected || kind == kBatchMatmul;
+        graph_.has_convolution |= kind == kConv || kind == kDepthwiseConv;
         if (kind != kIf && kind != kWhile) continue;
         for (int branch : {0, 1}) {
           auto called = operation.table(op::options).number<int32_t>(branch);

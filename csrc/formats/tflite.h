@@ -25,6 +25,7 @@ struct Graph {
   // tensor's own; with no signature, `name` is the tensor's own and `alias` is empty.
   std::vector<TensorSpec> inputs, outputs;
   std::vector<IndexInput> index_inputs;
+  bool has_dense_layer = false, has_convolution = false;
   std::vector<std::string> custom_operators;  // Those that the file names.
   size_t max_rank = 0;                        // Of any tensor in the file.
   bool quantized = false;                     // Whether any tensor in the file is.

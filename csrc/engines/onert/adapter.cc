@@ -17,31 +17,17 @@ struct Recipe {
       : api(Api::open(spec.settings.at("library"))),
         package(spec.format == "nnpackage" ? spec.path : ""),
         layout(inspect(*spec.blob, package, spec.signature)),
-        blob(spec.blob),
+        blob(with_graph_first(spec.blob, layout.graph)),
         backends(spec.settings.at("backends")),
         threads(spec.threads),
         runs_async(spec.settings.at("dispatch") == "run_async"),
-        copies_outputs(!layout.is_chained && backends == "cpu") {
-    if (!layout.graph.custom_operators.empty()) {
-      throw Error(ErrorKind::model, "onert does not support the custom operator '" +
-                                        layout.graph.custom_operators.front() +
-                                        "'; asyncnnfw.nnfw.Session can register a kernel for it");
-    }
-    // 1.30 has no signatures, and 1.31 has them only for a model that it copies from a path.
-    if (layout.graph.subgraph != 0) {
-      blob = std::make_shared<Blob>(blob->bytes());
-      tflite::move_to_front(blob->bytes(), layout.graph.subgraph);
-    }
-  }
+        copies_outputs(!layout.is_chained && backends == "cpu") {}
 
   void load(Session& session) const {
     if (layout.is_chained || layout.is_opaque) {
       session.set_up(api.load_model_from_file, package.c_str());
     } else {
-      // The session borrows the weights. Circle is a superset of TFLite in all that onert reads.
-      auto bytes = blob->bytes();
-      session.set_up(api.load_circle_from_buffer, reinterpret_cast<uint8_t*>(bytes.data()),
-                     bytes.size());
+      session.load_from_buffer(blob->bytes());
     }
   }
 
@@ -83,6 +69,7 @@ class Plan {
     for (uint32_t i = 0; i < output_count; ++i) {
       InfoOut info;
       session_.call(api_.output_tensorinfo, i, &info);
+      may_run_async_ &= info.shape().is_static();  // Otherwise the data can make a run fail.
       if (recipe.copies_outputs) {
         session_.leave_output_inside(i, info);
       } else {
@@ -104,7 +91,7 @@ class Plan {
       bind(api_.set_output, i, output, outputs[i].allocate(output.info.dtype(), output.shape));
     }
     // An error under nnfw_run_async aborts, so a plan must first prove itself with nnfw_run.
-    if (recipe_.runs_async && has_run_) {
+    if (may_run_async_ && has_run_) {
       session_.start();
       session_.finish();
     } else {
@@ -149,7 +136,7 @@ class Plan {
   const Api& api_;
   Session session_;
   std::vector<Binding> inputs_, outputs_;
-  bool has_run_ = false;
+  bool may_run_async_ = recipe_.runs_async, has_run_ = false;
 };
 
 class OnertRunner : public Runner {
@@ -192,6 +179,11 @@ class OnertModel : public Model {
     const Api& api = recipe_->api;
     Session session(api);
     recipe_->load(session);
+    // With no kernel for it, onert crashes in nnfw_prepare.
+    if (const auto& custom = recipe_->layout.graph.custom_operators; !custom.empty()) {
+      throw Error(ErrorKind::model, "onert does not support the custom operator '" + custom[0] +
+                                        "'; asyncnnfw.nnfw.Session can register a kernel for it");
+    }
     // Asking onert also refuses the types that its API cannot pass.
     inputs = ask(session, api.input_size, api.input_tensorinfo, "input");
     outputs = ask(session, api.output_size, api.output_tensorinfo, "output");

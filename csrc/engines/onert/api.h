@@ -102,8 +102,8 @@ class Api {
   Takes<Text, Text> NNFW(set_config, "_Z15nnfw_set_configP12nnfw_sessionPKcS2_");
   Takes<Text, char*, size_t> NNFW(get_config, "_Z15nnfw_get_configP12nnfw_sessionPKcPcm");
   Takes<int, Text> NNFW(set_prepare_config), NNFW(set_execute_config);
-  Takes<> NNFW(reset_prepare_config), NNFW(reset_execute_config);
-  Takes<Text> NNFW(configure_signature), NNFW(set_signature_run);
+  Takes<> NNFW(reset_execute_config);
+  Takes<Text> NNFW(set_signature_run);
   Runs<> NNFW(prepare);  // It also fails for input shapes that do not suit the model.
   Loads<> NNFW(train_prepare);
 

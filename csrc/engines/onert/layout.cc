@@ -98,6 +98,8 @@ tflite::Graph chain(const std::string& manifest, const std::vector<tflite::Graph
         whole.index_inputs.push_back(use);
       }
     }
+    whole.has_dense_layer |= models[model].has_dense_layer;
+    whole.has_convolution |= models[model].has_convolution;
     std::ranges::copy(models[model].custom_operators, std::back_inserter(whole.custom_operators));
   }
   return whole;
@@ -127,6 +129,14 @@ Layout inspect(const Blob& first_model, const std::string& package, const std::s
     layout.graph = chain(manifest, models);
   }
   return layout;
+}
+
+std::shared_ptr<const Blob> with_graph_first(std::shared_ptr<const Blob> model,
+                                             const tflite::Graph& graph) {
+  if (graph.subgraph == 0) return model;
+  std::vector<std::byte> bytes(model->bytes().begin(), model->bytes().end());
+  tflite::move_to_front(bytes, graph.subgraph);
+  return std::make_shared<Blob>(bytes);
 }
 
 }  // namespace asyncnnfw::onert

@@ -17,4 +17,8 @@ struct Layout {
 // file that onert would crash on or misread. `custom_operators` keeps those that need a kernel.
 Layout inspect(const Blob& first_model, const std::string& package, const std::string& signature);
 
+// 1.30 runs only a file's first graph, and 1.31 infers shapes for no other.
+std::shared_ptr<const Blob> with_graph_first(std::shared_ptr<const Blob> model,
+                                             const tflite::Graph& graph);
+
 }  // namespace asyncnnfw::onert

@@ -59,9 +59,11 @@ void Session::missing(const char* name) {
 }
 
 void Session::fail(const char* name, int status, ErrorKind kind, std::string message) {
-  if (message.find("No available backends") != message.npos) {
+  if (message.find("cannot open shared object") != message.npos) {
     kind = ErrorKind::unsupported;
-    message += " (the backend is installed, but its driver or device is not there)";
+  } else if (message.find("Fail to find backend") != message.npos) {
+    kind = ErrorKind::unsupported;
+    message += " (its backend did not load: is the driver or device there?)";
   } else if (kind == ErrorKind::inference && reports_missing_operator(message)) {
     kind = ErrorKind::model;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <span>
 
 #include "engines/onert/api.h"
 #include "engines/onert/messages.h"
@@ -29,6 +30,11 @@ class Session {
   void set_up(const Function& function, Arguments... arguments) {
     Globals globals(api, config);
     call(function, arguments...);
+  }
+
+  // Borrows the weights. It takes TFLite too: circle is a superset in all that onert reads.
+  void load_from_buffer(std::span<std::byte> model) {
+    set_up(api.load_circle_from_buffer, reinterpret_cast<uint8_t*>(model.data()), model.size());
   }
 
   // For an output that onert allocates. With no buffer bound, 1.30 and 1.31 fail the run if the

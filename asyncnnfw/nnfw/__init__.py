@@ -1,0 +1,29 @@
+"""onert's own session API, call for call. See docs/nnfw.md."""
+
+from asyncnnfw.nnfw._order import State
+from asyncnnfw.nnfw._session import Session
+from asyncnnfw.nnfw._values import (
+    CodegenPreference,
+    ExecuteConfig,
+    Layout,
+    Loss,
+    Optimizer,
+    PrepareConfig,
+    QuantizationType,
+    Reduction,
+    TrainInfo,
+)
+
+__all__ = [
+    "CodegenPreference",
+    "ExecuteConfig",
+    "Layout",
+    "Loss",
+    "Optimizer",
+    "PrepareConfig",
+    "QuantizationType",
+    "Reduction",
+    "Session",
+    "State",
+    "TrainInfo",
+]

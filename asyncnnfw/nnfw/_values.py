@@ -1,0 +1,118 @@
+"""The constants and records that the calls take, with onert's numbers."""
+
+import numbers
+import os
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Self, TypeAlias
+
+from asyncnnfw._errors import InputError
+from asyncnnfw._options import require, whole
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+class _Choice(IntEnum):
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        """A member, its name in any case, or its number."""
+        for name, member in cls.__members__.items():
+            if (value.upper() == name) if isinstance(value, str) else (
+                type(value) in (cls, int) and value == member
+            ):
+                return member
+        names = ", ".join(repr(name.lower()) for name in cls.__members__)
+        raise InputError(f"{cls.__name__} must be one of {names}, got {value!r}")
+
+
+class Layout(_Choice):
+    NONE = 0
+    CHANNELS_LAST = NHWC = 1
+    CHANNELS_FIRST = NCHW = 2
+
+
+class PrepareConfig(_Choice):
+    PROFILE = 0
+    ENABLE_INTERNAL_OUTPUT_ALLOC = 1
+
+
+class ExecuteConfig(_Choice):
+    DUMP_MINMAX = 0
+    TRACE = 1
+    PROFILE = 2
+
+
+class QuantizationType(_Choice):
+    U8_ASYM = 1
+    I16_SYM = 2
+    WO_I8_SYM = 3
+    WO_I16_SYM = 4
+
+
+class CodegenPreference(_Choice):
+    DEFAULT = 0
+    PERFORMANCE_FIRST = 1
+    MEMORY_FIRST = 2
+    COMPILE_TIME_FIRST = 3
+
+
+class Loss(_Choice):
+    MEAN_SQUARED_ERROR = MSE = 1
+    CATEGORICAL_CROSSENTROPY = 2
+
+
+class Reduction(_Choice):
+    SUM_OVER_BATCH_SIZE = MEAN = 1
+    SUM = 2
+
+
+class Optimizer(_Choice):
+    SGD = 1
+    ADAM = 2
+
+
+@dataclass(slots=True)
+class TrainInfo:
+    """How to train. ``trainable_ops`` counts from the model's end: -1 is all, and 0 none."""
+
+    learning_rate: float = 0.001
+    batch_size: int = 1
+    loss: Loss | str = Loss.MEAN_SQUARED_ERROR
+    reduction: Reduction | str = Reduction.SUM_OVER_BATCH_SIZE
+    optimizer: Optimizer | str = Optimizer.SGD
+    trainable_ops: int = -1
+
+
+def checked(info: TrainInfo) -> dict[str, Any]:
+    """The fields, with names turned into members."""
+    require(isinstance(info, TrainInfo), "info", info, "a TrainInfo")
+    rate, count = info.learning_rate, info.trainable_ops
+    is_rate = isinstance(rate, numbers.Real) and 1e-37 < float(rate) < 1e37
+    require(is_rate, "learning_rate", rate, "a positive number")
+    is_count = isinstance(count, numbers.Integral) and -1 <= int(count) < 2**31
+    require(is_count, "trainable_ops", count, "-1 for all, or a number of last operators")
+    return {
+        "learning_rate": float(rate),
+        "batch_size": count_of("batch_size", info.batch_size),
+        "loss": Loss.parse(info.loss),
+        "reduction": Reduction.parse(info.reduction),
+        "optimizer": Optimizer.parse(info.optimizer),
+        "trainable_ops": int(count),
+    }
+
+
+def count_of(name: str, value: object) -> int:
+    require(whole(name, value) < 2**31, name, value, "under 2**31")
+    return whole(name, value)
+
+
+def c_string(name: str, value: object) -> bytes:
+    if not isinstance(value, str | os.PathLike) or b"\0" in (encoded := os.fsencode(value)):
+        raise InputError(f"{name} must be a string with no NUL in it, got {value!r}")
+    require(bool(encoded), name, value, "a string that is not empty")
+    return encoded
+
+
+def c_path(path: object) -> bytes:
+    """Absolute, because onert may use it after the working directory has changed."""
+    return os.path.abspath(c_string("path", path))  # noqa: PTH100 (it is bytes)
