@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from asyncnnfw._dtypes import Array
+from asyncnnfw._engine import TensorSpec
 from asyncnnfw._errors import InputError
 from asyncnnfw._outputs import Outputs
 from asyncnnfw._tensor import Tensor
@@ -37,6 +38,23 @@ class Side:
     def names(self, positions: Collection[int] | None = None) -> str:
         chosen = range(len(self.infos)) if positions is None else positions
         return ", ".join(repr(self.infos[i].name) for i in chosen)
+
+
+def describe_side(kind: str, specs: Sequence[TensorSpec]) -> Side:
+    infos: dict[str, TensorInfo] = {}
+    for position, spec in enumerate(specs):
+        name = spec.name or f"{kind}_{position}"
+        while name in infos:
+            name += f"_{position}"
+        quantized = spec.dtype.kind in "iu" and 0 < spec.scale < float("inf")
+        infos[name] = TensorInfo(
+            name=name,
+            shape=spec.shape,
+            dtype=spec.dtype,
+            scale=spec.scale if quantized else None,
+            zero_point=spec.zero_point if quantized else None,
+        )
+    return Side(kind, list(infos.values()), [spec.alias for spec in specs])
 
 
 class InputReader(Side):

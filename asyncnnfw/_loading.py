@@ -14,15 +14,14 @@ from asyncnnfw._batching.survey import survey
 from asyncnnfw._batching.trials import Request, Trials
 from asyncnnfw._choice import first_that_loads, log
 from asyncnnfw._cpus import usable_cpus
-from asyncnnfw._engine import Model, Runner, TensorSpec
+from asyncnnfw._engine import Model, Runner
 from asyncnnfw._engines.base import Device, Engine
 from asyncnnfw._errors import InputError, ModelError
-from asyncnnfw._inputs import InputReader, Side
+from asyncnnfw._inputs import InputReader, Side, describe_side
 from asyncnnfw._options import Batching, BatchPolicy, Options, require, whole
 from asyncnnfw._pool import Pool
 from asyncnnfw._preflight import Preflight
 from asyncnnfw._source import ModelLike, ModelSource, read_model
-from asyncnnfw._tensor_info import TensorInfo
 
 
 @dataclass(frozen=True)
@@ -155,17 +154,20 @@ def _replicate(
             log.debug("%s says: %r", engine.name, note)
         if not model.outputs:
             raise ModelError(f"{source.label} has no outputs")
-        inputs, outputs = _side("input", model.inputs), _side("output", model.outputs)
+        inputs, outputs = (
+            describe_side("input", model.inputs),
+            describe_side("output", model.outputs),
+        )
         policy = BatchPolicy() if options.batching is True else options.batching or None
         axes = Axes.find(inputs, outputs, policy.axis if policy else 0, survey(source))
         samples = Samples(
-            _side("input", model.stored_inputs).infos,
+            describe_side("input", model.stored_inputs).infos,
             [info.dtype for info in inputs.infos],
             axes,
             _examples(policy, inputs, axes),
         )
         pad = pad_values(inputs, axes, policy.pad if policy else None)
-        stored = _side("output", model.stored_outputs).infos
+        stored = describe_side("output", model.stored_outputs).infos
         trials = Trials(Runner(model), preflight, stored, axes, abandoned)
         plan = make_plan(trials, samples, policy, pad, model.reshaping, engine.checks_late)
     runners = [trials.runner]
@@ -173,23 +175,6 @@ def _replicate(
         runners.append(Runner(model))
         warm(replace(trials, runner=runners[-1]), plan)
     return _Replicas(inputs, outputs, model.signatures, axes, plan, runners)
-
-
-def _side(kind: str, specs: Sequence[TensorSpec]) -> Side:
-    infos: dict[str, TensorInfo] = {}
-    for position, spec in enumerate(specs):
-        name = spec.name or f"{kind}_{position}"
-        while name in infos:
-            name += f"_{position}"
-        quantized = spec.dtype.kind in "iu" and 0 < spec.scale < float("inf")
-        infos[name] = TensorInfo(
-            name=name,
-            shape=spec.shape,
-            dtype=spec.dtype,
-            scale=spec.scale if quantized else None,
-            zero_point=spec.zero_point if quantized else None,
-        )
-    return Side(kind, list(infos.values()), [spec.alias for spec in specs])
 
 
 def _examples(policy: BatchPolicy | None, inputs: Side, axes: Axes) -> list[Request]:

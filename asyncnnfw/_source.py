@@ -54,7 +54,7 @@ def read_model(model: ModelLike) -> ModelSource:
     path, label = Path(name).absolute(), repr(name)
     if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises where it may not look)
         return _read_package(path, label)
-    data = _read_file(path, label)
+    data = read_file(path, label)
     return ModelSource(_format(data[:_HEAD], path.suffix, label), Blob(data), str(path), label)
 
 
@@ -70,7 +70,7 @@ def _read_bytes(model: bytes | bytearray | memoryview) -> ModelSource:
     return ModelSource(_format(bytes(data[:_HEAD]), "", label), Blob(data), "", label)
 
 
-def _read_file(path: Path, label: str) -> bytes:
+def read_file(path: Path, label: str) -> bytes:
     try:
         # Opening a FIFO would wait for a writer, and a device may never end.
         if not stat.S_ISREG(path.stat().st_mode):
@@ -105,7 +105,7 @@ def _read_package(folder: Path, label: str) -> ModelSource:
     types = []
     for index, name in enumerate(manifest["models"]):
         member = f"{name!r} in {label}"
-        data = _read_file(folder / name, member)
+        data = read_file(folder / name, member)
         # A model compiled for an NPU has no identifier, and onert's plug-in must judge it.
         kind = "tvn" if name.lower().endswith(".tvn") else _format(data[:_HEAD], "", member)
         if kind in ("onnx", "ir"):
@@ -115,7 +115,7 @@ def _read_package(folder: Path, label: str) -> ModelSource:
     manifest |= {"models": list(files), "model-types": types}
     # onert reads only the first configuration file, and would keep a BOM or CR in a setting.
     if config := next(iter(manifest.pop("configs", [])), ""):
-        text = _read_file(folder / "metadata" / config, f"{config!r} in {label}")
+        text = read_file(folder / "metadata" / config, f"{config!r} in {label}")
         files["metadata/config.cfg"] = (
             text.decode("utf-8-sig", "replace").replace("\r", "").encode()
         )
@@ -125,7 +125,7 @@ def _read_package(folder: Path, label: str) -> ModelSource:
     blob = Blob(files[manifest["models"][0]])
     try:
         source = ModelSource("nnpackage", blob, tempfile.mkdtemp(prefix="asyncnnfw-"), label)
-        weakref.finalize(source, _remove, source.path, os.getpid())
+        weakref.finalize(source, remove_folder, source.path, os.getpid())
         Path(source.path, "metadata").mkdir()
         for name, data in files.items():
             Path(source.path, name).write_bytes(data)
@@ -144,7 +144,7 @@ def _read_manifest(folder: Path, label: str) -> dict[str, Any]:
             "give the path of the model file"
         )
     try:
-        manifest = json.loads(_read_file(path, member))
+        manifest = json.loads(read_file(path, member))
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{member} is not valid JSON: {error}") from None
     if not isinstance(manifest, dict) or not manifest.get("models"):
@@ -156,6 +156,6 @@ def _read_manifest(folder: Path, label: str) -> dict[str, Any]:
     return manifest
 
 
-def _remove(folder: str, owner: int) -> None:
+def remove_folder(folder: str, owner: int) -> None:
     if os.getpid() == owner:  # A forked child must leave its parent's copy alone.
         shutil.rmtree(folder, ignore_errors=True)
