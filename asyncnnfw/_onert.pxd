@@ -17,6 +17,10 @@ cdef extern from "formats/tflite.h" namespace "asyncnnfw::tflite" nogil:
         bint has_dense_layer, has_convolution
 
 
+cdef extern from "engines/indices.h" namespace "asyncnnfw" nogil:
+    void check_indices(const Graph&, const vector[TensorView]&) except +raise_native_error
+
+
 cdef extern from "engines/onert/direct.h" namespace "asyncnnfw::onert" nogil:
     cdef cppclass Layout:
         Graph graph
@@ -26,7 +30,6 @@ cdef extern from "engines/onert/direct.h" namespace "asyncnnfw::onert" nogil:
     shared_ptr[const Blob] with_graph_first(
         shared_ptr[const Blob], const Graph&
     ) except +raise_native_error
-    void check_indices(const Graph&, const vector[TensorView]&) except +raise_native_error
 
     cdef cppclass Info:
         int32_t type

@@ -83,6 +83,7 @@ class Compiler(Inference):
         self._needs(_QUANTIZER)  # Without it onert records for ever, and reports success.
         if not (self._quantized_path and self._codegen_path):
             raise StateError("set the quantized and the codegen model paths first")
+        self._check_can_record()
         self._stale |= not self._by_path
         self._bind()
         self._finish(lambda: self._native.run_with_auto_compilation(name, choice))

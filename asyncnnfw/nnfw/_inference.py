@@ -15,7 +15,7 @@ from asyncnnfw._tensor_info import TensorInfo
 from asyncnnfw.nnfw._order import CONFIGURABLE, READY, WITH_MODEL, State, blocking, plain
 from asyncnnfw.nnfw._ports import Port, Shape
 from asyncnnfw.nnfw._setup import Setup
-from asyncnnfw.nnfw._values import Layout, PrepareConfig
+from asyncnnfw.nnfw._values import ExecuteConfig, Layout, PrepareConfig
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -109,8 +109,6 @@ class Inference(Setup):
     def set_output(self, index: int, array: object) -> None:
         """Binds the array, with no copy: each run overwrites it."""
         port = self._ports.output(index)
-        if self._outputs_inside:
-            raise StateError("onert allocates this session's outputs; read them with get_output")
         port.array, port.replaceable = port.view(array, writable=True), False
 
     @plain(State.FINISHED)
@@ -123,7 +121,7 @@ class Inference(Setup):
     @plain(*READY)
     def set_inputs(self, size: int | Sequence[object], inputs_array: object = None) -> None:
         """Converts and binds every input, changing shapes to fit. `size` may be left out."""
-        if hasattr(size, "__index__") and not isinstance(size, np.ndarray):
+        if isinstance(size, int | np.integer):
             require(size == len(self._ports.inputs), "size", size, "the number of inputs")
             self._set_inputs([] if inputs_array is None else inputs_array)
         else:
@@ -132,9 +130,10 @@ class Inference(Setup):
     @plain(*READY)
     def set_outputs(self, size: int | None = None) -> None:
         """Binds a new array to every output whose shape is known. They are in `outputs`."""
-        require(size in (None, len(self._ports.outputs)), "size", size, "the number of outputs")
+        fits = size is None or np.array_equal(size, len(self._ports.outputs))
+        require(fits, "size", size, "the number of outputs")
         for port in self._ports.outputs:
-            shape = None if self._outputs_inside else port.known_shape
+            shape = port.known_shape
             port.array = None if shape is None else np.zeros(shape, port.info.dtype)
             port.replaceable = True
 
@@ -231,14 +230,13 @@ class Inference(Setup):
     def _bind(self) -> None:
         """Hands onert the arrays for a run, once nothing about them can make it fail."""
         outputs = self._ports.outputs
+        if ExecuteConfig.DUMP_MINMAX in self._execute_configs:
+            self._check_can_record()
         if self._stale:
             self._prepare()
-        unsized = [port for port in outputs if port.array is None and port.known_shape is None]
-        if unsized and not self._outputs_inside:
-            if self._ports.graph.is_chained or any(port.array is not None for port in outputs):
-                raise StateError(f"the size of {unsized[0]} depends on the data; bind it an array")
+        if not self._outputs_inside and any(port.known_shape is None for port in outputs):
+            # onert can give an output whose shape depends on the data only in its own memory.
             self._prepare_configs.add(PrepareConfig.ENABLE_INTERNAL_OUTPUT_ALLOC)
-            self._stale = True
             self._prepare()
 
         inputs = self._ports.bound_inputs("set_input")
@@ -251,6 +249,14 @@ class Inference(Setup):
         for index, array in enumerate(targets):
             self._native.set_output(index, array)
         self._targets = targets
+
+    def _check_can_record(self) -> None:
+        """onert's recorder of ranges crashes on a tensor that is not the cpu backend's."""
+        if self._ports.converted or self._backends not in ([], ["cpu"]):
+            raise UnsupportedError(
+                "onert records min and max only on the backend 'cpu', "
+                "with the model's own layouts and types"
+            )
 
     @staticmethod
     def _target(port: Port) -> Array:
@@ -271,6 +277,8 @@ class Inference(Setup):
             raise
         if self._outputs_inside:
             results = [self._native.get_output(index) for index in range(len(outputs))]
+            for port, result in zip(outputs, results, strict=True):
+                port.fill(result)
         else:
             shapes = [[size or 0 for size in spec.shape] for spec in self._native.specs(False)]
             results = [

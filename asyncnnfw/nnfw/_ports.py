@@ -1,7 +1,6 @@
 """What a caller has said of a graph's inputs and outputs, and the arrays bound to them."""
 
 import math
-import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -80,6 +79,14 @@ class Port:
             hint = "bind another array" if roomy else "reshape it, or call set_input_tensorinfo"
             raise InputError(f"{self} needs shape {shape}, got {array.shape}; {hint}")
 
+    def fill(self, values: Array) -> None:
+        """Copies into the bound array, if there is one, where onert cannot write there itself."""
+        if self.array is None:
+            return
+        if self.array.size < values.size:
+            raise InputError(f"{self} has shape {values.shape} this time; bind a larger array")
+        self.array.reshape(-1)[: values.size] = values.reshape(-1)
+
     def __str__(self) -> str:
         return f"{self.kind} {self.declared.name!r}"
 
@@ -154,6 +161,7 @@ class Ports:
         for index, port in enumerate(self.inputs):
             if port.array is None:
                 raise StateError(f"{port} is not set; call {call}({index}, array) first")
+            port.check_size(port.array, roomy=False)
             arrays.append(port.array.reshape(port.known_shape or ()))
         if not self.converted:
             self.graph.check_indices(arrays)
@@ -161,6 +169,6 @@ class Ports:
 
 
 def checked_index(kind: str, index: int, count: int) -> int:
-    holds = hasattr(index, "__index__") and 0 <= operator.index(index) < count
+    holds = isinstance(index, int | np.integer) and 0 <= index < count
     require(holds, f"the {kind} index", index, f"from 0 to {count - 1}")
-    return operator.index(index)
+    return int(index)

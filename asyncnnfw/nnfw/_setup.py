@@ -46,8 +46,9 @@ class Setup(Ordered):
         self._workspace = b""
         self._kernels: dict[str, Any] = {}
         self._backends: list[str] = []
+        self._per_operation: dict[int, str] = {}
         self._config = {"EXECUTOR": "Linear"}
-        self._settings: dict[object, Callable[[Native], None]] = {}
+        self._settings: dict[str, Callable[[Native], None]] = {}
         self._prepare_configs: set[PrepareConfig] = set()
         self._execute_configs: set[ExecuteConfig] = set()
         self._stale = False  # Whether the next run must prepare again.
@@ -99,9 +100,12 @@ class Setup(Ordered):
             backends = ";".join(f"{index}={name}" for index, name in backends.items())
         holds = isinstance(backends, str) and re.fullmatch(r"([0-9]{1,9}=\w+(;|$))+", backends)
         require(bool(holds), "backends", backends, "such as '0=ruy;1=cpu'")
-        check_backends(self._model.library, re.findall(r"=(\w+)", backends))
-        text = backends.rstrip(";").encode()
-        self._apply(text, lambda native: native.set_backends_per_operation(text))
+        pairs = {int(index): name for index, name in re.findall(r"(\d+)=(\w+)", backends)}
+        check_backends(self._model.library, list(pairs.values()))
+        pairs = self._per_operation | pairs
+        text = ";".join(f"{index}={name}" for index, name in pairs.items()).encode()
+        self._apply("operations", lambda native: native.set_backends_per_operation(text))
+        self._per_operation = pairs
 
     @plain(State.MODEL_LOADED)
     def set_config(self, key: str, value: str | int) -> None:
@@ -115,10 +119,10 @@ class Setup(Ordered):
     @plain(State.MODEL_LOADED)
     def get_config(self, key: str) -> str:
         """BACKENDS, EXECUTOR, or a key that has been set."""
+        known = isinstance(key, str) and key in ("BACKENDS", *self._config)
+        require(known, "key", key, "BACKENDS, EXECUTOR or one that has been set")
         if key in ("BACKENDS", "EXECUTOR"):
             return self._native.get_config(key.encode())
-        known = isinstance(key, str) and key in self._config
-        require(known, "key", key, "BACKENDS, EXECUTOR or one that has been set")
         return self._config[key]
 
     @plain(State.MODEL_LOADED)
@@ -181,9 +185,8 @@ class Setup(Ordered):
         self._native.set_available_backends(";".join(names).encode())
         self._backends = names
 
-    def _apply(self, key: object, setting: Callable[[Native], None]) -> None:
+    def _apply(self, key: str, setting: Callable[[Native], None]) -> None:
         setting(self._native)
-        self._settings.pop(key, None)  # So that it is replayed in its new place.
         self._settings[key] = setting
 
     def _choose(self, signature: str) -> None:
@@ -215,6 +218,11 @@ class Setup(Ordered):
     def _reopen(self, backends: Sequence[str], by_path: bool) -> Native:
         """A new nnfw session, with all that the caller has set."""
         graph = self._ports.graph
+        if absent := set(self._per_operation.values()) - set(backends):  # onert may crash on it.
+            raise InputError(
+                f"an operation is given to {min(absent)!r}, but the available backends are "
+                f"{list(backends)}; add it with set_available_backends"
+            )
 
         def before_load(native: Native) -> None:
             self._before_load(native)

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -31,17 +32,19 @@ _CHECKPOINT_FOOTER_BYTES = 8
 class Training(Setup):
     _expected: list[Port]
     _losses: list[float]
+    _traininfo: dict[str, Any] | None = None  # Kept, as onert cannot report it after a prepare.
 
     @plain(*WITH_MODEL)
     def train_get_traininfo(self) -> TrainInfo:
         """What was set, or else what a circle+ file holds, or else the defaults."""
-        fields = self._native.train_get_traininfo()
+        fields = self._traininfo or self._native.train_get_traininfo()
         return TrainInfo(**checked(TrainInfo(**fields))) if fields["loss"] else TrainInfo()
 
     @plain(State.MODEL_LOADED)
     def train_set_traininfo(self, info: TrainInfo) -> None:
         fields = checked(info)
         self._apply("traininfo", lambda native: native.train_set_traininfo(fields))
+        self._traininfo = fields
 
     @blocking(State.MODEL_LOADED)
     def train_prepare(self) -> None:
@@ -49,6 +52,8 @@ class Training(Setup):
         ports = self._ports
         if ports.converted:
             raise UnsupportedError("onert trains only in the model's own layouts and types")
+        if ports.graph.custom_operators:  # nnfw_train_prepare crashes on them.
+            raise ModelError("onert cannot train a model that has a custom operator")
         native = self._reopen(self._backends or ["train"], by_path=True)
         fields = native.train_get_traininfo()
         if not fields["loss"]:
@@ -60,7 +65,8 @@ class Training(Setup):
         native.train_prepare()
         ports.adopt_shapes(native)
         self._expected = [replace(port, kind="expected output") for port in ports.outputs]
-        self._native, self._state = native, State.PREPARED_FOR_TRAINING
+        self._native, self._traininfo = native, fields
+        self._state = State.PREPARED_FOR_TRAINING
 
     @plain(*TRAINING, only_reads=True)
     def train_input_tensorinfo(self, index: int) -> TensorInfo:
@@ -100,8 +106,7 @@ class Training(Setup):
         self._step(inputs, expected, update_weights)
         self._losses = [self._native.train_get_loss(index) for index in range(len(expected))]
         for port, values in zip(self._ports.outputs, predictions, strict=False):
-            if port.array is not None:
-                port.array.reshape(-1)[: values.size] = values.reshape(-1)
+            port.fill(values)
         self._state = State.TRAINED
 
     train = train_run
@@ -136,7 +141,9 @@ class Training(Setup):
         # onert trusts the file's sizes, and would write past the end of its tensors.
         self._step_once()
         if _tables(data) != _tables(self._written_by(self._native.train_export_checkpoint)):
-            raise ModelError(f"{label} is a checkpoint of another model, optimizer or trainable_ops")
+            raise ModelError(
+                f"{label} is a checkpoint of another model, optimizer or trainable_ops"
+            )
         copy = Blob(data)
         self._native.train_import_checkpoint(b"/dev/fd/%d" % copy.fileno())
 

@@ -17,8 +17,10 @@ class _Choice(IntEnum):
     def parse(cls, value: object) -> Self:
         """A member, its name in any case, or its number."""
         for name, member in cls.__members__.items():
-            if (value.upper() == name) if isinstance(value, str) else (
-                type(value) in (cls, int) and value == member
+            if (
+                (value.upper() == name)
+                if isinstance(value, str)
+                else (type(value) in (cls, int) and value == member)
             ):
                 return member
         names = ", ".join(repr(name.lower()) for name in cls.__members__)

@@ -61,9 +61,9 @@ void Session::missing(const char* name) {
 void Session::fail(const char* name, int status, ErrorKind kind, std::string message) {
   if (message.find("cannot open shared object") != message.npos) {
     kind = ErrorKind::unsupported;
-  } else if (message.find("Fail to find backend") != message.npos) {
+  } else if (message.find("No loaded backends") != message.npos) {
     kind = ErrorKind::unsupported;
-    message += " (its backend did not load: is the driver or device there?)";
+    message += " Is the backend's driver or device there?";
   } else if (kind == ErrorKind::inference && reports_missing_operator(message)) {
     kind = ErrorKind::model;
   }
