@@ -194,11 +194,26 @@ class OnertModel : public Model {
     signatures = recipe_->layout.graph.signatures;
     // Each plan of a chained package has its own weights, and a GPU's has its own kernels.
     reshaping = recipe_->copies_outputs ? Reshaping::cached : Reshaping::costly;
+    if (recipe_->backends != "cpu") check_backends_load();
   }
 
   std::unique_ptr<Runner> make_runner() override { return std::make_unique<OnertRunner>(recipe_); }
 
  private:
+  // onert opens a backend only in nnfw_prepare, and an absent device must fail the load.
+  void check_backends_load() const {
+    std::vector<TensorView> shapes;
+    for (const TensorSpec& input : inputs) {
+      Shape& shape = shapes.emplace_back(TensorView{input.dtype, input.shape}).shape;
+      std::ranges::replace(shape.dims, kDynamic, 1);
+    }
+    try {
+      Plan trial(*recipe_, shapes, outputs.size());
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::unsupported) throw;  // Other failures may be the shape's.
+    }
+  }
+
   template <class Count, class Describe>
   static std::vector<TensorSpec> ask(Session& session, const Count& count, const Describe& describe,
                                      const std::string& side) {
