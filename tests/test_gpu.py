@@ -109,6 +109,28 @@ async def test_both_devices_serve_a_mixed_pool(engine):
         assert all(device.batching.enabled for device in session.stats().devices.values())
 
 
+@pytest.mark.parametrize("engine", ["onnxruntime"], indirect=True)
+def test_sessions_of_both_engines_open_run_and_close_at_once(engine):
+    in_new_process(
+        f"""
+        import asyncio, asyncnnfw
+        from support import onnx_models, tflite_models
+
+        async def use(models):
+            options = dict(device="gpu", workers=2, batching=False, engine_options={QUICK})
+            async with asyncnnfw.open_session(models.dense(4, 1), **options) as session:
+                x = rows(1, 4)
+                for (y,) in await asyncio.gather(*(session.run(x) for _ in range(50))):
+                    assert np.allclose(y, models.dense_reference(x, 1), atol=1e-4)
+
+        async def main():
+            await asyncio.gather(*map(use, [onnx_models, tflite_models] * 2))
+
+        asyncio.run(main())
+        """
+    )
+
+
 @pytest.mark.asyncio
 async def test_a_trained_model_gives_its_recorded_results(engine):
     name = {"litert": "mnist_conv_float.tflite", "onnxruntime": "mnist.onnx"}[engine]

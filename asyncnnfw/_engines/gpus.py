@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import struct
+import threading
 from collections.abc import Callable
 from ctypes import byref, c_int, c_uint32, c_void_p, create_string_buffer
 
@@ -12,13 +13,15 @@ from asyncnnfw._errors import UnsupportedError
 
 # Vulkan's kinds of device, in WebGPU's order of preference: discrete, integrated, virtual, other.
 _HARDWARE = (2, 1, 3, 0)
+_asking = threading.Lock()  # Two threads that start Vulkan at once can crash the driver.
 _first_process = functools.cache(os.getpid)
 
 
 def webgpu_adapter(device: Device, allow_software: bool) -> str:
     """The name of the adapter that WebGPU will use. It takes a software one without a word."""
     _claim()
-    adapters = _vulkan_devices()
+    with _asking:
+        adapters = _vulkan_devices()
     hardware = [name for wanted in _HARDWARE for kind, name in adapters if kind == wanted]
     if not adapters:
         raise UnsupportedError("Vulkan finds no GPU; install libvulkan and the GPU's driver")

@@ -7,6 +7,7 @@
 #include "engines/litert/copy_outputs.h"
 #include "engines/litert/plan.h"
 #include "engines/litert/weight_cache.h"
+#include "engines/turn.h"
 #include "formats/tflite.h"
 
 namespace asyncnnfw::litert {
@@ -66,15 +67,18 @@ class LitertModel : public Model {
     }
   }
 
-  std::unique_ptr<Runner> make_runner() override;
+  ~LitertModel() override {
+    auto turn = take_turn(accelerated());
+    first_.reset();
+    recipe_.environment.reset();
+  }
 
-  // An environment holds a GPU's command queue, so each runner has its own. Sets it if it is null.
-  std::unique_ptr<Plan> make_plan(std::shared_ptr<void>& environment) {
+  std::unique_ptr<Runner> make_runner() override;
+  bool accelerated() const { return reshaping == Reshaping::costly; }
+
+  std::unique_ptr<Plan> make_plan() {
     std::lock_guard lock(mutex_);  // Only one plan at a time may write the weight cache.
-    if (!environment) environment = std::move(first_environment_);
-    if (first_) return std::move(first_);
-    if (!environment) environment = make_environment(*recipe_.api, settings_, registered_);
-    return std::make_unique<Plan>(recipe_, environment, *this);
+    return first_ ? std::move(first_) : std::make_unique<Plan>(recipe_, *this);
   }
 
   // Makes later plans able to return outputs that their operators allocate.
@@ -101,9 +105,8 @@ class LitertModel : public Model {
   }
 
   void compile_first(int32_t registered) {
-    registered_ = registered;
-    first_environment_ = make_environment(*recipe_.api, settings_, registered);
-    first_ = std::make_unique<Plan>(recipe_, first_environment_, *this);
+    recipe_.environment = make_environment(*recipe_.api, settings_, registered);
+    first_ = make_plan();
   }
 
   void compile_for_cpu() {
@@ -140,13 +143,10 @@ class LitertModel : public Model {
 
   Settings settings_;
   int threads_, subgraph_;
-  int32_t registered_;  // The accelerators that an environment loads.
-  std::mutex mutex_;    // Guards the rest.
+  std::mutex mutex_;  // Guards the rest.
   Recipe recipe_;
   bool copies_outputs_ = false;
-  // Made while loading, and kept for the first runner.
-  std::shared_ptr<void> first_environment_;
-  std::unique_ptr<Plan> first_;
+  std::unique_ptr<Plan> first_;  // Compiled while loading, and kept for the first runner.
 };
 
 // On the CPU a resize costs less than running one row, so one plan serves every shape. An
@@ -155,11 +155,18 @@ class LitertModel : public Model {
 class LitertRunner : public Runner {
  public:
   explicit LitertRunner(std::shared_ptr<LitertModel> model) : model_(std::move(model)) {
-    plans_.push_front(model_->make_plan(environment_));
+    auto turn = take_turn(model_->accelerated());
+    plans_.push_front(model_->make_plan());
+  }
+
+  ~LitertRunner() override {
+    auto turn = take_turn(model_->accelerated());
+    plans_.clear();
   }
 
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
            std::stop_token stop) override {
+    auto turn = take_turn(model_->accelerated());
     try {
       attempt(inputs, outputs, stop);
     } catch (const DynamicOutput&) {
@@ -181,16 +188,14 @@ class LitertRunner : public Runner {
   }
 
   void choose_plan(std::span<const TensorView> inputs) {
-    auto found = std::ranges::find_if(plans_, [&](const auto& plan) {
-      return model_->reshaping == Reshaping::cheap || plan->suits(inputs);
-    });
+    auto found = std::ranges::find_if(
+        plans_, [&](const auto& plan) { return !model_->accelerated() || plan->suits(inputs); });
     if (found != plans_.end()) return plans_.splice(plans_.begin(), plans_, found);
     if (plans_.size() == kPlansOnAccelerator) plans_.pop_back();
-    plans_.push_front(model_->make_plan(environment_));
+    plans_.push_front(model_->make_plan());
   }
 
   std::shared_ptr<LitertModel> model_;
-  std::shared_ptr<void> environment_;
   std::list<std::unique_ptr<Plan>> plans_;  // The last used comes first.
 };
 
@@ -200,6 +205,9 @@ std::unique_ptr<Runner> LitertModel::make_runner() {
 
 }  // namespace
 
-std::shared_ptr<Model> load(const ModelSpec& spec) { return std::make_shared<LitertModel>(spec); }
+std::shared_ptr<Model> load(const ModelSpec& spec) {
+  auto turn = take_turn(spec.settings.at("device") != "cpu");
+  return std::make_shared<LitertModel>(spec);
+}
 
 }  // namespace asyncnnfw::litert

@@ -13,9 +13,8 @@ bool mentions(const std::string& messages, std::initializer_list<const char*> ph
 
 }  // namespace
 
-Plan::Plan(Recipe recipe, std::shared_ptr<void> environment, const Model& model)
+Plan::Plan(Recipe recipe, const Model& model)
     : recipe_(std::move(recipe)),
-      environment_(std::move(environment)),
       api_(*recipe_.api),
       input_count_(model.inputs.size()),
       buffers_(input_count_ + model.outputs.size()),
@@ -23,7 +22,7 @@ Plan::Plan(Recipe recipe, std::shared_ptr<void> environment, const Model& model)
   // Not shared between plans, because an NPU's compiler rewrites it. It copies no weights.
   auto bytes = recipe_.blob->bytes();
   model_ = create("read the model", api_.CreateModelFromBuffer, api_.DestroyModel,
-                  environment_.get(), bytes.data(), bytes.size());
+                  recipe_.environment.get(), bytes.data(), bytes.size());
 
   Handle signature;
   check(api_.GetModelSignature(model_.get(), recipe_.signature, &signature), "find the signature");
@@ -54,7 +53,7 @@ Plan::Plan(Recipe recipe, std::shared_ptr<void> environment, const Model& model)
 void Plan::compile() {
   sized_ = false;
   compiled_ = create("compile the model", api_.CreateCompiledModel, api_.DestroyCompiledModel,
-                     environment_.get(), model_.get(), options_.get());
+                     recipe_.environment.get(), model_.get(), options_.get());
   check_acceleration();
   // Asked between operators, so it ends loops, but not a graph that XNNPACK took whole.
   api_.SetCompiledModelCancellationFunction(compiled_.get(), &stop_, [](void* stop) {

@@ -10,6 +10,7 @@ namespace asyncnnfw::litert {
 // All that it takes to compile a model.
 struct Recipe {
   const Api* api;
+  std::shared_ptr<void> environment;
   std::shared_ptr<const Blob> blob;
   size_t signature = 0;
   int32_t accelerators = kCpu;  // With another bit set, the CPU takes only what that one cannot.
@@ -25,7 +26,7 @@ struct DynamicOutput : Error {
 // One compiled copy of a model.
 class Plan {
  public:
-  Plan(Recipe recipe, std::shared_ptr<void> environment, const Model& model);
+  Plan(Recipe recipe, const Model& model);
   Plan(const Plan&) = delete;
 
   // Has the operators check their types, and their shapes at the size that the file gives.
@@ -60,7 +61,6 @@ class Plan {
   [[noreturn]] void fail(const std::string& what);
 
   Recipe recipe_;
-  std::shared_ptr<void> environment_;
   const Api& api_;
   size_t input_count_;
   bool sized_ = false, broken_ = false;

@@ -1,9 +1,9 @@
 #include "engines/onnxruntime/onnxruntime.h"
 
 #include <cstring>
-#include <mutex>
 
 #include "engines/onnxruntime/session.h"
+#include "engines/turn.h"
 
 namespace asyncnnfw::onnxruntime {
 namespace {
@@ -28,12 +28,6 @@ std::string element_name(int element) {
     default: return "number " + std::to_string(element);
       // clang-format on
   }
-}
-
-// WebGPU sessions share one device and its buffers, which only one thread at a time may use.
-std::unique_lock<std::mutex> take_turn(bool needed) {
-  static auto& turn = *new std::mutex;
-  return needed ? std::unique_lock(turn) : std::unique_lock<std::mutex>();
 }
 
 class OnnxModel : public Model {
