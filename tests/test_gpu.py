@@ -132,12 +132,21 @@ def test_sessions_of_both_engines_open_run_and_close_at_once(engine):
 
 
 @pytest.mark.asyncio
-async def test_a_trained_model_gives_its_recorded_results(engine):
-    name = {"litert": "mnist_conv_float.tflite", "onnxruntime": "mnist.onnx"}[engine]
-    path, cases = corpus("models", name), corpus_cases(name)
-    async with open_session(path, device="gpu", batching=False, engine_options=QUICK) as session:
-        for inputs, (wanted,), _ in cases:
-            assert_allclose((await session.run(inputs))[0], wanted, atol=1e-3 * abs(wanted).max())
+@pytest.mark.parametrize(
+    ("engine", "name"),
+    [
+        ("litert", "mnist_conv_float.tflite"),
+        ("onnxruntime", "mnist.onnx"),
+        ("onnxruntime", "silero_vad.onnx"),
+    ],
+    indirect=["engine"],
+)
+async def test_a_trained_model_gives_its_recorded_results(engine, name):
+    path, options = corpus("models", name), {**QUICK, "cpu_fallback": "silero" in name}
+    async with open_session(path, device="gpu", batching=False, engine_options=options) as session:
+        for inputs, outputs, _ in corpus_cases(name):
+            for got, wanted in zip(await session.run(inputs), outputs, strict=True):
+                assert_allclose(got, wanted, atol=1e-3 * abs(wanted).max())
 
 
 @pytest.mark.parametrize("engine", MODELS)
