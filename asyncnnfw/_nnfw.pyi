@@ -17,6 +17,7 @@ class Graph:
     is_first: bool
     is_chained: bool
     is_opaque: bool
+    shapes_may_follow_data: bool
     has_dense_layer: bool
     has_convolution: bool
     def __init__(self, blob: Blob, package: str, signature: str) -> None: ...

@@ -131,6 +131,7 @@ cdef class Graph:
     cdef readonly tuple inputs, outputs, signatures, custom_operators
     cdef readonly str signature
     cdef readonly bint is_first, is_chained, is_opaque, has_dense_layer, has_convolution
+    cdef readonly bint shapes_may_follow_data
 
     def __init__(self, Blob blob not None, package, str signature):
         cdef string folder = os.fsencode(package), key = signature.encode()
@@ -148,6 +149,7 @@ cdef class Graph:
         self.is_first = graph.subgraph == 0
         self.is_chained, self.is_opaque = self.layout.is_chained, self.layout.is_opaque
         self.has_dense_layer, self.has_convolution = graph.has_dense_layer, graph.has_convolution
+        self.shapes_may_follow_data = graph.shapes_may_follow_data
 
     def moved_first(self):
         """The file, with this signature's graph as its first."""

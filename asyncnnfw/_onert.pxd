@@ -14,7 +14,7 @@ cdef extern from "formats/tflite.h" namespace "asyncnnfw::tflite" nogil:
         string signature
         vector[string] signatures, custom_operators
         vector[TensorSpec] inputs, outputs
-        bint has_dense_layer, has_convolution
+        bint has_dense_layer, has_convolution, shapes_may_follow_data
 
 
 cdef extern from "engines/indices.h" namespace "asyncnnfw" nogil:

@@ -150,8 +150,9 @@ async def test_a_failed_prepare_can_be_mended():
 
 
 @pytest.mark.parametrize("executor", ["Linear", "Dataflow", "Parallel"])
-async def test_failures_that_would_abort_onert_are_raised_by_wait(executor):
-    async with loaded(onert_models.count_up()) as session:
+@pytest.mark.parametrize("declared", [None, 1])
+async def test_failures_that_would_abort_onert_are_raised_by_wait(executor, declared):
+    async with loaded(onert_models.count_up(declared)) as session:
         session.set_config("EXECUTOR", executor)
         assert session.get_config("EXECUTOR") == executor
         await session.prepare()

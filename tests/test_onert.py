@@ -115,8 +115,9 @@ async def test_any_signature_runs_on_either_version(signature, expected):
         assert ((await session.run({"a": a, "b": 3 * a}))["y"] == expected).all()
 
 
-async def test_output_shapes_follow_the_data_and_errors_carry_onerts_words(capfd):
-    async with on_onert(onert_models.count_up(), workers=1) as session:
+@pytest.mark.parametrize("options", [{}, {"dispatch": "run_async"}])
+async def test_output_shapes_follow_the_data_and_errors_carry_onerts_words(capfd, options):
+    async with on_onert(onert_models.count_up(), workers=1, engine_options=options) as session:
         for n in 3, 1000, 2:
             np.testing.assert_array_equal((await session.run([n]))[0], np.arange(n))
             with pytest.raises(InferenceError, match="Range: invalid input values"):

@@ -234,7 +234,7 @@ class Inference(Setup):
             self._check_can_record()
         if self._stale:
             self._prepare()
-        if not self._outputs_inside and any(port.known_shape is None for port in outputs):
+        if self._ports.follow_data and not (self._outputs_inside or self._ports.graph.is_chained):
             # onert can give an output whose shape depends on the data only in its own memory.
             self._prepare_configs.add(PrepareConfig.ENABLE_INTERNAL_OUTPUT_ALLOC)
             self._prepare()
@@ -287,7 +287,6 @@ class Inference(Setup):
             ]
         for port, result in zip(outputs, results, strict=True):
             port.result = result
-        # Where shapes depend on the data, so does failure.
-        if not self._proven and all(port.known_shape is not None for port in outputs):
+        if not (self._proven or self._ports.follow_data):
             self._proven, self._stale = True, executor == "Parallel"
         self._state = State.FINISHED

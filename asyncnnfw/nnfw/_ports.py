@@ -112,6 +112,12 @@ class Ports:
         return any(port.channels_first or port.as_float for port in self.inputs + self.outputs)
 
     @property
+    def follow_data(self) -> bool:
+        """Whether values can decide the prepared model's shapes, and so fail a run."""
+        unknown = any(port.known_shape is None for port in self.outputs)
+        return unknown or self.graph.shapes_may_follow_data
+
+    @property
     def as_declared(self) -> bool:
         same = all(port.known_shape == port.declared.shape for port in self.inputs)
         return same and not self.converted

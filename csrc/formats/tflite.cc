@@ -163,6 +163,7 @@ class Reader {
     for (Table signature : root_.vector<Table>(model::signatures)) {
       check_index(subgraphs_, signature.number<uint32_t>(signature::subgraph), "subgraph");
       const auto& key = graph_.signatures.emplace_back(signature.string(signature::key));
+      if (key.find('\0') != key.npos) damaged("a signature's name has a NUL in it");
       known += (known.empty() ? "'" : ", '") + key + "'";
       if (!chosen && (wanted.empty() || key == wanted)) {
         chosen = signature;
@@ -176,22 +177,36 @@ class Reader {
     return chosen.value_or(Table());
   }
 
+  bool is_computed_integer(Table tensor) {
+    auto dtype = dtype_of(tensor);
+    if (dtype != DType::i32 && dtype != DType::i64) return false;
+    auto index = tensor.number<uint32_t>(tensor::buffer);
+    return index == 0 || stored_bytes(buffers_[index]) == 0;
+  }
+
   // Covers the subgraphs that a run can enter. A CALL_ONCE subgraph only sets first values.
   void survey_operators() {
     std::set<int32_t> seen{graph_.subgraph};
     for (std::vector<int32_t> pending{graph_.subgraph}; !pending.empty();) {
       Table graph = subgraphs_[pending.back()];
       pending.pop_back();
-      for (Table tensor : graph.vector<Table>(subgraph::tensors)) {
+      std::set<int32_t> computed_integers;
+      for (int32_t index = 0; Table tensor : graph.vector<Table>(subgraph::tensors)) {
         if (tensor.number<uint8_t>(tensor::is_variable)) {
           refuse_hidden_state("the variable tensor '" + tensor.string(tensor::name) + "'");
         }
+        if (is_computed_integer(tensor)) computed_integers.insert(index);
+        ++index;
       }
       for (Table operation : graph.vector<Table>(subgraph::operators)) {
         int kind = builtin_of(codes_, operation);
         if (kind == kAssignVariable) refuse_hidden_state("a resource variable");
         graph_.has_dense_layer |= kind == kFullyConnected || kind == kBatchMatmul;
         graph_.has_convolution |= kind == kConv || kind == kDepthwiseConv;
+        graph_.shapes_may_follow_data |= kind == kRange || kind == kIf || kind == kWhile;
+        for (int32_t operand : operation.vector<int32_t>(op::inputs)) {
+          graph_.shapes_may_follow_data |= kind != kGather && computed_integers.contains(operand);
+        }
         if (kind != kIf && kind != kWhile) continue;
         for (int branch : {0, 1}) {
           auto called = operation.table(op::options).number<int32_t>(branch);

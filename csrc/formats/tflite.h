@@ -26,6 +26,8 @@ struct Graph {
   std::vector<TensorSpec> inputs, outputs;
   std::vector<IndexInput> index_inputs;
   bool has_dense_layer = false, has_convolution = false;
+  // It branches, or an operator takes integers that are not constant, and may be sizes or axes.
+  bool shapes_may_follow_data = false;
   std::vector<std::string> custom_operators;  // Those that the file names.
   size_t max_rank = 0;                        // Of any tensor in the file.
   bool quantized = false;                     // Whether any tensor in the file is.

@@ -35,12 +35,15 @@ def edited(model, edit):
     return bytes(builder.Output())
 
 
-def count_up():
-    """y = arange(n): a shape that depends on the data, and a failure for n < 1."""
+def count_up(declared=None):
+    """y = arange(n): a shape that depends on the data, and a failure for n < 1.
+
+    Older converters declare such a size as 1, and not as dynamic.
+    """
     graph = models.Graph()
     start, step = (graph.constant(np.array(value, np.int32)) for value in (0, 1))
     inputs = [start, graph.input("n", (), np.int32), step]
-    graph.op("RANGE", inputs, [graph.output("y", (None,), np.int32)], "RangeOptions")
+    graph.op("RANGE", inputs, [graph.output("y", (declared,), np.int32)], "RangeOptions")
     return models.build(graph)
 
 

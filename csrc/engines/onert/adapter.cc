@@ -20,8 +20,11 @@ struct Recipe {
         blob(with_graph_first(spec.blob, layout.graph)),
         backends(spec.settings.at("backends")),
         threads(spec.threads),
-        runs_async(spec.settings.at("dispatch") == "run_async"),
-        copies_outputs(!layout.is_chained && backends == "cpu") {}
+        // Where the data decides shapes, it can also fail a run.
+        runs_async(spec.settings.at("dispatch") == "run_async" &&
+                   !layout.graph.shapes_may_follow_data),
+        copies_outputs(!layout.is_chained &&
+                       (backends == "cpu" || layout.graph.shapes_may_follow_data)) {}
 
   void load(Session& session) const {
     if (layout.is_chained || layout.is_opaque) {
@@ -69,7 +72,6 @@ class Plan {
     for (uint32_t i = 0; i < output_count; ++i) {
       InfoOut info;
       session_.call(api_.output_tensorinfo, i, &info);
-      may_run_async_ &= info.shape().is_static();  // Otherwise the data can make a run fail.
       if (recipe.copies_outputs) {
         session_.leave_output_inside(i, info);
       } else {
@@ -91,7 +93,7 @@ class Plan {
       bind(api_.set_output, i, output, outputs[i].allocate(output.info.dtype(), output.shape));
     }
     // An error under nnfw_run_async aborts, so a plan must first prove itself with nnfw_run.
-    if (may_run_async_ && has_run_) {
+    if (recipe_.runs_async && has_run_) {
       session_.start();
       session_.finish();
     } else {
@@ -136,7 +138,7 @@ class Plan {
   const Api& api_;
   Session session_;
   std::vector<Binding> inputs_, outputs_;
-  bool may_run_async_ = recipe_.runs_async, has_run_ = false;
+  bool has_run_ = false;
 };
 
 class OnertRunner : public Runner {
@@ -193,8 +195,9 @@ class OnertModel : public Model {
     }
     signatures = recipe_->layout.graph.signatures;
     // Each plan of a chained package has its own weights, and a GPU's has its own kernels.
-    reshaping = recipe_->copies_outputs ? Reshaping::cached : Reshaping::costly;
-    if (recipe_->backends != "cpu") check_backends_load();
+    bool on_cpu = recipe_->backends == "cpu";
+    reshaping = on_cpu && !recipe_->layout.is_chained ? Reshaping::cached : Reshaping::costly;
+    if (!on_cpu) check_backends_load();
   }
 
   std::unique_ptr<Runner> make_runner() override { return std::make_unique<OnertRunner>(recipe_); }

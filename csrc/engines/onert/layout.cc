@@ -98,6 +98,7 @@ tflite::Graph chain(const std::string& manifest, const std::vector<tflite::Graph
         whole.index_inputs.push_back(use);
       }
     }
+    whole.shapes_may_follow_data |= models[model].shapes_may_follow_data;
     whole.has_dense_layer |= models[model].has_dense_layer;
     whole.has_convolution |= models[model].has_convolution;
     std::ranges::copy(models[model].custom_operators, std::back_inserter(whole.custom_operators));
