@@ -97,7 +97,7 @@ def _choose(device: Device, wanted: str, software: bool, library: str) -> _Provi
         try:
             if name == "WebGPU":
                 plugin = {} if present else {"plugin": str(_webgpu_plugin())}
-                # In its default layout, the plug-in 0.4.0 gives wrong results for Silero VAD.
+                # In its default layout, the plug-in 0.4.0 gets a Conv of 129 channels wrong.
                 layout = {"preferredLayout": "NCHW"}
                 return _Provider(name, webgpu_adapter(device, software), layout, plugin)
             if present:
