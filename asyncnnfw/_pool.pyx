@@ -116,9 +116,11 @@ cdef class Pool(Target):
         for i in range(self.blank_inputs.size()):
             self.blank_inputs[i].dtype = config.layout.inputs[i].dtype
             self.blank_inputs[i].shape = config.layout.inputs[i].shape
+        least = min([plan.seconds for plan, _ in devices])
         config.devices.resize(len(devices))
         for i in range(config.devices.size()):
             set_device(config.devices[i], devices[i][0], devices[i][1])
+            config.devices[i].policy.quickest = devices[i][0].seconds == least
         self.limits.requests = max_queue
         self.limits.bytes = max_queue_bytes
         self.limits.reject = reject

@@ -24,6 +24,7 @@ struct Policy {
   // bring that much waste to a batch, as padding or as filler.
   int64_t free_elements = 0;
   double max_delay = 0;
+  bool quickest = true;  // Whether no other device answers a lone request sooner.
 
   // The rows that the engine gets for a batch of `rows`.
   int64_t filled(int64_t rows) const;

@@ -83,6 +83,7 @@ Pool::Verdict Pool::submit(const RequestPtr& request, double timeout, bool in_bu
   // starting then, with a whole batch.
   const Policy& policy = policies_[0];
   if (in_burst && policy.merge && admission_.ready.rows() < policy.max_rows && !help_pays()) {
+    if (admission_.ready.size() == 1) unannounced_ = true;
     return Verdict::queued_quietly;
   }
   call_for_help(section);

@@ -116,6 +116,7 @@ class Pool {
   size_t waking_ = 0, busy_ = 0;
   bool spinning_ = false, standing_by_ = false;
   bool spin_pays_ = true;
+  bool unannounced_ = false;  // All that is queued belongs to a burst that is still going on.
   double batch_seconds_ = 1;  // A moving average.
 
   alignas(64) std::atomic<bool> called_{false};  // What the spinning worker watches.

@@ -23,6 +23,10 @@ void Pool::work(Worker& worker) {
   {
     Section section(mutex_);
     while (!finished()) {
+      if (unannounced_) {
+        rest(section, worker, kNever);
+        continue;
+      }
       Time now = Clock::now();
       int free_workers = help_pays() ? workers_.size() - busy_ : 1;
       choose(admission_.ready, layout_, policies_[worker.device], now, free_workers, closed_,
@@ -95,14 +99,16 @@ void Pool::settle(Section& section, Worker& worker, Batch& batch) {
 // Returns when there may be work, or at `until`.
 void Pool::rest(Section& section, Worker& worker, Time until) {
   Time start = Clock::now();
+  bool first_choice = policies_[worker.device].quickest;
   // Spinning must leave a core for each busy worker and one for the event loop.
-  bool spin = spin_pays_ && !spinning_ && until == kNever && static_cast<int>(busy_) + 2 <= cpus_;
+  bool spin = first_choice && spin_pays_ && !spinning_ && until == kNever &&
+              static_cast<int>(busy_) + 2 <= cpus_;
   if (spin || section.has_errands()) {
     if (spin) spinning_ = true, called_ = false;
     section.leave();
     while (spin && !called_ && Clock::now() < start + kSpin) std::this_thread::yield();
     section.enter();
-    if (spin) spinning_ = false, spin_pays_ = called_ || admission_.ready.size() > 0;
+    if (spin) spinning_ = false, spin_pays_ = called_;
     return;
   }
 
@@ -110,7 +116,7 @@ void Pool::rest(Section& section, Worker& worker, Time until) {
   bool stand_by = !standing_by_ && (busy_ > 0 || spinning_ || waking_ > 0) && !help_pays();
   if (stand_by) standing_by_ = true, until = std::min(until, start + kStandby);
   worker.woken = false;
-  asleep_.insert(stand_by ? asleep_.begin() : asleep_.end(), &worker);
+  asleep_.insert(stand_by || !first_choice ? asleep_.begin() : asleep_.end(), &worker);
   auto woken = [&] { return worker.woken; };
   if (until == kNever) {
     worker.alarm.wait(section.lock, woken);
@@ -136,6 +142,7 @@ bool Pool::help_pays() const {
 
 // Sees to it that somebody will come for what is in the queue.
 void Pool::call_for_help(Section& section) {
+  unannounced_ = false;
   if (admission_.ready.size() == 0) return;
   if (spinning_) {
     called_ = true;  // It calls for more help, if need be, when it has taken its share.

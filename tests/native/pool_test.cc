@@ -132,6 +132,29 @@ TEST(a_slow_run_of_a_quick_model_does_not_hold_up_other_workers) {
   for (Caller& caller : callers) CHECK(caller.has_own_result());
 }
 
+TEST(lone_requests_go_to_the_quickest_device) {
+  Bench bench;
+  PoolConfig config{.layout = test_layout()};
+  for (bool quickest : {true, false}) {
+    config.devices.push_back({{.quickest = quickest}});
+    config.devices.back().runners.push_back(std::make_unique<FakeRunner>(bench));
+  }
+  auto pool = Pool::start(config);
+  auto port = std::make_shared<Port>();
+  for (int i = 0; i < 50; ++i) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));  // Traffic is sparse.
+    Caller caller(1, 4);
+    caller.request->port = port;
+    pool->submit(caller.request, kNoTimeout, false);
+    wait_on(*port);
+    caller.request->wait_for_readers();
+  }
+  pool->close(true);
+  pool->join();
+  // The other device may take one that comes before the quickest is back at rest.
+  CHECK(pool->stats().devices[0].completed > pool->stats().devices[1].completed);
+}
+
 namespace {
 
 // The current pool, which a reload replaces as Session.reload does.
