@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from asyncnnfw._batching.trials import RUN_FAILURES, Request, Sample, Trials
 from asyncnnfw._batching.verify import run_together
 
-_SCHEDULING = 10e-6  # What a batch costs outside the engine.
+_SCHEDULING = 30e-6  # What a batch costs outside the engine, mostly in waking the loop.
 _WORTH_IT = 1.03  # A larger batch must be this much cheaper for each row.
 _LONGEST_BATCH = 0.1  # Seconds.
 _LARGEST_BATCH = 64 << 20  # Bytes.
@@ -38,11 +38,11 @@ class Costs:
         return min(size for size in sizes if self.per_row(size) <= least * _WORTH_IT)
 
     def free_elements(self) -> int:
-        """How many input elements cost half as much as starting one more run."""
+        """How many input elements cost a third as much as starting one more run."""
         size = max(self.best_size(), min(2, max(self.seconds)))
         row = max((self.seconds[size] - self.seconds[1]) / max(size - 1, 1), 1e-9)
         start = max(self.seconds[1] - row, 0) + _SCHEDULING
-        return int(start / row * self.row_elements / 2)
+        return int(start / row * self.row_elements / 3)
 
 
 def measure_costs(
@@ -66,13 +66,17 @@ def measure_costs(
             break
         if not all_sizes and size >= 4 * costs.best_size():
             break
+    # A noisy spell lasts longer than one size's timing, so each size gets a second chance.
+    if sum(costs.seconds.values()) < 2 * _LONGEST_BATCH:
+        for size, batch in costs.batches.items():
+            costs.seconds[size] = min(costs.seconds[size], _time(trials, batch, least=1))
     return costs
 
 
-def _time(trials: Trials, batch: Request) -> float:
+def _time(trials: Trials, batch: Request, least: int = 2) -> float:
     """The least of a few runs, since noise only ever adds."""
     times: list[float] = []
-    while len(times) < 20 and sum(times) < (_TIMING if len(times) >= 3 else _LONGEST_BATCH):
+    while len(times) < 20 and sum(times) < (_TIMING if len(times) >= least else _LONGEST_BATCH):
         trials.run(batch, tried=True)
         times.append(trials.runner.seconds)
     return min(times)

@@ -13,7 +13,7 @@ from asyncnnfw._batching.samples import Samples
 from asyncnnfw._batching.trials import RUN_FAILURES, Request, Trials, Unsafe, Untestable
 from asyncnnfw._batching.verify import require_distinct, run_alone, verify_rows
 from asyncnnfw._dtypes import Array
-from asyncnnfw._errors import ModelError
+from asyncnnfw._errors import ModelError, UnsupportedError
 from asyncnnfw._options import Batching, BatchPolicy
 from asyncnnfw._preflight import Crash
 
@@ -111,7 +111,7 @@ def _first_run(trials: Trials, samples: Samples) -> list[Request]:
     except Crash as crash:
         if not crash.timed_out:
             raise ModelError(str(crash)) from None
-    except ModelError:
+    except (ModelError, UnsupportedError):
         raise
     except RUN_FAILURES:
         pass
@@ -186,7 +186,7 @@ def _ladder(limit: int, step: int) -> list[int]:
 def _budget(costs: Costs, limit: int) -> int:
     """The elements in a batch beyond which it gains no more, for rows of any length."""
     best = costs.best_size()
-    budget = max(best, 2) * costs.row_elements
+    budget = min(2 * best, max(costs.seconds)) * costs.row_elements  # Batches are seldom full.
     # A model that is still this quick has not shown where its gain ends.
     quick = best == limit or costs.seconds[best] < 200e-6
     return max(budget, _SMALL_BATCH) if quick else budget

@@ -6,7 +6,7 @@ import numpy as np
 
 from asyncnnfw._batching.samples import ASK_FOR_EXAMPLES
 from asyncnnfw._batching.trials import RUN_FAILURES, Request, Sample, Trials, Unsafe, Untestable
-from asyncnnfw._errors import ModelError
+from asyncnnfw._errors import ModelError, UnsupportedError
 from asyncnnfw._preflight import Crash
 
 
@@ -19,7 +19,7 @@ def run_alone(trials: Trials, rows: Sequence[Request]) -> list[Sample]:
             samples.append(trials.alone(row))
         except Crash as crash:
             raise Untestable(f"{crash}; {ASK_FOR_EXAMPLES}") from None
-        except ModelError:
+        except (ModelError, UnsupportedError):
             raise
         except RUN_FAILURES as error:
             failure = error
