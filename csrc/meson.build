@@ -4,7 +4,25 @@ system_deps = [dependency('threads'), dependency('dl')]
 native_sources = files(
   'engines/float_io.cc',
   'engines/indices.cc',
+  'engines/litert/api.cc',
+  'engines/litert/copy_outputs.cc',
+  'engines/litert/litert.cc',
+  'engines/litert/plan.cc',
+  'engines/litert/weight_cache.cc',
+  'engines/onert/adapter.cc',
+  'engines/onert/api.cc',
+  'engines/onert/layout.cc',
+  'engines/onert/messages.cc',
+  'engines/onert/session.cc',
+  'engines/onnxruntime/api.cc',
+  'engines/onnxruntime/onnxruntime.cc',
+  'engines/onnxruntime/session.cc',
+  'engines/openvino/adapter.cc',
+  'engines/openvino/api.cc',
+  'engines/openvino/reader.cc',
   'engines/registry.cc',
+  'formats/onnx.cc',
+  'formats/tflite.cc',
   'scheduler/executor.cc',
   'scheduler/layout.cc',
   'scheduler/policy.cc',
@@ -15,33 +33,6 @@ native_sources = files(
   'support/platform.cc',
   'support/process.cc',
   'support/tensor.cc',
-)
-
-native_sources += files(
-  'engines/onert/adapter.cc',
-  'engines/onert/api.cc',
-  'engines/onert/layout.cc',
-  'engines/onert/messages.cc',
-  'engines/onert/session.cc',
-  'formats/tflite.cc',
-)
-
-native_sources += files(
-  'engines/litert/api.cc',
-  'engines/litert/copy_outputs.cc',
-  'engines/litert/litert.cc',
-  'engines/litert/plan.cc',
-  'engines/litert/weight_cache.cc',
-  'engines/onnxruntime/api.cc',
-  'engines/onnxruntime/onnxruntime.cc',
-  'engines/onnxruntime/session.cc',
-)
-
-native_sources += files(
-  'engines/openvino/adapter.cc',
-  'engines/openvino/api.cc',
-  'engines/openvino/reader.cc',
-  'formats/onnx.cc',
 )
 
 # One shared library, so that process-wide state exists once for all extension modules.

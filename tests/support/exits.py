@@ -51,6 +51,7 @@ if __name__ == "__main__":
         threading.Thread(target=asyncio.run, args=[main(ready)], daemon=True).start()
         assert ready.wait(60)
     elif how == "interrupt":
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         try:
             asyncio.run(main())
         except KeyboardInterrupt:
