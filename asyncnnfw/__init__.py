@@ -1,6 +1,8 @@
 """Native inference behind ``await session.run(inputs)``."""
 
-from asyncnnfw._devices import DeviceInfo, devices
+import importlib as _importlib
+import typing as _typing
+
 from asyncnnfw._errors import (
     ClosedError,
     DeadlineError,
@@ -15,12 +17,26 @@ from asyncnnfw._errors import (
 from asyncnnfw._options import Batching, BatchPolicy
 from asyncnnfw._outputs import Outputs
 from asyncnnfw._session import Session, SessionOpener, open_session
-from asyncnnfw._stats import DeviceStats, Histogram, Stats
 from asyncnnfw._streaming.pipeline import Stage, pipeline
 from asyncnnfw._streaming.sequence import Sequence
 from asyncnnfw._tensor import Tensor
 from asyncnnfw._tensor_info import TensorInfo
-from asyncnnfw._tuning import Trial, Tuning, tune
+
+if _typing.TYPE_CHECKING:
+    from asyncnnfw._devices import DeviceInfo, devices
+    from asyncnnfw._stats import DeviceStats, Histogram, Stats
+    from asyncnnfw._tuning import Trial, Tuning, tune
+else:
+    # Making their dataclasses would be almost half of the time that importing takes.
+    def __getattr__(name):
+        for module in ("_stats", "_devices", "_tuning") if name in __all__ else ():
+            if found := getattr(_importlib.import_module(f"{__name__}.{module}"), name, None):
+                return found
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return [*{*globals(), *__all__}]
+
 
 __all__ = [
     "BatchPolicy",

@@ -46,7 +46,8 @@ cdef class Results:
     cdef object flow
     cdef Buffer buffer
     cdef bint ordered, finished
-    cdef double due  # For the next checkpoint.
+    cdef double due  # For the next checkpoint. A wait puts it off, but not past `latest`.
+    cdef double latest
 
     def __init__(self, flow, ordered=True):
         self.flow = flow
@@ -75,6 +76,7 @@ cdef class Results:
             if perf_counter() > self.due:
                 await checkpoint()
                 self.due = perf_counter() + TIME_SLICE
+                self.latest = self.due + 15 * TIME_SLICE
             elif self.flow.closed:
                 raise ClosedError("the stream is closed; read it inside its `async with` block")
             elif entry := self.buffer.take():
@@ -83,6 +85,7 @@ cdef class Results:
                 self.finished = True
             else:
                 await self.buffer.ready.wait()
+                self.due = min(perf_counter() + TIME_SLICE, self.latest)
         raise StopAsyncIteration
 
     cdef deliver(self, tuple entry):

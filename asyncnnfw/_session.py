@@ -15,11 +15,9 @@ from contextlib import AbstractAsyncContextManager
 from functools import reduce
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from asyncnnfw import _stats
 from asyncnnfw._errors import ClosedError, ModelError
 from asyncnnfw._options import Batching, BatchPolicy, Options
 from asyncnnfw._outputs import Outputs
-from asyncnnfw._stats import Stats
 from asyncnnfw._streaming import sequence
 from asyncnnfw._tensor_info import TensorInfo
 from asyncnnfw._threads import in_thread
@@ -31,6 +29,7 @@ if TYPE_CHECKING:
     from asyncnnfw._loading import Loaded
     from asyncnnfw._pool import Pool
     from asyncnnfw._source import ModelLike
+    from asyncnnfw._stats import Counters, Stats
 
 
 class Session:
@@ -45,7 +44,7 @@ class Session:
         self._lock = threading.RLock()  # Guards the two above, and the rest.
         self._closed = False
         self._pools = [loaded.pool]  # With those that a reload has left draining.
-        self._retired: list[_stats.Counters] = []  # The sum over those that have finished.
+        self._retired: list[Counters] = []  # The sum over those that have finished.
         self._reloads_begun = self._reload_in_place = 0
 
     @property
@@ -111,11 +110,13 @@ class Session:
         """
         return sequence.Sequence(self, initial)
 
-    def stats(self) -> Stats:
+    def stats(self) -> "Stats":
+        from asyncnnfw._stats import add, snapshot
+
         self._pool.check_process()
         with self._lock:
             counters = self._retired + [pool.counters() for pool in self._pools]
-            return _stats.snapshot(reduce(_stats.add, counters), self._loaded.setups)
+            return snapshot(reduce(add, counters), self._loaded.setups)
 
     async def reload(self, model: "ModelLike") -> None:
         """Swaps in a model with the same inputs and outputs, once it is verified and warm.
@@ -188,11 +189,13 @@ class Session:
         return pools
 
     def _retire(self, pool: "Pool") -> None:
+        from asyncnnfw._stats import add
+
         pool.join()
         with self._lock:
             if pool in self._pools:
                 self._pools.remove(pool)
-                self._retired = [reduce(_stats.add, self._retired, pool.counters())]
+                self._retired = [reduce(add, self._retired, pool.counters())]
 
     # What streams and sequences build on.
 

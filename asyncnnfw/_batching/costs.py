@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from asyncnnfw._batching.trials import RUN_FAILURES, Request, Sample, Trials
 from asyncnnfw._batching.verify import run_together
 
-_SCHEDULING = 30e-6  # What a batch costs outside the engine, mostly in waking the loop.
+_SCHEDULING = 50e-6  # What a batch costs outside the engine, mostly in waking the loop.
 _WORTH_IT = 1.03  # A larger batch must be this much cheaper for each row.
 _LONGEST_BATCH = 0.1  # Seconds.
 _LARGEST_BATCH = 64 << 20  # Bytes.
