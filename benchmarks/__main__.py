@@ -34,8 +34,8 @@ def main() -> None:
         default=os.environ.get("ASYNCNNFW_CORPUS"),
         help="the folder that holds models/ and cases/; the default is $ASYNCNNFW_CORPUS",
     )
-    parser.add_argument("--seconds", type=float, default=0.4, help="of a round (%(default)s)")
-    parser.add_argument("--rounds", type=int, default=5, help="for each contender (%(default)s)")
+    parser.add_argument("--seconds", type=float, default=0.2, help="of a round (%(default)s)")
+    parser.add_argument("--rounds", type=int, default=11, help="for each contender (%(default)s)")
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="draw latency against throughput, and no tables"
     )
