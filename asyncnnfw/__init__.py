@@ -29,6 +29,8 @@ if _typing.TYPE_CHECKING:
 else:
     # Making their dataclasses would be almost half of the time that importing takes.
     def __getattr__(name):
+        if name == "nnfw":
+            return _importlib.import_module(f"{__name__}.nnfw")
         for module in ("_stats", "_devices", "_tuning") if name in __all__ else ():
             if found := getattr(_importlib.import_module(f"{__name__}.{module}"), name, None):
                 return found

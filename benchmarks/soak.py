@@ -28,6 +28,8 @@ STAGES = 10
 WARM_UP = 2  # Stages.
 ALLOWED_GROWTH_MB = 16
 CALLERS = 96
+# In each stage. Memory takes about ten reloads to level off, so warm-up must hold that many.
+RELOADS = 5
 
 
 def holdings() -> tuple[float, int, int]:
@@ -93,7 +95,7 @@ class Traffic:
 
         async def caller() -> None:
             for turn in turns:
-                if turn == requests // 2:
+                if turn % -(-requests // RELOADS) == 0:
                     await session.reload(self.model)
                 await self.send(session)
 
@@ -109,7 +111,7 @@ async def serve(loads: list[Traffic], requests: int) -> bool:
             *(load.stage(s, each) for load, s in zip(loads, sessions, strict=True))
         )
         stages.append((number * each * len(loads), holdings()))
-    flat = report("Mixed traffic, with a reload in each stage", "requests", stages)
+    flat = report("Mixed traffic, with reloads in each stage", "requests", stages)
     print()
     for load, session in zip(loads, sessions, strict=True):
         await session.aclose()

@@ -195,6 +195,10 @@ def test_importing_loads_nothing_heavy():
     assert "asyncnnfw._session" in loaded and not heavy & set(loaded)
 
 
+def test_nnfw_needs_no_import_of_its_own():
+    assert run_program("print(asyncnnfw.nnfw.Session.__name__)") == "Session\n"
+
+
 def test_one_session_serves_loops_in_turn_and_in_threads():
     session = asyncio.run(open_slow(workers=2, max_queue=16))
 
