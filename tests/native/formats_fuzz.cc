@@ -1,10 +1,11 @@
-// Feeds the TFLite reader seeded mutations of the files named. It must answer each with a Graph
-// that is safe to use, or an Error. Run it with tests/native/fuzz.
+// Feeds the TFLite and ONNX readers seeded mutations of the files named. They must answer each with
+// a Graph that is safe to use, or an Error. Run it with tests/native/fuzz.
 #include <cstdio>
 #include <cstring>
 #include <fstream>
 #include <random>
 
+#include "formats/onnx.h"
 #include "formats/tflite.h"
 #include "support/error.h"
 
@@ -32,8 +33,14 @@ void mutate(std::vector<std::byte>& file, std::mt19937& random) {
   }
 }
 
-bool is_read(std::vector<std::byte> file) {  // A copy has no spare capacity to hide an overrun in.
+// A copy has no spare capacity to hide an overrun in.
+bool is_read(std::vector<std::byte> file, bool is_onnx) {
   try {
+    if (is_onnx) {
+      onnx::Graph graph = onnx::describe(file);
+      for (const tflite::IndexInput& use : graph.index_inputs) graph.inputs.at(use.input);
+      return true;
+    }
     tflite::Graph graph = tflite::describe(file, "");
     if (graph.signatures.size() > 1) graph = tflite::describe(file, graph.signatures.back());
     for (const tflite::IndexInput& use : graph.index_inputs) {
@@ -55,15 +62,16 @@ int main(int count, char** arguments) {
     std::ifstream stream(arguments[i], std::ios::binary);
     std::vector<std::byte> original;
     for (char letter; stream.get(letter);) original.push_back(std::byte(letter));
+    bool is_onnx = std::string_view(arguments[i]).ends_with(".onnx");
     std::mt19937 random(i);
     int accepted = 0;
     for (int round = 0; round < rounds; ++round) {
       auto file = original;
       for (int changes = 1 + random() % 4; changes > 0; --changes) mutate(file, random);
-      accepted += is_read(file);
+      accepted += is_read(file, is_onnx);
     }
     std::printf("%s: %d of %d mutations read\n", arguments[i], accepted, rounds);
-    if (!is_read(original) || accepted == 0 || accepted == rounds) return 1;
+    if (!is_read(original, is_onnx) || accepted == 0 || accepted == rounds) return 1;
   }
   return count < 2;
 }
