@@ -39,8 +39,8 @@ class Costs:
 
     def free_elements(self) -> int:
         """How many input elements cost a third as much as starting one more run."""
-        size = max(self.best_size(), min(2, max(self.seconds)))
-        row = max((self.seconds[size] - self.seconds[1]) / max(size - 1, 1), 1e-9)
+        size = max(self.best_size(), sorted(self.seconds)[1])
+        row = max((self.seconds[size] - self.seconds[1]) / (size - 1), 1e-9)
         start = max(self.seconds[1] - row, 0) + _SCHEDULING
         return int(start / row * self.row_elements / 3)
 
