@@ -19,6 +19,7 @@ demo: $(VENV)/.demo
 	$(python) examples/digits/demo.py
 
 test: $(VENV)/.test
+	$(if $(ARGS),,tests/native/run)
 	$(python) -m pytest $(ARGS)
 
 bench: $(VENV)/.bench

@@ -18,25 +18,29 @@ numpy_include = run_command(
 ).stdout().strip()
 
 foreach module : [
-  '_buffers',
-  '_calls',
-  '_ends',
-  '_engine',
-  '_nnfw',
-  '_outputs',
-  '_pool',
-  '_tensor',
+  '_tensors/arrays',
+  '_tensors/outputs',
+  '_tensors/tensor',
+  '_graphs/blob',
+  '_engines/model',
+  '_runtime/batches',
+  '_runtime/calls',
+  '_runtime/counters',
+  '_runtime/pool',
+  '_streaming/buffers',
+  '_streaming/ends',
+  'nnfw/_binding',
 ]
   py.extension_module(
-    module,
+    module.split('/')[1],
     'asyncnnfw' / module + '.pyx',
     cpp_args: ['-I' + numpy_include, '-DNPY_NO_DEPRECATED_API=NPY_1_23_API_VERSION'],
-    cython_args: ['-3', '--module-name', 'asyncnnfw.' + module],
+    cython_args: ['-3', '--module-name', 'asyncnnfw.' + module.replace('/', '.')],
     dependencies: native_dep,
     override_options: ['cython_language=cpp'],
     install: true,
-    install_rpath: '$ORIGIN',
-    subdir: 'asyncnnfw',
+    install_rpath: '$ORIGIN/..',
+    subdir: 'asyncnnfw' / module.split('/')[0],
   )
 endforeach
 

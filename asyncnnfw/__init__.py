@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from asyncnnfw import _old_pickles as _old_pickles
 from asyncnnfw._errors import (
     ClosedError,
     DeadlineError,
@@ -15,25 +16,34 @@ from asyncnnfw._errors import (
     UnsupportedError,
 )
 from asyncnnfw._options import Batching, BatchPolicy
-from asyncnnfw._outputs import Outputs
 from asyncnnfw._session import Session, SessionOpener, open_session
-from asyncnnfw._streaming.pipeline import Stage, pipeline
+from asyncnnfw._streaming.pipeline import pipeline
 from asyncnnfw._streaming.sequence import Sequence
-from asyncnnfw._tensor import Tensor
-from asyncnnfw._tensor_info import TensorInfo
+from asyncnnfw._streaming.stage import Stage
+from asyncnnfw._tensors.info import TensorInfo
+from asyncnnfw._tensors.outputs import Outputs
+from asyncnnfw._tensors.tensor import Tensor
 
 if _typing.TYPE_CHECKING:
-    from asyncnnfw._devices import DeviceInfo, devices
-    from asyncnnfw._stats import DeviceStats, Histogram, Stats
-    from asyncnnfw._tuning import Trial, Tuning, tune
+    from asyncnnfw._engines.devices import DeviceInfo, devices
+    from asyncnnfw._runtime.stats import DeviceStats, Histogram, Stats
+    from asyncnnfw._tuning.race import tune
+    from asyncnnfw._tuning.results import Trial, Tuning
 else:
-    # Making their dataclasses would be almost half of the time that importing takes.
+    # These are imported on first use, because together they would make importing much slower.
+    _LATER = {
+        "_engines.devices": ("DeviceInfo", "devices"),
+        "_runtime.stats": ("DeviceStats", "Histogram", "Stats"),
+        "_tuning.race": ("tune",),
+        "_tuning.results": ("Trial", "Tuning"),
+    }
+
     def __getattr__(name):
         if name == "nnfw":
             return _importlib.import_module(f"{__name__}.nnfw")
-        for module in ("_stats", "_devices", "_tuning") if name in __all__ else ():
-            if found := getattr(_importlib.import_module(f"{__name__}.{module}"), name, None):
-                return found
+        for module, names in _LATER.items():
+            if name in names:
+                return getattr(_importlib.import_module(f"{__name__}.{module}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():

@@ -1,5 +1,8 @@
 """The exceptions that asyncnnfw raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """The base of every error that asyncnnfw raises."""
@@ -44,19 +47,19 @@ class UnsupportedError(Error):
     """An engine, device, version or kind of tensor cannot be had here."""
 
 
-# In the order of ErrorKind in csrc/support/error.h.
-_NATIVE_KINDS = (
-    ModelError,
-    UnsupportedError,
-    InputError,
-    InferenceError,
-    StateError,
-    ClosedError,
-    DeadlineError,
-    QueueFullError,
-)
+def error_from(name: bytes, message: bytes) -> Error:
+    """The exception for a native error. See `exception_name` in csrc/support/error.h."""
+    kind: type[Error] = globals()[name.decode()]
+    return kind(message.decode(errors="replace"))
 
 
-def error_from(kind: int, message: bytes) -> Error:
-    """The exception for a native error."""
-    return _NATIVE_KINDS[kind](message.decode(errors="replace"))
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turns a failed import into an error that says which extra to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"{error.name} is not installed; install asyncnnfw with its {extra!r} extra: "
+            f"`pip install '.[{extra}]'` in its source folder"
+        ) from None

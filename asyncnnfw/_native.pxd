@@ -1,7 +1,7 @@
 # Declarations of csrc/support and csrc/engines, for every extension module.
 from libc.stdint cimport int64_t
 from libcpp.map cimport map
-from libcpp.memory cimport shared_ptr, unique_ptr
+from libcpp.memory cimport shared_ptr
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
@@ -11,14 +11,11 @@ cdef extern from "<cstddef>" namespace "std" nogil:
         pass
 
 
-cdef extern from "<stop_token>" namespace "std" nogil:
-    cdef cppclass stop_token:
-        pass
-
-
 cdef extern from "support/error.h" namespace "asyncnnfw" nogil:
     cdef enum class ErrorKind:
-        inference
+        pass
+
+    const char* exception_name(ErrorKind)
 
     cdef cppclass Error:
         ErrorKind kind()
@@ -33,7 +30,7 @@ cdef extern from *:
         PyObject* errors = PyImport_ImportModule("asyncnnfw._errors");
         if (!errors) return;
         PyObject* error = PyObject_CallMethod(
-            errors, "error_from", "iy", static_cast<int>(native.kind()), native.what());
+            errors, "error_from", "yy", asyncnnfw::exception_name(native.kind()), native.what());
         Py_DECREF(errors);
         if (!error) return;
         PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error)), error);
@@ -46,14 +43,22 @@ cdef extern from *:
 
 cdef extern from "support/tensor.h" namespace "asyncnnfw" nogil:
     cdef enum class DType:
-        pass
+        count
+
+    cdef cppclass DTypeFacts:
+        const char* name
+
+    DTypeFacts facts(DType)
 
     enum: kMaxRank
+    const int kNoAxis
+    const int64_t kDynamic
 
     cdef cppclass Shape:
         int rank
         int64_t& operator[](int)
         const int64_t* begin()
+        bint admits(const Shape&, int)
 
     cdef cppclass TensorSpec:
         string name
@@ -116,7 +121,7 @@ cdef extern from "engines/engine.h" namespace "asyncnnfw" nogil:
         pass
 
     cdef enum class Reshaping:
-        pass
+        cheap, cached, costly
 
     cdef cppclass Model:
         vector[TensorSpec] inputs

@@ -13,61 +13,60 @@ from collections.abc import (
 )
 from contextlib import AbstractAsyncContextManager
 from functools import reduce
+from operator import add
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from asyncnnfw._errors import ClosedError, ModelError
 from asyncnnfw._options import Batching, BatchPolicy, Options
-from asyncnnfw._outputs import Outputs
+from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw._streaming import sequence
-from asyncnnfw._tensor_info import TensorInfo
-from asyncnnfw._threads import in_thread
+from asyncnnfw._streaming.endpoint import Endpoint
+from asyncnnfw._tensors.info import TensorInfo
+from asyncnnfw._tensors.outputs import Outputs
 
 if TYPE_CHECKING:
-    from asyncnnfw._batching.plan import Layout
-    from asyncnnfw._calls import Call
-    from asyncnnfw._inputs import InputReader
-    from asyncnnfw._loading import Loaded
-    from asyncnnfw._pool import Pool
-    from asyncnnfw._source import ModelLike
-    from asyncnnfw._stats import Counters, Stats
+    from asyncnnfw._graphs.source import ModelLike
+    from asyncnnfw._runtime.counters import Counters
+    from asyncnnfw._runtime.pool import Pool
+    from asyncnnfw._runtime.served import ServedModel
+    from asyncnnfw._runtime.stats import Stats
 
 
-class Session:
+class Session(Endpoint):
     """A model being served. Get one from `open_session`. Any loop or thread may use it."""
 
     __module__ = "asyncnnfw"
 
-    def __init__(self, loaded: "Loaded", options: Options) -> None:
-        self._loaded = loaded
-        self._pool = loaded.pool
+    def __init__(self, served: "ServedModel", options: Options) -> None:
+        self._served = served
         self._options = options
-        self._lock = threading.RLock()  # Guards the two above, and the rest.
+        self._lock = threading.RLock()  # Guards replacing `_served`, and the fields below.
         self._closed = False
-        self._pools = [loaded.pool]  # With those that a reload has left draining.
+        self._pools = [served.pool]  # The current one, and any that a reload has left draining.
         self._retired: list[Counters] = []  # The sum over those that have finished.
         self._reloads_begun = self._reload_in_place = 0
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        return self._loaded.reader.infos
+        return self._served.reader.infos
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return self._loaded.outputs.infos
+        return tuple(self._served.layout.outputs)
 
     @property
     def engine(self) -> str:
-        return self._loaded.engine
+        return self._served.engine
 
     @property
     def signatures(self) -> tuple[str, ...]:
         """The names that `signature=` takes for this file."""
-        return self._loaded.signatures
+        return self._served.signatures
 
     @property
     def batching(self) -> Batching:
         """That of the device that batches most; `stats().devices` has each one's."""
-        verdicts = [batching for *_, batching in self._loaded.setups.values()]
+        verdicts = [setup.batching for setup in self._served.devices.values()]
         return max(verdicts, key=lambda batching: (batching.enabled, batching.max_size))
 
     @property
@@ -82,7 +81,7 @@ class Session:
         Leave the inputs unchanged until this returns or is cancelled. `timeout` is in seconds and
         includes any wait for room in the queue. Higher priorities go first.
         """
-        call = self._pool.submit(inputs, timeout, priority, False)
+        call = self._served.pool.submit(inputs, timeout, priority, False)
         await call
         return call.outputs()
 
@@ -99,9 +98,9 @@ class Session:
         It yields Outputs in order, or with `ordered=False`, (position, Outputs) as they finish.
         Leaving the block cancels what is left and closes the source.
         """
-        from asyncnnfw._streaming import build
+        from asyncnnfw._streaming import streams
 
-        return build.stream(self, source, ordered, prefetch, return_exceptions)
+        return streams.of_requests(self, source, ordered, prefetch, return_exceptions)
 
     def sequence(self, initial: object = None) -> sequence.Sequence:
         """One caller's run of steps through a model opened with `state=`. Use `async with`.
@@ -111,12 +110,10 @@ class Session:
         return sequence.Sequence(self, initial)
 
     def stats(self) -> "Stats":
-        from asyncnnfw._stats import add, snapshot
-
-        self._pool.check_process()
+        self._served.pool.check_process()
         with self._lock:
             counters = self._retired + [pool.counters() for pool in self._pools]
-            return snapshot(reduce(add, counters), self._loaded.setups)
+            return reduce(add, counters).snapshot(self._served.devices)
 
     async def reload(self, model: "ModelLike") -> None:
         """Swaps in a model with the same inputs and outputs, once it is verified and warm.
@@ -124,16 +121,19 @@ class Session:
         Requests that were accepted earlier finish on the old model before this returns. If it
         raises, the old model goes on serving.
         """
-        self._pool.check_process()
+        self._served.pool.check_process()
         with self._lock:
             if self._closed:
                 raise ClosedError("the session is closed")
             turn = self._reloads_begun = self._reloads_begun + 1
-        loaded = await _load(model, self._options)
-        spare = loaded.pool
+        served = await _load(model, self._options)
+        retiring = served.pool
         try:
-            before, after = self.inputs + self.outputs, loaded.reader.infos + loaded.outputs.infos
-            if before != after or len(self.inputs) != len(loaded.reader.infos):
+            before, after = (
+                self.inputs + self.outputs,
+                (*served.reader.infos, *served.layout.outputs),
+            )
+            if before != after or len(self.inputs) != len(served.reader.infos):
                 raise ModelError(
                     f"reload needs the same inputs and outputs, {before}, got {after}; "
                     "open a new session for this model"
@@ -144,12 +144,12 @@ class Session:
                 # Of reloads that overlap, the one that began last stays.
                 if turn > self._reload_in_place:
                     self._reload_in_place = turn
-                    spare, self._pool, self._loaded = self._pool, loaded.pool, loaded
-                    spare.successor = loaded.pool
-                    self._pools.append(loaded.pool)
+                    retiring, self._served = self._served.pool, served
+                    retiring.successor = served.pool
+                    self._pools.append(served.pool)
         finally:
-            spare.close(True)
-        await in_thread(self._retire, spare)
+            retiring.close(True)
+        await in_thread(self._retire, retiring)
 
     async def aclose(self, drain: bool = True) -> None:
         """Refuses new requests, lets accepted ones finish, and releases the engine.
@@ -170,16 +170,16 @@ class Session:
             self._close(drain=False)  # Cancellation, Ctrl-C and exit do not wait for a backlog.
 
     def __del__(self, warn: Any = warnings.warn) -> None:
-        if not self._closed and not self._pool.inherited():
-            self._pool.close(True)
+        if not self._closed and not self._served.pool.inherited():
+            self._served.pool.close(True)
             warn(f"unclosed {self!r}; use `async with` or aclose()", ResourceWarning, source=self)
 
     def __repr__(self) -> str:
-        devices = ", ".join(self._loaded.setups)
+        devices = ", ".join(self._served.devices)
         return f"<Session on {self.engine} ({devices}){', closed' * self._closed}>"
 
     def _close(self, drain: bool) -> list["Pool"]:
-        if self._pool.inherited():
+        if self._served.pool.inherited():
             return []
         with self._lock:
             self._closed = True
@@ -189,43 +189,19 @@ class Session:
         return pools
 
     def _retire(self, pool: "Pool") -> None:
-        from asyncnnfw._stats import add
-
         pool.join()
         with self._lock:
             if pool in self._pools:
                 self._pools.remove(pool)
                 self._retired = [reduce(add, self._retired, pool.counters())]
 
-    # What streams and sequences build on.
 
-    def _submit(
-        self, inputs: object, timeout: float | None = None, priority: int = 0, copy: bool = False
-    ) -> "Call":
-        return self._pool.submit(inputs, timeout, priority, copy)
+async def _load(model: "ModelLike", options: Options) -> "ServedModel":
+    def load() -> "ServedModel":
+        # Imported on this thread, because that is slow enough to hold up a loop.
+        from asyncnnfw._opening import loading
 
-    @property
-    def _state(self) -> Mapping[int, int]:
-        return self._loaded.state
-
-    @property
-    def _reader(self) -> "InputReader":
-        return self._loaded.reader
-
-    @property
-    def _layout(self) -> "Layout":
-        return self._loaded.layout
-
-    @property
-    def _capacity(self) -> int:
-        return self._loaded.capacity
-
-
-async def _load(model: "ModelLike", options: Options) -> "Loaded":
-    def load() -> "Loaded":
-        from asyncnnfw import _loading  # Here, so that importing it blocks no loop.
-
-        return _loading.load(model, options, abandoned)
+        return loading.load(model, options, abandoned)
 
     abandoned = threading.Event()
     try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asyncnnfw._load import Load, measure
+from asyncnnfw._tuning.measuring import Load, measure
 from benchmarks import peers, workloads
 from benchmarks.harness import check, medians
 from benchmarks.peers import Contender

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 import asyncnnfw
-from asyncnnfw._load import measure
+from asyncnnfw._tuning.measuring import measure
 from benchmarks.harness import Row, check, medians, print_table
 from benchmarks.workloads import Workload, from_corpus, opened
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from asyncnnfw._dtypes import Array
+from asyncnnfw._tensors.dtypes import Array
 
 Key = TypeVar("Key")
 Result = TypeVar("Result")

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import asyncnnfw
-from asyncnnfw._load import measure
+from asyncnnfw._tuning.measuring import measure
 from benchmarks.harness import Row, in_child, print_table, verdict
 from benchmarks.workloads import Arrays, minilm
 

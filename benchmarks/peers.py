@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncnnfw._dtypes import Array
+from asyncnnfw._tensors.dtypes import Array
 from benchmarks.harness import in_child
 from benchmarks.workloads import Arrays, Workload
 

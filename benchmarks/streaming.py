@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import asyncnnfw
-from asyncnnfw._dtypes import Array
+from asyncnnfw._tensors.dtypes import Array
 from benchmarks import peers
 from benchmarks.costs import row
 from benchmarks.field import Settings

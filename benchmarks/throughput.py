@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import asyncnnfw
-from asyncnnfw._load import Load
+from asyncnnfw._tuning.measuring import Load
 from benchmarks import peers
 from benchmarks.field import Field, Settings, Variants, field_for
 from benchmarks.harness import Row, against, interleave
@@ -87,7 +87,7 @@ def corpus(settings: Settings) -> Iterator[Row]:
 
 def curves(settings: Settings, file: Path) -> None:
     """Plot latency against throughput. Each point is the round of median throughput."""
-    from asyncnnfw._plot import plot
+    from asyncnnfw._tuning.plot import plot
 
     panels: dict[str, dict[str, dict[int, Load]]] = {}
     for model in ("ad01_float", "resnet8_float"):

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 import asyncnnfw
-from asyncnnfw._dtypes import Array
-from asyncnnfw._made_up import made_up_requests
+from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.made_up import made_up_requests
 
 Arrays = list[Array]
 MINILM = "minilm"

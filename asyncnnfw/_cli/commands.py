@@ -14,9 +14,9 @@ from asyncnnfw import Session, TensorInfo
 from asyncnnfw._cli import files
 from asyncnnfw._cli.options import session_options
 from asyncnnfw._cli.output import print_json, print_line, print_table, progress
-from asyncnnfw._extras import needs_extra
-from asyncnnfw._load import measure
-from asyncnnfw._made_up import made_up_requests
+from asyncnnfw._errors import needs_extra
+from asyncnnfw._tensors.made_up import made_up_requests
+from asyncnnfw._tuning.measuring import measure
 
 Command = Callable[[Namespace], None]
 
@@ -103,7 +103,7 @@ async def bench(args: Namespace, session: Session) -> None:
     """Measure throughput and latency at several numbers of callers."""
     if args.plot:
         with needs_extra("plot"):
-            from asyncnnfw._plot import check_format, plot
+            from asyncnnfw._tuning.plot import check_format, plot
         check_format(args.plot)
     requests: list[Any] = (
         [files.read_request(args.inputs)] if args.inputs else made_up_requests(session.inputs, 16)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from asyncnnfw import InputError, Outputs
-from asyncnnfw._dtypes import Array
+from asyncnnfw._tensors.dtypes import Array
 
 Request = list[Array] | dict[str, Array]
 

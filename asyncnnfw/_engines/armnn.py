@@ -11,9 +11,9 @@ import importlib.resources
 from collections.abc import Mapping
 from pathlib import Path
 
-from asyncnnfw._engine import backends
 from asyncnnfw._engines.base import Device, Engine
-from asyncnnfw._engines.choices import choice
+from asyncnnfw._engines.model import backends
+from asyncnnfw._engines.options import choice
 from asyncnnfw._errors import UnsupportedError
 
 _BACKENDS = {Device("cpu"): ("CpuAcc", "CpuRef"), Device("gpu"): ("GpuAcc",)}

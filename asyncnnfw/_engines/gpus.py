@@ -18,7 +18,7 @@ _first_process = functools.cache(os.getpid)
 
 
 def webgpu_adapter(device: Device, allow_software: bool) -> str:
-    """The name of the adapter that WebGPU will use. It takes a software one without a word."""
+    """The name of the adapter that WebGPU will use. It would silently use a software one."""
     _claim()
     with _asking:
         adapters = _vulkan_devices()

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from asyncnnfw._engines.base import Device, Engine, Wheel
-from asyncnnfw._engines.choices import choice, flag
 from asyncnnfw._engines.gpus import webgpu_adapter
+from asyncnnfw._engines.options import choice, flag
 from asyncnnfw._errors import InputError, UnsupportedError
 
 

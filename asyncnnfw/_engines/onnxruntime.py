@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from asyncnnfw._engine import backends
 from asyncnnfw._engines.base import Device, Engine, Wheel
-from asyncnnfw._engines.choices import choice, entries, flag
 from asyncnnfw._engines.gpus import cuda_device, webgpu_adapter
+from asyncnnfw._engines.model import backends
+from asyncnnfw._engines.options import choice, entries, flag
 from asyncnnfw._errors import UnsupportedError
 
-# They install into the plain wheel's folder, and whoever has both wants the accelerator.
+# These builds install into the plain wheel's folder. Where both are installed, they come first.
 _VARIANTS = ("gpu", "webgpu", "openvino", "migraphx", "qnn", "vitisai")
 _PROVIDERS = {
     "gpu": ("CUDA", "MIGraphX", "OpenVINO", "WebGPU"),
@@ -78,7 +78,7 @@ class OnnxRuntime(Engine):
 def _wheel() -> Wheel:
     with suppress(UnsupportedError):
         return Wheel.find(*(f"onnxruntime-{variant}" for variant in _VARIANTS), install="")
-    return Wheel.find("onnxruntime", install="install the extra: pip install 'asyncnnfw[onnx]'")
+    return Wheel.find("onnxruntime", install="run: pip install 'onnxruntime>=1.21,<2'")
 
 
 def _prefixed(prefix: str, values: Mapping[str, str]) -> dict[str, str]:

@@ -17,9 +17,9 @@ A TFLite model, or ONNX weights behind links, need a writable temporary folder w
 from collections.abc import Mapping
 from pathlib import Path
 
-from asyncnnfw._engine import backends
 from asyncnnfw._engines.base import Device, Engine, Wheel
-from asyncnnfw._engines.choices import choice, flag
+from asyncnnfw._engines.model import backends
+from asyncnnfw._engines.options import choice, flag
 from asyncnnfw._errors import UnsupportedError
 
 _PRECISIONS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -31,8 +31,7 @@ class OpenVino(Engine):
     options = frozenset({"int8_kernels", "precision"})
 
     def locate(self) -> Path:
-        install = "install the extra: pip install 'asyncnnfw[openvino]'"
-        wheel = Wheel.find("openvino", install=install)
+        wheel = Wheel.find("openvino", install="run: pip install 'openvino>=2025.4,<2026.6'")
         wheel.require("openvino", "2025.4", "2026.6")
         return wheel.file("openvino/libs/libopenvino_c.so.*")
 
@@ -42,7 +41,7 @@ class OpenVino(Engine):
             settings["precision"] = _PRECISIONS[choice(options, "precision", *_PRECISIONS)]
         if "int8_kernels" in options:
             settings["int8_kernels"] = "yes" if flag(options, "int8_kernels") else "no"
-        # A search for devices loads every plug-in and driver.
+        # The CPU is not looked up, because a search for devices loads every plug-in and driver.
         settings["device"] = "CPU" if device == Device("cpu") else self._find(device)[0]
         return settings
 

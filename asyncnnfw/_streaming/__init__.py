@@ -1,1 +1,4 @@
-"""Streams, sequences and pipelines. The modules that need anyio are imported on first use."""
+"""Streams, sequences and pipelines.
+
+`streams` and `wiring` need anyio, which is slow to load, so they are imported on first use.
+"""

@@ -9,10 +9,10 @@ from typing import Any
 
 import anyio
 
-from asyncnnfw._buffers import Buffer, Failure, Job, Jobs, Newest, Signal
-from asyncnnfw._ends import feed
 from asyncnnfw._errors import InputError
+from asyncnnfw._streaming.buffers import Buffer, Failure, Job, Jobs, Newest, Signal
 from asyncnnfw._streaming.copies import snapshot
+from asyncnnfw._streaming.ends import feed
 from asyncnnfw._streaming.tasks import Task, Thread
 
 Entry = tuple[int, Any]

@@ -1,5 +1,6 @@
 """One caller's state in a stateful model."""
 
+import functools
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from time import monotonic
@@ -7,12 +8,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from asyncnnfw._dtypes import Array
 from asyncnnfw._errors import ClosedError, DeadlineError, InputError, StateError
-from asyncnnfw._outputs import Outputs
+from asyncnnfw._streaming.endpoint import Endpoint
+from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.outputs import Outputs
 
 if TYPE_CHECKING:
-    from asyncnnfw._session import Session
+    from asyncnnfw._runtime.served import ServedModel
 
 _NOT_OPEN = "the sequence is not open; use it inside its `async with` block"
 
@@ -22,8 +24,8 @@ class Sequence:
 
     __module__ = "asyncnnfw"
 
-    def __init__(self, session: "Session", initial: object) -> None:
-        self._session = session
+    def __init__(self, endpoint: Endpoint, initial: object) -> None:
+        self._endpoint = endpoint
         self._given = initial
         self._open = False
         self._initial: dict[int, Array] = {}
@@ -36,12 +38,13 @@ class Sequence:
 
         if self._initial:
             raise StateError("a sequence is entered once; call session.sequence() for another")
-        if self._session.closed:
+        if self._endpoint.closed:
             raise ClosedError("the session is closed")
-        self._initial = _initial_state(self._session, self._given)
-        inputs = enumerate(self._session.inputs)
+        served = self._endpoint._served
+        self._initial = _initial_state(served, self._given)
+        inputs = enumerate(served.reader.infos)
         self._fed = {info.name: i for i, info in inputs if i not in self._initial}
-        self._carried = tuple(self._session._state.items())
+        self._carried = tuple(served.state.items())
         self._turn = anyio.Semaphore(1)
         self._open = True
         self.reset()
@@ -68,9 +71,10 @@ class Sequence:
         return_exceptions: bool = False,
     ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
         """As `Session.stream`, with a step for each item. Only the source is read ahead."""
-        from asyncnnfw._streaming import build
+        from asyncnnfw._streaming import streams
 
-        return build.stream(self, source, ordered, prefetch, return_exceptions)
+        copy = functools.partial(self._request, copy=True)
+        return streams.of_steps(copy, self._step, source, ordered, prefetch, return_exceptions)
 
     def reset(self) -> None:
         """Goes back to the initial state. A step that is running now will not change it."""
@@ -82,7 +86,7 @@ class Sequence:
             raise ClosedError(_NOT_OPEN)
         if request := self._usual_request(inputs, copy):
             return request
-        reader = self._session._reader
+        reader = self._endpoint._served.reader
         request = reader.by_position(inputs, self._initial)
         if copy:
             for i in self._fed.values():
@@ -102,13 +106,15 @@ class Sequence:
                 request[i] = value.copy() if copy else value
             elif type(value) is int:  # Such as a sample rate, which is the same in every step.
                 if (last := self._integers.get(i)) is None or last[0] != value:
-                    last = self._integers[i] = value, self._session._reader.array(i, value)
+                    last = self._integers[i] = value, self._endpoint._served.reader.array(i, value)
                 request[i] = last[1]
             else:
                 return None
         return request
 
-    async def _step(self, request: list[Any], timeout: float | None, priority: int) -> Outputs:
+    async def _step(
+        self, request: list[Any], timeout: float | None = None, priority: int = 0
+    ) -> Outputs:
         if self._turn.value:
             self._turn.acquire_nowait()
         else:
@@ -119,7 +125,7 @@ class Sequence:
             before = self._state
             for position, array in before.items():
                 request[position] = array
-            call = self._session._submit(request, timeout, priority)
+            call = self._endpoint._served.pool.submit(request, timeout, priority, False)
             await call
             outputs = call.outputs()
             if self._state is before:
@@ -139,8 +145,8 @@ class Sequence:
         raise DeadlineError("the step timed out while earlier steps of its sequence were running")
 
 
-def _initial_state(session: "Session", initial: object) -> dict[int, Array]:
-    reader, positions = session._reader, sorted(session._state.values())
+def _initial_state(served: "ServedModel", initial: object) -> dict[int, Array]:
+    reader, positions = served.reader, sorted(served.state.values())
     if not positions:
         raise StateError(
             "the session carries no state; open it with state={'output name': 'input name'}"
@@ -157,17 +163,17 @@ def _initial_state(session: "Session", initial: object) -> dict[int, Array]:
             f"initial holds only the state, {reader.names(positions)}: "
             "give any of those by name, or all of them in that order"
         )
-    return {i: reader.array(i, given[i]) if i in given else _zeros(session, i) for i in positions}
+    return {i: reader.array(i, given[i]) if i in given else _zeros(served, i) for i in positions}
 
 
-def _zeros(session: "Session", position: int) -> Array:
-    info, axes = session.inputs[position], session._layout.input_axes
+def _zeros(served: "ServedModel", position: int) -> Array:
+    info, axes = served.layout.inputs[position], served.layout.input_axes
     dynamic = [axis for axis, size in enumerate(info.shape) if size is None]
     # A lone dynamic axis holds the rows, even where no BatchPolicy says so, unless the model is
     # fixed at one row. Any other is a length, such as a cache's, and a guess would change results.
     one_row = all(
         axis is None or tensor.shape[axis] == 1
-        for tensor, axis in zip(session.inputs, axes, strict=True)
+        for tensor, axis in zip(served.layout.inputs, axes, strict=True)
     )
     if len(dynamic) > 1 or (dynamic and one_row and axes[position] is not None):
         raise InputError(

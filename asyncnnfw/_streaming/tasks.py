@@ -14,9 +14,9 @@ from typing import Any
 import anyio
 import anyio.lowlevel
 
-from asyncnnfw._buffers import Signal
-from asyncnnfw._calls import running_loop
-from asyncnnfw._loops import call_soon_from_any_thread
+from asyncnnfw._runtime.calls import running_loop
+from asyncnnfw._runtime.threads import call_soon_from_any_thread
+from asyncnnfw._streaming.buffers import Signal
 
 # The longest that a task with work at hand keeps the loop, in seconds. A checkpoint for each item
 # would cost more than a small request does.
@@ -119,7 +119,7 @@ class Thread:
         elif self._thread.ident is not None:
             with anyio.CancelScope(shield=True):
                 await self._outcome(self._jobs.put, None)
-            self._thread.join()  # It has nothing left to do but end.
+            self._thread.join()  # This is quick: the thread has already left its loop.
 
     async def _outcome(self, function: Callable[..., Any], *args: object) -> tuple[Any, Any]:
         outcome: list[tuple[Any, BaseException | None]] = []

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from asyncnnfw._dtypes import Array
 from asyncnnfw._errors import InputError, StateError, UnsupportedError
-from asyncnnfw._inputs import InputReader, as_array, convert
 from asyncnnfw._options import require
-from asyncnnfw._tensor_info import TensorInfo
+from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.info import TensorInfo
+from asyncnnfw._tensors.inputs import InputReader, as_array, convert
 from asyncnnfw.nnfw._order import CONFIGURABLE, READY, WITH_MODEL, State, blocking, plain
 from asyncnnfw.nnfw._ports import Port, Shape
 from asyncnnfw.nnfw._setup import Setup

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
-from asyncnnfw import _made_up
-from asyncnnfw._choice import claim
-from asyncnnfw._engine import Blob
 from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.onert import ENGINE
+from asyncnnfw._engines.preflight import Crash, Preflight
+from asyncnnfw._engines.selection import claim
 from asyncnnfw._errors import ModelError, UnsupportedError
-from asyncnnfw._inputs import describe_side
-from asyncnnfw._nnfw import Graph, Native, open_library
-from asyncnnfw._preflight import Crash, Preflight
-from asyncnnfw._source import ModelLike, read_model, remove_folder
+from asyncnnfw._graphs.blob import Blob
+from asyncnnfw._graphs.source import ModelLike, read_model, remove_folder
+from asyncnnfw._tensors import made_up
+from asyncnnfw._tensors.lists import list_tensors
+from asyncnnfw.nnfw._binding import Graph, Native, open_library
 
 
 class Model:
@@ -91,12 +91,12 @@ class Model:
 
     def _try_elsewhere(self, graph: Graph) -> None:
         settings = ENGINE.settings(Device("cpu"), {})
-        inputs = describe_side("input", graph.inputs).infos
+        inputs = list_tensors("input", graph.inputs).infos
         with Preflight(ENGINE.name, self.source, settings, signature=graph.signature) as child:
-            if graph.is_opaque or graph.custom_operators or _made_up.too_large(inputs):
+            if graph.is_opaque or graph.custom_operators or made_up.too_large(inputs):
                 return
             try:
-                child.run([np.ones(_made_up.shape_of(info, 0), info.dtype) for info in inputs])
+                child.run([np.ones(made_up.shape_of(info, 0), info.dtype) for info in inputs])
             except Crash as crash:
                 if not crash.timed_out:
                     raise ModelError(str(crash)) from None

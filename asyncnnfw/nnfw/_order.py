@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from asyncnnfw._errors import ClosedError, StateError
-from asyncnnfw._threads import in_thread
+from asyncnnfw._runtime.threads import in_thread
 
 
 class State(Enum):

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from asyncnnfw._dtypes import Array
-from asyncnnfw._engine import TensorSpec
 from asyncnnfw._errors import InputError, StateError
-from asyncnnfw._inputs import as_array, describe_side
-from asyncnnfw._nnfw import Graph, Native
 from asyncnnfw._options import require
-from asyncnnfw._tensor_info import TensorInfo
+from asyncnnfw._tensors.arrays import TensorSpec
+from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.info import TensorInfo
+from asyncnnfw._tensors.inputs import as_array
+from asyncnnfw._tensors.lists import list_tensors
+from asyncnnfw.nnfw._binding import Graph, Native
 from asyncnnfw.nnfw._values import Layout
 
 Shape = tuple[int | None, ...]
@@ -96,8 +97,8 @@ class Ports:
         self, graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
     ) -> None:
         self.graph = graph
-        self.input_names = describe_side("input", inputs)
-        self.output_names = describe_side("output", outputs)
+        self.input_names = list_tensors("input", inputs)
+        self.output_names = list_tensors("output", outputs)
         self.inputs = [Port("input", info, info.shape) for info in self.input_names.infos]
         self.outputs = [Port("output", info, info.shape) for info in self.output_names.infos]
 

@@ -10,12 +10,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from asyncnnfw._dtypes import Array
 from asyncnnfw._engines.onert import check_backends
 from asyncnnfw._errors import InferenceError, InputError, ModelError, StateError
-from asyncnnfw._nnfw import Native
+from asyncnnfw._graphs.source import ModelLike
 from asyncnnfw._options import require
-from asyncnnfw._source import ModelLike
+from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw.nnfw._binding import Native
 from asyncnnfw.nnfw._model import Model
 from asyncnnfw.nnfw._order import CONFIGURABLE, READY, Ordered, State, blocking, plain
 from asyncnnfw.nnfw._ports import Ports

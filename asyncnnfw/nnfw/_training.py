@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from asyncnnfw._dtypes import Array
-from asyncnnfw._engine import Blob
 from asyncnnfw._errors import InferenceError, InputError, ModelError, StateError, UnsupportedError
-from asyncnnfw._nnfw import Graph, Native
+from asyncnnfw._graphs.blob import Blob
+from asyncnnfw._graphs.source import read_file
 from asyncnnfw._options import require
-from asyncnnfw._source import read_file
-from asyncnnfw._tensor_info import TensorInfo
+from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.info import TensorInfo
+from asyncnnfw.nnfw._binding import Graph, Native
 from asyncnnfw.nnfw._order import TRAINING, WITH_MODEL, State, blocking, plain
 from asyncnnfw.nnfw._ports import Port, checked_index
 from asyncnnfw.nnfw._setup import Setup

@@ -1,6 +1,6 @@
 """Sessions behind the Open Inference Protocol, and their Prometheus metrics."""
 
-from asyncnnfw._extras import needs_extra
+from asyncnnfw._errors import needs_extra
 
 with needs_extra("serve"):
     from asyncnnfw.serve._app import create_app

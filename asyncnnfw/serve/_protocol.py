@@ -16,7 +16,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from asyncnnfw import InputError, Outputs, TensorInfo
-from asyncnnfw._dtypes import DATATYPES, Array
+from asyncnnfw._tensors.dtypes import DATATYPES, Array
 
 EXTENSIONS = ["binary_tensor_data", "schedule_policy"]
 VERSION = "1"  # A name stands for one model, but many clients always ask for a version.

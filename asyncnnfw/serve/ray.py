@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from asyncnnfw import Outputs, open_session
-from asyncnnfw._extras import needs_extra
-from asyncnnfw._source import ModelLike
+from asyncnnfw._errors import needs_extra
+from asyncnnfw._graphs.source import ModelLike
 from asyncnnfw.serve._app import MAX_BODY_BYTES, create_app
 
 with needs_extra("ray"):

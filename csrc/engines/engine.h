@@ -53,7 +53,7 @@ class Runner {
 };
 
 // How much it costs a runner to see a new input shape.
-enum class Reshaping : int {
+enum class Reshaping {
   cheap,   // Batches may have any size.
   cached,  // It keeps a plan for each of its last few shapes (8 or more): use powers of two.
   costly,  // Likewise, but each plan is slow to build or large, as on a GPU: use few sizes.

@@ -1,9 +1,9 @@
 #include "engines/registry.h"
 
-#include "engines/armnn/plugin.h"
-#include "engines/litert/litert.h"
+#include "engines/armnn/adapter.h"
+#include "engines/litert/adapter.h"
 #include "engines/onert/adapter.h"
-#include "engines/onnxruntime/onnxruntime.h"
+#include "engines/onnxruntime/adapter.h"
 #include "engines/openvino/adapter.h"
 #include "support/process.h"
 
@@ -11,11 +11,11 @@ namespace asyncnnfw {
 namespace {
 
 Engine find_engine(const std::string& name) {
-  if (name == "onert") return {onert::load, nullptr};
-  if (name == "litert") return {litert::load, nullptr};
-  if (name == "onnxruntime") return {onnxruntime::load, onnxruntime::backends};
+  if (name == "onert") return onert::engine();
+  if (name == "litert") return litert::engine();
+  if (name == "onnxruntime") return onnxruntime::engine();
   if (name == "openvino") return openvino::engine();
-  if (name == "armnn") return arm::engine();
+  if (name == "armnn") return armnn::engine();
   throw Error(ErrorKind::unsupported, "there is no engine called " + name);
 }
 

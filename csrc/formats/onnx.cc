@@ -107,15 +107,11 @@ class Message {
 };
 
 Value describe_value(Message info, const std::string& role) {
-  using enum DType;
-  static constexpr std::pair<int, DType> kTypes[] = {{1, f32},  {2, u8},   {3, i8},   {4, u16},
-                                                     {5, i16},  {6, i32},  {7, i64},  {9, boolean},
-                                                     {10, f16}, {11, f64}, {12, u32}, {13, u64}};
   Value result{std::string(info.child(value::name).text())};
   Message declared = info.child(value::type).child(type::tensor);
   int64_t element = declared.number(type::element);
-  auto known = std::ranges::find(kTypes, element, &std::pair<int, DType>::first);
-  if (known == std::end(kTypes)) {
+  auto known = dtype_of(kTypeCodes, element);
+  if (!known) {
     std::string kind = element == 0   ? "is a sequence, a map or untyped"
                        : element == 8 ? "holds strings"
                                       : "has ONNX element type " + std::to_string(element);
@@ -123,7 +119,7 @@ Value describe_value(Message info, const std::string& role) {
                                             ", but only numeric tensors are supported; "
                                             "export the model without that step");
   }
-  result.dtype = known->second;
+  result.dtype = *known;
   for (Message shape : declared.children(type::shape)) {
     std::vector<int64_t> dims;
     result.symbols.clear();

@@ -20,10 +20,10 @@ using std::to_string;
 
 std::optional<DType> dtype_of(Table tensor) {
   using enum DType;
-  static constexpr std::optional<DType> types[] = {f32, f16, i32, u8,  i64, {}, boolean, i16, {},
-                                                   i8,  f64, {},  u64, {},  {}, u32,     u16};
-  auto type = tensor.number<uint8_t>(tensor::type);
-  return type < std::size(types) ? types[type] : std::nullopt;
+  static constexpr TypeCode codes[] = {{f32, 0},  {f16, 1},     {i32, 2},  {u8, 3},
+                                       {i64, 4},  {boolean, 6}, {i16, 7},  {i8, 9},
+                                       {f64, 10}, {u64, 12},    {u32, 15}, {u16, 16}};
+  return asyncnnfw::dtype_of(codes, tensor.number<uint8_t>(tensor::type));
 }
 
 std::string type_name(Table tensor) {
@@ -252,8 +252,8 @@ class Reader {
     Table parameters = tensor.table(tensor::quantization);
     auto scale = parameters.vector<float>(quantization::scale);
     auto zero_point = parameters.vector<int64_t>(quantization::zero_point);
-    bool is_integer = spec.dtype > DType::boolean && spec.dtype < DType::f16;
-    if (is_integer && scale.size() == 1 && std::isfinite(scale[0]) && scale[0] > 0) {
+    if (facts(spec.dtype).is_integer && scale.size() == 1 && std::isfinite(scale[0]) &&
+        scale[0] > 0) {
       spec.scale = scale[0];
       spec.zero_point = zero_point.size() ? zero_point[0] : 0;
     }

@@ -1,5 +1,5 @@
 // Loads and runs a model in a process of its own, where an engine that crashes harms nobody.
-// asyncnnfw/_preflight.py starts it and speaks to it.
+// asyncnnfw/_engines/preflight.py starts it and speaks to it.
 //
 // Arguments: engine, the model's descriptor, format, path, signature, threads, float_io (0 or 1),
 // then pairs of a setting's key and value.

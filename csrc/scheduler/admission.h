@@ -10,8 +10,9 @@ struct Limits {
   bool reject = false;  // Otherwise requests wait for room.
 };
 
-// The bounded queue, and the line in front of it. A request moves from `waiting` to `ready`, by
-// way of `invited` if it is deferred. The pool's mutex guards all of it.
+// The bounded queue, and the requests that wait for room in it. A request moves from `waiting` to
+// `ready`, by way of `invited` if its inputs have yet to be converted. The pool's mutex guards all
+// of it.
 class Admission {
  public:
   explicit Admission(Limits limits) : limits(limits) {}

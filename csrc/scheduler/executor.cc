@@ -28,18 +28,20 @@ void hand_over(std::span<Tensor> outputs, Request& request) {
 
 }  // namespace
 
-Executor::Executor(const Layout& layout, const Policy& policy, std::unique_ptr<Runner> runner)
+Executor::Executor(const BatchLayout& layout, const DevicePolicy& policy,
+                   std::unique_ptr<Runner> runner)
     : layout_(layout),
       policy_(policy),
       runner_(std::move(runner)),
       inputs_(layout.inputs.size()),
       outputs_(layout.outputs.size()),
-      views_(layout.inputs.size()) {}
+      input_views_(layout.inputs.size()),
+      output_views_(layout.outputs.size()) {}
 
 Executor::~Executor() { dispose(runner_, fork_generation()); }
 
 void Executor::execute(std::span<Slice> slices, const std::stop_token& stop) noexcept {
-  isolate(slices, stop);
+  run_or_halve(slices, stop);
   for (auto* tensors : {&inputs_, &outputs_}) {
     for (Tensor& tensor : *tensors) {
       if (tensor.buffer.capacity() > kKeepBytes) tensor.buffer = {};
@@ -49,7 +51,7 @@ void Executor::execute(std::span<Slice> slices, const std::stop_token& stop) noe
 
 // A batch that fails is halved until the requests at fault run alone: about 2 log n more runs for
 // one bad request, and fewer than 2n however many there are.
-void Executor::isolate(std::span<Slice> slices, const std::stop_token& stop) noexcept {
+void Executor::run_or_halve(std::span<Slice> slices, const std::stop_token& stop) noexcept {
   try {
     do {
       auto gone = std::ranges::partition(slices, [](auto& s) { return !s.request->ended; });
@@ -62,8 +64,8 @@ void Executor::isolate(std::span<Slice> slices, const std::stop_token& stop) noe
       return;
     }
   }
-  isolate(slices.first(slices.size() / 2), stop);
-  isolate(slices.subspan(slices.size() / 2), stop);
+  run_or_halve(slices.first(slices.size() / 2), stop);
+  run_or_halve(slices.subspan(slices.size() / 2), stop);
 }
 
 bool Executor::attempt(std::span<Slice> slices, const std::stop_token& stop) {
@@ -74,14 +76,14 @@ bool Executor::attempt(std::span<Slice> slices, const std::stop_token& stop) {
   }
   int64_t rows = slices[0].request->as_is ? record.rows : policy_.filled(record.rows);
   if (!merge(layout_, slices, rows, inputs_)) return false;
-  for (size_t i = 0; i < inputs_.size(); ++i) views_[i] = inputs_[i].view();
-  record.padding = rows * row_elements(layout_, views_) - record.elements;
+  for (size_t i = 0; i < inputs_.size(); ++i) input_views_[i] = inputs_[i].view();
+  record.padding = rows * row_elements(layout_, input_views_) - record.elements;
 
   runs.push_back(record);
   Time start = Clock::now();
   {
     EngineUse use;
-    runner_->run(views_, outputs_, stop);
+    runner_->run(input_views_, outputs_, stop);
   }
   runs.back().seconds = seconds_between(start, Clock::now());
 
@@ -89,16 +91,11 @@ bool Executor::attempt(std::span<Slice> slices, const std::stop_token& stop) {
     hand_over(outputs_, *slices[0].request);
     return true;
   }
-  bool padded = record.elements < record.rows * row_elements(layout_, views_);
-  check_outputs(layout_, views_, rows, padded, outputs_);
-  int64_t row = 0;
-  for (Slice& slice : slices) {
-    try {
-      split(layout_, outputs_, row, padded, slice);
-    } catch (...) {
-      slice.error = current_error(ErrorKind::inference);
-    }
-    row += slice.rows;
+  for (size_t i = 0; i < outputs_.size(); ++i) output_views_[i] = outputs_[i].view();
+  try {
+    split(layout_, slices, rows, inputs_, output_views_);
+  } catch (const Error& error) {
+    throw Error(error.kind(), error.what() + std::string("; open with batching=False"));
   }
   return true;
 }

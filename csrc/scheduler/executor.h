@@ -9,7 +9,7 @@ namespace asyncnnfw {
 // Takes one worker's batches through its runner.
 class Executor {
  public:
-  Executor(const Layout& layout, const Policy& policy, std::unique_ptr<Runner> runner);
+  Executor(const BatchLayout& layout, const DevicePolicy& policy, std::unique_ptr<Runner> runner);
   ~Executor();
 
   // Leaves each slice with its rows in its request's outputs, or with an error, unless its request
@@ -20,13 +20,13 @@ class Executor {
 
  private:
   bool attempt(std::span<Slice> slices, const std::stop_token& stop);
-  void isolate(std::span<Slice> slices, const std::stop_token& stop) noexcept;
+  void run_or_halve(std::span<Slice> slices, const std::stop_token& stop) noexcept;
 
-  const Layout& layout_;
-  const Policy& policy_;
+  const BatchLayout& layout_;
+  const DevicePolicy& policy_;
   std::unique_ptr<Runner> runner_;
   std::vector<Tensor> inputs_, outputs_;
-  std::vector<TensorView> views_;
+  std::vector<TensorView> input_views_, output_views_;
 };
 
 }  // namespace asyncnnfw

@@ -20,7 +20,7 @@ int64_t product(const Shape& shape, int except_axis) {
 
 }  // namespace
 
-int64_t row_elements(const Layout& layout, const std::vector<TensorView>& inputs) {
+int64_t row_elements(const BatchLayout& layout, const std::vector<TensorView>& inputs) {
   int64_t count = 0;
   for (size_t i = 0; i < inputs.size(); ++i) {
     int axis = layout.inputs[i].axis;
@@ -38,7 +38,7 @@ void widen(std::vector<TensorView>& shapes, const Request& request) {
   }
 }
 
-bool Layout::measure(Request& request) const {
+bool BatchLayout::measure(Request& request) const {
   int64_t rows = kDynamic;
   bool as_declared = true, unequal = false;
   request.bytes = 0;
@@ -46,14 +46,10 @@ bool Layout::measure(Request& request) const {
   for (size_t i = 0; i < inputs.size(); ++i) {
     const InputLayout& input = inputs[i];
     const Shape& shape = request.inputs[i].shape;
-    for (int axis = 0; axis < shape.rank; ++axis) {
-      if (input.shape[axis] != kDynamic && input.shape[axis] != shape[axis]) {
-        if (axis != input.axis) return false;
-        as_declared = false;
-      }
-      // A row of nothing but padding would turn an error or an empty result into an answer.
-      if (shape[axis] == 0) request.paddable = false;
-    }
+    if (!input.shape.admits(shape, input.axis)) return false;
+    as_declared = as_declared && input.shape.admits(shape);
+    // An empty input is never padded: that would turn an error or an empty result into an answer.
+    if (std::ranges::count(shape, 0) > 0) request.paddable = false;
     request.bytes += product(shape, kNoAxis) * item_size(input.dtype);
     if (input.axis == kNoAxis) continue;
     int64_t own = shape[input.axis];
@@ -71,7 +67,7 @@ bool Layout::measure(Request& request) const {
   return as_declared || (splittable && !request.as_is);
 }
 
-bool Layout::compatible(const Request& a, const Request& b, bool pad) const {
+bool BatchLayout::compatible(const Request& a, const Request& b, bool pad) const {
   if (a.as_is || b.as_is) return false;
   pad = pad && a.paddable && b.paddable;
   for (size_t i = 0; i < inputs.size(); ++i) {

@@ -9,8 +9,6 @@
 
 namespace asyncnnfw {
 
-inline constexpr int kNoAxis = -1;
-
 struct InputAxis {
   int input = 0, axis = 0;
 };
@@ -42,7 +40,7 @@ struct Tie {
   InputAxis first, second;
 };
 
-struct Layout {
+struct BatchLayout {
   std::vector<InputLayout> inputs;
   std::vector<OutputLayout> outputs;
   std::vector<Tie> ties;
@@ -57,7 +55,7 @@ struct Layout {
 };
 
 // The elements in one row of a batch whose inputs have these shapes.
-int64_t row_elements(const Layout& layout, const std::vector<TensorView>& inputs);
+int64_t row_elements(const BatchLayout& layout, const std::vector<TensorView>& inputs);
 
 // Grows each of `shapes` to hold the same input of `request`.
 void widen(std::vector<TensorView>& shapes, const Request& request);

@@ -10,10 +10,10 @@ constexpr int kMaxMisses = 256;  // How many unsuitable requests to look past.
 constexpr int64_t kPaddingPercent = 5;
 
 // A batch as it grows.
-class Draft {
+class BatchBuilder {
  public:
-  Draft(const Layout& layout, const Policy& policy, int64_t max_rows, Request& leader,
-        Choice& choice)
+  BatchBuilder(const BatchLayout& layout, const DevicePolicy& policy, int64_t max_rows,
+               Request& leader, Choice& choice)
       : layout_(layout), policy_(policy), max_rows_(max_rows), parts_(choice.parts) {
     row_elements_ = leader.row_elements;
     if (policy.pad) shapes_ = leader.inputs;
@@ -72,8 +72,8 @@ class Draft {
     elements_ += rows * request.row_elements;
   }
 
-  const Layout& layout_;
-  const Policy& policy_;
+  const BatchLayout& layout_;
+  const DevicePolicy& policy_;
   int64_t max_rows_;
   std::vector<Choice::Part>& parts_;
   int64_t rows_ = 0;
@@ -84,13 +84,13 @@ class Draft {
 
 }  // namespace
 
-int64_t Policy::filled(int64_t rows) const {
+int64_t DevicePolicy::filled(int64_t rows) const {
   auto size = std::ranges::lower_bound(sizes, rows);
   return size == sizes.end() ? rows : *size;
 }
 
-void choose(const RequestQueue& queue, const Layout& layout, const Policy& policy, Time now,
-            int free_workers, bool hurry, Choice& choice) {
+void choose(const RequestQueue& queue, const BatchLayout& layout, const DevicePolicy& policy,
+            Time now, int free_workers, bool hurry, Choice& choice) {
   choice.parts.clear();
   choice.expired.clear();
   choice.ready_at = kNever;
@@ -103,18 +103,19 @@ void choose(const RequestQueue& queue, const Layout& layout, const Policy& polic
   Request* leader = live_from(queue.first());
   if (!leader) return;
 
-  // Where a full batch is worth a wait, or costs the same as a small one, it is not divided.
+  // The queue's rows are shared out among the free workers, unless the user asked to wait for
+  // full batches. A share is rounded up to a size that the engine would be given anyway.
   int64_t max_rows = policy.max_rows;
   if (policy.max_delay == 0) {
     int64_t share = (queue.rows() + free_workers - 1) / free_workers;
     max_rows = std::min(max_rows, policy.filled(std::max<int64_t>(share, 1)));
   }
-  Draft draft(layout, policy, max_rows, *leader, choice);
+  BatchBuilder builder(layout, policy, max_rows, *leader, choice);
 
   // Rows of the leader's size join as they come; the others afterwards, nearest first.
   std::vector<Request*> others;
   Request* request = leader;
-  for (int misses = 0; !draft.full() && misses < kMaxMisses;) {
+  for (int misses = 0; !builder.full() && misses < kMaxMisses;) {
     request = live_from(queue.next(*request));
     if (!request) break;
     if (!layout.compatible(*leader, *request, policy.pad)) {
@@ -122,7 +123,7 @@ void choose(const RequestQueue& queue, const Layout& layout, const Policy& polic
     } else if (request->row_elements != leader->row_elements) {
       others.push_back(request);
       ++misses;
-    } else if (!draft.offer(*request)) {
+    } else if (!builder.offer(*request)) {
       ++misses;
     }
   }
@@ -132,10 +133,10 @@ void choose(const RequestQueue& queue, const Layout& layout, const Policy& polic
            std::abs(b->row_elements - leader->row_elements);
   });
   for (Request* other : others) {
-    if (!draft.full()) draft.offer(*other);
+    if (!builder.full()) builder.offer(*other);
   }
 
-  if (policy.max_delay > 0 && !hurry && !draft.full()) {
+  if (policy.max_delay > 0 && !hurry && !builder.full()) {
     Time oldest = leader->arrival;
     for (auto [member, rows] : choice.parts) oldest = std::min(oldest, member->arrival);
     if (Time ready_at = after(oldest, policy.max_delay); now < ready_at) {
@@ -144,7 +145,7 @@ void choose(const RequestQueue& queue, const Layout& layout, const Policy& polic
       return;
     }
   }
-  draft.cut_to_size();
+  builder.cut_to_size();
 }
 
 }  // namespace asyncnnfw

@@ -11,8 +11,8 @@ namespace asyncnnfw {
 
 inline constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
 
-// How one device batches. asyncnnfw/_batching/ derives it from trials at open.
-struct Policy {
+// How one device batches. asyncnnfw/_opening/ derives it from trials at open.
+struct DevicePolicy {
   bool merge = false;  // Whether requests may share a batch.
   int64_t max_rows = kUnlimited;
   // The row counts that the engine should see, ascending; empty for any. A batch between two of
@@ -42,7 +42,7 @@ struct Choice {
 
 // `free_workers` counts those that will divide the queue between them, and `hurry` ends any delay.
 // Looks at a bounded number of live requests, however deep the queue is.
-void choose(const RequestQueue& queue, const Layout& layout, const Policy& policy, Time now,
-            int free_workers, bool hurry, Choice& choice);
+void choose(const RequestQueue& queue, const BatchLayout& layout, const DevicePolicy& policy,
+            Time now, int free_workers, bool hurry, Choice& choice);
 
 }  // namespace asyncnnfw

@@ -2,6 +2,17 @@
 #include "scheduler/pool.h"
 
 namespace asyncnnfw {
+namespace {
+
+std::vector<bool> quickest_workers(const PoolConfig& config) {
+  std::vector<bool> quickest;
+  for (const DeviceWorkers& device : config.devices) {
+    quickest.insert(quickest.end(), device.runners.size(), device.policy.quickest);
+  }
+  return quickest;
+}
+
+}  // namespace
 
 void Pool::Section::enter() {
   // Holders leave within a microsecond or two, and sleeping on the mutex costs many times that.
@@ -18,16 +29,19 @@ void Pool::Section::leave() {
   to_wake.clear();
   for (std::stop_source& stop : to_stop) stop.request_stop();
   to_stop.clear();
-  Port::deliver(outbox);
+  CompletionPort::deliver(outbox);
 }
 
 Pool::Pool(PoolConfig& config)
-    : layout_(config.layout), cpus_(config.cpus), admission_(config.limits) {
-  for (Device& device : config.devices) policies_.push_back(device.policy);
+    : layout_(config.layout),
+      admission_(config.limits),
+      wakeups_(quickest_workers(config), config.cpus) {
+  for (DeviceWorkers& device : config.devices) policies_.push_back(device.policy);
   stats_.devices.resize(policies_.size());
   for (size_t device = 0; device < policies_.size(); ++device) {
     for (auto& runner : config.devices[device].runners) {
       Worker& worker = workers_.emplace_back();
+      worker.index = workers_.size() - 1;
       worker.device = device;
       worker.executor.emplace(layout_, policies_[device], std::move(runner));
     }
@@ -71,7 +85,7 @@ Pool::Verdict Pool::submit(const RequestPtr& request, double timeout, bool in_bu
     }
     admission_.waiting.push(request);
     // It may outrank a larger request that was holding up the line.
-    if (admission_.waiting.first() == request.get()) advance(section);
+    if (admission_.waiting.first() == request.get()) after_change(section);
     return Verdict::waiting;
   }
   if (request->deferred) {
@@ -81,25 +95,26 @@ Pool::Verdict Pool::submit(const RequestPtr& request, double timeout, bool in_bu
   admission_.ready.push(request);
   // The loop cannot take a result before its burst ends, so a quick model loses nothing by
   // starting then, with a whole batch.
-  const Policy& policy = policies_[0];
-  if (in_burst && policy.merge && admission_.ready.rows() < policy.max_rows && !help_pays()) {
-    if (admission_.ready.size() == 1) unannounced_ = true;
+  const DevicePolicy& policy = policies_[0];
+  if (in_burst && policy.merge && admission_.ready.rows() < policy.max_rows &&
+      !wakeups_.help_pays(backlog())) {
+    if (admission_.ready.size() == 1) wakeups_.hold_back();
     return Verdict::queued_quietly;
   }
-  call_for_help(section);
+  announce(section);
   return Verdict::queued;
 }
 
 void Pool::nudge() {
   Section section(mutex_);
-  call_for_help(section);
+  announce(section);
 }
 
 void Pool::supply(Request& request) {
   Section section(mutex_);
   if (request.ended) return;
   admission_.ready.push(admission_.invited.remove(request));
-  call_for_help(section);
+  announce(section);
 }
 
 bool Pool::withdraw(Request& request, Ending ending) {
@@ -110,7 +125,7 @@ bool Pool::withdraw(Request& request, Ending ending) {
   if (ending == Ending::cancelled) ++stats_.cancelled;
   if (ending == Ending::expired) ++stats_.failed, ++stats_.expired;
   if (request.rows_taken > 0) stop_unwanted_runs(section);
-  advance(section);
+  after_change(section);
   return true;
 }
 
@@ -124,7 +139,7 @@ void Pool::close(bool drain) {
     }
     stop_unwanted_runs(section);
   }
-  advance(section);
+  after_change(section);
 }
 
 void Pool::join() {
@@ -161,13 +176,13 @@ void Pool::stop_unwanted_runs(Section& section) {
   }
 }
 
-// Follows any change that may have made room, or left work with nobody on the way to it.
-void Pool::advance(Section& section) {
+// Call after any change that may have made room in the queue, or left requests in it that no worker
+// knows of.
+void Pool::after_change(Section& section) {
   admission_.admit(section.outbox);
-  call_for_help(section);
+  announce(section);
   if (!closed_) return;
-  called_ = true;
-  while (!asleep_.empty()) wake(section);
+  while (auto worker = wakeups_.rouse_any()) rouse(section, *worker);
 }
 
 }  // namespace asyncnnfw

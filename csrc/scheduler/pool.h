@@ -5,19 +5,21 @@
 #include <thread>
 
 #include "scheduler/admission.h"
+#include "scheduler/completion_port.h"
 #include "scheduler/executor.h"
-#include "scheduler/port.h"
+#include "scheduler/wakeups.h"
 
 namespace asyncnnfw {
 
-struct Device {
-  Policy policy;
+// One device's part of a pool.
+struct DeviceWorkers {
+  DevicePolicy policy;
   std::vector<std::unique_ptr<Runner>> runners;  // One for each worker.
 };
 
 struct PoolConfig {
-  Layout layout;
-  std::vector<Device> devices;
+  BatchLayout layout;
+  std::vector<DeviceWorkers> devices;
   Limits limits;
   int cpus = 1;  // That the process may use.
 };
@@ -60,25 +62,29 @@ class Pool {
 
  private:
   struct Worker {
-    size_t device;
+    size_t index, device;
     std::optional<Executor> executor;
     std::thread thread;
     // Guarded by the pool's mutex.
     std::condition_variable alarm;
-    bool woken = false;
     std::vector<Request*> running;
     std::stop_source stop;
     bool stopped = false;
+    // Set under the mutex. A worker that spins watches it without, so it has its own cache line.
+    alignas(64) std::atomic<bool> roused{false};
   };
 
-  // Holds the mutex, and puts off until its release all that could wake another thread.
+  // Holds the mutex. Whatever could wake another thread is collected, and done after the release,
+  // so that the thread does not wake only to wait for the mutex.
   class Section {
    public:
     explicit Section(std::mutex& mutex) : lock(mutex, std::defer_lock) { enter(); }
     ~Section() { leave(); }
     void enter();
     void leave();
-    bool has_errands() const { return !outbox.empty() || !to_wake.empty() || !to_stop.empty(); }
+    bool has_deferred_work() const {
+      return !outbox.empty() || !to_wake.empty() || !to_stop.empty();
+    }
 
     std::unique_lock<std::mutex> lock;
     std::vector<RequestPtr> outbox;
@@ -89,21 +95,20 @@ class Pool {
   // Requests, in pool.cc.
   void end(Section& section, RequestPtr request, std::optional<Error> error);
   void stop_unwanted_runs(Section& section);
-  void advance(Section& section);
+  void after_change(Section& section);
 
   // Workers, in workers.cc.
   void work(Worker& worker);
   void take(Section& section, Worker& worker, const Choice& choice, Time now, Batch& batch);
   void settle(Section& section, Worker& worker, Batch& batch);
   void rest(Section& section, Worker& worker, Time until);
-  void call_for_help(Section& section);
-  void wake(Section& section);
-  bool help_pays() const;
+  void announce(Section& section);
+  void rouse(Section& section, size_t worker);
+  Backlog backlog() const;
   bool finished() const { return closed_ && admission_.size() == 0; }
 
-  const Layout layout_;
-  std::vector<Policy> policies_;
-  const int cpus_;
+  const BatchLayout layout_;
+  std::vector<DevicePolicy> policies_;
   std::deque<Worker> workers_;
   std::mutex join_mutex_;
 
@@ -112,14 +117,7 @@ class Pool {
   Stats stats_;
   bool closed_ = false;
   uint64_t turns_ = 0;
-  std::vector<Worker*> asleep_;  // The last to sleep has the warmest cache, and wakes first.
-  size_t waking_ = 0, busy_ = 0;
-  bool spinning_ = false, standing_by_ = false;
-  bool spin_pays_ = true;
-  bool unannounced_ = false;  // All that is queued belongs to a burst that is still going on.
-  double batch_seconds_ = 1;  // A moving average.
-
-  alignas(64) std::atomic<bool> called_{false};  // What the spinning worker watches.
+  Wakeups wakeups_;
 };
 
 }  // namespace asyncnnfw

@@ -28,7 +28,7 @@ inline double seconds_between(Time start, Time end) {
   return std::chrono::duration<double>(end - start).count();
 }
 
-class Port;
+class CompletionPort;
 class RequestQueue;
 struct Request;
 using RequestPtr = std::shared_ptr<Request>;
@@ -42,10 +42,10 @@ struct Request {
   // Whether `inputs` has only shapes so far. The caller converts its data once there is room, so
   // that requests waiting for room hold no copies. See Pool::supply.
   bool deferred = false;
-  std::shared_ptr<Port> port;
-  void* owner = nullptr;  // For the port's loop alone.
+  std::shared_ptr<CompletionPort> port;
+  void* owner = nullptr;  // The Python object that waits. Only the port's loop uses it.
 
-  // Set by Layout::measure.
+  // Set by BatchLayout::measure.
   int64_t rows = 1;
   int64_t row_elements = 0;
   size_t bytes = 0;

@@ -84,9 +84,72 @@ bool copy_whole(Request& request, std::span<Tensor> copies) {
   return !request.ended;
 }
 
+void check_outputs(const BatchLayout& layout, std::span<const Tensor> merged, int64_t rows,
+                   bool padded, std::span<const TensorView> outputs) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const OutputLayout& output = layout.outputs[i];
+    const Shape& shape = outputs[i].shape;
+    auto require = [&](int axis, int64_t size, const char* fault) {
+      if (axis < shape.rank && shape[axis] == size) return;
+      throw Error(ErrorKind::inference, "output '" + output.name + "' " + fault + " on axis " +
+                                            std::to_string(axis) + ": it has shape " +
+                                            shape.text() + " for " + std::to_string(rows) +
+                                            (rows == 1 ? " row" : " rows"));
+    };
+    require(output.axis, rows, "does not carry the batch");
+    if (!padded) continue;
+    // A size that verification never saw may depend on the length in a way that no Trim undoes.
+    Shape verified = output.shape;
+    verified[output.axis] = rows;
+    for (auto [axis, source] : output.trims)
+      verified[axis] = merged[source.input].shape[source.axis];
+    for (int axis = 0; axis < verified.rank; ++axis)
+      require(axis, verified[axis], "cannot be trimmed");
+  }
+}
+
+bool is_padded(const BatchLayout& layout, std::span<const Slice> slices,
+               std::span<const Tensor> merged) {
+  for (size_t i = 0; i < merged.size(); ++i) {
+    if (!layout.inputs[i].padded) continue;
+    for (const Slice& slice : slices) {
+      if (!merged[i].shape.admits(slice.request->inputs[i].shape, layout.inputs[i].axis))
+        return true;
+    }
+  }
+  return false;
+}
+
+// The slice's rows start at `row` of the batch.
+void copy_out(const BatchLayout& layout, std::span<const TensorView> outputs, int64_t row,
+              bool padded, const Slice& slice) {
+  Request& request = *slice.request;
+  std::unique_lock lock(request.rejoin_mutex, std::defer_lock);
+  if (!slice.whole()) lock.lock();
+  request.outputs.resize(outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const OutputLayout& output = layout.outputs[i];
+    Shape shape = outputs[i].shape;
+    for (auto [axis, source] : output.trims) {
+      if (padded) shape[axis] = request.inputs[source.input].shape[source.axis];
+    }
+    shape[output.axis] = request.rows;
+    Tensor& own = request.outputs[i];
+    if (!own.buffer.data()) {
+      own.allocate(outputs[i].dtype, shape);
+    } else if (own.shape != shape) {
+      throw Error(ErrorKind::inference, "output '" + output.name +
+                                            "' has a different shape for each row, so the rows "
+                                            "cannot be joined; send one row in each request");
+    }
+    shape[output.axis] = slice.rows;
+    copy_rows(outputs[i], row, own.view(), slice.first_row, output.axis, shape, request);
+  }
+}
+
 }  // namespace
 
-bool merge(const Layout& layout, std::span<const Slice> slices, int64_t rows,
+bool merge(const BatchLayout& layout, std::span<const Slice> slices, int64_t rows,
            std::span<Tensor> merged) {
   if (slices[0].request->as_is) return copy_whole(*slices[0].request, merged);
   for (size_t i = 0; i < merged.size(); ++i) prepare(layout.inputs[i], i, slices, rows, merged[i]);
@@ -119,52 +182,18 @@ bool merge(const Layout& layout, std::span<const Slice> slices, int64_t rows,
   return rows == row || !slices[0].request->ended;
 }
 
-void check_outputs(const Layout& layout, std::span<const TensorView> inputs, int64_t rows,
-                   bool padded, std::span<const Tensor> outputs) {
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    const OutputLayout& output = layout.outputs[i];
-    const Shape& shape = outputs[i].shape;
-    auto require = [&](int axis, int64_t size) {
-      if (axis < shape.rank && shape[axis] == size) return;
-      throw Error(ErrorKind::inference, "output '" + output.name + "' needs size " +
-                                            std::to_string(size) + " on axis " +
-                                            std::to_string(axis) + " to be split into rows, got " +
-                                            shape.text() + "; open with batching=False");
-    };
-    require(output.axis, rows);
-    if (!padded) continue;
-    // A size that verification never saw may depend on the length in a way that no Trim undoes.
-    Shape verified = output.shape;
-    verified[output.axis] = rows;
-    for (auto [axis, source] : output.trims)
-      verified[axis] = inputs[source.input].shape[source.axis];
-    for (int axis = 0; axis < verified.rank; ++axis) require(axis, verified[axis]);
-  }
-}
-
-void split(const Layout& layout, std::span<const Tensor> outputs, int64_t row, bool padded,
-           const Slice& slice) {
-  Request& request = *slice.request;
-  std::unique_lock lock(request.rejoin_mutex, std::defer_lock);
-  if (!slice.whole()) lock.lock();
-  request.outputs.resize(outputs.size());
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    const OutputLayout& output = layout.outputs[i];
-    Shape shape = outputs[i].shape;
-    for (auto [axis, source] : output.trims) {
-      if (padded) shape[axis] = request.inputs[source.input].shape[source.axis];
+void split(const BatchLayout& layout, std::span<Slice> slices, int64_t rows,
+           std::span<const Tensor> merged, std::span<const TensorView> outputs) {
+  bool padded = is_padded(layout, slices, merged);
+  check_outputs(layout, merged, rows, padded, outputs);
+  int64_t row = 0;
+  for (Slice& slice : slices) {
+    try {
+      copy_out(layout, outputs, row, padded, slice);
+    } catch (...) {
+      slice.error = current_error(ErrorKind::inference);
     }
-    shape[output.axis] = request.rows;
-    Tensor& own = request.outputs[i];
-    if (!own.buffer.data()) {
-      own.allocate(outputs[i].dtype, shape);
-    } else if (own.shape != shape) {
-      throw Error(ErrorKind::inference, "output '" + output.name +
-                                            "' has a different shape for each row, so the rows "
-                                            "cannot be joined; send one row in each request");
-    }
-    shape[output.axis] = slice.rows;
-    copy_rows(outputs[i].view(), row, own.view(), slice.first_row, output.axis, shape, request);
+    row += slice.rows;
   }
 }
 

@@ -1,4 +1,5 @@
 // Merging requests into a batch, and splitting its outputs back. No scheduling happens here.
+// Workers and the trials at open both use these functions.
 #pragma once
 
 #include <span>
@@ -9,15 +10,13 @@ namespace asyncnnfw {
 
 // Copies the slices' inputs into `merged`, padded to the longest and filled up to `rows`.
 // Returns false if one of the requests ended first, so that its inputs are no longer ours.
-bool merge(const Layout& layout, std::span<const Slice> slices, int64_t rows,
+bool merge(const BatchLayout& layout, std::span<const Slice> slices, int64_t rows,
            std::span<Tensor> merged);
 
-// Throws unless the outputs have the rows and, if `padded`, the lengths that splitting relies on.
-void check_outputs(const Layout& layout, std::span<const TensorView> inputs, int64_t rows,
-                   bool padded, std::span<const Tensor> outputs);
-
-// Copies a slice's rows, which start at `row` of the batch, to its request's outputs.
-void split(const Layout& layout, std::span<const Tensor> outputs, int64_t row, bool padded,
-           const Slice& slice);
+// Copies each slice's rows from the outputs of the batch that `merge` made to its request, less any
+// padding. Throws if the outputs lack the rows or the lengths that this relies on. A failure that
+// concerns one slice alone is left in that slice.
+void split(const BatchLayout& layout, std::span<Slice> slices, int64_t rows,
+           std::span<const Tensor> merged, std::span<const TensorView> outputs);
 
 }  // namespace asyncnnfw

@@ -19,6 +19,11 @@ struct Histogram {
     ++counts[std::min<size_t>(std::bit_width(units - 1), counts.size() - 1)];
     total += value;
   }
+
+  void operator+=(const Histogram& other) {
+    for (size_t k = 0; k < counts.size(); ++k) counts[k] += other.counts[k];
+    total += other.total;
+  }
 };
 
 // One call of an engine.
@@ -40,11 +45,30 @@ struct DeviceStats {
     batch_size.add(run.rows);
     compute_time.add(run.seconds);
   }
+
+  void add(const DeviceStats& other) {
+    completed += other.completed;
+    elements += other.elements;
+    padding += other.padding;
+    batch_size += other.batch_size;
+    queue_time += other.queue_time;
+    compute_time += other.compute_time;
+  }
 };
 
 struct Stats {
   uint64_t failed = 0, expired = 0, cancelled = 0, rejected = 0, queued = 0;
   std::vector<DeviceStats> devices;
+
+  // `other` is of a pool with the same devices.
+  void add(const Stats& other) {
+    failed += other.failed;
+    expired += other.expired;
+    cancelled += other.cancelled;
+    rejected += other.rejected;
+    queued += other.queued;
+    for (size_t i = 0; i < devices.size(); ++i) devices[i].add(other.devices[i]);
+  }
 };
 
 }  // namespace asyncnnfw

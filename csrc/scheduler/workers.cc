@@ -1,20 +1,7 @@
-// What a pool's workers do, and when they sleep and wake.
+// What a pool's workers do. Wakeups decides when they rest and wake.
 #include "scheduler/pool.h"
 
 namespace asyncnnfw {
-namespace {
-
-using namespace std::chrono_literals;
-
-// About what it costs to wake a thread. Less work than this is left to whoever is already awake,
-// since another worker would only compete with the event loop for a core.
-constexpr double kWakeSeconds = 50e-6;
-// How long work that was left that way can wait, should the run ahead of it turn out to be slow.
-constexpr auto kStandby = 1ms;
-// How long a worker looks out for its callers' next requests before it sleeps.
-constexpr auto kSpin = 150us;
-
-}  // namespace
 
 void Pool::work(Worker& worker) {
   name_this_thread("asyncnnfw");
@@ -23,12 +10,13 @@ void Pool::work(Worker& worker) {
   {
     Section section(mutex_);
     while (!finished()) {
-      if (unannounced_) {
+      if (wakeups_.held_back()) {
         rest(section, worker, kNever);
         continue;
       }
       Time now = Clock::now();
-      int free_workers = help_pays() ? workers_.size() - busy_ : 1;
+      size_t not_busy = workers_.size() - wakeups_.count(Wakeups::State::busy);
+      int free_workers = wakeups_.help_pays(backlog()) ? not_busy : 1;
       choose(admission_.ready, layout_, policies_[worker.device], now, free_workers, closed_,
              choice);
       take(section, worker, choice, now, batch);
@@ -58,19 +46,19 @@ void Pool::take(Section& section, Worker& worker, const Choice& choice, Time now
     worker.running.push_back(request);
     batch.push_back(admission_.ready.take(*request, rows));
   }
-  if (!batch.empty()) ++busy_;
+  if (!batch.empty()) wakeups_.begin_batch(worker.index);
   if (!choice.expired.empty()) stop_unwanted_runs(section);
-  advance(section);
+  after_change(section);
 }
 
 void Pool::settle(Section& section, Worker& worker, Batch& batch) {
-  --busy_;
+  wakeups_.end_batch(worker.index);
   worker.running.clear();
   if (std::exchange(worker.stopped, false)) worker.stop = {};
 
   DeviceStats& stats = stats_.devices[worker.device];
   for (const RunRecord& run : worker.executor->runs) {
-    batch_seconds_ += (run.seconds - batch_seconds_) / (stats.batch_size.total == 0 ? 1 : 8);
+    wakeups_.record_run(run.seconds);
     stats.add(run);
   }
   worker.executor->runs.clear();
@@ -92,71 +80,50 @@ void Pool::settle(Section& section, Worker& worker, Batch& batch) {
   batch.clear();
   if (part_failed) {
     stop_unwanted_runs(section);
-    advance(section);
+    after_change(section);
   }
 }
 
 // Returns when there may be work, or at `until`.
 void Pool::rest(Section& section, Worker& worker, Time until) {
-  Time start = Clock::now();
-  bool first_choice = policies_[worker.device].quickest;
-  // Spinning must leave a core for each busy worker and one for the event loop.
-  bool spin = first_choice && spin_pays_ && !spinning_ && until == kNever &&
-              static_cast<int>(busy_) + 2 <= cpus_;
-  if (spin || section.has_errands()) {
-    if (spin) spinning_ = true, called_ = false;
+  Time now = Clock::now();
+  worker.roused = false;
+  if (auto end = wakeups_.spin(worker.index, now, until)) {
     section.leave();
-    while (spin && !called_ && Clock::now() < start + kSpin) std::this_thread::yield();
+    while (!worker.roused && Clock::now() < *end) std::this_thread::yield();
     section.enter();
-    if (spin) spinning_ = false, spin_pays_ = called_;
-    return;
-  }
-
-  // A worker stands by only while another is awake, so an idle pool has no timer.
-  bool stand_by = !standing_by_ && (busy_ > 0 || spinning_ || waking_ > 0) && !help_pays();
-  if (stand_by) standing_by_ = true, until = std::min(until, start + kStandby);
-  worker.woken = false;
-  asleep_.insert(stand_by || !first_choice ? asleep_.begin() : asleep_.end(), &worker);
-  auto woken = [&] { return worker.woken; };
-  if (until == kNever) {
-    worker.alarm.wait(section.lock, woken);
+  } else if (section.has_deferred_work()) {
+    section.leave();  // Results must go out before any sleep, and the queue may change meanwhile.
+    return section.enter();
   } else {
-    worker.alarm.wait_until(section.lock, until, woken);
+    until = wakeups_.sleep(worker.index, now, until, backlog());
+    auto roused = [&] { return worker.roused.load(); };
+    if (until == kNever) {
+      worker.alarm.wait(section.lock, roused);
+    } else {
+      worker.alarm.wait_until(section.lock, until, roused);
+    }
   }
-  if (stand_by) standing_by_ = false;
-  if (worker.woken) {
-    --waking_;
-    if (Clock::now() < start + 2 * kSpin) spin_pays_ = true;
-  } else {
-    std::erase(asleep_, &worker);
-  }
+  wakeups_.end_rest(worker.index, Clock::now());
 }
 
-bool Pool::help_pays() const {
-  const Policy& policy = policies_[0];
-  if (policies_.size() > 1 || policy.max_delay > 0) return true;
-  int64_t batches = policy.merge ? admission_.ready.rows() / policy.max_rows
-                                 : static_cast<int64_t>(admission_.ready.size());
-  return batch_seconds_ * (batches + 1) > kWakeSeconds;
+Backlog Pool::backlog() const {
+  const DevicePolicy& policy = policies_[0];
+  const RequestQueue& ready = admission_.ready;
+  return {.requests = ready.size(),
+          .full_batches = policy.merge ? ready.rows() / policy.max_rows : std::ssize(ready),
+          .needs_everyone = policies_.size() > 1 || policy.max_delay > 0};
 }
 
-// Sees to it that somebody will come for what is in the queue.
-void Pool::call_for_help(Section& section) {
-  unannounced_ = false;
-  if (admission_.ready.size() == 0) return;
-  if (spinning_) {
-    called_ = true;  // It calls for more help, if need be, when it has taken its share.
-  } else if (!asleep_.empty() && waking_ == 0 && (busy_ == 0 || !standing_by_ || help_pays())) {
-    wake(section);
-  }
+// Makes sure that a worker will come for what is in the queue.
+void Pool::announce(Section& section) {
+  if (auto worker = wakeups_.announce(backlog())) rouse(section, *worker);
 }
 
-void Pool::wake(Section& section) {
-  Worker* worker = asleep_.back();
-  asleep_.pop_back();
-  worker->woken = true;
-  ++waking_;
-  section.to_wake.push_back(worker);
+void Pool::rouse(Section& section, size_t index) {
+  Worker& worker = workers_[index];
+  worker.roused = true;
+  if (wakeups_.state(index) == Wakeups::State::waking) section.to_wake.push_back(&worker);
 }
 
 }  // namespace asyncnnfw

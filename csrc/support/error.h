@@ -5,17 +5,29 @@
 
 namespace asyncnnfw {
 
-// Each kind becomes one Python exception: see `error_from` in asyncnnfw/_errors.py.
-enum class ErrorKind : int {
+enum class ErrorKind {
   model,  // A bad file, or an operator or type that the engine lacks (even if found in a run).
   unsupported,  // A device, version, option or tensor kind that cannot be had here.
   input,        // Values that were refused before they reached the engine.
   inference,    // Any other failure of a run.
-  state,
   closed,
   deadline,
-  queue_full,
 };
+
+// The class in asyncnnfw/_errors.py that an error of this kind is raised as.
+constexpr const char* exception_name(ErrorKind kind) {
+  switch (kind) {
+      // clang-format off
+    case ErrorKind::model: return "ModelError";
+    case ErrorKind::unsupported: return "UnsupportedError";
+    case ErrorKind::input: return "InputError";
+    case ErrorKind::inference: return "InferenceError";
+    case ErrorKind::closed: return "ClosedError";
+    case ErrorKind::deadline: return "DeadlineError";
+      // clang-format on
+  }
+  return "Error";
+}
 
 class Error : public std::runtime_error {
  public:

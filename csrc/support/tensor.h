@@ -5,21 +5,63 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 namespace asyncnnfw {
 
-// The order is that of `DTYPES` in asyncnnfw/_dtypes.py.
-enum class DType : int { boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, f32, f64 };
+enum class DType : int { boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, f32, f64, count };
 
-constexpr size_t item_size(DType dtype) {
-  constexpr size_t sizes[] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8};
-  return sizes[static_cast<int>(dtype)];
+struct DTypeFacts {
+  const char* name;  // As NumPy spells it. Python's list of types is made from these.
+  size_t size;
+  bool is_integer;
+};
+
+constexpr DTypeFacts facts(DType dtype) {
+  switch (dtype) {
+      // clang-format off
+    case DType::boolean: return {"bool", 1, false};
+    case DType::i8: return {"int8", 1, true};
+    case DType::i16: return {"int16", 2, true};
+    case DType::i32: return {"int32", 4, true};
+    case DType::i64: return {"int64", 8, true};
+    case DType::u8: return {"uint8", 1, true};
+    case DType::u16: return {"uint16", 2, true};
+    case DType::u32: return {"uint32", 4, true};
+    case DType::u64: return {"uint64", 8, true};
+    case DType::f16: return {"float16", 2, false};
+    case DType::f32: return {"float32", 4, false};
+    case DType::f64: return {"float64", 8, false};
+    case DType::count: break;
+      // clang-format on
+  }
+  return {};
+}
+
+constexpr size_t item_size(DType dtype) { return facts(dtype).size; }
+
+// The number that an engine or a file format has for an element type.
+struct TypeCode {
+  DType dtype;
+  int code;
+};
+
+constexpr std::optional<int> code_of(std::span<const TypeCode> codes, DType dtype) {
+  auto found = std::ranges::find(codes, dtype, &TypeCode::dtype);
+  return found == codes.end() ? std::nullopt : std::optional(found->code);
+}
+
+constexpr std::optional<DType> dtype_of(std::span<const TypeCode> codes, int64_t code) {
+  auto found = std::ranges::find(codes, code, &TypeCode::code);
+  return found == codes.end() ? std::nullopt : std::optional(found->dtype);
 }
 
 inline constexpr int kMaxRank = 8;
 inline constexpr int64_t kDynamic = -1;
+inline constexpr int kNoAxis = -1;
 
 struct Shape {
   int rank = 0;
@@ -39,6 +81,15 @@ struct Shape {
   bool operator==(const Shape& other) const { return std::ranges::equal(*this, other); }
 
   bool is_static() const { return std::find(begin(), end(), kDynamic) == end(); }
+  // Whether a tensor that is declared with this shape may have `given`. A dynamic dimension takes
+  // any size, and so does `free_axis`.
+  bool admits(const Shape& given, int free_axis = kNoAxis) const {
+    if (given.rank != rank) return false;
+    for (int axis = 0; axis < rank; ++axis) {
+      if (axis != free_axis && dims[axis] != kDynamic && dims[axis] != given[axis]) return false;
+    }
+    return true;
+  }
   // Throws for a dynamic dimension, or a product that no memory could hold.
   size_t elements() const;
   std::string text() const;

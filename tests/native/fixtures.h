@@ -9,7 +9,7 @@
 
 namespace asyncnnfw {
 
-inline Layout test_layout() {
+inline BatchLayout test_layout() {
   return {.inputs = {{DType::i32, {kDynamic, kDynamic}, 0, 0, true}},
           .outputs = {{"y", 0, {{1, {0, 1}}}, {1, 1}}},
           .splittable = true};
@@ -79,7 +79,7 @@ class FakeRunner : public Runner {
   Bench& bench_;
 };
 
-inline std::shared_ptr<Pool> start_pool(Bench& bench, int workers, Policy policy,
+inline std::shared_ptr<Pool> start_pool(Bench& bench, int workers, DevicePolicy policy,
                                         Limits limits = {}) {
   PoolConfig config{.layout = test_layout(), .limits = limits, .cpus = 4};
   config.devices.push_back({std::move(policy)});
@@ -90,7 +90,7 @@ inline std::shared_ptr<Pool> start_pool(Bench& bench, int workers, Policy policy
 }
 
 // Blocks until something has arrived, as an event loop would.
-inline std::vector<RequestPtr> wait_on(Port& port) {
+inline std::vector<RequestPtr> wait_on(CompletionPort& port) {
   std::vector<RequestPtr> arrived;
   while (arrived.empty()) {
     pollfd watch{port.fd(), POLLIN, 0};

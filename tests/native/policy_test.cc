@@ -10,8 +10,8 @@ namespace {
 using Parts = std::vector<std::pair<int, int64_t>>;  // Each request's number, and its rows.
 
 struct Scene {
-  Policy policy{.merge = true, .max_rows = 8};
-  Layout layout = test_layout();
+  DevicePolicy policy{.merge = true, .max_rows = 8};
+  BatchLayout layout = test_layout();
   std::deque<Caller> callers;
   RequestQueue queue;
   Choice choice;

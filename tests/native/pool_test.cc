@@ -15,11 +15,11 @@ constexpr double kNoTimeout = INFINITY;
 // A pool whose only worker is held inside a first request.
 struct Held {
   Bench bench{.held = true};
-  std::shared_ptr<Port> port = std::make_shared<Port>();
+  std::shared_ptr<CompletionPort> port = std::make_shared<CompletionPort>();
   std::deque<Caller> callers;
   std::shared_ptr<Pool> pool;
 
-  explicit Held(Limits limits = {}, Policy policy = {.merge = true, .max_rows = 8})
+  explicit Held(Limits limits = {}, DevicePolicy policy = {.merge = true, .max_rows = 8})
       : pool(start_pool(bench, 1, policy, limits)) {
     submit(1);
     bench.wait_for_runs(1);
@@ -113,7 +113,7 @@ TEST(closing_without_drain_fails_only_what_has_not_started) {
 
 TEST(a_slow_run_of_a_quick_model_does_not_hold_up_other_workers) {
   Bench bench;
-  auto port = std::make_shared<Port>();
+  auto port = std::make_shared<CompletionPort>();
   auto pool = start_pool(bench, 2, {.merge = true, .max_rows = 8});
   std::deque<Caller> callers;
   for (size_t runs = 1; runs <= 102; ++runs) {
@@ -140,7 +140,7 @@ TEST(lone_requests_go_to_the_quickest_device) {
     config.devices.back().runners.push_back(std::make_unique<FakeRunner>(bench));
   }
   auto pool = Pool::start(config);
-  auto port = std::make_shared<Port>();
+  auto port = std::make_shared<CompletionPort>();
   for (int i = 0; i < 50; ++i) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));  // Traffic is sparse.
     Caller caller(1, 4);
@@ -177,7 +177,7 @@ void run_callers(Service& service, unsigned seed) {
     std::shared_ptr<Pool> pool;
   };
   std::mt19937 random(seed);
-  auto port = std::make_shared<Port>();
+  auto port = std::make_shared<CompletionPort>();
   std::map<Request*, Entry> live;
   while (!service.closed || !live.empty()) {
     for (int burst = service.closed ? 0 : random() % 12; burst > 0; --burst) {
@@ -230,7 +230,7 @@ void run_callers(Service& service, unsigned seed) {
 TEST(every_request_ends_once_while_cancel_reload_and_close_race_with_submit) {
   for (unsigned seed = 0; seed < 8; ++seed) {
     Bench bench;
-    Policy policy{.merge = true, .max_rows = 8, .pad = seed % 2 == 0, .free_elements = 4};
+    DevicePolicy policy{.merge = true, .max_rows = 8, .pad = seed % 2 == 0, .free_elements = 4};
     if (seed % 4 >= 2) policy.sizes = {1, 2, 4, 8};
     if (seed == 7) policy.max_delay = 1e-4;
     auto start = [&] { return start_pool(bench, 1 + seed % 3, policy, {.requests = 8}); };

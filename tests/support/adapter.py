@@ -6,9 +6,10 @@ import textwrap
 
 import numpy as np
 
-from asyncnnfw._engine import Blob, Model, Runner
-from asyncnnfw._engines import engine_named
 from asyncnnfw._engines.base import Device
+from asyncnnfw._engines.model import Model, Runner
+from asyncnnfw._engines.registry import engine_named
+from asyncnnfw._graphs.blob import Blob
 from support.needs import ROOT
 
 

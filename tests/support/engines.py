@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 import asyncnnfw
-from asyncnnfw._engines import engine_named
+from asyncnnfw._engines.registry import engine_named
 from support import onnx_models, tflite_models
 from support.needs import missing
 
@@ -20,7 +20,7 @@ def require(engine):
         missing(str(error))
 
 
-class Target(NamedTuple):
+class EngineAndFormat(NamedTuple):
     engine: str
     format: str
 
@@ -36,8 +36,8 @@ class Target(NamedTuple):
         return asyncnnfw.open_session(model, engine=self.engine, **options)
 
 
-TFLITE = [Target(engine, "tflite") for engine in ("litert", "onert", "openvino", "armnn")]
-ONNX = [Target(engine, "onnx") for engine in ("onnxruntime", "openvino")]
+TFLITE = [EngineAndFormat(engine, "tflite") for engine in ("litert", "onert", "openvino", "armnn")]
+ONNX = [EngineAndFormat(engine, "onnx") for engine in ("onnxruntime", "openvino")]
 
 
 def each(targets=(*TFLITE, *ONNX), *, but=()):

@@ -11,7 +11,7 @@ import httpx
 import numpy as np
 import pytest
 
-from asyncnnfw._dtypes import DATATYPES
+from asyncnnfw._tensors.dtypes import DATATYPES
 from support.needs import ROOT
 
 DIGITS = ROOT / "examples" / "digits" / "digits.tflite"

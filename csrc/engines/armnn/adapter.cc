@@ -1,16 +1,17 @@
+#include "engines/armnn/adapter.h"
+
 #include <armnn/ArmNN.hpp>
 #include <armnnTfLiteParser/ITfLiteParser.hpp>
 #include <mutex>
 #include <set>
 #include <sstream>
 
-#include "engines/armnn/plugin.h"
 #include "engines/indices.h"
 
-namespace asyncnnfw::arm {
+namespace asyncnnfw::armnn {
 namespace {
 
-using armnn::BindingPointInfo;
+using ::armnn::BindingPointInfo;
 
 // There is one, never destroyed, because a runtime's end unloads backends for the whole process.
 struct Runtime {
@@ -18,13 +19,13 @@ struct Runtime {
     static auto* runtime = new Runtime;
     return *runtime;
   }
-  armnn::IRuntime* engine = armnn::IRuntime::CreateRaw({});
-  std::mutex mutex;  // Only runs may overlap.
+  ::armnn::IRuntime* engine = ::armnn::IRuntime::CreateRaw({});
+  std::mutex mutex;  // Held for every call but a run.
 };
 
-class LoadedModel final : public Model {
+class ArmNnModel final : public Model {
  public:
-  explicit LoadedModel(const ModelSpec& spec)
+  explicit ArmNnModel(const ModelSpec& spec)
       : graph(tflite::describe(spec.blob->bytes(), spec.signature)) {
     std::istringstream names(spec.settings.at("backends"));
     for (std::string name; std::getline(names, name, ';');) backends_.emplace_back(name);
@@ -32,7 +33,7 @@ class LoadedModel final : public Model {
     auto parser = armnnTfLiteParser::ITfLiteParser::Create();
     try {
       network_ = parser->CreateNetworkFromBinary({start, start + spec.blob->bytes().size()});
-    } catch (const armnn::Exception& error) {
+    } catch (const ::armnn::Exception& error) {
       std::string message = error.what();
       throw Error(ErrorKind::model, "Arm NN: " + message.substr(0, message.find("  at function ")));
     }
@@ -48,16 +49,16 @@ class LoadedModel final : public Model {
 
   std::unique_ptr<Runner> make_runner() override;
 
-  armnn::NetworkId load_copy() const {
+  ::armnn::NetworkId load_copy() const {
     Runtime& runtime = Runtime::get();
     std::lock_guard lock(runtime.mutex);
     std::vector<std::string> messages;
-    auto optimized = armnn::Optimize(*network_, backends_, runtime.engine->GetDeviceSpec(),
-                                     armnn::OptimizerOptions(), messages);
-    armnn::NetworkId id;
+    auto optimized = ::armnn::Optimize(*network_, backends_, runtime.engine->GetDeviceSpec(),
+                                       ::armnn::OptimizerOptions(), messages);
+    ::armnn::NetworkId id;
     std::string message = messages.empty() ? "Arm NN cannot run this model" : messages.front();
-    if (!optimized ||
-        runtime.engine->LoadNetwork(id, std::move(optimized), message) != armnn::Status::Success) {
+    if (!optimized || runtime.engine->LoadNetwork(id, std::move(optimized), message) !=
+                          ::armnn::Status::Success) {
       throw Error(ErrorKind::model, message);
     }
     return id;
@@ -70,7 +71,7 @@ class LoadedModel final : public Model {
   // Arm NN has no dynamic dimensions: each keeps the size that the file stores, as a rule 1.
   static std::vector<BindingPointInfo> bind(std::vector<TensorSpec>& specs, auto find) {
     std::vector<BindingPointInfo> bindings;
-    std::set<armnn::LayerBindingId> ids;
+    std::set<::armnn::LayerBindingId> ids;
     for (TensorSpec& spec : specs) {
       auto [id, info] = bindings.emplace_back(find(spec.alias.empty() ? spec.name : spec.alias));
       for (int axis = 0; axis < spec.shape.rank; ++axis) {
@@ -89,8 +90,8 @@ class LoadedModel final : public Model {
     return bindings;
   }
 
-  std::vector<armnn::BackendId> backends_;
-  armnn::INetworkPtr network_{nullptr, nullptr};
+  std::vector<::armnn::BackendId> backends_;
+  ::armnn::INetworkPtr network_{nullptr, nullptr};
 };
 
 // From 21.11 on, Arm NN takes only inputs that are marked constant.
@@ -100,19 +101,19 @@ auto as_input(auto info) {
 }
 
 // A loaded network runs one request at a time, so each runner has its own.
-class ModelRunner final : public Runner {
+class ArmNnRunner final : public Runner {
  public:
-  explicit ModelRunner(std::shared_ptr<const LoadedModel> model)
+  explicit ArmNnRunner(std::shared_ptr<const ArmNnModel> model)
       : model_(std::move(model)), id_(model_->load_copy()) {}
 
-  ~ModelRunner() override {
+  ~ArmNnRunner() override {
     std::lock_guard lock(Runtime::get().mutex);
     Runtime::get().engine->UnloadNetwork(id_);
   }
 
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
            std::stop_token) override {
-    armnn::InputTensors sources;
+    ::armnn::InputTensors sources;
     for (size_t i = 0; const auto& [id, info] : model_->input_bindings) {
       const TensorSpec& spec = model_->inputs[i];
       const TensorView& input = inputs[i++];
@@ -120,29 +121,30 @@ class ModelRunner final : public Runner {
         throw Error(ErrorKind::inference, "Arm NN runs input '" + spec.name + "' only at shape " +
                                               spec.shape.text() + ", got " + input.shape.text());
       }
-      sources.emplace_back(id, armnn::ConstTensor(as_input(info), input.data));
+      sources.emplace_back(id, ::armnn::ConstTensor(as_input(info), input.data));
     }
     check_indices(model_->graph, inputs);
-    armnn::OutputTensors targets;
+    ::armnn::OutputTensors targets;
     for (size_t i = 0; const auto& [id, info] : model_->output_bindings) {
       const TensorSpec& spec = model_->outputs[i];
-      targets.emplace_back(id, armnn::Tensor(info, outputs[i++].allocate(spec.dtype, spec.shape)));
+      targets.emplace_back(id,
+                           ::armnn::Tensor(info, outputs[i++].allocate(spec.dtype, spec.shape)));
     }
-    if (Runtime::get().engine->EnqueueWorkload(id_, sources, targets) != armnn::Status::Success) {
+    if (Runtime::get().engine->EnqueueWorkload(id_, sources, targets) != ::armnn::Status::Success) {
       throw Error(ErrorKind::inference, "Arm NN failed to run the model");
     }
   }
 
  private:
-  std::shared_ptr<const LoadedModel> model_;
-  armnn::NetworkId id_;
+  std::shared_ptr<const ArmNnModel> model_;
+  ::armnn::NetworkId id_;
 };
 
-std::unique_ptr<Runner> LoadedModel::make_runner() {
-  return std::make_unique<ModelRunner>(std::static_pointer_cast<LoadedModel>(shared_from_this()));
+std::unique_ptr<Runner> ArmNnModel::make_runner() {
+  return std::make_unique<ArmNnRunner>(std::static_pointer_cast<ArmNnModel>(shared_from_this()));
 }
 
-std::shared_ptr<Model> load(const ModelSpec& spec) { return std::make_shared<LoadedModel>(spec); }
+std::shared_ptr<Model> load(const ModelSpec& spec) { return std::make_shared<ArmNnModel>(spec); }
 
 std::vector<Backend> backends(const Settings&) {
   std::vector<Backend> found;
@@ -153,9 +155,9 @@ std::vector<Backend> backends(const Settings&) {
 }
 
 }  // namespace
-}  // namespace asyncnnfw::arm
+}  // namespace asyncnnfw::armnn
 
 const asyncnnfw::Engine* asyncnnfw_armnn_engine() {
-  static constexpr asyncnnfw::Engine engine{asyncnnfw::arm::load, asyncnnfw::arm::backends};
+  static constexpr asyncnnfw::Engine engine{asyncnnfw::armnn::load, asyncnnfw::armnn::backends};
   return &engine;
 }

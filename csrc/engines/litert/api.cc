@@ -7,7 +7,7 @@
 
 namespace asyncnnfw::litert {
 
-Layout::Layout(const Shape& shape) : rank(shape.rank) {
+Dimensions::Dimensions(const Shape& shape) : rank(shape.rank) {
   for (int axis = 0; axis < shape.rank; ++axis) {
     if (!std::in_range<int32_t>(shape[axis])) {
       throw Error(ErrorKind::input, "the shape " + shape.text() + " is too large for LiteRT");
@@ -16,10 +16,11 @@ Layout::Layout(const Shape& shape) : rank(shape.rank) {
   }
 }
 
-TensorType::TensorType(DType dtype, const Shape& shape) : layout(shape) {
-  // In the order of DType.
-  constexpr int32_t elements[] = {6, 9, 7, 2, 4, 3, 17, 16, 13, 10, 1, 11};
-  element = elements[static_cast<int>(dtype)];
+TensorType::TensorType(DType dtype, const Shape& shape) : dimensions(shape) {
+  using enum DType;
+  constexpr TypeCode codes[] = {{f32, 1}, {i32, 2},  {u8, 3},   {i64, 4},  {boolean, 6}, {i16, 7},
+                                {i8, 9},  {f16, 10}, {f64, 11}, {u64, 13}, {u32, 16},    {u16, 17}};
+  element = code_of(codes, dtype).value();
 }
 
 const Api& Api::get(const std::string& path) {

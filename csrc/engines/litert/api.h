@@ -16,21 +16,21 @@ using Owned = std::unique_ptr<void, void (*)(Handle)>;
 
 enum Accelerator : int32_t { kCpu = 1, kGpu = 2, kNpu = 4 };
 
-struct Layout {
+struct Dimensions {
   uint32_t rank : 7 = 0;
   uint32_t has_strides : 1 = 0;
   int32_t dims[8]{};
   uint32_t strides[8]{};
 
-  Layout() = default;
-  explicit Layout(const Shape& shape);
+  Dimensions() = default;
+  explicit Dimensions(const Shape& shape);
   Shape shape() const { return {dims, rank}; }
 };
 
 struct TensorType {
   TensorType(DType dtype, const Shape& shape);
   int32_t element;
-  Layout layout;
+  Dimensions dimensions;
 };
 static_assert(sizeof(TensorType) == 72);
 
@@ -77,7 +77,7 @@ static_assert(sizeof(EnvironmentOption) == 24);
   X(Status, CompiledModelClearErrors, Handle) \
   X(Status, CompiledModelResizeInputTensorNonStrict, Handle, size_t signature, size_t input, \
     const int32_t* dims, size_t rank) \
-  X(Status, GetCompiledModelOutputTensorLayouts, Handle, size_t signature, size_t, Layout*, \
+  X(Status, GetCompiledModelOutputTensorLayouts, Handle, size_t signature, size_t, Dimensions*, \
     bool allocate) \
   X(Status, CreateTensorBufferFromHostMemory, const TensorType*, void*, size_t, void (*)(void*), \
     Handle*) \

@@ -18,7 +18,7 @@ Plan::Plan(Recipe recipe, const Model& model)
       api_(*recipe_.api),
       input_count_(model.inputs.size()),
       buffers_(input_count_ + model.outputs.size()),
-      layouts_(model.outputs.size()) {
+      output_dims_(model.outputs.size()) {
   // Not shared between plans, because an NPU's compiler rewrites it. It copies no weights.
   auto bytes = recipe_.blob->bytes();
   model_ = create("read the model", api_.CreateModelFromBuffer, api_.DestroyModel,
@@ -26,18 +26,18 @@ Plan::Plan(Recipe recipe, const Model& model)
 
   Handle signature;
   check(api_.GetModelSignature(model_.get(), recipe_.signature, &signature), "find the signature");
-  std::map<Handle, size_t> first_port;
-  auto add_ports = [&](const std::vector<TensorSpec>& specs, auto get_tensor) {
+  std::map<Handle, size_t> first_binding;
+  auto add_bindings = [&](const std::vector<TensorSpec>& specs, auto get_tensor) {
     for (size_t i = 0; i < specs.size(); ++i) {
       Handle tensor;
       check(get_tensor(signature, i, &tensor), "find a tensor of the signature");
-      auto [first, is_new] = first_port.emplace(tensor, ports_.size());
-      ports_.push_back({specs[i].dtype});
-      if (!is_new) ports_.back().origin = first->second;
+      auto [first, is_new] = first_binding.emplace(tensor, bindings_.size());
+      bindings_.push_back({specs[i].dtype});
+      if (!is_new) bindings_.back().origin = first->second;
     }
   };
-  add_ports(model.inputs, api_.GetSignatureInputTensorByIndex);
-  add_ports(model.outputs, api_.GetSignatureOutputTensorByIndex);
+  add_bindings(model.inputs, api_.GetSignatureInputTensorByIndex);
+  add_bindings(model.outputs, api_.GetSignatureOutputTensorByIndex);
 
   options_ = create("make options", api_.CreateOptions, api_.DestroyOptions);
   check(api_.SetOptionsHardwareAccelerators(options_.get(), recipe_.accelerators), "set options");
@@ -89,7 +89,7 @@ void Plan::prepare() { read_output_shapes(true); }
 
 bool Plan::fits(std::span<const TensorView> inputs) const {
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i].shape != ports_[i].shape) return false;
+    if (inputs[i].shape != bindings_[i].shape) return false;
   }
   return sized_;
 }
@@ -113,18 +113,19 @@ void Plan::run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
     compile();  // LiteRT 2.4 gave up halfway through its memory plan, and would later crash.
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
-    const Port& port = ports_[input_count_ + i];
-    std::byte* data = outputs[i].allocate(port.dtype, layouts_[i].shape());
-    if (port.origin) std::memcpy(data, port.data, outputs[i].bytes());
+    const Binding& binding = bindings_[input_count_ + i];
+    std::byte* data = outputs[i].allocate(binding.dtype, output_dims_[i].shape());
+    if (binding.origin) std::memcpy(data, binding.data, outputs[i].bytes());
   }
   broken_ = false;
 }
 
 void Plan::resize(std::span<const TensorView> inputs) {
   for (size_t i = 0; i < inputs.size(); ++i) {
-    Layout layout(inputs[i].shape);
-    if (layout.rank > 0 && api_.CompiledModelResizeInputTensorNonStrict(
-                               compiled_.get(), recipe_.signature, i, layout.dims, layout.rank)) {
+    Dimensions dimensions(inputs[i].shape);
+    if (dimensions.rank > 0 &&
+        api_.CompiledModelResizeInputTensorNonStrict(compiled_.get(), recipe_.signature, i,
+                                                     dimensions.dims, dimensions.rank)) {
       fail("resize input " + std::to_string(i) + " to " + inputs[i].shape.text());
     }
   }
@@ -134,35 +135,36 @@ void Plan::resize(std::span<const TensorView> inputs) {
 }
 
 void Plan::read_output_shapes(bool allocate) {
-  if (api_.GetCompiledModelOutputTensorLayouts(compiled_.get(), recipe_.signature, layouts_.size(),
-                                               layouts_.data(), allocate)) {
+  if (api_.GetCompiledModelOutputTensorLayouts(
+          compiled_.get(), recipe_.signature, output_dims_.size(), output_dims_.data(), allocate)) {
     fail("prepare the model for these shapes");
   }
 }
 
 void Plan::bind(size_t index, const Shape& shape, std::byte* data, size_t size) {
-  Port& port = ports_[index];
-  if (port.data == data && port.size == size && port.shape == shape) return;
+  Binding& binding = bindings_[index];
+  if (binding.data == data && binding.size == size && binding.shape == shape) return;
   // LiteRT 2.3 refuses an empty buffer. It ignores an output's shape, and ours have bytes to spare.
-  TensorType type(port.dtype, index >= input_count_ && shape.elements() == 0 ? Shape() : shape);
-  port.buffer =
+  TensorType type(binding.dtype, index >= input_count_ && shape.elements() == 0 ? Shape() : shape);
+  binding.buffer =
       create("use a buffer", api_.CreateTensorBufferFromHostMemory, api_.DestroyTensorBuffer, &type,
-             data, std::max(size, item_size(port.dtype)), nullptr);
-  buffers_[index] = port.buffer.get();
-  port.shape = shape;
-  port.data = data;
-  port.size = size;
+             data, std::max(size, item_size(binding.dtype)), nullptr);
+  buffers_[index] = binding.buffer.get();
+  binding.shape = shape;
+  binding.data = data;
+  binding.size = size;
 }
 
 void Plan::bind_outputs(std::span<Tensor> outputs) {
   for (size_t i = 0; i < outputs.size(); ++i) {
-    const Port& port = ports_[input_count_ + i];
-    Shape shape = layouts_[i].shape();
-    if (port.origin) {
+    const Binding& binding = bindings_[input_count_ + i];
+    Shape shape = output_dims_[i].shape();
+    if (binding.origin) {
       // Given two buffers for one tensor, LiteRT 2.4 uses the last and ignores the first.
-      bind(input_count_ + i, shape, ports_[*port.origin].data, ports_[*port.origin].size);
+      bind(input_count_ + i, shape, bindings_[*binding.origin].data,
+           bindings_[*binding.origin].size);
     } else {
-      size_t size = std::max(shape.elements() * item_size(port.dtype), port.room);
+      size_t size = std::max(shape.elements() * item_size(binding.dtype), binding.room);
       bind(input_count_ + i, shape, outputs[i].buffer.reserve(size), size);
     }
   }
@@ -171,11 +173,11 @@ void Plan::bind_outputs(std::span<Tensor> outputs) {
 // Whether the run stopped at an output that had outgrown its buffer, and should be repeated.
 bool Plan::make_room() {
   bool grew = false;
-  for (size_t i = 0; i < layouts_.size(); ++i) {
-    Port& port = ports_[input_count_ + i];
-    size_t needed = layouts_[i].shape().elements() * item_size(port.dtype);
-    if (needed <= port.size) continue;
-    port.room = 2 * needed;
+  for (size_t i = 0; i < output_dims_.size(); ++i) {
+    Binding& binding = bindings_[input_count_ + i];
+    size_t needed = output_dims_[i].shape().elements() * item_size(binding.dtype);
+    if (needed <= binding.size) continue;
+    binding.room = 2 * needed;
     grew = true;
   }
   return grew;

@@ -39,14 +39,14 @@ class Plan {
 
  private:
   // LiteRT's view of our memory for one tensor, kept for as long as it stays right.
-  struct Port {
+  struct Binding {
     DType dtype;
     Shape shape;
     std::byte* data = nullptr;
     size_t size = 0;
     Owned buffer{nullptr, nullptr};
     size_t room = 0;               // For an output that has outgrown what LiteRT predicted.
-    std::optional<size_t> origin;  // An earlier port that is the same tensor.
+    std::optional<size_t> origin;  // An earlier binding that is the same tensor.
   };
 
   void compile();
@@ -54,7 +54,7 @@ class Plan {
   void check_acceleration() const;
   void resize(std::span<const TensorView> inputs);
   void read_output_shapes(bool allocate);
-  void bind(size_t port, const Shape& shape, std::byte* data, size_t size);
+  void bind(size_t binding, const Shape& shape, std::byte* data, size_t size);
   void bind_outputs(std::span<Tensor> outputs);
   bool make_room();
   std::string take_messages();
@@ -65,9 +65,9 @@ class Plan {
   size_t input_count_;
   bool sized_ = false, broken_ = false;
   std::stop_token stop_;
-  std::vector<Port> ports_;  // Inputs, then outputs.
+  std::vector<Binding> bindings_;  // Inputs, then outputs.
   std::vector<Handle> buffers_;
-  std::vector<Layout> layouts_;  // Of the outputs, as LiteRT last gave them.
+  std::vector<Dimensions> output_dims_;  // Of the outputs, as LiteRT last gave them.
   Owned model_{nullptr, nullptr}, options_{nullptr, nullptr}, compiled_{nullptr, nullptr};
 };
 

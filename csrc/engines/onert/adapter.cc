@@ -3,8 +3,9 @@
 #include <cstring>
 
 #include "engines/indices.h"
-#include "engines/onert/layout.h"
+#include "engines/onert/contents.h"
 #include "engines/onert/session.h"
+#include "engines/plan_cache.h"
 
 namespace asyncnnfw::onert {
 namespace {
@@ -16,18 +17,18 @@ struct Recipe {
   explicit Recipe(const ModelSpec& spec)
       : api(Api::open(spec.settings.at("library"))),
         package(spec.format == "nnpackage" ? spec.path : ""),
-        layout(inspect(*spec.blob, package, spec.signature)),
-        blob(with_graph_first(spec.blob, layout.graph)),
+        contents(inspect(*spec.blob, package, spec.signature)),
+        blob(with_graph_first(spec.blob, contents.graph)),
         backends(spec.settings.at("backends")),
         threads(spec.threads),
-        // Where the data decides shapes, it can also fail a run.
+        // A run whose shapes depend on the data can fail, which aborts under nnfw_run_async.
         runs_async(spec.settings.at("dispatch") == "run_async" &&
-                   !layout.graph.shapes_may_follow_data),
-        copies_outputs(!layout.is_chained &&
-                       (backends == "cpu" || layout.graph.shapes_may_follow_data)) {}
+                   !contents.graph.shapes_may_follow_data),
+        copies_outputs(!contents.is_chained &&
+                       (backends == "cpu" || contents.graph.shapes_may_follow_data)) {}
 
   void load(Session& session) const {
-    if (layout.is_chained || layout.is_opaque) {
+    if (contents.is_chained || contents.is_opaque) {
       session.set_up(api.load_model_from_file, package.c_str());
     } else {
       session.load_from_buffer(blob->bytes());
@@ -36,7 +37,7 @@ struct Recipe {
 
   const Api& api;
   std::string package;
-  Layout layout;
+  Contents contents;
   std::shared_ptr<const Blob> blob;
   std::string backends;
   int threads;
@@ -92,7 +93,7 @@ class Plan {
       Binding& output = outputs_[i];
       bind(api_.set_output, i, output, outputs[i].allocate(output.info.dtype(), output.shape));
     }
-    // An error under nnfw_run_async aborts, so a plan must first prove itself with nnfw_run.
+    // An error under nnfw_run_async aborts, so a plan makes its first run with nnfw_run.
     if (recipe_.runs_async && has_run_) {
       session_.start();
       session_.finish();
@@ -148,15 +149,9 @@ class OnertRunner : public Runner {
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
            std::stop_token) override {
     // onert's Gather reads out of bounds, with no error.
-    check_indices(recipe_->layout.graph, inputs);
-    auto found = std::ranges::find_if(plans_, [&](auto& plan) { return plan->fits(inputs); });
-    if (found == plans_.end()) {
-      auto plan = prepare(inputs, outputs.size());
-      if (plans_.size() == kPlansPerRunner) plans_.pop_back();
-      found = plans_.insert(plans_.end(), std::move(plan));
-    }
-    std::rotate(plans_.begin(), found, found + 1);
-    plans_.front()->run(inputs, outputs);
+    check_indices(recipe_->contents.graph, inputs);
+    auto fits = [&](const Plan& plan) { return plan.fits(inputs); };
+    plans_.get(fits, [&] { return prepare(inputs, outputs.size()); }).run(inputs, outputs);
   }
 
  private:
@@ -164,15 +159,16 @@ class OnertRunner : public Runner {
     try {
       return std::make_unique<Plan>(*recipe_, inputs, output_count);
     } catch (const Error& error) {
-      bool as_declared = std::ranges::equal(inputs, recipe_->layout.graph.inputs, {},
+      bool as_declared = std::ranges::equal(inputs, recipe_->contents.graph.inputs, {},
                                             &TensorView::shape, &TensorSpec::shape);
       if (error.kind() != ErrorKind::inference || !as_declared) throw;
-      throw Error(ErrorKind::model, error.what());  // No request could do better.
+      throw Error(ErrorKind::model,
+                  error.what());  // The declared shapes failed, so the model is at fault.
     }
   }
 
   std::shared_ptr<const Recipe> recipe_;
-  std::vector<std::unique_ptr<Plan>> plans_;  // The most recently used first.
+  PlanCache<Plan> plans_{kPlansPerRunner};
 };
 
 class OnertModel : public Model {
@@ -182,21 +178,21 @@ class OnertModel : public Model {
     Session session(api);
     recipe_->load(session);
     // With no kernel for it, onert crashes in nnfw_prepare.
-    if (const auto& custom = recipe_->layout.graph.custom_operators; !custom.empty()) {
+    if (const auto& custom = recipe_->contents.graph.custom_operators; !custom.empty()) {
       throw Error(ErrorKind::model, "onert does not support the custom operator '" + custom[0] +
                                         "'; asyncnnfw.nnfw.Session can register a kernel for it");
     }
     // Asking onert also refuses the types that its API cannot pass.
     inputs = ask(session, api.input_size, api.input_tensorinfo, "input");
     outputs = ask(session, api.output_size, api.output_tensorinfo, "output");
-    if (!recipe_->layout.is_opaque) {
-      inputs = recipe_->layout.graph.inputs;
-      outputs = recipe_->layout.graph.outputs;
+    if (!recipe_->contents.is_opaque) {
+      inputs = recipe_->contents.graph.inputs;
+      outputs = recipe_->contents.graph.outputs;
     }
-    signatures = recipe_->layout.graph.signatures;
+    signatures = recipe_->contents.graph.signatures;
     // Each plan of a chained package has its own weights, and a GPU's has its own kernels.
     bool on_cpu = recipe_->backends == "cpu";
-    reshaping = on_cpu && !recipe_->layout.is_chained ? Reshaping::cached : Reshaping::costly;
+    reshaping = on_cpu && !recipe_->contents.is_chained ? Reshaping::cached : Reshaping::costly;
     if (!on_cpu) check_backends_load();
   }
 
@@ -234,8 +230,10 @@ class OnertModel : public Model {
   std::shared_ptr<const Recipe> recipe_;
 };
 
+std::shared_ptr<Model> load(const ModelSpec& spec) { return std::make_shared<OnertModel>(spec); }
+
 }  // namespace
 
-std::shared_ptr<Model> load(const ModelSpec& spec) { return std::make_shared<OnertModel>(spec); }
+Engine engine() { return {load, nullptr}; }
 
 }  // namespace asyncnnfw::onert

@@ -5,6 +5,6 @@
 namespace asyncnnfw::onert {
 
 // Settings: "library", "backends" (as onert takes them) and "dispatch" ("run" or "run_async").
-std::shared_ptr<Model> load(const ModelSpec& spec);
+Engine engine();
 
 }  // namespace asyncnnfw::onert

@@ -8,15 +8,16 @@
 namespace asyncnnfw::onert {
 namespace {
 
-// By onert's type number. It has two for uint8, and its loaders choose the first.
-constexpr DType kTypes[] = {DType::f32, DType::i32, DType::u8, DType::boolean,
-                            DType::u8,  DType::i64, DType::i8, DType::i16};
+// onert has two numbers for uint8, and its loaders choose the first.
+using enum DType;
+constexpr TypeCode kTypeCodes[] = {{f32, 0}, {i32, 1}, {u8, 2}, {boolean, 3},
+                                   {u8, 4},  {i64, 5}, {i8, 6}, {i16, 7}};
 
 }  // namespace
 
 Info::Info(DType dtype, const Shape& shape)
-    : type(std::ranges::find(kTypes, dtype) - kTypes), rank(shape.rank) {
-  if (type == std::ssize(kTypes)) {
+    : type(code_of(kTypeCodes, dtype).value_or(-1)), rank(shape.rank) {
+  if (type < 0) {
     throw Error(
         ErrorKind::model,
         "onert takes and gives only float32, int8, uint8, int16, int32, int64 and bool tensors");
@@ -29,10 +30,8 @@ Info::Info(DType dtype, const Shape& shape)
 }
 
 DType Info::dtype() const {
-  if (type < 0 || type >= std::ssize(kTypes)) {
-    throw Error(ErrorKind::model, "onert gave the unknown type " + std::to_string(type));
-  }
-  return kTypes[type];
+  if (auto known = dtype_of(kTypeCodes, type)) return *known;
+  throw Error(ErrorKind::model, "onert gave the unknown type " + std::to_string(type));
 }
 
 Shape Info::shape() const {

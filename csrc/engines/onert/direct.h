@@ -5,7 +5,7 @@
 #include <future>
 #include <optional>
 
-#include "engines/onert/layout.h"
+#include "engines/onert/contents.h"
 #include "engines/onert/session.h"
 #include "support/process.h"
 

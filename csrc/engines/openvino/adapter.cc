@@ -2,12 +2,12 @@
 
 #include <chrono>
 #include <cstring>
-#include <list>
 #include <mutex>
 #include <numeric>
 
 #include "engines/indices.h"
 #include "engines/openvino/reader.h"
+#include "engines/plan_cache.h"
 
 namespace asyncnnfw::openvino {
 namespace {
@@ -33,9 +33,9 @@ void check_fits_int32(const TensorSpec& spec, const TensorView& input) {
   }
 }
 
-class LoadedModel final : public Model {
+class OpenVinoModel final : public Model {
  public:
-  explicit LoadedModel(const ModelSpec& spec)
+  explicit OpenVinoModel(const ModelSpec& spec)
       : api(Api::get(spec.settings.at("library"))),
         source_(read_source(api, spec)),
         device_(spec.settings.at("device")),
@@ -81,20 +81,21 @@ class LoadedModel final : public Model {
     }
   }
 
-  // Where they can, runners share a plan and its weights, for as long as any of them keeps it.
-  std::shared_ptr<Compiled> plan_for(const Pattern& pattern) {
+  // Where they can, runners share a compiled model and its weights, for as long as any of them
+  // keeps it.
+  std::shared_ptr<Compiled> compiled_for(const Pattern& pattern) {
     std::lock_guard lock(mutex_);
     if (pattern == declared_ && as_declared_) {
       return shared_ ? as_declared_ : std::move(as_declared_);
     }
-    std::erase_if(plans_, [](auto& entry) { return entry.second.expired(); });
-    for (auto& [known, weak] : plans_) {
-      if (auto plan = weak.lock(); plan && known == pattern) return plan;
+    std::erase_if(compiled_, [](auto& entry) { return entry.second.expired(); });
+    for (auto& [known, weak] : compiled_) {
+      if (auto compiled = weak.lock(); compiled && known == pattern) return compiled;
     }
     if (pattern != current_) reshape(pattern);
-    auto plan = compile(ErrorKind::inference);
-    if (shared_) plans_.emplace_back(pattern, plan);
-    return plan;
+    auto compiled = compile(ErrorKind::inference);
+    if (shared_) compiled_.emplace_back(pattern, compiled);
+    return compiled;
   }
 
   const Api& api;
@@ -172,17 +173,17 @@ class LoadedModel final : public Model {
   std::mutex mutex_;  // Guards what follows, and the network, which `reshape` changes.
   Pattern current_;
   std::shared_ptr<Compiled> as_declared_;
-  std::vector<std::pair<Pattern, std::weak_ptr<Compiled>>> plans_;
+  std::vector<std::pair<Pattern, std::weak_ptr<Compiled>>> compiled_;
 };
 
-// One runner's use of one plan.
-class Execution {
+// One runner's request to a compiled model.
+class Plan {
  public:
-  Execution(LoadedModel& model, const Pattern& pattern)
+  Plan(OpenVinoModel& model, const Pattern& pattern)
       : pattern(pattern),
         api_(model.api),
-        plan_(model.plan_for(pattern)),
-        request_(create(api_, kFailed, api_.free_request, api_.make_request, plan_.get())),
+        compiled_(model.compiled_for(pattern)),
+        request_(create(api_, kFailed, api_.free_request, api_.make_request, compiled_.get())),
         bound_(pattern.size()) {}
 
   void bind(size_t port, const TensorView& input) {
@@ -206,7 +207,8 @@ class Execution {
       std::stop_callback cancel(stop, [this] { api_.cancel(request_.get()); });
       api_.check(api_.wait(request_.get()), kFailed);
     }
-    // A slow run may only mean a busy machine, where handing over costs the most.
+    // Only the best time counts: a slow run may mean a busy machine, where handing the run to
+    // another thread costs the most.
     if (Seconds taken = std::chrono::steady_clock::now() - start; taken < expected) {
       best_time_ = taken;
       best_bytes_ = bytes;
@@ -233,56 +235,50 @@ class Execution {
   static constexpr auto kFailed = ErrorKind::inference;
 
   const Api& api_;
-  std::shared_ptr<Compiled> plan_;
+  std::shared_ptr<Compiled> compiled_;
   Owned<Request> request_;
   std::vector<TensorView> bound_;
   Seconds best_time_ = kLongRun;
   double best_bytes_ = 1;
 };
 
-class ModelRunner final : public Runner {
+class OpenVinoRunner final : public Runner {
  public:
-  ModelRunner(std::shared_ptr<LoadedModel> model, const Pattern& declared)
+  OpenVinoRunner(std::shared_ptr<OpenVinoModel> model, const Pattern& declared)
       : model_(std::move(model)) {
-    executions_.emplace_front(*model_, declared);
+    plan_for(declared);
   }
 
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
            std::stop_token stop) override {
     model_->check_values(inputs);
-    Execution& execution = execution_for(inputs);
+    model_->find_pattern(inputs, pattern_);
+    Plan& plan = plan_for(pattern_);
     const Source& source = model_->source();
-    for (size_t port = 0; size_t i : source.used_inputs) execution.bind(port++, inputs[i]);
-    execution.infer(stop);
+    for (size_t port = 0; size_t i : source.used_inputs) plan.bind(port++, inputs[i]);
+    plan.infer(stop);
     for (size_t i = 0; i < outputs.size(); ++i) {
-      execution.fetch(source.output_ports[i], model_->outputs[i].dtype, outputs[i]);
+      plan.fetch(source.output_ports[i], model_->outputs[i].dtype, outputs[i]);
     }
   }
 
  private:
-  Execution& execution_for(std::span<const TensorView> inputs) {
-    model_->find_pattern(inputs, pattern_);
-    auto found = std::ranges::find(executions_, pattern_, &Execution::pattern);
-    if (found != executions_.end()) {
-      executions_.splice(executions_.begin(), executions_, found);
-    } else {
-      executions_.emplace_front(*model_, pattern_);
-      if (executions_.size() > kPlansPerRunner) executions_.pop_back();
-    }
-    return executions_.front();
+  Plan& plan_for(const Pattern& pattern) {
+    return plans_.get([&](const Plan& plan) { return plan.pattern == pattern; },
+                      [&] { return std::make_unique<Plan>(*model_, pattern); });
   }
 
-  std::shared_ptr<LoadedModel> model_;
-  Pattern pattern_;                  // Kept for its memory.
-  std::list<Execution> executions_;  // The most recently used comes first.
+  std::shared_ptr<OpenVinoModel> model_;
+  Pattern pattern_;  // A member, so that a run need not allocate one.
+  PlanCache<Plan> plans_{kPlansPerRunner};
 };
 
-std::unique_ptr<Runner> LoadedModel::make_runner() {
-  auto self = std::static_pointer_cast<LoadedModel>(shared_from_this());
-  return std::make_unique<ModelRunner>(self, declared_);
+std::unique_ptr<Runner> OpenVinoModel::make_runner() {
+  auto self = std::static_pointer_cast<OpenVinoModel>(shared_from_this());
+  return std::make_unique<OpenVinoRunner>(self, declared_);
 }
 
-std::shared_ptr<Model> load(const ModelSpec& spec) { return std::make_shared<LoadedModel>(spec); }
+std::shared_ptr<Model> load(const ModelSpec& spec) { return std::make_shared<OpenVinoModel>(spec); }
 
 std::vector<Backend> backends(const Settings& settings) {
   const Api& api = Api::get(settings.at("library"));

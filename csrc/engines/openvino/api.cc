@@ -5,8 +5,10 @@
 namespace asyncnnfw::openvino {
 namespace {
 
-// In the order of DType.
-constexpr std::array kElementCodes = {1, 7, 8, 9, 10, 16, 17, 18, 19, 3, 4, 5};
+using enum DType;
+constexpr TypeCode kTypeCodes[] = {{boolean, 1}, {f16, 3},  {f32, 4},  {f64, 5},
+                                   {i8, 7},      {i16, 8},  {i32, 9},  {i64, 10},
+                                   {u8, 16},     {u16, 17}, {u32, 18}, {u64, 19}};
 
 // Messages come with a trail of source lines, which helps no user.
 std::string without_trail(const std::string& message) {
@@ -23,12 +25,10 @@ std::string without_trail(const std::string& message) {
 
 }  // namespace
 
-int element_code(DType dtype) { return kElementCodes[static_cast<int>(dtype)]; }
+int element_code(DType dtype) { return code_of(kTypeCodes, dtype).value(); }
 
 std::optional<DType> dtype_of(int element_code) {
-  auto found = std::ranges::find(kElementCodes, element_code);
-  if (found == kElementCodes.end()) return std::nullopt;
-  return static_cast<DType>(found - kElementCodes.begin());
+  return asyncnnfw::dtype_of(kTypeCodes, element_code);
 }
 
 Api::Api(const Library& library) {

@@ -13,7 +13,7 @@ namespace asyncnnfw::openvino {
 
 struct Core;
 struct Network;  // ov_model_t
-struct Port;
+struct NodeOutput;
 struct Compiled;
 struct Request;
 struct Array;  // ov_tensor_t
@@ -65,17 +65,17 @@ struct Api {
 
   int (*input_count)(const Network*, size_t*);
   int (*output_count)(const Network*, size_t*);
-  int (*input)(const Network*, size_t index, Port**);
-  int (*output)(const Network*, size_t index, Port**);
-  int (*input_named)(const Network*, const char* name, Port**);
+  int (*input)(const Network*, size_t index, NodeOutput**);
+  int (*output)(const Network*, size_t index, NodeOutput**);
+  int (*input_named)(const Network*, const char* name, NodeOutput**);
   int (*reshape)(const Network*, const size_t* inputs, const PartialShape*, size_t count);
   void (*free_network)(Network*);
 
-  int (*port_name)(const Port*, char**);
-  int (*port_element)(const Port*, int*);
-  int (*port_shape)(const Port*, PartialShape*);
+  int (*port_name)(const NodeOutput*, char**);
+  int (*port_element)(const NodeOutput*, int*);
+  int (*port_shape)(const NodeOutput*, PartialShape*);
   void (*free_partial_shape)(PartialShape*);
-  void (*free_port)(Port*);
+  void (*free_port)(NodeOutput*);
 
   int (*make_request)(const Compiled*, Request**);
   void (*free_compiled)(Compiled*);

@@ -236,9 +236,9 @@ class Reader {
   }
 
   bool has_input(const TensorSpec& input) const {
-    Port* port = nullptr;
+    NodeOutput* port = nullptr;
     api_.input_named(source_.network.get(), own_name(input).c_str(), &port);
-    return Owned<Port>(port, api_.free_port) != nullptr;
+    return Owned<NodeOutput>(port, api_.free_port) != nullptr;
   }
 
   std::vector<Inferred> inputs() const { return ports(api_.input_count, api_.input, "input"); }
@@ -260,7 +260,7 @@ class Reader {
     return found;
   }
 
-  std::optional<Shape> shape_of(const Port& port) const {
+  std::optional<Shape> shape_of(const NodeOutput& port) const {
     PartialShape shape{};
     api_.check(api_.port_shape(&port, &shape), kBadModel);
     Owned<PartialShape> owner(&shape, api_.free_partial_shape);

@@ -1,1 +1,0 @@
-"""Finds out, at open, whether and how a model can be batched."""

@@ -1,0 +1,19 @@
+from libcpp.memory cimport shared_ptr, unique_ptr
+from libcpp.vector cimport vector
+
+from asyncnnfw cimport _native as native
+
+
+cdef class Model:
+    cdef shared_ptr[native.Model] model
+    cdef unsigned generation
+    cdef readonly tuple inputs, outputs, signatures, notes
+    cdef readonly tuple stored_inputs, stored_outputs  # As they are behind float_io.
+    cdef readonly str reshaping
+
+
+cdef class Runner:
+    cdef unique_ptr[native.Runner] runner
+    cdef unsigned generation
+    cdef vector[native.Tensor] inputs, outputs
+    cdef readonly double seconds

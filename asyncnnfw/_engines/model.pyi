@@ -1,0 +1,35 @@
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from asyncnnfw._graphs.blob import Blob
+from asyncnnfw._tensors.arrays import TensorSpec
+from asyncnnfw._tensors.dtypes import Array
+
+def backends(engine: str, settings: Mapping[str, str]) -> list[tuple[str, str]]: ...
+
+class Model:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    stored_inputs: tuple[TensorSpec, ...]
+    stored_outputs: tuple[TensorSpec, ...]
+    signatures: tuple[str, ...]
+    notes: tuple[str, ...]
+    reshaping: Literal["cheap", "cached", "costly"]
+    def __init__(
+        self,
+        engine: str,
+        blob: Blob,
+        format: str,
+        settings: Mapping[str, str],
+        *,
+        path: str = "",
+        signature: str = "",
+        threads: int = 1,
+        runners: int = 1,
+        float_io: bool = False,
+    ) -> None: ...
+
+class Runner:
+    seconds: float
+    def __init__(self, model: Model) -> None: ...
+    def run(self, arrays: Sequence[Array]) -> list[Array]: ...

@@ -1,0 +1,128 @@
+"""Blocking access to the engines, for the thread that opens a session."""
+
+from cpython.pylifecycle cimport Py_AtExit
+from libc.string cimport memcpy
+from libcpp.memory cimport shared_ptr, unique_ptr
+from libcpp.string cimport string
+from libcpp.vector cimport vector
+
+from asyncnnfw cimport _native as native
+from asyncnnfw._graphs.blob cimport Blob
+from asyncnnfw._native cimport raise_native_error
+from asyncnnfw._tensors.arrays cimport describe, take_array, text, to_view
+
+import os
+
+import numpy as np
+
+
+cdef extern from "engines/registry.h" namespace "asyncnnfw" nogil:
+    shared_ptr[native.Model] load_model(
+        const string&, const native.ModelSpec&
+    ) except +raise_native_error
+    vector[native.Backend] list_backends(
+        const string&, const native.Settings&
+    ) except +raise_native_error
+
+
+cdef extern from "engines/float_io.h" namespace "asyncnnfw" nogil:
+    shared_ptr[native.Model] with_float_io(shared_ptr[native.Model]) except +raise_native_error
+
+
+cdef extern from "engines/direct.h" namespace "asyncnnfw" nogil:
+    unique_ptr[native.Runner] make_runner(native.Model&) except +raise_native_error
+    double timed_run(
+        native.Runner&, vector[native.Tensor]&, vector[native.Tensor]&
+    ) except +raise_native_error
+    void dispose[T](T& owner, unsigned generation)
+
+
+Py_AtExit(native.prepare_for_exit)
+
+
+cdef native.Settings encode(settings) except *:
+    return {key.encode(): os.fsencode(value) for key, value in settings.items()}
+
+
+def backends(str engine, settings):
+    """The (name, description) of each device that the engine's runtime finds."""
+    cdef string name = engine.encode()
+    cdef native.Settings encoded = encode(settings)
+    cdef vector[native.Backend] found
+    with nogil:
+        found = list_backends(name, encoded)
+    return [(text(backend.name), text(backend.description)) for backend in found]
+
+
+cdef str name_of(native.Reshaping reshaping):
+    if reshaping == native.Reshaping.cheap:
+        return "cheap"
+    return "cached" if reshaping == native.Reshaping.cached else "costly"
+
+
+cdef class Model:
+    """A model that an engine has loaded. See ModelSpec in csrc/engines/engine.h."""
+
+    def __init__(
+        self, str engine, Blob blob not None, str format, settings, *,
+        path="", str signature="", int threads=1, int runners=1, bint float_io=False,
+    ):
+        cdef string name = engine.encode()
+        cdef native.ModelSpec spec
+        spec.blob = blob.blob
+        spec.format = format.encode()
+        spec.path = os.fsencode(path)
+        spec.signature = signature.encode()
+        spec.threads = threads
+        spec.runners = runners
+        spec.settings = encode(settings)
+        self.generation = native.fork_generation()
+        with nogil:
+            self.model = load_model(name, spec)
+        cdef native.Model* model = self.model.get()
+        self.stored_inputs = tuple([describe(tensor) for tensor in model.inputs])
+        self.stored_outputs = tuple([describe(tensor) for tensor in model.outputs])
+        if float_io:
+            self.model = with_float_io(self.model)
+            model = self.model.get()
+        self.inputs = tuple([describe(tensor) for tensor in model.inputs])
+        self.outputs = tuple([describe(tensor) for tensor in model.outputs])
+        self.signatures = tuple([text(key) for key in model.signatures])
+        self.notes = tuple([text(note) for note in model.notes])
+        self.reshaping = name_of(model.reshaping)
+
+    def __dealloc__(self):
+        with nogil:
+            dispose(self.model, self.generation)
+
+
+cdef class Runner:
+    """Runs a model on the calling thread, until a pool takes it over for a worker."""
+
+    def __init__(self, Model model not None):
+        self.generation = native.fork_generation()
+        with nogil:
+            self.runner = make_runner(model.model.get()[0])
+        self.inputs.resize(len(model.inputs))
+        self.outputs.resize(len(model.outputs))
+
+    def __dealloc__(self):
+        with nogil:
+            dispose(self.runner, self.generation)
+
+    def run(self, arrays):
+        """Takes arrays of the model's dtypes and ranks. Leaves the engine's time in `seconds`."""
+        cdef native.TensorView view
+        cdef void* data
+        cdef size_t i, size
+        if not self.runner or <size_t>len(arrays) != self.inputs.size():
+            raise ValueError("the runner belongs to a pool, or the number of inputs is wrong")
+        for i in range(self.inputs.size()):
+            array = np.asarray(arrays[i], order="C")
+            view = to_view(array)
+            data = self.inputs[i].allocate(view.dtype, view.shape)
+            size = self.inputs[i].bytes()
+            memcpy(data, view.data, size)
+        with nogil:
+            self.seconds = timed_run(self.runner.get()[0], self.inputs, self.outputs)
+        return [take_array(self.outputs[i]) for i in range(self.outputs.size())]

@@ -1,0 +1,66 @@
+"""Chooses the engine for a model, trying each candidate in turn."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from asyncnnfw._engines.base import Engine
+from asyncnnfw._engines.registry import AUTO, NAMES, engine_named
+from asyncnnfw._errors import InputError, ModelError, UnsupportedError
+from asyncnnfw._graphs.source import ModelSource
+from asyncnnfw._options import require
+
+T = TypeVar("T")
+log = logging.getLogger("asyncnnfw")
+
+_first_used_in: dict[str, int] = {}  # The process id, by engine.
+
+
+def claim(engine: Engine) -> None:
+    """Notes that this process uses the engine. Raises in a forked child, where it would hang."""
+    _first_used_in.setdefault(engine.name, os.getpid())
+    refuse_after_fork(engine)
+
+
+def refuse_after_fork(engine: Engine) -> None:
+    forked = _first_used_in.get(engine.name, os.getpid()) != os.getpid()
+    if forked and not engine.survives_fork:
+        raise UnsupportedError(
+            f"{engine.name} was used before this process was forked, and would hang here; "
+            "open sessions only after forking, or use the 'spawn' start method"
+        )
+
+
+def first_that_loads(
+    name: str, source: ModelSource, options: Mapping[str, object], load: Callable[[Engine], T]
+) -> T:
+    require(name in ("auto", *NAMES), "engine", name, f"'auto' or one of {', '.join(NAMES)}")
+    names = AUTO[source.format] if name == "auto" else [name]
+    keys = options.keys() - {"preflight"}
+    reasons: dict[str, Exception] = {}
+    kind: type[Exception] | None = None
+    for engine in map(engine_named, names):
+        if not keys <= engine.options:
+            continue  # An option is never ignored, so it rules out the engines that lack it.
+        installed = False
+        try:
+            if source.format not in engine.formats:
+                able = " or ".join(AUTO[source.format])
+                raise ModelError(f"{engine.name} does not read {source.format} models; use {able}")
+            engine.locate()
+            installed = True
+            claim(engine)
+            return load(engine)
+        except (ModelError, UnsupportedError) as error:
+            if name != "auto":
+                raise
+            log.info("%s cannot run %s: %r", engine.name, source.label, str(error))
+            # Without its traceback, which would keep the loaded model alive.
+            reasons[engine.name] = type(error)(*error.args)
+            kind = kind or (type(error) if installed else None)
+    if not reasons:
+        known = [f"{n} takes {sorted({*engine_named(n).options, 'preflight'})}" for n in names]
+        raise InputError(f"unknown engine_options among {list(options)}: {'; '.join(known)}")
+    lines = "".join(f"\n  {engine}: {reason}" for engine, reason in reasons.items())
+    raise (kind or UnsupportedError)(f"no engine can run {source.label}:{lines}")

@@ -1,0 +1,1 @@
+"""Reading a model file, and what its graph tells."""

@@ -1,0 +1,56 @@
+"""A model's bytes in native memory, and what the native readers find in them."""
+
+from libcpp.memory cimport shared_ptr
+from libcpp.optional cimport optional
+from libcpp.string cimport string
+from libcpp.vector cimport vector
+
+from asyncnnfw cimport _native as native
+from asyncnnfw._native cimport raise_native_error
+from asyncnnfw._tensors.arrays cimport text
+
+
+cdef extern from "engines/direct.h" namespace "asyncnnfw" nogil:
+    shared_ptr[const native.Blob] make_blob(const void*, size_t) except +raise_native_error
+
+
+cdef extern from "formats/onnx.h" namespace "asyncnnfw::onnx" nogil:
+    cdef cppclass OnnxValue "asyncnnfw::onnx::Value":
+        string name
+        optional[native.Shape] shape
+        vector[string] symbols
+
+    cdef cppclass OnnxGraph "asyncnnfw::onnx::Graph":
+        vector[OnnxValue] inputs
+        bint quantizes_dynamically
+
+    OnnxGraph describe_onnx "asyncnnfw::onnx::describe"(native.Bytes) except +raise_native_error
+
+
+cdef class Blob:
+    """A private copy of a model's bytes."""
+
+    def __init__(self, const unsigned char[::1] data):
+        self.size = data.shape[0]
+        cdef const void* start = &data[0] if self.size else NULL
+        with nogil:
+            self.blob = make_blob(start, self.size)
+
+    def __dealloc__(self):
+        with nogil:
+            self.blob.reset()
+
+    def fileno(self):
+        return self.blob.get().file().fd()
+
+
+def survey_onnx(Blob blob not None):
+    """Whether the graph quantizes dynamically, and each input's dimension names or None."""
+    cdef OnnxGraph graph
+    with nogil:
+        graph = describe_onnx(blob.blob.get().bytes())
+    symbols = {}
+    for value in graph.inputs:
+        names = [text(symbol) for symbol in value.symbols]
+        symbols[text(value.name)] = names if value.shape.has_value() else None
+    return graph.quantizes_dynamically, symbols

@@ -1,0 +1,130 @@
+"""The test that padding changes no result, which also finds the output axes to trim."""
+
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
+
+from asyncnnfw._errors import InputError
+from asyncnnfw._opening.axes import Axes
+from asyncnnfw._opening.samples import ASK_FOR_EXAMPLES, Samples
+from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
+from asyncnnfw._runtime.layout import Padding, TensorAxis
+from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.inputs import as_array, convert
+from asyncnnfw._tensors.lists import TensorList
+
+_LONG_SECONDS = 0.05
+_LONG_ELEMENTS = 16_000
+
+
+def pad_values(
+    inputs: TensorList, axes: Axes, pad: float | Mapping[str, float] | None
+) -> dict[int, Array]:
+    """The fill value of each input that has a length to pad."""
+    if pad is None:
+        return {}
+    if isinstance(pad, Mapping):
+        wanted = {inputs.position(name): value for name, value in pad.items()}
+    else:
+        wanted = dict.fromkeys(range(len(inputs.infos)), pad)
+    values = {}
+    for i, value in wanted.items():
+        info = inputs.infos[i]
+        if axes.lengths[i]:
+            whole = isinstance(value, float) and value.is_integer() and info.dtype.kind != "f"
+            try:
+                values[i] = convert(as_array(int(value) if whole else value, info), info, True)
+            except InputError as error:
+                raise InputError(f"pad={value!r} does not fit: {error}") from None
+            if values[i].ndim:
+                raise InputError(f"pad must be one number for each input, got {value!r}")
+    return values
+
+
+def verify_padding(
+    trials: TrialRunner,
+    source: Samples,
+    groups: Sequence[Sequence[Sample]],
+    values: Mapping[int, Array],
+    compare: bool,
+) -> Padding:
+    first = groups[0][0]
+    samples = [
+        sample
+        for group in groups
+        for sample in group[:2]
+        if _can_join(source, first.inputs, sample.inputs, values)
+    ]
+    for row in source.other_lengths([sample.inputs for sample in groups[0][:4]], values):
+        with contextlib.suppress(*RUN_FAILURES):
+            samples.append(trials.alone(row))
+    long = _long_sample(trials, source, first, values)
+    seen = samples + long
+
+    lengths = {
+        (i, axis): [sample.inputs[i].shape[axis] for sample in seen]
+        for i in values
+        for axis in trials.axes.lengths[i]
+    }
+    for (i, _), sizes in lengths.items():
+        if len(set(sizes)) < 2:
+            name = source.inputs[i].name
+            raise Unsafe(f"input {name!r} ran at only one length; {ASK_FOR_EXAMPLES} of several")
+    ties = [(a, b) for a, b in itertools.combinations(lengths, 2) if lengths[a] == lengths[b]]
+    shapes = [array.shape for array in first.outputs]
+    padding = Padding(values, _find_trims(trials, seen, lengths), ties, shapes)
+
+    size = fixed if (fixed := trials.axes.rows or 1) > 1 else len(samples)
+    # Every batch has one of the longest rows, so that all the others are padded.
+    samples.sort(key=lambda sample: -sum(array.size for array in sample.inputs))
+    batches = [[samples[0], *samples[i : i + size - 1]] for i in range(1, len(samples), size - 1)]
+    for members in batches + [[sample, first] for sample in long]:
+        batch = trials.merge([sample.inputs for sample in members], padding)
+        try:
+            results = trials.results(batch)
+        except RUN_FAILURES as error:
+            raise Unsafe(f"the engine cannot run a padded batch: {error}") from None
+        if compare:
+            trials.compare(members, results, "padding")
+    return padding
+
+
+def _long_sample(
+    trials: TrialRunner, source: Samples, sample: Sample, padded: Mapping[int, Array]
+) -> list[Sample]:
+    """A much longer row, if the model takes one: short rows may all fit in one stride."""
+    trials.run(trials.merge([sample.inputs]).inputs, tried=True)
+    growth = min(
+        _LONG_SECONDS / trials.runner.seconds,
+        _LONG_ELEMENTS / (1 + sum(a.size for a in sample.inputs)),
+    )
+    axes = max(len(trials.axes.lengths[i]) for i in padded)
+    while growth >= 2:
+        with contextlib.suppress(*RUN_FAILURES):
+            return [trials.alone(source.resized(sample.inputs, padded, growth ** (1 / axes)))]
+        growth /= 4
+    return []
+
+
+def _can_join(source: Samples, a: Request, b: Request, padded: Mapping[int, Array]) -> bool:
+    return source.shared(a) == source.shared(b) and all(
+        i in padded or a[i].shape == b[i].shape for i in range(len(a))
+    )
+
+
+def _find_trims(
+    trials: TrialRunner, samples: Sequence[Sample], lengths: Mapping[TensorAxis, list[int]]
+) -> dict[TensorAxis, TensorAxis]:
+    trims = {}
+    for i, info in enumerate(trials.outputs):
+        shapes = [sample.outputs[i].shape for sample in samples]
+        if len(set(map(len, shapes))) > 1:
+            raise Unsafe(f"the rank of output {info.name!r} changes with the length")
+        for axis, sizes in enumerate(zip(*shapes, strict=True)):
+            if len(set(sizes)) == 1:
+                continue
+            followed = [at for at, values in lengths.items() if tuple(values) == sizes]
+            if not followed:
+                raise Unsafe(f"axis {axis} of output {info.name!r} follows no input's length")
+            trims[i, axis] = followed[0]
+    return trims

@@ -1,0 +1,1 @@
+"""A running pool: its requests, the event loops that wait for them, and its statistics."""

@@ -1,0 +1,4 @@
+from asyncnnfw._runtime cimport scheduler
+
+
+cdef set_layout(scheduler.BatchLayout& out, layout)

@@ -1,0 +1,12 @@
+from collections.abc import Sequence
+
+from asyncnnfw._runtime.layout import BatchLayout
+from asyncnnfw._tensors.dtypes import Array
+
+class Batch:
+    rows: int
+    inputs: list[Array]
+    def __init__(
+        self, layout: BatchLayout, requests: Sequence[Sequence[Array]], rows: int = 0
+    ) -> None: ...
+    def split(self, outputs: Sequence[Array]) -> list[list[Array]]: ...

@@ -1,0 +1,101 @@
+"""Merges and splits batches outside a pool, with the very code that its workers use."""
+
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+from libcpp.memory cimport make_shared
+from libcpp.vector cimport vector
+
+from asyncnnfw cimport _native as native
+from asyncnnfw._runtime cimport scheduler
+from asyncnnfw._runtime.calls cimport exception_for
+from asyncnnfw._tensors.arrays cimport take_array, to_dtype, to_shape, to_view
+
+import numpy as np
+
+from asyncnnfw._errors import InputError
+
+
+cdef int axis_of(layout, axis):
+    return axis if layout.has_rows and axis is not None else native.kNoAxis
+
+
+cdef set_layout(scheduler.BatchLayout& out, layout):
+    cdef scheduler.InputLayout* entry
+    cdef scheduler.Trim trim
+    cdef scheduler.Tie tie
+    out.inputs.resize(len(layout.inputs))
+    for i, info in enumerate(layout.inputs):
+        entry = &out.inputs[i]
+        entry.dtype = to_dtype(info.dtype)
+        entry.shape = to_shape(info.shape)
+        entry.axis = axis_of(layout, layout.input_axes[i])
+        entry.same_rows = layout.same_rows[i]
+        entry.padded = i in layout.padding.values
+        if entry.padded:
+            value = layout.padding.values[i].tobytes()
+            memcpy(entry.pad_value.data(), <const char*>value, len(value))
+    out.outputs.resize(len(layout.outputs))
+    for i, info in enumerate(layout.outputs):
+        out.outputs[i].name = info.name.encode()
+        out.outputs[i].axis = axis_of(layout, layout.output_axes[i])
+    for i, shape in enumerate(layout.padding.shapes):
+        out.outputs[i].shape = to_shape(shape)
+    for (i, trim.axis), (trim.source.input, trim.source.axis) in layout.padding.trims.items():
+        out.outputs[i].trims.push_back(trim)
+    for (tie.first.input, tie.first.axis), (tie.second.input, tie.second.axis) in (
+        layout.padding.ties
+    ):
+        out.ties.push_back(tie)
+    out.splittable = layout.splittable
+
+
+cdef class Batch:
+    """Requests merged into `inputs`: padded as the layout allows, and filled up to `rows` rows."""
+
+    cdef scheduler.BatchLayout layout
+    cdef vector[scheduler.Slice] slices
+    cdef vector[native.Tensor] merged  # Only the shapes stay: `inputs` takes the memory.
+    cdef list borrowed
+    cdef readonly int64_t rows
+    cdef readonly list inputs
+
+    def __init__(self, layout, requests, int64_t rows=0):
+        cdef scheduler.Request* request
+        cdef size_t i
+        set_layout(self.layout, layout)
+        self.borrowed = [[np.asarray(a, order="C") for a in arrays] for arrays in requests]
+        self.slices.resize(len(requests))
+        for i in range(self.slices.size()):
+            self.slices[i].request = make_shared[scheduler.Request]()
+            request = self.slices[i].request.get()
+            for array in self.borrowed[i]:
+                request.inputs.push_back(to_view(array))
+            if not (
+                request.inputs.size() == self.layout.inputs.size()
+                and self.layout.measure(request[0])
+                and self.layout.compatible(self.slices[0].request.get()[0], request[0], True)
+            ):
+                raise InputError("the requests cannot share a batch")
+            self.slices[i].rows = request.rows
+            self.rows += request.rows
+        self.rows = max(self.rows, rows)
+        self.merged.resize(self.layout.inputs.size())
+        scheduler.merge(self.layout, self.slices, self.rows, self.merged)
+        self.inputs = [take_array(self.merged[i]) for i in range(self.merged.size())]
+
+    def split(self, outputs):
+        """Each request's own outputs. Raises InferenceError if they cannot be told apart."""
+        cdef vector[native.TensorView] views
+        cdef scheduler.Request* request
+        cdef size_t i
+        for array in outputs:
+            views.push_back(to_view(array))
+        scheduler.split(self.layout, self.slices, self.rows, self.merged, views)
+        results = []
+        for i in range(self.slices.size()):
+            if self.slices[i].error.has_value():
+                raise exception_for(self.slices[i].error.value())
+            request = self.slices[i].request.get()
+            results.append([take_array(request.outputs[k]) for k in range(request.outputs.size())])
+            request.outputs.clear()
+        return results

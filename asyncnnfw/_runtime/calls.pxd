@@ -1,0 +1,52 @@
+from libcpp.memory cimport shared_ptr
+from libcpp.vector cimport vector
+
+from asyncnnfw cimport _native as native
+from asyncnnfw._runtime cimport scheduler
+from asyncnnfw._tensors.outputs cimport Names
+
+
+cdef class PoolHandle:
+    cdef shared_ptr[scheduler.Pool] pool
+    cdef unsigned generation
+    cdef object reader
+    cdef Names names
+
+
+cdef class CompletionPort:
+    cdef shared_ptr[scheduler.CompletionPort] port
+    cdef unsigned generation
+    cdef object driver, loop
+    cdef set pending
+    cdef vector[shared_ptr[scheduler.Request]] arrived
+    cdef size_t next_arrived
+    cdef bint draining, direct
+    cdef list after_drain  # Callbacks that a drain ends with.
+    cdef PoolHandle to_nudge
+    cdef object __weakref__
+
+    cdef nudge_later(self, PoolHandle handle)
+
+
+cdef class Call:
+    cdef shared_ptr[scheduler.Request] request
+    cdef PoolHandle handle
+    cdef CompletionPort port
+    cdef tuple arrays
+    cdef object timer, waiter, error, result
+    cdef readonly bint done
+    cdef bint cancelled, expired
+    cdef public object on_done
+
+    cdef begin(self, timeout)
+    cdef supply(self)
+    cdef arrive(self)
+    cdef bint withdraw(self, scheduler.Ending ending) except -1
+    cdef finish(self)
+    cpdef cancel(self)
+
+
+cpdef running_loop()
+cdef CompletionPort current_port()
+cdef exception_for(native.Error& error)
+cdef void lend(scheduler.Request* request, tuple arrays) noexcept

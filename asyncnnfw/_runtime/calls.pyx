@@ -1,0 +1,325 @@
+"""A request as its event loop sees it: from submission until its caller has the result."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.contextvars cimport PyContext_Enter, PyContext_Exit
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from libcpp.memory cimport make_shared
+
+from asyncnnfw cimport _native as native
+from asyncnnfw._runtime cimport scheduler
+from asyncnnfw._tensors.arrays cimport take_array
+from asyncnnfw._tensors.outputs cimport Outputs
+
+import copy
+import sys
+import weakref
+
+from asyncnnfw._errors import DeadlineError, StateError, error_from
+from asyncnnfw._runtime import loops
+
+cnp.import_array()
+
+# By the id of the asyncio loop or trio token. Each loop owns its port, so that a loop which is
+# dropped without being closed can still be collected.
+cdef dict ports = {}
+cdef dict modules = sys.modules
+cdef object asyncio_loop = None
+
+
+cpdef running_loop():
+    """The asyncio loop that the caller is a task of, or None if it is trio's."""
+    global asyncio_loop
+    if asyncio_loop is None:
+        asyncio_loop = loops.asyncio_loop_getter()
+    # Trio may be running inside an asyncio loop, as in a notebook.
+    sniffio = modules.get("sniffio")
+    if sniffio is not None and getattr(sniffio, "thread_local", None) is not None:
+        name = sniffio.thread_local.name
+        if name is not None and name == "trio":
+            return None
+    return asyncio_loop()
+
+
+cdef CompletionPort current_port():
+    key = running_loop()
+    if key is None:
+        key = loops.trio_token()
+    reference = ports.get(<size_t><void*>key)
+    cdef CompletionPort port = None if reference is None else <CompletionPort>reference()
+    if port is None:
+        return CompletionPort(key)
+    if port.generation != native.fork_generation():
+        raise StateError("this event loop served requests before a fork; use a new one")
+    return port
+
+
+cdef void lend(scheduler.Request* request, tuple arrays) noexcept:
+    for i in range(request.inputs.size()):
+        request.inputs[i].data = <native.byte*>cnp.PyArray_DATA(<cnp.ndarray>arrays[i])
+
+
+cdef exception_for(native.Error& error):
+    return error_from(native.exception_name(error.kind()), error.what())
+
+
+cdef class PoolHandle:
+    """What a call needs of the pool that it went to."""
+
+
+@cython.final
+cdef class CompletionPort:
+    """Hands ended requests to their callers. Only the thread that runs its loop may use it."""
+
+    def __init__(self, key):
+        self.port = make_shared[scheduler.CompletionPort]()
+        self.generation = native.fork_generation()
+        self.pending = set()
+        self.after_drain = []
+        self.driver = loops.drive(key, self)
+        self.loop = self.driver.loop
+        cdef size_t address = <size_t><void*>key
+        ports[address] = weakref.ref(self, lambda _: ports.pop(address, None))
+
+    def fileno(self):
+        return self.port.get().fd()
+
+    def drain(self, _keep_alive=None):
+        """Called by the loop when the descriptor is readable."""
+        cdef void* owner
+        if self.generation != native.fork_generation():
+            return  # Reading the descriptor in a forked child would take the parent's wake-up.
+        if self.next_arrived == self.arrived.size():
+            self.port.get().collect(self.arrived)
+            self.next_arrived = 0
+        self.draining = True
+        # Under nest_asyncio a task may run the loop, which cannot then call this a second time.
+        self.direct = self.loop is not None and not hasattr(self.loop, "_nest_patched")
+        try:
+            while self.next_arrived < self.arrived.size():
+                owner = self.arrived[self.next_arrived].get().owner
+                self.arrived[self.next_arrived].reset()
+                self.next_arrived += 1
+                if owner != NULL:
+                    call = <Call>owner
+                    call.arrive()
+            # Two rounds let a stream's reader run, and then its source. There are no more, because
+            # stages could go on waking each other for ever.
+            for _round in range(2):
+                for _ in range(len(self.after_drain)):
+                    self.after_drain.pop(0)()
+            if self.after_drain:
+                self.port.get().ring()
+        except BaseException:
+            self.port.get().ring()  # A task raised KeyboardInterrupt or SystemExit.
+            raise
+        finally:
+            self.draining = False
+            self.nudge_later(None)
+
+    cdef nudge_later(self, PoolHandle handle):
+        """Has the pool told of its quietly queued requests once the burst is over."""
+        if handle is not None and self.to_nudge is None and not self.draining:
+            self.port.get().ring()  # For a drain on the loop's next turn, which ends the burst.
+        if self.to_nudge is not None and self.to_nudge is not handle:
+            self.to_nudge.pool.get().nudge()
+        self.to_nudge = handle
+
+    def close(self):
+        """The loop is gone, so nobody is left to resume."""
+        cdef Call call
+        for call in list(self.pending):
+            call.waiter = call.timer = None
+            call.cancel()
+        if self.generation == native.fork_generation():
+            self.port.get().close()
+
+
+# The inputs must outlive __dealloc__, which takes them back from the workers.
+@cython.final
+@cython.no_gc_clear
+@cython.freelist(256)
+cdef class Call:
+    """One request. Awaiting it waits for its end, and cancelling that wait withdraws it."""
+
+    def __dealloc__(self):
+        if self.request and self.request.get().owner != NULL:
+            self.request.get().owner = NULL
+            self.withdraw(scheduler.Ending.cancelled)
+
+    cdef begin(self, timeout):
+        self.request.get().owner = <void*>self
+        self.port.pending.add(self)
+        if timeout is not None:
+            self.timer = self.port.driver.call_later(timeout, self.expire)
+
+    cdef supply(self):
+        """Converts the inputs, now that there is room for them."""
+        try:
+            self.arrays = self.handle.reader.convert(self.arrays)
+        except BaseException:
+            self.withdraw(scheduler.Ending.refused)
+            raise
+        lend(self.request.get(), self.arrays)
+        self.request.get().deferred = False
+        self.handle.pool.get().supply(self.request.get()[0])
+
+    cdef arrive(self):
+        cdef scheduler.Request* request = self.request.get()
+        if request.ended.load():
+            request.wait_for_readers()
+        else:
+            try:
+                return self.supply()
+            except BaseException as error:
+                self.error = copy.copy(error)
+                if not isinstance(error, Exception):
+                    self.cancel()
+                    raise
+        self.finish()
+
+    cdef bint withdraw(self, scheduler.Ending ending) except -1:
+        """Takes the inputs back. Returns false if the request had ended by itself."""
+        if self.handle.generation != native.fork_generation():
+            return True
+        cdef bint withdrawn = self.handle.pool.get().withdraw(self.request.get()[0], ending)
+        self.request.get().wait_for_readers()
+        return withdrawn
+
+    cdef finish(self):
+        waiter, on_done, timer = self.waiter, self.on_done, self.timer
+        self.waiter = self.on_done = self.timer = self.arrays = None
+        self.done = True
+        self.request.get().owner = NULL
+        self.port.pending.discard(self)
+        cdef bint direct = self.port.direct and not self.cancelled
+        try:
+            if on_done is not None and not self.cancelled:
+                on_done(self)
+            if timer is not None:
+                timer.cancel()
+        except BaseException:  # Ctrl-C, which may be raised in any Python code.
+            direct = False
+            raise
+        finally:
+            if type(waiter) is Waiter:
+                (<Waiter>waiter).resume(direct)
+            elif waiter is not None:
+                waiter()
+
+    def expire(self):
+        if not self.done and self.withdraw(scheduler.Ending.expired):
+            self.expired = True
+            self.finish()
+
+    cpdef cancel(self):
+        if self.done:
+            return
+        self.withdraw(scheduler.Ending.cancelled)
+        self.cancelled = True
+        self.finish()
+
+    def outputs(self):
+        """Returns the Outputs, or raises the request's error."""
+        if self.result is not None:
+            return self.result
+        if self.cancelled or not self.done:
+            raise StateError("the request has no result: it was cancelled, or has not ended")
+        # An exception that the call kept would keep the caller's frame, and so its inputs.
+        if self.expired:
+            raise DeadlineError("the request timed out before its result was ready")
+        if self.error is not None:
+            raise copy.copy(self.error)
+        cdef scheduler.Request* request = self.request.get()
+        if request.error.has_value():
+            raise exception_for(request.error.value())
+        arrays = PyTuple_New(request.outputs.size())
+        for i in range(request.outputs.size()):
+            array = take_array(request.outputs[i])
+            Py_INCREF(array)
+            PyTuple_SET_ITEM(arrays, i, array)
+        cdef Outputs outputs = Outputs.__new__(Outputs)
+        outputs.arrays = arrays
+        outputs.names = self.handle.names
+        self.result = outputs
+        return outputs
+
+    def set_waiter(self, waiter):
+        """Has `waiter()` called at the end, however that comes."""
+        self.waiter = waiter
+
+    def __await__(self):
+        if self.port.loop is None:
+            return self.port.driver.wait(self).__await__()
+        cdef Waiter waiter = Waiter.__new__(Waiter)
+        waiter.call = self
+        return waiter
+
+
+@cython.final
+@cython.freelist(256)
+cdef class Waiter:
+    """What an asyncio task waits on: as much of the Future protocol as tasks use.
+
+    A real Future would queue each task's wake-up on the loop, which costs more than all the rest
+    of a small request. The port is itself a loop callback, so it can step the tasks directly.
+    """
+
+    cdef Call call
+    cdef object callback, context, message
+    cdef public bint _asyncio_future_blocking
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.call.done:
+            raise StopIteration
+        self._asyncio_future_blocking = True
+        return self
+
+    def close(self):
+        self.call.waiter = None
+        self.call.cancel()
+
+    def throw(self, error, value=None, _traceback=None):
+        self.close()
+        raise error if value is None else value
+
+    def get_loop(self):
+        return self.call.port.loop
+
+    def add_done_callback(self, callback, *, context):
+        self.callback = callback
+        self.context = context
+        self.call.waiter = self
+
+    def done(self):
+        return self.call.done
+
+    def cancelled(self):
+        return self.call.cancelled
+
+    def result(self):
+        if self.call.cancelled:
+            raise loops.cancelled_error(self.message)
+
+    def cancel(self, msg=None):
+        if self.call.done:
+            return False
+        self.message = msg
+        self.call.cancel()
+        return True
+
+    cdef resume(self, bint direct):
+        callback, context = self.callback, self.context
+        self.callback = self.context = None
+        if not direct:
+            self.call.port.loop.call_soon(callback, self, context=context)
+            return
+        PyContext_Enter(context)
+        try:
+            callback(self)
+        finally:
+            PyContext_Exit(context)

@@ -1,0 +1,5 @@
+from asyncnnfw._runtime cimport scheduler
+
+
+cdef class Counters:
+    cdef scheduler.Stats stats

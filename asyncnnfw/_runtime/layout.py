@@ -1,0 +1,54 @@
+"""What the pool is told about batching. Each class mirrors its namesake in csrc/scheduler."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.info import TensorInfo
+
+Axis = int | None
+TensorAxis = tuple[int, int]  # A tensor's position, and one of its axes.
+
+
+@dataclass(frozen=True)
+class Padding:
+    """See Trim and Tie in csrc/scheduler/layout.h."""
+
+    values: Mapping[int, Array] = field(default_factory=dict)
+    """The fill value of each input that may be padded."""
+    trims: Mapping[TensorAxis, TensorAxis] = field(default_factory=dict)
+    """For an output's axis, the input's axis whose length it has."""
+    ties: Sequence[tuple[TensorAxis, TensorAxis]] = ()
+    shapes: Sequence[tuple[int, ...]] = ()
+    """Of each output, in one trial."""
+
+
+@dataclass(frozen=True)
+class BatchLayout:
+    """Where a model's tensors keep their rows."""
+
+    inputs: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
+    input_axes: Sequence[Axis]
+    output_axes: Sequence[Axis]
+    same_rows: Mapping[int, int]
+    """For each input, the first input that is declared to have as many rows."""
+    has_rows: bool = True
+    """Whether the pool looks at those axes at all."""
+    splittable: bool = True
+    padding: Padding = field(default_factory=Padding)
+
+
+@dataclass(frozen=True)
+class DevicePolicy:
+    """How one device batches. None is no limit."""
+
+    merge: bool = False
+    max_rows: int | None = None
+    sizes: Sequence[int] = ()
+    max_elements: int | None = None
+    pad: bool = False
+    free_elements: int = 0
+    max_delay: float = 0
+    seconds: float = 0
+    """What a lone request took, if it was timed. The device with the least is the quickest."""

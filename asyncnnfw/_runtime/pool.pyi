@@ -1,0 +1,30 @@
+from collections.abc import Sequence
+
+from asyncnnfw._engines.model import Runner
+from asyncnnfw._runtime.calls import Call
+from asyncnnfw._runtime.counters import Counters
+from asyncnnfw._runtime.layout import BatchLayout, DevicePolicy
+from asyncnnfw._tensors.inputs import InputReader
+from asyncnnfw._tensors.lists import TensorList
+
+class Pool:
+    successor: Pool | None
+    def __init__(
+        self,
+        reader: InputReader,
+        outputs: TensorList,
+        layout: BatchLayout,
+        devices: Sequence[tuple[DevicePolicy, Sequence[Runner]]],
+        *,
+        max_queue: int,
+        max_queue_bytes: int,
+        reject: bool,
+        cpus: int,
+        source: object,
+    ) -> None: ...
+    def inherited(self) -> bool: ...
+    def check_process(self) -> None: ...
+    def submit(self, inputs: object, timeout: float | None, priority: int, copy: bool) -> Call: ...
+    def close(self, drain: bool) -> None: ...
+    def join(self) -> None: ...
+    def counters(self) -> Counters: ...

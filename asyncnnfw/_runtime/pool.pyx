@@ -1,0 +1,228 @@
+"""The native pool: setting it up, and the way in for each request."""
+
+cimport cython
+cimport numpy as cnp
+from libc.math cimport INFINITY, isnan
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+from libcpp.memory cimport make_shared, shared_ptr
+from libcpp.utility cimport move
+from libcpp.vector cimport vector
+
+from asyncnnfw cimport _native as native
+from asyncnnfw._runtime cimport scheduler
+from asyncnnfw._runtime.calls cimport Call, CompletionPort, PoolHandle, current_port, lend
+from asyncnnfw._engines.model cimport Runner
+from asyncnnfw._runtime.batches cimport set_layout
+from asyncnnfw._runtime.counters cimport Counters
+from asyncnnfw._tensors.outputs cimport Names, Outputs
+from asyncnnfw._runtime.scheduler cimport Verdict
+
+import operator
+
+from asyncnnfw._errors import ClosedError, InputError, QueueFullError, StateError
+
+cnp.import_array()
+
+
+cdef set_device(scheduler.DeviceWorkers& out, policy, runners):
+    cdef Runner runner
+    out.policy.merge = policy.merge
+    out.policy.sizes = policy.sizes
+    out.policy.pad = policy.pad
+    out.policy.free_elements = policy.free_elements
+    out.policy.max_delay = policy.max_delay
+    if policy.max_rows is not None:
+        out.policy.max_rows = policy.max_rows
+    if policy.max_elements is not None:
+        out.policy.max_elements = policy.max_elements
+    for runner in runners:
+        out.runners.push_back(move(runner.runner))
+
+
+cdef object copy_of(cnp.ndarray array):
+    """Of a C-contiguous array. NumPy's own copy costs several times more on a small one."""
+    cdef cnp.ndarray copy = cnp.PyArray_SimpleNew(array.ndim, array.shape, cnp.PyArray_TYPE(array))
+    memcpy(cnp.PyArray_DATA(copy), cnp.PyArray_DATA(array), cnp.PyArray_NBYTES(array))
+    return copy
+
+
+@cython.final
+cdef class Pool(PoolHandle):
+    """A queue and its workers. They stop when the last reference to this goes."""
+
+    cdef tuple input_names, dtypes
+    cdef vector[native.TensorView] blank_inputs
+    cdef scheduler.Limits limits
+    cdef object source
+    cdef public Pool successor  # Set before closing, to send latecomers on to another model.
+
+    def __init__(
+        self, reader, outputs, layout, devices, *,
+        max_queue, max_queue_bytes, reject, cpus, source,
+    ):
+        """`devices` has the DevicePolicy and the runners of each. `source` is only kept alive."""
+        cdef scheduler.PoolConfig config
+        self.reader = reader
+        self.source = source
+        self.names = Names([info.name for info in outputs.infos], outputs.positions)
+        self.input_names = tuple([info.name for info in reader.infos])
+        self.dtypes = tuple([info.dtype for info in reader.infos])
+        set_layout(config.layout, layout)
+        self.blank_inputs.resize(len(self.dtypes))
+        for i in range(self.blank_inputs.size()):
+            self.blank_inputs[i].dtype = config.layout.inputs[i].dtype
+            self.blank_inputs[i].shape = config.layout.inputs[i].shape
+        least = min([policy.seconds for policy, _ in devices])
+        config.devices.resize(len(devices))
+        for i in range(config.devices.size()):
+            set_device(config.devices[i], devices[i][0], devices[i][1])
+            config.devices[i].policy.quickest = devices[i][0].seconds == least
+        self.limits.requests = max_queue
+        self.limits.bytes = max_queue_bytes
+        self.limits.reject = reject
+        config.limits = self.limits
+        config.cpus = cpus
+        self.generation = native.fork_generation()
+        with nogil:
+            self.pool = scheduler.Pool.start(config)
+
+    def __dealloc__(self):
+        if self.inherited():
+            new shared_ptr[scheduler.Pool](self.pool)
+        elif self.pool:
+            self.pool.get().close(False)
+
+    cpdef bint inherited(self) noexcept:
+        """Whether this is a forked child's copy, which has no workers."""
+        return self.generation != native.fork_generation()
+
+    cpdef check_process(self):
+        if self.inherited():
+            raise StateError(
+                "this session was opened before a fork, and its workers stayed with the parent; "
+                "open a session in each process, after forking"
+            )
+
+    cdef bint usable(self, arrays) except -1:
+        """Whether workers can copy from these objects as they are."""
+        if len(<tuple>arrays) != len(self.dtypes):
+            return False
+        for i in range(self.blank_inputs.size()):
+            array = (<tuple>arrays)[i]
+            if not (
+                type(array) is cnp.ndarray
+                and cnp.PyArray_NDIM(<cnp.ndarray>array) == self.blank_inputs[i].shape.rank
+                and cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>array)
+                and cnp.PyArray_EquivTypes((<cnp.ndarray>array).descr, <cnp.dtype>self.dtypes[i])
+            ):
+                return False
+        return True
+
+    cdef tuple in_order(self, inputs):
+        """The usual forms of request, without the reader's help."""
+        if type(inputs) is list or type(inputs) is tuple:
+            return tuple(inputs)
+        if type(inputs) is dict and len(<dict>inputs) == len(self.input_names):
+            return tuple([(<dict>inputs).get(name) for name in self.input_names])
+        if type(inputs) is Outputs:
+            return (<Outputs>inputs).arrays
+        return (inputs,)
+
+    cpdef Call submit(self, inputs, timeout, priority, bint copy, CompletionPort port=None):
+        """Checks a request and queues it. Its inputs are borrowed until it ends, unless `copy`."""
+        self.check_process()
+        if port is None:  # A stream knows its own, which saves asyncio's getpid call.
+            port = current_port()
+        cdef double seconds = INFINITY
+        cdef int64_t level
+        try:
+            level = priority if type(priority) is int else operator.index(priority)
+            if timeout is not None:
+                seconds = timeout
+                if isnan(seconds):
+                    raise TypeError
+        except (TypeError, OverflowError):
+            raise InputError(
+                "timeout must be seconds or None, and priority a 64-bit integer; "
+                f"got timeout={timeout!r} and priority={priority!r}"
+            ) from None
+
+        cdef tuple arrays = self.in_order(inputs)
+        cdef bint usable = self.usable(arrays)
+        if not usable:
+            arrays = self.reader.arrays(inputs)
+            usable = self.usable(arrays)
+
+        cdef Call call = Call.__new__(Call)
+        call.request = make_shared[scheduler.Request]()
+        cdef scheduler.Request* request = call.request.get()
+        cdef cnp.ndarray array
+        cdef double size = 0
+        request.inputs = self.blank_inputs
+        for i in range(request.inputs.size()):
+            array = <cnp.ndarray>arrays[i]
+            for axis in range(array.ndim):
+                request.inputs[i].shape[axis] = array.shape[axis]
+            if copy:
+                size += <double>cnp.PyArray_SIZE(array) * (<cnp.dtype>self.dtypes[i]).itemsize
+        if copy and size <= self.limits.bytes:
+            if usable:
+                arrays = tuple([copy_of(array) for array in arrays])
+            else:
+                arrays = self.reader.convert(arrays, copy=True)
+                usable = True
+        lend(request, arrays)
+        request.deferred = not usable
+        request.priority = level
+        request.port = port.port
+        call.arrays = arrays
+        call.port = port
+        call.handle = self
+
+        # Only streams copy, and they submit one request after another.
+        cdef bint in_burst = port.draining or (copy and len(port.pending) > 0)
+        cdef Verdict verdict = self.pool.get().submit(call.request, seconds, in_burst)
+        if verdict == Verdict.closed and self.successor is not None:
+            return self.successor.submit(arrays, timeout, priority, False)
+        if verdict in (Verdict.wrong_shape, Verdict.too_large, Verdict.full, Verdict.closed):
+            raise self.refusal(verdict, arrays, request.bytes)
+        if verdict == Verdict.invited:
+            call.supply()
+        # From here on, losing the call withdraws the request.
+        call.begin(max(seconds, 0) if seconds < 1e9 else None)
+        if verdict == Verdict.queued_quietly:
+            port.nudge_later(self)
+        return call
+
+    cdef refusal(self, Verdict verdict, arrays, size_t size):
+        if verdict == Verdict.wrong_shape:
+            return self.reader.shape_error(arrays)
+        if verdict == Verdict.too_large:
+            return InputError(
+                f"the request has {size} bytes, more than max_queue_bytes={self.limits.bytes}; "
+                "send less at once, or open the session with a higher limit"
+            )
+        if verdict == Verdict.full:
+            return QueueFullError(
+                f"the queue is full (max_queue={self.limits.requests}, max_queue_bytes="
+                f"{self.limits.bytes}); try again later, or open with overflow='wait'"
+            )
+        return ClosedError("the session is closed")
+
+    def close(self, bint drain):
+        if not self.inherited():
+            self.pool.get().close(drain)
+
+    def join(self):
+        """Blocks until the pool is closed and its workers are gone."""
+        if not self.inherited():
+            with nogil:
+                self.pool.get().join()
+        self.source = None
+
+    def counters(self):
+        self.check_process()
+        cdef Counters counters = Counters.__new__(Counters)
+        counters.stats = self.pool.get().stats()
+        return counters

@@ -1,0 +1,140 @@
+# Declarations of csrc/scheduler.
+from libc.stdint cimport int64_t, uint64_t
+from libcpp cimport bool
+from libcpp.atomic cimport atomic
+from libcpp.memory cimport shared_ptr, unique_ptr
+from libcpp.optional cimport optional
+from libcpp.string cimport string
+from libcpp.vector cimport vector
+
+from asyncnnfw._native cimport (
+    DType, Error, Runner, Shape, Tensor, TensorView, byte, raise_native_error
+)
+
+
+cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
+    cdef cppclass Request:
+        vector[TensorView] inputs
+        int64_t priority
+        bool deferred
+        shared_ptr[CompletionPort] port
+        void* owner
+        int64_t rows
+        size_t bytes
+        vector[Tensor] outputs
+        optional[Error] error
+        atomic[bool] ended
+        void wait_for_readers()
+
+    cdef cppclass Slice:
+        shared_ptr[Request] request
+        int64_t rows
+        optional[Error] error
+
+    cdef cppclass CompletionPort:
+        int fd()
+        void ring()
+        void collect(vector[shared_ptr[Request]]&)
+        void close()
+
+    cdef cppclass InputAxis:
+        int input
+        int axis
+
+    cdef cppclass PadValue:
+        byte* data()
+
+    cdef cppclass InputLayout:
+        DType dtype
+        Shape shape
+        int axis
+        int same_rows
+        bool padded
+        PadValue pad_value
+
+    cdef cppclass Trim:
+        int axis
+        InputAxis source
+
+    cdef cppclass OutputLayout:
+        string name
+        int axis
+        vector[Trim] trims
+        Shape shape
+
+    cdef cppclass Tie:
+        InputAxis first
+        InputAxis second
+
+    cdef cppclass BatchLayout:
+        vector[InputLayout] inputs
+        vector[OutputLayout] outputs
+        vector[Tie] ties
+        bool splittable
+        bool measure(Request&)
+        bool compatible(const Request&, const Request&, bool) except +raise_native_error
+
+    cdef cppclass DevicePolicy:
+        bool merge
+        int64_t max_rows
+        vector[int64_t] sizes
+        int64_t max_elements
+        bool pad
+        int64_t free_elements
+        double max_delay
+        bool quickest
+
+    cdef cppclass DeviceWorkers:
+        DevicePolicy policy
+        vector[unique_ptr[Runner]] runners
+
+    cdef cppclass Limits:
+        size_t requests
+        size_t bytes
+        bool reject
+
+    cdef cppclass PoolConfig:
+        BatchLayout layout
+        vector[DeviceWorkers] devices
+        Limits limits
+        int cpus
+
+    cdef cppclass Histogram:
+        vector[uint64_t] counts
+        double unit, total
+
+    cdef cppclass DeviceStats:
+        uint64_t completed, elements, padding
+        Histogram batch_size, queue_time, compute_time
+        void add(const DeviceStats&)
+
+    cdef cppclass Stats:
+        uint64_t failed, expired, cancelled, rejected, queued
+        vector[DeviceStats] devices
+        void add(const Stats&)
+
+    cdef enum class Verdict "asyncnnfw::Pool::Verdict":
+        queued, queued_quietly, waiting, invited, wrong_shape, too_large, full, closed
+
+    cdef enum class Ending "asyncnnfw::Pool::Ending":
+        cancelled, expired, refused
+
+    cdef cppclass Pool:
+        @staticmethod
+        shared_ptr[Pool] start(PoolConfig&) except +raise_native_error
+        Verdict submit(const shared_ptr[Request]&, double, bool) except +
+        void nudge() except +
+        void supply(Request&) except +
+        bool withdraw(Request&, Ending) except +
+        void close(bool) except +
+        void join() except +
+        Stats stats() except +
+
+
+cdef extern from "scheduler/rows.h" namespace "asyncnnfw" nogil:
+    bool merge(
+        const BatchLayout&, vector[Slice]&, int64_t, vector[Tensor]&
+    ) except +raise_native_error
+    void split(
+        const BatchLayout&, vector[Slice]&, int64_t, vector[Tensor]&, vector[TensorView]&
+    ) except +raise_native_error

@@ -1,0 +1,285 @@
+"""The bounded buffers between a stream's source, its stages and its reader. Nothing here waits.
+
+An entry is (position, value). The position is that of the source's item which the value came from,
+and the value may be a Failure.
+"""
+
+cimport cython
+
+from asyncnnfw._runtime.calls cimport Call, current_port
+
+import asyncio
+from collections import deque
+
+import anyio
+
+
+class Wake(asyncio.Future):
+    """A future whose task can be stepped at once, rather than on the loop's next turn."""
+
+    def add_done_callback(self, callback, *, context):
+        self.callback, self.context = callback, context
+        asyncio.Future.add_done_callback(self, callback, context=context)
+
+    def set(self):
+        if not self.done():
+            self.set_result(None)
+
+    def resume(self):
+        if not self.done():
+            self.remove_done_callback(self.callback)
+            self.set_result(None)
+            self.context.run(self.callback, self)
+
+
+@cython.final
+cdef class Signal:
+    """Wakes the tasks that wait for a change, and costs almost nothing while there are none.
+
+    On asyncio, a change during the port's drain wakes them at its end. So the reader takes a batch
+    of results, and the source refills the queue, in the same turn of the loop.
+    """
+
+    def __init__(self):
+        self.port = current_port()
+        self.waiters = []
+
+    cpdef notify(self, _call=None):
+        while self.waiters:
+            waiter = self.waiters.pop(0)
+            if self.port.draining and self.port.loop is not None:
+                self.port.after_drain.append(waiter.resume)
+            else:
+                waiter.set()
+
+    async def wait(self):
+        waiter = anyio.Event() if self.port.loop is None else Wake(loop=self.port.loop)
+        self.waiters.append(waiter)
+        try:
+            await (waiter.wait() if self.port.loop is None else waiter)
+        finally:
+            if waiter in self.waiters:
+                self.waiters.remove(waiter)
+
+
+@cython.final
+cdef class Failure:
+    """An error on its way to the reader, in its item's place."""
+
+    def __init__(self, error, place, position):
+        self.error = error
+        if isinstance(error, (StopIteration, StopAsyncIteration)):  # It would pass for the end.
+            self.error = RuntimeError(f"{place} raised {type(error).__name__}")
+            self.error.__cause__ = error
+        self.error.add_note(f"in {place}, on item {position} of the source")
+
+
+cdef class Buffer:
+    """Entries in order. `place` names whoever fills it, for the notes on errors.
+
+    Writers wait on `room` while it is full. After `take` gives None, readers wait on `ready`.
+    """
+
+    def __init__(self, place, limit):
+        self.place = place
+        self.limit = limit
+        self.entries = deque()
+        self.ready, self.room = Signal(), Signal()
+
+    cpdef bint full(self) except -1:
+        return len(self.entries) >= self.limit
+
+    cpdef admit(self, position, item):
+        self.put(position, item)
+
+    cpdef tuple take(self):
+        if not self.entries:
+            return None
+        if len(self.entries) - 1 <= self.limit // 2:  # Refills in runs, to save task switches.
+            self.room.notify()
+        return self.entries.popleft()
+
+    def ended(self):
+        return not (self.writers or self.entries)
+
+    def fail(self, position, failure):
+        self.failed = True
+        self.put(position, failure)
+
+    def writer_left(self):
+        self.writers -= 1
+        self.ready.notify()
+
+    def clear(self):
+        self.entries.clear()
+        self.ready.notify()
+
+    cdef put(self, position, value):
+        self.entries.append((position, value))
+        self.ready.notify()
+
+
+cdef class Items(Buffer):
+    """The source's items, as `copy` returns them."""
+
+    cdef object copy
+    cdef readonly Py_ssize_t dropped
+
+    def __init__(self, place, limit, copy):
+        super().__init__(place, limit)
+        self.copy = copy
+
+    cpdef admit(self, position, item):
+        Buffer.admit(self, position, self.copy(item))
+
+
+cdef class Newest(Items):
+    """Makes room by dropping its oldest item. It never drops an error."""
+
+    cpdef bint full(self) except -1:
+        return Failure in [type(value) for _, value in self.entries]
+
+    cpdef admit(self, position, item):
+        Items.admit(self, position, item)
+        while len(self.entries) > self.limit:
+            self.entries.popleft()
+            self.dropped += 1
+
+
+cdef class Requests(Buffer):
+    """A session's requests in flight, which come out in order."""
+
+    cdef object endpoint
+
+    def __init__(self, place, limit, endpoint):
+        super().__init__(place, limit)
+        self.endpoint = endpoint
+
+    cpdef admit(self, position, item):
+        cdef Call call = self.submit(item)
+        if not self.entries:
+            call.on_done = self.ready.notify
+        self.entries.append((position, call))
+
+    def clear(self):
+        for _, call in reversed(self.entries):  # From the back, or workers would move on to them.
+            if type(call) is Call:
+                call.cancel()
+        Buffer.clear(self)
+
+    cdef Call submit(self, item):
+        return self.endpoint._served.pool.submit(item, None, 0, True, self.ready.port)
+
+    cpdef tuple take(self):
+        if not self.entries:
+            return None
+        position, value = <tuple>self.entries[0]
+        if type(value) is Call:
+            if not (<Call>value).done:
+                (<Call>value).on_done = self.ready.notify
+                return None
+            try:
+                value = value.outputs()
+            except Exception as error:
+                value = Failure(error, self.place, position)
+        self.entries.popleft()
+        self.room.notify()
+        return position, value
+
+
+cdef class LiveRequests(Requests):
+    """For a live source, whose items should not grow stale in a queue.
+
+    It holds one source item more than there are workers. An earlier stage may make many requests
+    of one item, such as the crops of a frame, and it takes all of those so that they can batch.
+    """
+
+    cdef Py_ssize_t workers
+
+    def __init__(self, place, limit, endpoint):
+        super().__init__(place, limit, endpoint)
+        self.workers = sum([device.workers for device in endpoint._served.devices.values()])
+
+    cpdef bint full(self) except -1:
+        return Buffer.full(self) or len({position for position, _ in self.entries}) > self.workers
+
+
+cdef class UnorderedRequests(Requests):
+    """A session's requests in flight, which become entries as they finish."""
+
+    cdef bint errors_end
+    cdef dict running
+    cdef tuple error
+
+    def __init__(self, place, limit, endpoint, errors_end):
+        super().__init__(place, limit, endpoint)
+        self.errors_end = errors_end
+        self.running = {}
+
+    cpdef bint full(self) except -1:
+        return len(self.entries) + len(self.running) >= self.limit or self.error is not None
+
+    def ended(self):
+        return Buffer.ended(self) and not self.running
+
+    cpdef admit(self, position, item):
+        cdef Call call = self.submit(item)
+        call.on_done = self.finished
+        self.running[call] = position
+
+    def finished(self, call):
+        self.put(self.running.pop(call), call)
+
+    cpdef tuple take(self):
+        """An error that ends the stream waits for the results of all earlier items."""
+        while (entry := Requests.take(self)) is not None:
+            if type(entry[1]) is not Failure or not self.errors_end:
+                return entry
+            if self.error is None or entry[0] < self.error[0]:
+                self.error = entry
+        if self.error and not (self.running and min(self.running.values()) < self.error[0]):
+            return self.error
+        return None
+
+    def clear(self):
+        while self.running:
+            self.running.popitem()[0].cancel()
+        self.error = None
+        Requests.clear(self)
+
+
+@cython.final
+cdef class Job:
+    """A function's work on one item: what it has given so far, and whether that is all."""
+
+    cdef readonly object values
+    cdef public bint done
+
+    def __init__(self):
+        self.values = deque()
+
+
+cdef class Jobs(Buffer):
+    """A function's calls in flight, whose values come out in order."""
+
+    def begin(self, position):
+        self.entries.append((position, job := Job()))
+        return job
+
+    def fail(self, position, failure):
+        job = self.begin(position)
+        job.values.append(failure)
+        self.failed = job.done = True
+        self.ready.notify()
+
+    cpdef tuple take(self):
+        while self.entries:
+            position, job = self.entries[0]
+            if not (job.values or job.done):
+                break
+            self.room.notify()
+            if job.done and len(job.values) <= 1:
+                self.entries.popleft()
+            if job.values:
+                return position, job.values.popleft()
+        return None

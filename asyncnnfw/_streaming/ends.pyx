@@ -1,0 +1,123 @@
+"""The two ends of a stream, which every item passes: reading the source, and giving results."""
+
+from asyncnnfw._streaming.buffers cimport Buffer, Failure
+
+from time import perf_counter
+
+from anyio.lowlevel import checkpoint
+
+from asyncnnfw._errors import ClosedError
+from asyncnnfw._streaming.tasks import TIME_SLICE
+
+cdef object END = object()
+
+
+async def feed(items, Buffer buffer, task, bint live, bint errors_end):
+    """Admits the iterator's items, until it ends or the task is stopped."""
+    cdef bint asynchronous = hasattr(items, "__anext__")
+    cdef Py_ssize_t position = 0
+    task.check()
+    task.due = perf_counter() + TIME_SLICE
+    while True:
+        while buffer.full():
+            await task.pause(buffer.room)
+        # Before it drops anything, a live source gives the first stage a chance at it.
+        if live or perf_counter() > task.due:
+            await task.pause()
+        place = "the source"
+        try:
+            item = await anext(items, END) if asynchronous else next(items, END)
+            if item is END or (asynchronous and task.stopped):
+                return
+            place = buffer.place
+            buffer.admit(position, item)
+        except BaseException as error:
+            if not task.is_failure(error):
+                raise
+            buffer.fail(position, Failure(error, place, position))
+            if errors_end:
+                return
+        position += 1
+
+
+cdef class Results:
+    """What the reader iterates. A cancelled wait for a result loses nothing."""
+
+    cdef object flow
+    cdef Buffer buffer
+    cdef bint ordered, finished
+    cdef double due  # For the next checkpoint. A wait puts it off, but not past `latest`.
+    cdef double latest
+
+    def __init__(self, flow, ordered=True):
+        self.flow = flow
+        self.buffer = flow.buffers[-1]
+        self.ordered = ordered
+
+    @property
+    def dropped(self):
+        """How many of the source's items `overflow="drop_oldest"` has dropped so far."""
+        return getattr(self.flow.buffers[0], "dropped", 0)
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        cdef bint at_once = not self.finished and <double>perf_counter() <= self.due
+        cdef tuple entry = self.buffer.take() if at_once else None
+        if entry is None:
+            entry = await self._wait()
+        return self.deliver(entry)
+
+    async def _wait(self):
+        while not self.finished:
+            # A reader needs checkpoints as well as waits. On asyncio, anyio cannot cancel a task
+            # whose every wait is already over when anyio tries.
+            if perf_counter() > self.due:
+                await checkpoint()
+                self.due = perf_counter() + TIME_SLICE
+                self.latest = self.due + 15 * TIME_SLICE
+            elif self.flow.closed:
+                raise ClosedError("the stream is closed; read it inside its `async with` block")
+            elif entry := self.buffer.take():
+                return entry
+            elif self.buffer.ended():
+                self.finished = True
+            else:
+                await self.buffer.ready.wait()
+                self.due = min(perf_counter() + TIME_SLICE, self.latest)
+        raise StopAsyncIteration
+
+    cdef deliver(self, tuple entry):
+        position, value = entry
+        if type(value) is not Failure:
+            return value if self.ordered else entry
+        if not self.flow.return_exceptions:
+            self.finished = True
+            raise value.error
+        return value.error if self.ordered else (position, value.error)
+
+
+cdef class Steps(Results):
+    """Runs a step only when its result is asked for, so the state never outruns the reader."""
+
+    cdef object step
+
+    def __init__(self, flow, ordered, step):
+        super().__init__(flow, ordered)
+        self.step = step
+
+    async def __anext__(self):
+        cdef tuple entry = None if self.finished else self.buffer.take()
+        if entry is None:
+            entry = await self._wait()
+        position, value = entry
+        if type(value) is not Failure:
+            try:
+                value = await self.step(value)
+            except Exception as error:
+                value = Failure(error, self.buffer.place, position)
+            except BaseException:
+                self.buffer.entries.appendleft(entry)
+                raise
+        return self.deliver((position, value))

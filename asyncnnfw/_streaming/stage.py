@@ -1,0 +1,33 @@
+"""One stage of a pipeline."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
+
+from asyncnnfw._options import require, whole
+from asyncnnfw._streaming.endpoint import Endpoint
+from asyncnnfw._streaming.sequence import Sequence
+
+Work: TypeAlias = Endpoint | Sequence | Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A stage that works on up to `concurrency` items at once, and still keeps their order.
+
+    The default is one item, except for a session, which takes enough to fill its batches.
+    """
+
+    __module__ = "asyncnnfw"
+
+    function: Work
+    _: KW_ONLY
+    concurrency: int | None = None
+
+    def __post_init__(self) -> None:
+        usable = isinstance(self.function, Endpoint | Sequence) or callable(self.function)
+        require(usable, "a stage", self.function, "an open session, a sequence or a function")
+        if self.concurrency is not None:
+            whole("concurrency", self.concurrency)
+            in_turn = self.concurrency == 1 or not isinstance(self.function, Sequence)
+            require(in_turn, "concurrency", self.concurrency, "1 for a sequence")

@@ -1,0 +1,42 @@
+"""Checks the options of a session's or a sequence's stream, and lays out its buffer."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from asyncnnfw._options import whole
+from asyncnnfw._streaming.buffers import Items, Requests, UnorderedRequests
+from asyncnnfw._streaming.endpoint import Endpoint
+from asyncnnfw._streaming.ends import Results, Steps
+from asyncnnfw._streaming.flow import Flow
+
+_STEPS_AHEAD = 16
+
+
+@asynccontextmanager
+async def of_requests(
+    endpoint: Endpoint, source: object, ordered: bool, prefetch: int | None, return_exceptions: bool
+) -> AsyncIterator[Results]:
+    setup = "the session", _limit(prefetch, endpoint._served.capacity), endpoint
+    requests = Requests(*setup) if ordered else UnorderedRequests(*setup, not return_exceptions)
+    async with (flow := Flow(source, requests, return_exceptions)):
+        yield Results(flow, ordered)
+
+
+@asynccontextmanager
+async def of_steps(
+    copy: Callable[[Any], object],
+    step: Callable[[Any], Awaitable[object]],
+    source: object,
+    ordered: bool,
+    prefetch: int | None,
+    return_exceptions: bool,
+) -> AsyncIterator[Results]:
+    """`copy` takes each item as it is read, and `step` takes the copy once its result is wanted."""
+    items = Items("the sequence", _limit(prefetch, _STEPS_AHEAD), copy)
+    async with (flow := Flow(source, items, return_exceptions)):
+        yield Steps(flow, ordered, step)
+
+
+def _limit(prefetch: int | None, default: int) -> int:
+    return default if prefetch is None else whole("prefetch", prefetch)

@@ -1,0 +1,1 @@
+"""Element types, tensors and their descriptions, and reading a request into arrays."""

@@ -1,0 +1,1 @@
+"""Measuring a session under load, and racing its set-ups."""

@@ -1,0 +1,179 @@
+"""`tune`: races one choice at a time, and keeps the best of each for the next."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import anyio
+
+from asyncnnfw._engines.devices import devices
+from asyncnnfw._engines.registry import engine_named
+from asyncnnfw._errors import Error, InferenceError, InputError
+from asyncnnfw._graphs.source import ModelLike, read_model
+from asyncnnfw._opening.agreement import disagreement, largest
+from asyncnnfw._options import BatchPolicy, is_duration, require, whole
+from asyncnnfw._runtime.cpus import usable_cpus
+from asyncnnfw._runtime.threads import in_thread
+from asyncnnfw._session import Session, open_session
+from asyncnnfw._tensors.made_up import made_up_requests
+from asyncnnfw._tensors.outputs import Outputs
+from asyncnnfw._tuning.measuring import measure
+from asyncnnfw._tuning.results import Trial, Tuning
+
+Setup = dict[str, Any]
+
+_BATCH_SIZES = (4, 16, 64, 256)
+_QUANTIZED_STEPS = 10  # By which sound engines' results differ.
+_CHECKED = 32  # Requests whose answers are compared.
+
+
+async def tune(
+    model: ModelLike,
+    *,
+    budget: float = 10.0,
+    max_p99: float | None = None,
+    examples: Sequence[object] | None = None,
+    callers: int = 128,
+    **options: Any,
+) -> Tuning:
+    """Races engines, devices, worker and thread splits and batch sizes on this machine.
+
+    It takes about `budget` seconds, with `callers` closed-loop callers, or as many fewer as keep
+    the 99th percentile of latency under `max_p99` seconds. `examples` are the requests to send,
+    and to verify batching with. Any other option is for `open_session`, and is not raced.
+    """
+    return await Race(model, budget, max_p99, examples, callers, options).run()
+
+
+class Race:
+    def __init__(
+        self,
+        model: ModelLike,
+        budget: float,
+        max_p99: float | None,
+        examples: Sequence[object] | None,
+        callers: int,
+        fixed: Setup,
+    ) -> None:
+        require(is_duration(budget) and budget > 0, "budget", budget, "seconds, more than 0")
+        require(max_p99 is None or is_duration(max_p99), "max_p99", max_p99, "seconds or None")
+        self._end = time.monotonic() + budget
+        self._model, self._max_p99, self._callers = model, max_p99, whole("callers", callers)
+        self._fixed = dict(fixed)
+        batching = fixed.get("batching", True)
+        self._policy = batching if isinstance(batching, BatchPolicy) else BatchPolicy()
+        if examples is not None:
+            self._policy = replace(self._policy, examples=examples)
+            if batching is True or isinstance(batching, BatchPolicy):
+                self._fixed["batching"] = self._policy
+        self._requests: Sequence[object] = self._policy.examples or ()
+        self._expected: list[Outputs] = []
+        self._trials: list[Trial] = []
+        self._can_batch: list[Setup] = []
+
+    async def run(self) -> Tuning:
+        # The answers to agree with: the engine that `auto` picks, on the CPU, one at a time.
+        plain: Setup = {**self._fixed, "batching": False, "device": "cpu", "workers": 1}
+        async with open_session(self._model, **plain) as session:
+            self._requests = self._requests or made_up_requests(session.inputs, 8)
+            try:
+                self._expected = [await session.run(r) for r in self._requests[:_CHECKED]]
+            except InferenceError as error:
+                raise InputError(
+                    f"the model rejected a trial request ({error}); give examples that it accepts"
+                ) from error
+        places = await in_thread(self._places, session.engine)
+        splits = await in_thread(_splits)
+        await self._round(places, len(splits) + len(_BATCH_SIZES) + 1)
+        if not self._fixed.keys() & {"workers", "threads"}:
+            await self._round(splits, len(_BATCH_SIZES) + 1)
+        if self._leader() in self._can_batch and self._policy.max_size is None:
+            sizes = [replace(self._policy, max_size=n) for n in _BATCH_SIZES if n <= self._callers]
+            await self._round([{"batching": batching} for batching in (*sizes, False)], 0)
+        return Tuning(tuple(self._trials))
+
+    def _places(self, usual: str) -> list[Setup]:
+        """Each engine and device that could run the model, the usual one first."""
+        kind = read_model(self._model).format
+        places: list[Setup] = [{"engine": usual, "device": "cpu"}]
+        for found in devices():
+            if found.usable and kind in engine_named(found.engine).formats:
+                places.append({"engine": found.engine, "device": found.device})
+                if found.device != "cpu":
+                    places.append({"engine": found.engine, "device": [found.device, "cpu"]})
+        if self._fixed.get("engine") == "auto":
+            del self._fixed["engine"]
+        return [place | self._fixed for place in places]
+
+    def _leader(self) -> Setup:
+        """The best set-up so far, or else the one nearest to the latency limit."""
+        measured = [trial for trial in self._trials if not math.isnan(trial.p99)]
+        nearest = min(measured, key=lambda trial: trial.p99, default=None)
+        leader = Tuning(tuple(self._trials)).best or nearest
+        return leader.options if leader else self._fixed
+
+    async def _round(self, changes: Sequence[Setup], trials_after: int) -> None:
+        leader = self._leader()
+        for number, change in enumerate(changes):
+            setup = leader | change
+            left = self._end - time.monotonic()
+            if any(setup == trial.options for trial in self._trials):
+                continue
+            share = left / (len(changes) - number + trials_after)
+            # The first trial always finishes, so that there is a result.
+            with anyio.move_on_after(left if self._trials else None) as scope:
+                self._trials.append(await self._try(setup, time.monotonic() + share))
+            if scope.cancelled_caught:
+                self._trials.append(_dropped(setup, "the time budget ran out"))
+
+    async def _try(self, setup: Setup, end: float) -> Trial:
+        try:
+            async with open_session(self._model, **setup) as session:
+                if session.batching.enabled:
+                    self._can_batch.append(setup)
+                if problem := await self._check(session):
+                    return _dropped(setup, problem)
+                return await self._measure(session, setup, max(end - time.monotonic(), 0.03))
+        except Error as error:
+            return _dropped(setup, str(error))
+
+    async def _check(self, session: Session) -> str | None:
+        """Sends the requests all at once, so that they share batches."""
+        expected = iter(self._expected)
+        async with session.stream(self._requests[:_CHECKED], prefetch=_CHECKED) as results:
+            async for outputs in results:
+                wanted = next(expected)
+                for i, info in enumerate(session.outputs):
+                    floor = max(largest(each[i]) for each in self._expected) / 100
+                    if problem := disagreement(
+                        wanted[i], outputs[i], info, floor, _QUANTIZED_STEPS
+                    ):
+                        return f"it disagrees on output {info.name!r}: {problem}"
+        return None
+
+    async def _measure(self, session: Session, setup: Setup, seconds: float) -> Trial:
+        callers, limit = self._callers, self._max_p99
+        while True:
+            load = await measure(
+                session.run, self._requests, callers, seconds / (3 if limit else 1)
+            )
+            if limit is None or load.p99 <= limit:
+                return Trial(setup, *load, callers, None)
+            if callers == 1:
+                return Trial(setup, *load, callers, f"its p99 is over {limit:g} s with one caller")
+            # At full load, latency is in proportion to the callers.
+            callers = max(1, int(callers * 0.8 * limit / load.p99))
+
+
+def _splits() -> list[Setup]:
+    """Other ways to share out the CPUs than one thread for each of as many workers."""
+    cpus = usable_cpus()
+    workers = sorted({1, cpus // 4, cpus // 2} - {0, cpus})
+    splits = [{"workers": n, "threads": cpus // n} for n in workers]
+    return [*splits, {"workers": cpus - 1, "threads": 1}] if cpus > 1 else splits
+
+
+def _dropped(setup: Setup, reason: str) -> Trial:
+    return Trial(setup, math.nan, math.nan, math.nan, 0, reason)

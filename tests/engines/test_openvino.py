@@ -1,0 +1,152 @@
+"""What OpenVINO's adapter does about the runtime's habits. The contract suite has the rest."""
+
+import os
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support import onnx_models, tflite_models
+from support.adapter import rows
+from support.engines import EngineAndFormat, require
+from support.pools import outcomes
+
+import asyncnnfw
+from asyncnnfw import InputError, ModelError, UnsupportedError
+from asyncnnfw._engines import base, openvino
+
+pytestmark = pytest.mark.asyncio
+open_session = EngineAndFormat("openvino", "onnx").open
+
+
+@pytest.fixture
+def stock():
+    require("openvino")
+    import openvino
+
+    return openvino
+
+
+@pytest.fixture
+def ir(stock, tmp_path):
+    path = tmp_path / "dense.xml"
+    model = stock.Core().read_model(onnx_models.dense(batch=1))
+    stock.save_model(model, path, compress_to_fp16=False)
+    return path
+
+
+async def test_ir_is_batched_from_a_private_copy_of_its_weights(ir):
+    async with asyncnnfw.open_session(ir) as session:
+        assert (session.engine, session.batching.enabled) == ("openvino", True)
+        assert [info.name for info in session.inputs + session.outputs] == ["x", "y"]
+        os.truncate(ir.with_suffix(".bin"), 0)
+        (y,) = await session.run(rows(5, 16))
+    assert_allclose(y, onnx_models.dense_reference(rows(5, 16)), atol=1e-4)
+
+
+async def test_ir_with_short_or_missing_weights_is_refused(ir):
+    with pytest.raises(ModelError, match="open it by its path"):
+        await open_session(ir.read_bytes())
+    os.truncate(ir.with_suffix(".bin"), 100)
+    with pytest.raises(ModelError, match="weights"):
+        await open_session(ir)
+    ir.with_suffix(".bin").unlink()
+    with pytest.raises(ModelError, match=r"dense\.bin"):
+        await open_session(ir)
+
+
+async def test_ir_with_hidden_state_is_refused(stock, tmp_path):
+    x = stock.opset13.parameter([1, 4], np.float32)
+    total = stock.opset13.add(stock.opset13.read_value(x, "total", np.float32, [1, 4]), x)
+    model = stock.Model([stock.opset13.result(total)], [stock.opset13.assign(total, "total")], [x])
+    stock.save_model(model, tmp_path / "sum.xml")
+    with pytest.raises(ModelError, match="state="):
+        await open_session(tmp_path / "sum.xml")
+
+
+def quantized_convolutions(format):
+    """Three convolutions with int8 weights, on (n, 16, 16, 16)."""
+    shape = (None, 16, 16, 16)
+    weights = np.random.default_rng(0).integers(-99, 99, (3, 16, 1, 1, 16), np.int8)
+    if format == "tflite":
+        graph = tflite_models.Graph()
+        x = graph.input("x", shape)
+        for y, w in zip(
+            [graph.tensor(shape), graph.tensor(shape), graph.output("y", shape)],
+            weights,
+            strict=True,
+        ):
+            constants = graph.constant(w, quantization=(0.01, 0)), graph.constant(np.ones(16, "f"))
+            graph.op("CONV_2D", [x, *constants], [x := y], "Conv2DOptions", strideW=1, strideH=1)
+        return tflite_models.build(graph)
+    nodes, constants = [], {"scale": np.float32(0.01)}
+    for i, w in enumerate(weights):
+        constants[f"q{i}"] = w.reshape(16, 16, 1, 1)
+        nodes.append(onnx_models.node("DequantizeLinear", f"q{i} scale", f"w{i}"))
+        nodes.append(onnx_models.node("Conv", f"x{i} w{i}", f"x{i + 1}"))
+    return onnx_models.build(nodes, {"x0": list(shape)}, {"x3": list(shape)}, constants)
+
+
+@pytest.mark.parametrize("format", ["tflite", "onnx"])
+@pytest.mark.parametrize("int8_kernels", [False, True])
+async def test_workers_do_not_spoil_each_others_quantized_weights(format, int8_kernels):
+    model, x = quantized_convolutions(format), rows(256, 16).reshape(1, 16, 16, 16)
+    options = {"engine_options": {"int8_kernels": int8_kernels}, "batching": False}
+    async with open_session(model, workers=1, **options) as session:
+        (alone,) = await session.run(x)
+    async with open_session(model, workers=3, **options) as session:
+        for (y,) in await outcomes(session, [x] * 30):
+            assert_array_equal(y, alone)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint32, np.uint64])
+async def test_an_integer_that_it_would_truncate_is_refused(dtype):
+    async with open_session(onnx_models.identity(dtype, [1])) as session:
+        with pytest.raises(InputError, match=r"'x' holds 2147483648.*32"):
+            await session.run(np.array([2**31], dtype))
+
+
+async def test_float64_is_rounded_only_when_asked():
+    model, x = onnx_models.add([1], np.float64), np.array([0.1])
+    with pytest.raises(UnsupportedError, match="precision"):
+        await open_session(model)
+    async with open_session(model, engine_options={"precision": "float32"}) as session:
+        assert_allclose((await session.run([x, x]))[0], 2 * x, rtol=1e-6, strict=True)
+
+
+async def test_a_worker_serves_on_after_runs_are_cancelled():
+    x = rows(512, 512)
+    async with open_session(onnx_models.dense(512, 8), workers=1, batching=False) as session:
+        await outcomes(session, [x] * 20, timeout=0.003)
+        (y,) = await session.run(x)
+    assert_allclose(y, onnx_models.dense_reference(x, 8), atol=1e-2)
+
+
+async def test_it_pins_no_thread_and_leaves_no_file(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    async with open_session(tflite_models.dense(256), workers=2) as session:
+        await outcomes(session, [rows(64, 256)] * 20)
+        masks = {frozenset(os.sched_getaffinity(int(t))) for t in os.listdir("/proc/self/task")}  # noqa: PTH208
+    assert masks == {frozenset(os.sched_getaffinity(0))}
+    assert not list(tmp_path.iterdir())
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("options", [{"precision": "int4"}, {"int8_kernels": "yes"}])
+async def test_a_bad_option_is_named(options):
+    with pytest.raises(InputError, match=next(iter(options))):
+        await open_session(onnx_models.add(), engine_options=options)
+
+
+async def test_an_untested_version_is_refused_with_the_range(monkeypatch, tmp_path):
+    monkeypatch.setattr(base.Wheel, "find", lambda *_, **__: base.Wheel("2025.3.0", tmp_path))
+    with pytest.raises(UnsupportedError, match=r"openvino>=2025\.4"):
+        await asyncnnfw.open_session(onnx_models.add(), engine="openvino")
+
+
+async def test_an_index_picks_among_several_devices(monkeypatch):
+    require("openvino")
+    found = [("CPU", "c"), ("GPU.0", "built in"), ("GPU.1", "a card"), ("NPU", "n")]
+    monkeypatch.setattr(openvino, "backends", lambda *_: found)
+    assert openvino.ENGINE.settings(base.Device("gpu", 1), {})["device"] == "GPU.1"
+    listed = [d.device for d in asyncnnfw.devices() if d.engine == "openvino" and d.usable]
+    assert listed == ["cpu", "gpu", "gpu:1", "npu"]
