@@ -13,7 +13,8 @@ from pathlib import Path
 import asyncnnfw
 from benchmarks.field import Settings, field_for
 from benchmarks.harness import Row, in_child, medians, verdict
-from benchmarks.workloads import MINILM, Arrays, from_corpus, opened
+from benchmarks.runners import Arrays
+from benchmarks.workloads import MINILM, from_corpus, opened
 
 # find_spec lets an editable install finish its rebuild before the clock starts.
 TIME_IMPORT = """

@@ -10,7 +10,8 @@ import numpy as np
 from benchmarks.field import Settings, field_for
 from benchmarks.harness import Row, medians, verdict
 from benchmarks.peers import Contender
-from benchmarks.workloads import MINILM, Arrays
+from benchmarks.runners import Arrays
+from benchmarks.workloads import MINILM
 
 
 def p99(contender: Contender, requests: list[Arrays], rate: float, seconds: float) -> float:

@@ -19,7 +19,8 @@ import numpy as np
 import asyncnnfw
 from asyncnnfw._tuning.measuring import measure
 from benchmarks.harness import Row, in_child, print_table, verdict
-from benchmarks.workloads import Arrays, minilm
+from benchmarks.runners import Arrays
+from benchmarks.workloads import minilm
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import tflite_models

@@ -18,7 +18,8 @@ from benchmarks.costs import row
 from benchmarks.field import Settings
 from benchmarks.harness import Row, against, check, in_child, medians
 from benchmarks.memory import megabytes
-from benchmarks.workloads import Arrays, Workload, from_corpus, opened
+from benchmarks.runners import Arrays, onnxruntime_runner
+from benchmarks.workloads import Workload, from_corpus, opened
 
 STREAMS, CALLERS, MILLION = 64, 128, 1_000_000
 RATE = np.array(16000)
@@ -75,7 +76,7 @@ def steps_per_second(
 
 def silero(path: Path, settings: Settings) -> Row:
     audio = np.random.default_rng(0).normal(0, 0.2, (STREAMS, 16, 1, 576)).astype(np.float32)
-    alone, zeros = peers.onnxruntime_runner(path, 1), np.zeros((2, 1, 128), np.float32)
+    alone, zeros = onnxruntime_runner(path, 1), np.zeros((2, 1, 128), np.float32)
     steps = [[frames[1], alone([frames[0], zeros, RATE])[1], RATE] for frames in audio]
     expected = list(map(alone, steps))
     workload = Workload(path.stem, path, steps, expected)

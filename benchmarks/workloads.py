@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 import asyncnnfw
-from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.made_up import made_up_requests
+from benchmarks.runners import Arrays, onnxruntime_runner
 
-Arrays = list[Array]
 MINILM = "minilm"
 
 
@@ -64,8 +63,6 @@ def from_corpus(path: Path) -> Workload:
 def minilm() -> Workload:
     """Texts of log-normal length: median 20 tokens, sigma 0.7, from 4 to 256."""
     from huggingface_hub import try_to_load_from_cache
-
-    from benchmarks.peers import onnxruntime_runner
 
     repository, file = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
     path = Path(str(try_to_load_from_cache(repository, file)))
