@@ -1,7 +1,7 @@
-"""Classify image files in a pipeline: decode, infer and post-process, all at once.
+"""Classify image files in a pipeline that decodes, infers and names. From the source folder:
 
-    pip install asyncnnfw pillow
-    python classify_images.py mobilenet.tflite --labels labels.txt *.jpg
+    pip install . pillow
+    python examples/classify_images.py mobilenet.tflite --labels labels.txt *.jpg
 
 It takes any classifier with one RGB or grey input of a fixed size, channels last or first.
 """

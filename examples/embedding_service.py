@@ -1,8 +1,8 @@
-"""A FastAPI service that embeds text with MiniLM, in padded batches.
+"""A FastAPI service that embeds text with MiniLM, in padded batches. From the source folder:
 
-    pip install 'asyncnnfw[onnx]' fastapi uvicorn 'tokenizers>=1'
+    pip install '.[onnx]' fastapi uvicorn 'tokenizers<1'
     hf download Xenova/all-MiniLM-L6-v2 onnx/model.onnx tokenizer.json --local-dir minilm
-    python embedding_service.py minilm/onnx/model.onnx minilm/tokenizer.json
+    python examples/embedding_service.py minilm/onnx/model.onnx minilm/tokenizer.json
     curl localhost:8000/embed --json '{"text": "Hello there"}'
 
 Under overload it answers 503 at once, and a request that runs out of time gets 504.
@@ -26,7 +26,9 @@ MAX_CHARACTERS = 4096  # Few enough to tokenize on the event loop.
 
 
 def create_app(model: Path, vocabulary: Path, max_queue: int = 256, timeout: float = 2) -> FastAPI:
-    tokenizer = Tokenizer.from_file(str(vocabulary)).compile()
+    tokenizer = Tokenizer.from_file(str(vocabulary))
+    tokenizer.no_padding()  # The session pads, and only as far as each batch needs.
+    tokenizer.no_truncation()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -42,8 +44,7 @@ def create_app(model: Path, vocabulary: Path, max_queue: int = 256, timeout: flo
         if len(text) <= MAX_CHARACTERS:
             # JSON can spell half of a surrogate pair, which is no character.
             text = text.encode(errors="replace").decode()
-            # The session pads, and only as far as each batch needs.
-            ids = np.array([tokenizer.encode(text, padding=None, truncation=None).ids], np.int64)
+            ids = np.array([tokenizer.encode(text).ids], np.int64)
             if ids.size <= MAX_TOKENS:
                 ones = np.ones_like(ids)
                 return {"input_ids": ids, "attention_mask": ones, "token_type_ids": 0 * ones}

@@ -1,7 +1,7 @@
-"""Find the speech in many audio files at once, with Silero VAD.
+"""Find the speech in many audio files at once, with Silero VAD. From the source folder:
 
-    pip install 'asyncnnfw[onnx]' soundfile soxr
-    python voice_activity.py silero_vad.onnx *.wav
+    pip install '.[onnx]' soundfile soxr
+    python examples/voice_activity.py silero_vad.onnx *.wav
 
 Each file is a sequence with its own state, and steps of different files share batches.
 """
