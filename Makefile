@@ -13,7 +13,7 @@ python := $(VENV)/bin/python
 install := $(python) -m pip install --quiet
 editable := $(install) --no-build-isolation --editable
 
-.PHONY: demo test bench
+.PHONY: demo test corpus bench
 
 demo: $(VENV)/.demo
 	$(python) examples/digits/demo.py
@@ -22,12 +22,17 @@ test: $(VENV)/.test
 	$(if $(ARGS),,tests/native/run)
 	$(python) -m pytest $(ARGS)
 
+corpus: | $(python)
+	$(python) -P tests/support/corpus.py $(ARGS)
+
 bench: $(VENV)/.bench
 	$(VENV)/bin/hf download --quiet Xenova/all-MiniLM-L6-v2 onnx/model.onnx
 	$(python) -m benchmarks $(ARGS)
 
-$(VENV)/.build: pyproject.toml
-	test -x $(python) || $(PYTHON) -m venv $(VENV)
+$(python):
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.build: pyproject.toml | $(python)
 	$(install) 'pip>=25.1'
 	$(install) --group build
 	touch $@

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
-CORPUS = Path(os.environ.get("ASYNCNNFW_CORPUS", ROOT.parent / "shared" / "corpus"))
+from support.corpus import BESIDE, CORPUS
+from support.corpus import ROOT as ROOT
 
 
 def missing(reason):
@@ -17,10 +17,20 @@ def missing(reason):
 
 
 def corpus(*parts):
-    """A file of the corpus, such as corpus("models", "mnist.onnx")."""
-    if not CORPUS.is_dir():
-        missing("the model corpus is absent; set ASYNCNNFW_CORPUS")
-    return CORPUS.joinpath(*parts)
+    """A file of the corpus, such as corpus("models", "mnist.onnx").
+
+    CI insists on it only beside the maintainers' corpus, since a contributor cannot get all of it.
+    """
+    path = CORPUS.joinpath(*parts)
+    if not path.exists():
+        if parts[:1] == ("cases",):
+            reason = "the corpus has no recorded case for this; `make corpus` does not bring them"
+        else:
+            reason = "the corpus lacks a file; run `make corpus`"
+        if BESIDE.is_dir():
+            missing(f"{reason}: {path}")
+        pytest.skip(reason)
+    return path
 
 
 def corpus_cases(model):
