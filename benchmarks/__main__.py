@@ -11,6 +11,8 @@ import os
 import platform
 from pathlib import Path
 
+from support.corpus import CORPUS
+
 from benchmarks import costs, latency, streaming, throughput
 from benchmarks.field import Settings
 from benchmarks.harness import print_table
@@ -31,8 +33,8 @@ def main() -> None:
     parser.add_argument(
         "--corpus",
         type=Path,
-        default=os.environ.get("ASYNCNNFW_CORPUS"),
-        help="the folder that holds models/ and cases/; the default is $ASYNCNNFW_CORPUS",
+        default=CORPUS,
+        help="the folder that holds models/ (%(default)s)",
     )
     parser.add_argument("--seconds", type=float, default=0.2, help="of a round (%(default)s)")
     parser.add_argument("--rounds", type=int, default=11, help="for each contender (%(default)s)")
@@ -40,8 +42,8 @@ def main() -> None:
         "--plot", type=Path, metavar="FILE", help="draw latency against throughput, and no tables"
     )
     args = parser.parse_args()
-    if not (args.corpus and (args.corpus / "models").is_dir()):
-        parser.error("give --corpus or set ASYNCNNFW_CORPUS: a folder with models/ and cases/")
+    if not (args.corpus / "models").is_dir():
+        parser.error(f"{args.corpus} has no models; run `make corpus`, or give --corpus")
 
     settings = Settings(args.corpus, args.filters, args.seconds, args.rounds)
     if args.plot:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import asyncnnfw
 from benchmarks.field import Settings, field_for
-from benchmarks.harness import Row, in_child, medians, verdict
+from benchmarks.harness import Row, in_child, medians
 from benchmarks.runners import Arrays
 from benchmarks.workloads import MINILM, from_corpus, opened
 
@@ -26,8 +26,8 @@ print(time.perf_counter() - start)
 """
 
 
-def row(measure: str, result: str, goal: str, met: bool) -> Row:
-    return {"Measure": measure, "Result": result, "Goal": goal + verdict(met)}
+def row(measure: str, result: str) -> Row:
+    return {"Measure": measure, "Result": result}
 
 
 def idle_share(path: Path, seconds: float) -> float:
@@ -69,14 +69,14 @@ def queueing_seconds(session: asyncnnfw.Session, requests: list[Arrays], depth: 
 def costs(settings: Settings) -> Iterator[Row]:
     """Other costs"""
     if settings.wants("idle"):
-        share = in_child(idle_share, settings.models()["ad01_float"], 4 * settings.seconds)
-        yield row("CPU use of an idle session", f"{share:.3%}", "none", share < 0.001)
+        share = in_child(idle_share, settings.model("ad01_float"), 4 * settings.seconds)
+        yield row("CPU use of an idle session", f"{share:.3%}")
 
     if settings.wants("import"):
         command = [sys.executable, "-P", "-c", TIME_IMPORT]
         trial = {"": lambda: 1e3 * float(subprocess.check_output(command))}
         ms = medians(trial, settings.rounds)[""]
-        yield row("`import asyncnnfw` after NumPy", f"{ms:.1f} ms", "under 30 ms", ms < 30)
+        yield row("`import asyncnnfw` after NumPy", f"{ms:.1f} ms")
 
     for model in ("hello_world_float", "ad01_float", "resnet8_float"):
         if settings.wants("crowd", model):
@@ -84,7 +84,7 @@ def costs(settings: Settings) -> Iterator[Row]:
                 best = field.race({str(n): field.rates({"": field.ours}, n) for n in (128, 1280)})
             ratio = best["1280"].rate / best["128"].rate
             result = f"{best['1280']} against {best['128']}: {ratio:.2f}x"
-            yield row(f"`{model}`, 1,280 callers against 128", result, "0.85x", ratio >= 0.85)
+            yield row(f"`{model}`, 1,280 callers against 128", result)
 
     if settings.wants("depth", MINILM):
         # A slow model on one worker keeps the queue deep, and leaves the loop a core.
@@ -94,4 +94,4 @@ def costs(settings: Settings) -> Iterator[Row]:
             shallow, deep = medians(trials, settings.rounds).values()
         result = f"{deep * 1e6:.1f} µs against {shallow * 1e6:.1f} µs"
         measure = "Queueing a request behind 20,000 against 2,000"
-        yield row(measure, result, "no growth (under 1.25x)", deep < 1.25 * shallow)
+        yield row(measure, result)

@@ -36,10 +36,15 @@ class Settings:
     def models(self) -> dict[str, Path]:
         return {path.stem: path for path in sorted((self.corpus / "models").iterdir())}
 
+    def model(self, name: str) -> Path:
+        if name not in self.models():
+            raise SystemExit(f"{self.corpus} has no model {name}; run `make corpus`")
+        return self.models()[name]
+
     def workload(self, name: str) -> Workload:
         if name == workloads.MINILM:
             return workloads.minilm()
-        return workloads.from_corpus(self.models()[name])
+        return workloads.from_corpus(self.model(name))
 
 
 class Best(NamedTuple):

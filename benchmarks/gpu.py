@@ -2,13 +2,11 @@
 
     python -m benchmarks.gpu
 
-Needs a real GPU. ResNet-8 comes from $ASYNCNNFW_CORPUS; the dense network is generated.
+Needs a real GPU. ResNet-8 comes from the corpus; the dense network is generated.
 """
 
 import argparse
 import asyncio
-import os
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -17,15 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from support import onnx_models, tflite_models
+from support.corpus import CORPUS
+from support.dense_reference import dense_reference
 
 import asyncnnfw
 from asyncnnfw._tuning.measuring import measure
 from benchmarks.harness import Row, check, medians, print_table
 from benchmarks.workloads import Workload, from_corpus, opened
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support import onnx_models, tflite_models
-from support.dense_reference import dense_reference
 
 SETUPS: dict[str, dict[str, Any]] = {
     "cpu": {},
@@ -38,8 +35,8 @@ WIDTH, DEPTH = 2048, 6
 
 
 def workloads(folder: Path) -> Iterator[Workload]:
-    if corpus := os.environ.get("ASYNCNNFW_CORPUS"):
-        yield from_corpus(Path(corpus, "models", "resnet8_float.tflite"))
+    if (resnet := CORPUS / "models" / "resnet8_float.tflite").exists():
+        yield from_corpus(resnet)
     x = np.random.default_rng(0).standard_normal((64, 1, WIDTH), np.float32)
     requests, expected = ([[row] for row in rows] for rows in (x, dense_reference(x, DEPTH)))
     for suffix, models in (("tflite", tflite_models), ("onnx", onnx_models)):

@@ -65,16 +65,6 @@ def in_child(function: Callable[..., Result], *args: object) -> Result:
         return child.submit(function, *args).result()
 
 
-def against(ratio: float, goal: float | None = None) -> str:
-    if goal is None:
-        return f"{ratio:.2f}x"
-    return f"{ratio:.2f}x (goal {goal:g}{verdict(ratio >= goal)})"
-
-
-def verdict(met: bool) -> str:
-    return "" if met else ", **missed**"
-
-
 def print_table(title: str, rows: Iterable[Row]) -> None:
     """Print each row as it comes, and nothing if there is none."""
     for number, row in enumerate(rows):

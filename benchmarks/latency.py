@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.field import Settings, field_for
-from benchmarks.harness import Row, medians, verdict
+from benchmarks.harness import Row, medians
 from benchmarks.peers import Contender
 from benchmarks.runners import Arrays
 from benchmarks.workloads import MINILM
@@ -54,6 +54,6 @@ def poisson(settings: Settings) -> Iterator[Row]:
         yield {
             "Workload": f"`{model}`",
             "Arrivals/s": f"{rate:,.0f}",
-            "asyncnnfw": f"{ours * 1e3:.2f} ms{verdict(ours <= theirs)}",
+            "asyncnnfw": f"{ours * 1e3:.2f} ms",
             "Stock": f"{theirs * 1e3:.2f} ms ({stock.name})",
         }

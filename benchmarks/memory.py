@@ -15,17 +15,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from support import tflite_models
 
 import asyncnnfw
 from asyncnnfw._tuning.measuring import measure
-from benchmarks.harness import Row, in_child, print_table, verdict
+from benchmarks.harness import Row, in_child, print_table
 from benchmarks.runners import Arrays
 from benchmarks.workloads import minilm
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support import tflite_models
-
-GOAL = 1.5
 WIDTH, DEPTH = 2048, 6
 
 
@@ -62,7 +59,7 @@ def rows(name: str, path: Path, requests: list[Arrays], *engines: str) -> Iterat
             "Engine": engine,
             "1 worker, MB": f"{one:.0f}",
             "4 workers, MB": f"{four:.0f}",
-            "Ratio": f"{four / one:.2f}{verdict(four < GOAL * one)}",
+            "Ratio": f"{four / one:.2f}",
         }
 
 
@@ -77,4 +74,4 @@ def table() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    print_table(f"Memory; the goal is a ratio under {GOAL}", table())
+    print_table("Memory", table())

@@ -16,13 +16,12 @@ from asyncnnfw._tensors.dtypes import Array
 from benchmarks import peers
 from benchmarks.costs import row
 from benchmarks.field import Settings
-from benchmarks.harness import Row, against, check, in_child, medians
+from benchmarks.harness import Row, check, in_child, medians
 from benchmarks.memory import megabytes
 from benchmarks.runners import Arrays, onnxruntime_runner
-from benchmarks.workloads import Workload, from_corpus, opened
+from benchmarks.workloads import RATE, Workload, from_corpus, opened
 
 STREAMS, CALLERS, MILLION = 64, 128, 1_000_000
-RATE = np.array(16000)
 
 # From one audio stream's frames to each step's outputs.
 Stepper = Callable[[Iterable[Array]], AsyncIterator[Any]]
@@ -95,9 +94,7 @@ def silero(path: Path, settings: Settings) -> Row:
     ratio = ours / max(stock)
     return row(
         f"`silero_vad`, steps a second of {STREAMS} sequences against ONNX Runtime on an executor",
-        f"{ours:,.0f} against {max(stock):,.0f}: {against(ratio)}, mean batch {size:.1f}",
-        "3x, mean batch over 4",
-        ratio >= 3 and size > 4,
+        f"{ours:,.0f} against {max(stock):,.0f}: {ratio:.2f}x, mean batch {size:.1f}",
     )
 
 
@@ -130,9 +127,7 @@ def stream_and_callers(path: Path, settings: Settings) -> Row:
         ours, theirs = medians(trials, settings.rounds).values()
     return row(
         f"`{workload.name}`, requests a second of `stream` against {CALLERS} callers of `run`",
-        f"{ours:,.0f} against {theirs:,.0f}: {against(ours / theirs)}",
-        "1x",
-        ours >= theirs,
+        f"{ours:,.0f} against {theirs:,.0f}: {ours / theirs:.2f}x",
     )
 
 
@@ -155,15 +150,12 @@ def memory_along_a_stream(path: Path) -> list[float]:
 
 def streams(settings: Settings) -> Iterator[Row]:
     """Sequences and streams"""
-    models = settings.models()
     if settings.wants("streams", "silero_vad"):
-        yield silero(models["silero_vad"], settings)
+        yield silero(settings.model("silero_vad"), settings)
     for model in ("hello_world_float", "ad01_float", "resnet8_float"):
         if settings.wants("streams", model):
-            yield stream_and_callers(models[model], settings)
+            yield stream_and_callers(settings.model(model), settings)
     if settings.wants("million"):
-        first, *_, last = in_child(memory_along_a_stream, models["hello_world_float"])
+        first, *_, last = in_child(memory_along_a_stream, settings.model("hello_world_float"))
         measure = "Memory of a stream after a million items against 100,000"
-        yield row(
-            measure, f"{last:.1f} MB against {first:.1f} MB", "under 1 MB more", last < first + 1
-        )
+        yield row(measure, f"{last:.1f} MB against {first:.1f} MB")

@@ -9,7 +9,7 @@ import asyncnnfw
 from asyncnnfw._tuning.measuring import Load
 from benchmarks import peers
 from benchmarks.field import Field, Settings, Variants, field_for
-from benchmarks.harness import Row, against, interleave
+from benchmarks.harness import Row, interleave
 from benchmarks.workloads import MINILM
 
 OURS, STOCK, HAND, BATCHED, ALONE = (
@@ -20,13 +20,13 @@ OURS, STOCK, HAND, BATCHED, ALONE = (
     "Engine alone",
 )
 
-# Model, callers, and the least ratio that we aim for over each peer. None: shown with no goal.
-HEADLINE: list[tuple[str, int, dict[str, float | None]]] = [
-    ("hello_world_float", 128, {STOCK: 10, HAND: 1.5, BATCHED: None}),
-    ("hello_world_float", 1, {STOCK: 3}),
-    ("ad01_float", 128, {STOCK: 6, HAND: 1.3, BATCHED: None}),
-    ("resnet8_float", 128, {STOCK: 1.15, HAND: 1, BATCHED: None, ALONE: 0.92}),
-    (MINILM, 64, {STOCK: 1.25}),
+# Model, callers, and the peers.
+HEADLINE = [
+    ("hello_world_float", 128, [STOCK, HAND, BATCHED]),
+    ("hello_world_float", 1, [STOCK]),
+    ("ad01_float", 128, [STOCK, HAND, BATCHED]),
+    ("resnet8_float", 128, [STOCK, HAND, BATCHED, ALONE]),
+    (MINILM, 64, [STOCK]),
 ]
 
 
@@ -45,21 +45,21 @@ def variants(field: Field, group: str, callers: int) -> Variants:
     return field.rates(contenders, callers)
 
 
-def compare(field: Field, callers: int, goals: dict[str, float | None], share: float = 1) -> Row:
-    best = field.race({group: variants(field, group, callers) for group in (OURS, *goals)}, share)
+def compare(field: Field, callers: int, groups: list[str], share: float = 1) -> Row:
+    best = field.race({group: variants(field, group, callers) for group in (OURS, *groups)}, share)
     row = {"Workload": f"`{field.workload.name}`", "Callers": str(callers), OURS: str(best[OURS])}
-    for group, goal in goals.items():
+    for group in groups:
         peer = best.get(group)
-        row[group] = f"{peer}: {against(best[OURS].rate / peer.rate, goal)}" if peer else "fails"
+        row[group] = f"{peer}: {best[OURS].rate / peer.rate:.2f}x" if peer else "fails"
     return row
 
 
 def headline(settings: Settings) -> Iterator[Row]:
     """Requests a second with no options set, and our ratio to each peer"""
-    for model, callers, goals in HEADLINE:
+    for model, callers, groups in HEADLINE:
         if settings.wants("headline", model, callers):
             with field_for(model, settings) as field:
-                row = compare(field, callers, goals)
+                row = compare(field, callers, groups)
             yield row | {group: row.get(group, "") for group in (HAND, BATCHED, ALONE)}
 
 
@@ -69,7 +69,7 @@ def onert(settings: Settings) -> Iterator[Row]:
         if settings.wants("onert", model, 128):
             with field_for(model, settings, engine="onert") as field:
                 field.stock = {"onert": field.checked(peers.stock_onert(field.workload))}
-                yield compare(field, 128, {STOCK: 8})
+                yield compare(field, 128, [STOCK])
 
 
 def corpus(settings: Settings) -> Iterator[Row]:
@@ -80,7 +80,7 @@ def corpus(settings: Settings) -> Iterator[Row]:
             try:
                 with field_for(model, settings) as field:
                     for callers in counts:
-                        yield compare(field, callers, {STOCK: 0.97}, share=0.3)
+                        yield compare(field, callers, [STOCK], share=0.3)
             except asyncnnfw.ModelError as error:
                 print(f"{model} is left out: {error}", file=sys.stderr)
 

@@ -15,6 +15,7 @@ from asyncnnfw._tensors.made_up import made_up_requests
 from benchmarks.runners import Arrays, onnxruntime_runner
 
 MINILM = "minilm"
+RATE = np.array(16000)  # Silero's samples a second.
 
 
 @dataclass
@@ -53,6 +54,9 @@ def from_corpus(path: Path) -> Workload:
         return [[np.array(value) for value in case] for case in zip(*stacks, strict=True)]
 
     requests, expected = column("input"), column("output")
+    if not requests and path.stem == "silero_vad":  # Its file states no sizes, nor the rate.
+        frames = np.random.default_rng(0).normal(0, 0.2, (4, 1, 576)).astype(np.float32)
+        requests = [[frame, np.zeros((2, 1, 128), np.float32), RATE] for frame in frames]
     if not expected:
         with opened(path, batching=False) as session:
             requests = requests or made_up_requests(session.inputs, 4)

@@ -1,19 +1,28 @@
 import importlib.util
 import re
+import shutil
 import subprocess
 import sys
 
 from support.needs import ROOT, corpus, missing
 
 
-def test_the_benchmark_command_runs_every_kind_of_peer_with_right_answers():
+def benchmark(folder, *filters):
     if not importlib.util.find_spec("batched"):
         missing("the bench dependency group is not installed")
-    command = [sys.executable, "-m", "benchmarks", f"--corpus={corpus()}", "--rounds=1"]
-    command += ["--seconds=0.02", "headline/resnet8", "corpus/mnist_l", "poisson/hello", "import"]
-    command += ["streams/silero", "streams/hello"]
+    command = [sys.executable, "-m", "benchmarks", f"--corpus={folder}", "--rounds=1"]
+    command += ["--seconds=0.02", *filters]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_the_benchmark_command_runs_every_kind_of_peer_with_right_answers():
+    for model in "resnet8_float", "mnist_lstm_float", "hello_world_float":
+        corpus("models", f"{model}.tflite")
+    corpus("models", "silero_vad.onnx")
+    filters = "headline/resnet8", "corpus/mnist_l", "poisson/hello", "import"
+    done = benchmark(corpus(), *filters, "streams/silero", "streams/hello")
     assert re.findall(r"^\| `(.+?)`", done.stdout, re.M) == [
         "resnet8_float",
         "hello_world_float",
@@ -23,3 +32,15 @@ def test_the_benchmark_command_runs_every_kind_of_peer_with_right_answers():
     ]
     assert len(re.findall(r": \d+\.\d\dx", done.stdout)) == 6
     assert re.findall(r"(\S+) is left out", done.stderr) == ["mnist_lstm_float"]
+
+
+def test_a_corpus_with_no_recorded_cases_is_measured_on_made_up_inputs(tmp_path):
+    (tmp_path / "models").mkdir()
+    for model in "ad01_float.tflite", "silero_vad.onnx":
+        shutil.copy(corpus("models", model), tmp_path / "models")
+    done = benchmark(tmp_path, "corpus/8")
+    compared = re.findall(r"^\| `(.+?)`.*: \d+\.\d\dx", done.stdout, re.M)
+    assert compared == [
+        "ad01_float",
+        "silero_vad",
+    ]
