@@ -1,16 +1,23 @@
 """The documents' Python snippets run, their links lead somewhere, and the reference is whole."""
 
+import os
 import re
 import shutil
+import signal
+import socket
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from support.needs import ROOT
+from support.serving import fenced, held_out
 
 import asyncnnfw
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+LABELS = held_out()[1].tolist()
 
 # A page's blocks share a namespace, and those with a top-level `await` share a loop.
 RUN_BLOCKS = """
@@ -34,6 +41,34 @@ def test_snippets_run(page, tmp_path):
     command = [sys.executable, "-W", "error::ResourceWarning", "-c", RUN_BLOCKS, *snippets(page)]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+
+
+def test_the_readme_has_a_whole_script():
+    (script,) = snippets(ROOT / "README.md")
+    printed = subprocess.check_output([sys.executable, "-Pc", script], cwd=ROOT, text=True)
+    assert printed == f"{LABELS[:8]}\n"
+
+
+def test_the_tutorial_ends_in_a_service_that_answers(tmp_path):
+    page = ROOT / "docs" / "tutorial.md"
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for code in snippets(page):
+        (tmp_path / code.split()[1]).write_text(code)  # Its first line is "# NAME".
+    commands = "".join(code for _, code in fenced(page.read_text())) + "wait"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        commands = commands.replace("8000", str(free.getsockname()[1]))
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    options = {"cwd": tmp_path, "env": os.environ | {"PATH": path, "no_proxy": "127.0.0.1"}}
+    with (tmp_path / "out").open("w") as out:
+        shell = subprocess.Popen(["bash", "-ec", commands], stdout=out, process_group=0, **options)
+    try:
+        assert shell.wait() == 0
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+    printed = (tmp_path / "out").read_text()
+    assert f"batches: {LABELS[:5]}" in printed and f'{{"digit":{LABELS[0]}}}' in printed
+    assert re.search(r"'pixels' needs shape .*64", printed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
