@@ -12,7 +12,10 @@ from asyncnnfw._errors import ClosedError, StateError
 from asyncnnfw._runtime.threads import in_thread
 
 
+# Pickles of version 0.1.0 name this module, so State must stay importable from it.
 class State(Enum):
+    __module__ = "asyncnnfw.nnfw"
+
     INITIALIZED = "initialized"
     MODEL_LOADED = "model loaded"
     PREPARED = "prepared"

@@ -1,4 +1,7 @@
-"""The constants and records that the calls take, with onert's numbers."""
+"""The constants and records that the calls take, with onert's numbers.
+
+Pickles of version 0.1.0 name this module, so its public classes must stay importable from it.
+"""
 
 import numbers
 import os
@@ -13,6 +16,10 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 class _Choice(IntEnum):
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.__module__ = "asyncnnfw.nnfw"
+
     @classmethod
     def parse(cls, value: object) -> Self:
         """A member, its name in any case, or its number."""
@@ -76,6 +83,8 @@ class Optimizer(_Choice):
 @dataclass(slots=True)
 class TrainInfo:
     """How to train. ``trainable_ops`` counts from the model's end: -1 is all, and 0 none."""
+
+    __module__ = "asyncnnfw.nnfw"
 
     learning_rate: float = 0.001
     batch_size: int = 1
