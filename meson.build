@@ -30,6 +30,7 @@ foreach module : [
   '_streaming/buffers',
   '_streaming/ends',
   'nnfw/_binding',
+  'nnfw/_signature',
 ]
   py.extension_module(
     module.split('/')[1],

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from asyncnnfw._graphs.blob import Blob
@@ -9,23 +9,7 @@ from asyncnnfw._tensors.info import TensorInfo
 
 def open_library(path: os.PathLike[str]) -> tuple[int, int]: ...
 
-class Graph:
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    signature: str
-    signatures: tuple[str, ...]
-    custom_operators: tuple[str, ...]
-    is_first: bool
-    is_chained: bool
-    is_opaque: bool
-    shapes_may_follow_data: bool
-    has_dense_layer: bool
-    has_convolution: bool
-    def __init__(self, blob: Blob, package: str, signature: str) -> None: ...
-    def moved_first(self) -> Blob: ...
-    def check_indices(self, arrays: Sequence[Array]) -> None: ...
-
-class Native:
+class NativeSession:
     def __init__(self, blob: Blob) -> None: ...
     def set_workspace(self, path: bytes) -> None: ...
     def register_custom_operation(

@@ -7,12 +7,11 @@ from cpython.ref cimport Py_INCREF
 from libc.stdint cimport uint32_t, uintptr_t
 from libcpp.memory cimport unique_ptr
 from libcpp.string cimport string
-from libcpp.vector cimport vector
 
 from asyncnnfw cimport _native as native
 from asyncnnfw.nnfw cimport _onert as onert
 from asyncnnfw._graphs.blob cimport Blob
-from asyncnnfw._tensors.arrays cimport describe, to_dtype, to_shape, to_view
+from asyncnnfw._tensors.arrays cimport describe, to_dtype, to_shape
 
 import os
 import weakref
@@ -39,7 +38,8 @@ cdef extern from *:
     // onert hands a kernel no context, so each Python kernel needs a function of its own.
     template <int slot>
     static void trampoline(KernelOperands* operands, char* options, size_t length) {
-        // An exiting interpreter unwinds any thread that asks for the GIL, which would abort here.
+        // An exiting interpreter ends any thread that asks for the GIL by unwinding its stack.
+        // That would abort inside onert, so the thread sleeps here until the process has gone.
         struct Park {
             bool armed = true;
             ~Park() { while (armed) std::this_thread::sleep_for(std::chrono::hours(1)); }
@@ -57,8 +57,10 @@ cdef extern from *:
 
 
 cdef const onert.Api* api
-cdef dict kernels = {}  # By slot: a weak reference to the Native, and the kernel's place in it.
-cdef set running = set()  # Keeps a Native, and so its arrays, until its background run is over.
+# For each slot in use, a weak reference to the session and an index into its `functions`.
+cdef dict kernels = {}
+# The sessions that have a run in the background. This keeps them and their arrays alive.
+cdef set running = set()
 
 
 def open_library(path):
@@ -71,7 +73,7 @@ def open_library(path):
 
 
 cdef onert.Info to_info(tensor) except *:
-    """Of an array, or of a TensorInfo with no dynamic dimension."""
+    """Describes an array, or a TensorInfo with no dynamic dimension, to onert."""
     return onert.Info(to_dtype(tensor.dtype), to_shape(tensor.shape))
 
 
@@ -96,10 +98,10 @@ cdef void evaluate(
     int slot, onert.KernelOperands* operands, char* options, size_t length
 ) noexcept with gil:
     reference, place = kernels[slot]
-    cdef Native session = reference()
+    cdef NativeSession session = reference()
     if session.kernel_error is not None:
         return
-    # A view that outlives the call, as in a traceback, keeps the memory behind it.
+    # A view may outlive the call, as in a traceback, so it has to keep its memory alive.
     owner = session, session.bound.copy()
     try:
         inputs, outputs = [], []
@@ -116,53 +118,9 @@ cdef void evaluate(
 call_kernel = evaluate
 
 
-cdef class Graph:
-    """What a model's file says of one signature. See csrc/engines/onert/contents.h."""
-
-    cdef onert.Contents contents
-    cdef Blob blob
-    cdef readonly tuple inputs, outputs, signatures, custom_operators
-    cdef readonly str signature
-    cdef readonly bint is_first, is_chained, is_opaque, has_dense_layer, has_convolution
-    cdef readonly bint shapes_may_follow_data
-
-    def __init__(self, Blob blob not None, package, str signature):
-        cdef string folder = os.fsencode(package), key = signature.encode()
-        with nogil:
-            self.contents = onert.inspect(blob.blob.get()[0], folder, key)
-        self.blob = blob
-        cdef onert.Graph* graph = &self.contents.graph
-        self.inputs = tuple([describe(spec) for spec in graph.inputs])
-        self.outputs = tuple([describe(spec) for spec in graph.outputs])
-        self.signature = graph.signature.decode("utf-8", "replace")
-        self.signatures = tuple([name.decode("utf-8", "replace") for name in graph.signatures])
-        self.custom_operators = tuple([
-            name.decode("utf-8", "replace") for name in graph.custom_operators
-        ])
-        self.is_first = graph.subgraph == 0
-        self.is_chained, self.is_opaque = self.contents.is_chained, self.contents.is_opaque
-        self.has_dense_layer, self.has_convolution = graph.has_dense_layer, graph.has_convolution
-        self.shapes_may_follow_data = graph.shapes_may_follow_data
-
-    def moved_first(self):
-        """The file, with this signature's graph as its first."""
-        cdef Blob moved = Blob.__new__(Blob)
-        with nogil:
-            moved.blob = onert.with_graph_first(self.blob.blob, self.contents.graph)
-        return moved
-
-    def check_indices(self, arrays):
-        """Takes contiguous arrays of the model's dtypes and ranks."""
-        cdef vector[native.TensorView] views = vector[native.TensorView](len(arrays))
-        for i, array in enumerate(arrays):
-            views[i] = to_view(array)
-        with nogil:
-            onert.check_indices(self.contents.graph, views)
-
-
 @cython.final
 @cython.no_gc_clear
-cdef class Native:
+cdef class NativeSession:
     """An nnfw_session, which is closed with the last reference. Call `open_library` first."""
 
     cdef unique_ptr[onert.DirectSession] owner
@@ -181,7 +139,9 @@ cdef class Native:
         self.owner.reset(self.session)
 
     def __dealloc__(self):
-        if not Py_IsInitialized():  # Exit must not wait for a run, nor free what it reads.
+        # At exit the session and its arrays are leaked: a run may still be using them, and exit
+        # must not wait for it.
+        if not Py_IsInitialized():
             self.owner.release()
             Py_INCREF(self.bound)
             return
@@ -235,7 +195,7 @@ cdef class Native:
             self.session.call(api.set_config, <const char*>key, <const char*>value)
 
     def get_config(self, const char* key):
-        cdef bytearray value = bytearray(1024)  # Zeros, as EXECUTOR comes with no terminator.
+        cdef bytearray value = bytearray(1024)  # onert writes no NUL after EXECUTOR's value.
         self.session.call(api.get_config, key, <char*>value, 1023)
         return value.rstrip(b"\0").decode()
 
@@ -310,7 +270,7 @@ cdef class Native:
         self.session.session().leave_output_inside(index, info)
 
     def get_output(self, uint32_t index):
-        """A copy: onert reuses the memory."""
+        """Returns a copy, because onert reuses the memory."""
         cdef onert.InfoOut info
         cdef const void* data = NULL
         self.session.call(api.get_output, index, &info, &data)

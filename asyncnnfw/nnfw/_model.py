@@ -19,14 +19,18 @@ from asyncnnfw._graphs.blob import Blob
 from asyncnnfw._graphs.source import ModelLike, read_model, remove_folder
 from asyncnnfw._tensors import made_up
 from asyncnnfw._tensors.lists import list_tensors
-from asyncnnfw.nnfw._binding import Graph, Native, open_library
+from asyncnnfw.nnfw._binding import NativeSession, open_library
+from asyncnnfw.nnfw._signature import SignatureInfo
 
 
-class Model:
-    """Making one blocks, as do `check` and `open`."""
+class ModelCopy:
+    """Owns the model's bytes and the files made from them, and knows which onert will run them.
+
+    Making one can take long, as can `check` and `open`, so none may run on the event loop.
+    """
 
     def __init__(self, model: ModelLike, preflight: bool) -> None:
-        self.source = source = read_model(model)
+        self._source = source = read_model(model)
         if source.format not in ENGINE.formats:
             raise ModelError(f"{source.label} is {source.format}; onert reads TFLite and circle")
         self.library = ENGINE.locate()
@@ -34,7 +38,7 @@ class Model:
         self.is_1_31 = open_library(self.library) >= (1, 31)
         self._preflight = preflight
         self._package = source.path if source.format == "nnpackage" else ""
-        self._blobs: dict[str, Blob] = {}  # By signature, once it has been checked.
+        self._blobs: dict[str, Blob] = {}  # The result of `check`, by the signature's name.
 
     def needs_1_31(self, feature: str, fault: str = "lacks") -> None:
         if not self.is_1_31:
@@ -43,40 +47,44 @@ class Model:
                 "install 'onert==0.2.0.dev250922' (runtime 1.31)"
             )
 
-    def graph(self, signature: str = "") -> Graph:
-        return Graph(self.source.blob, self._package, signature)
+    def signature(self, name: str = "") -> SignatureInfo:
+        return SignatureInfo(self._source.blob, self._package, name)
 
-    def check(self, graph: Graph) -> Blob:
-        """The file with this graph first, which a trial process has survived."""
-        if graph.signature not in self._blobs:
+    def check(self, signature: SignatureInfo) -> Blob:
+        """Tries the signature once in another process, and returns a file that has it first."""
+        if signature.name not in self._blobs:
             if self._preflight:
-                self._try_elsewhere(graph)
-            self._blobs[graph.signature] = graph.moved_first()
-        return self._blobs[graph.signature]
+                self._try_elsewhere(signature)
+            self._blobs[signature.name] = signature.moved_first()
+        return self._blobs[signature.name]
 
-    def open(self, graph: Graph, before_load: Callable[[Native], None], by_path: bool) -> Native:
-        """A new nnfw session. One that is not loaded `by_path` borrows the weights."""
-        blob = self.check(graph)
-        native = Native(blob)
+    def open(
+        self, signature: SignatureInfo, before_load: Callable[[NativeSession], None], by_path: bool
+    ) -> NativeSession:
+        """Loads a new native session. Unless it loads `by_path`, it shares this copy's weights."""
+        blob = self.check(signature)
+        native = NativeSession(blob)
         before_load(native)
-        if graph.is_chained or graph.is_opaque:
+        if signature.is_chained or signature.is_opaque:
             native.load_model_from_file(os.fsencode(self._package))
         elif by_path:
             file = self._link(blob)
-            # onert gives a model its custom kernels only in a package, and signatures only outside.
-            native.load_model_from_file(bytes(file.parent if graph.custom_operators else file))
+            # onert finds custom kernels only for a package, and signatures only in a lone file.
+            path = file.parent if signature.custom_operators else file
+            native.load_model_from_file(bytes(path))
         else:
             native.load_circle_from_buffer()
         return native
 
     @cached_property
     def folder(self) -> Path:
-        """For files of our own. It lasts as long as this object."""
+        """A temporary folder, which lasts as long as this object."""
         folder = tempfile.mkdtemp(prefix="asyncnnfw-")
         weakref.finalize(self, remove_folder, folder, os.getpid())
         return Path(folder)
 
     def _link(self, blob: Blob) -> Path:
+        """Gives the blob a path, in a folder that is also a package of that one model."""
         kind = "circle" if os.pread(blob.fileno(), 4, 4) == b"CIR0" else "tflite"
         try:
             file = self.folder / str(blob.fileno()) / f"model.{kind}"
@@ -89,11 +97,11 @@ class Model:
             raise ModelError(f"cannot give onert the model: {error}; set TMPDIR") from error
         return file
 
-    def _try_elsewhere(self, graph: Graph) -> None:
+    def _try_elsewhere(self, signature: SignatureInfo) -> None:
         settings = ENGINE.settings(Device("cpu"), {})
-        inputs = list_tensors("input", graph.inputs).infos
-        with Preflight(ENGINE.name, self.source, settings, signature=graph.signature) as child:
-            if graph.is_opaque or graph.custom_operators or made_up.too_large(inputs):
+        inputs = list_tensors("input", signature.inputs).infos
+        with Preflight(ENGINE.name, self._source, settings, signature=signature.name) as child:
+            if signature.is_opaque or signature.custom_operators or made_up.too_large(inputs):
                 return
             try:
                 child.run([np.ones(made_up.shape_of(info, 0), info.dtype) for info in inputs])

@@ -1,4 +1,4 @@
-# Declarations of csrc/engines/onert, for _binding.pyx.
+# Declarations of csrc/engines/onert, for _binding.pyx and _signature.pyx.
 from libc.stdint cimport int32_t, uint32_t
 from libcpp.memory cimport shared_ptr
 from libcpp.string cimport string

@@ -1,5 +1,6 @@
 """Keeps a session's calls in order: one at a time, and each only in the states that allow it."""
 
+import _thread
 import functools
 import os
 import threading
@@ -38,11 +39,12 @@ _NEXT_STEP = {
 
 P = ParamSpec("P")
 T = TypeVar("T")
-S = TypeVar("S", bound="Ordered")
 
 
 @dataclass
-class _Job:
+class _Turn:
+    """One blocking call, from when it is accepted until its thread has finished it."""
+
     name: str
     done: threading.Event = field(default_factory=threading.Event)
     abandoned: bool = False
@@ -50,21 +52,44 @@ class _Job:
     error: BaseException | None = None
 
 
-class Ordered:
+class CallOrder:
+    """Owns a session's state, and decides when each call may run.
+
+    At most one call at a time may change the session, so its other parts need no locks. A quick
+    call holds `mutex` throughout. A blocking call takes a turn, which begins when the turn before
+    it has ended, and other calls are refused meanwhile. There are three exceptions: a close, and
+    a blocking call after a cancelled one, wait in line, and a call that only reads goes ahead.
+    """
+
     def __init__(self) -> None:
+        self.mutex = threading.RLock()
         self._state = State.INITIALIZED
         self._closed = False
         self._process = os.getpid()
-        self._mutex = threading.RLock()  # Held through a plain call, and to begin a job.
-        self._job: _Job | None = None  # The latest. Each waits for the one before it.
-        self._abandoned: _Job | None = None  # For the job that is running, its predecessor if so.
+        self._latest: _Turn | None = None
+        self._abandoned: _Turn | None = None  # The turn before the running one, if abandoned.
 
     @property
     def state(self) -> State:
+        """The state as the call in progress sees it, even if a close is waiting behind it."""
+        return self._state
+
+    @property
+    def public_state(self) -> State:
+        """The state as a new caller sees it, which is CLOSED as soon as a close is asked for."""
         return State.CLOSED if self._closed else self._state
 
-    def _check_open(self) -> None:
-        if self._process != os.getpid():
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a forked child of the one that made the session."""
+        return self._process != os.getpid()
+
+    def enter(self, state: State) -> None:
+        """Only the call in progress may change the state."""
+        self._state = state
+
+    def check_open(self) -> None:
+        if self.is_inherited:
             raise StateError(
                 "this session was made before a fork, and belongs to the parent; "
                 "make one in each process, after forking"
@@ -72,7 +97,7 @@ class Ordered:
         if self._closed:
             raise ClosedError("the session is closed")
 
-    def _check_state(self, name: str, states: Sequence[State]) -> None:
+    def check_state(self, name: str, states: Sequence[State]) -> None:
         if self._state not in states:
             allowed = " or ".join(repr(state.value) for state in states)
             step = _NEXT_STEP.get(self._state, "see the order of calls in docs/nnfw.md")
@@ -81,14 +106,24 @@ class Ordered:
                 f"{self._state.value!r}; {step}"
             )
 
-    def _check_idle(self, name: str, can_wait: bool) -> None:
-        self._check_open()
-        job = self._job
-        if job and not job.done.is_set() and not (job.abandoned and can_wait):
-            step = "it was cancelled, so await wait()" if job.abandoned else "await that"
-            raise StateError(f"{name} was called while {job.name} is under way; {step} first")
+    def check_idle(self, name: str, can_wait: bool) -> None:
+        """Refuses a call during another, unless that was cancelled and this one `can_wait`."""
+        self.check_open()
+        turn = self._latest
+        if turn and not turn.done.is_set() and not (turn.abandoned and can_wait):
+            step = "it was cancelled, so await wait()" if turn.abandoned else "await that"
+            raise StateError(f"{name} was called while {turn.name} is under way; {step} first")
 
-    async def _in_turn(self, name: str, work: Callable[[], T], closing: bool = False) -> T:
+    def collect_abandoned(self) -> None:
+        """Raises the error, if any, of the cancelled call that came just before this one."""
+        if not self._abandoned:
+            raise StateError("wait needs a run to wait for; await run_async() first")
+        if self._abandoned.error:
+            raise self._abandoned.error
+
+    async def in_turn(self, name: str, work: Callable[[], T], closing: bool = False) -> T:
+        """Calls `work` on a thread, once every earlier call has ended."""
+
         def perform() -> T:
             try:
                 if previous:
@@ -96,51 +131,75 @@ class Ordered:
                 self._abandoned = previous if previous and previous.abandoned else None
                 return work()
             except BaseException as error:
-                job.error = error
+                turn.error = error
                 raise
             finally:
                 self._abandoned = None
-                job.done.set()
+                turn.done.set()
 
-        with self._mutex:
+        with self.mutex:
             if closing:
                 self._closed = True
             else:
-                self._check_idle(name, can_wait=True)
-            previous, self._job = self._job, (job := _Job(name))
+                self.check_idle(name, can_wait=True)
+            previous, self._latest = self._latest, (turn := _Turn(name))
         try:
             return await in_thread(perform)
         except BaseException as error:
-            if error is job.error:
-                job.error = None  # Heard. Its traceback would keep the session alive.
+            if error is turn.error:
+                # The caller has the error now. Kept here, its traceback would hold the session.
+                turn.error = None
             else:
-                job.abandoned = True
+                turn.abandoned = True
             raise
 
+    def close_in_background(self, release: Callable[[], None]) -> None:
+        """Refuses all later calls, and calls `release` on a thread once earlier ones have ended."""
 
-class _Plain(Protocol):
+        def close() -> None:
+            if self._latest:
+                self._latest.done.wait()
+            release()
+
+        self._closed = True
+        # A finalizer calls this, so it must take no lock, and Thread.start takes one.
+        _thread.start_new_thread(close, ())
+
+
+class _Ordered(Protocol):
+    _order: CallOrder
+
+
+S = TypeVar("S", bound=_Ordered)
+
+
+class _QuickDecorator(Protocol):
     def __call__(
         self, method: Callable[Concatenate[S, P], T], /
     ) -> Callable[Concatenate[S, P], T]: ...
 
 
-class _Blocking(Protocol):
+class _BlockingDecorator(Protocol):
     def __call__(
         self, method: Callable[Concatenate[S, P], T], /
     ) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]: ...
 
 
-def plain(*states: State, only_reads: bool = False) -> _Plain:
-    """A quick call. One that `only_reads` our own records may come during another call."""
+def quick(*states: State, only_reads: bool = False) -> _QuickDecorator:
+    """Marks a method that runs on its caller's thread, in one of these states.
+
+    One that `only_reads` our own records never reaches onert, so it may come during another call.
+    """
 
     def decorate(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
         @functools.wraps(method)
         def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
-            self._check_open()
-            with self._mutex:
+            order = self._order
+            order.check_open()  # Before the mutex, which a forked child may have inherited locked.
+            with order.mutex:
                 if not only_reads:
-                    self._check_idle(method.__name__, can_wait=False)
-                self._check_state(method.__name__, states)
+                    order.check_idle(method.__name__, can_wait=False)
+                order.check_state(method.__name__, states)
                 return method(self, *args, **kwargs)
 
         return call
@@ -148,8 +207,8 @@ def plain(*states: State, only_reads: bool = False) -> _Plain:
     return decorate
 
 
-def blocking(*states: State) -> _Blocking:
-    """Turns a call that can take long into a coroutine, which runs it on a thread."""
+def blocking(*states: State) -> _BlockingDecorator:
+    """Turns a method that can take long into a coroutine, which runs it on a thread."""
 
     def decorate(
         method: Callable[Concatenate[S, P], T],
@@ -157,11 +216,11 @@ def blocking(*states: State) -> _Blocking:
         @functools.wraps(method)
         async def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
             def work() -> T:
-                self._check_state(method.__name__, states)
+                self._order.check_state(method.__name__, states)
                 return method(self, *args, **kwargs)
 
-            self._check_open()
-            return await self._in_turn(method.__name__, work)
+            self._order.check_open()
+            return await self._order.in_turn(method.__name__, work)
 
         return call
 

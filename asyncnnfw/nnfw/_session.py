@@ -1,21 +1,51 @@
-"""A session's life, from open to close."""
+"""The public session. Each method names the states that allow it, and hands its work to a part."""
 
-import _thread
-import contextlib
+import ctypes
 import os
 import sys
 import warnings
-from collections.abc import Generator, Sequence
-from typing import Any, Self
+from collections.abc import Generator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
+from asyncnnfw._graphs.source import ModelLike
 from asyncnnfw._options import require
-from asyncnnfw.nnfw._compiler import Compiler
-from asyncnnfw.nnfw._order import State
-from asyncnnfw.nnfw._training import Training
-from asyncnnfw.nnfw._values import PathLike
+from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.info import TensorInfo
+from asyncnnfw.nnfw._compiler import OnDeviceCompiler
+from asyncnnfw.nnfw._execution import Execution
+from asyncnnfw.nnfw._loaded import LoadedModel
+from asyncnnfw.nnfw._order import (
+    CONFIGURABLE,
+    READY,
+    TRAINING,
+    WITH_MODEL,
+    CallOrder,
+    State,
+    blocking,
+    quick,
+)
+from asyncnnfw.nnfw._preparation import Preparation
+from asyncnnfw.nnfw._settings import Kernel, Settings
+from asyncnnfw.nnfw._training import Trainer
+from asyncnnfw.nnfw._values import (
+    CodegenPreference,
+    ExecuteConfig,
+    Layout,
+    PathLike,
+    PrepareConfig,
+    QuantizationType,
+    TrainInfo,
+)
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+_describes = quick(*WITH_MODEL, only_reads=True)
 
 
-class Session(Compiler, Training):
+class Session:
     """An onert session. Use it with `async with`, or await it and later `await aclose()`.
 
     With a `path`, entering it loads that model and sets `backends`. `preflight=False` skips the
@@ -31,20 +61,30 @@ class Session(Compiler, Training):
         *,
         preflight: bool = True,
     ) -> None:
-        super().__init__(preflight)
+        # Each part writes only its own fields, and knows only parts above it. None refers to the
+        # session, so a session that is dropped unclosed is finalized at once.
+        self._order = order = CallOrder()
+        self._settings = settings = Settings()
+        self._model = model = LoadedModel(settings, preflight)
+        self._preparation = preparation = Preparation(order, settings, model)
+        self._execution = execution = Execution(order, settings, model, preparation)
+        self._compiler = OnDeviceCompiler(settings, model, preparation, execution)
+        self._trainer = Trainer(order, settings, model)
         require(path is not None or backends is None, "backends", backends, "given with a path")
         self._opening = path, backends
 
+    # Opening and closing
+
     async def __aenter__(self) -> Self:
-        self._check_open()
+        self._order.check_open()
         path, backends = self._opening
-        if path is not None and self._state is State.INITIALIZED:
+        if path is not None and self._order.state is State.INITIALIZED:
             try:
                 await self.load_model_from_path(path)
                 if backends is not None:
                     self.set_available_backends(backends)
             except BaseException:
-                self._close_in_background()
+                self._order.close_in_background(self._release)
                 raise
         return self
 
@@ -56,33 +96,363 @@ class Session(Compiler, Training):
 
     async def aclose(self) -> None:
         """Waits for any run, and releases onert. If cancelled, it goes on in the background."""
-        if self._process == os.getpid():
-            await self._in_turn("aclose", self._release, closing=True)
+        if not self._order.is_inherited:
+            await self._order.in_turn("aclose", self._release, closing=True)
 
     def __del__(self, warn: Any = warnings.warn) -> None:
-        if self._process == os.getpid() and self.state not in (State.INITIALIZED, State.CLOSED):
+        if not self._order.is_inherited and self.state not in (State.INITIALIZED, State.CLOSED):
             warn(f"unclosed {self!r}; use `async with` or aclose()", ResourceWarning, source=self)
             if not sys.is_finalizing():
-                self._close_in_background()
+                self._order.close_in_background(self._release)
 
     def __repr__(self) -> str:
         return f"<nnfw.Session, {self.state.value}>"
 
-    def _close_in_background(self) -> None:
-        def close() -> None:
-            if self._job:
-                self._job.done.wait()
-            self._release()
-
-        self._closed = True
-        _thread.start_new_thread(close, ())  # Unlike Thread.start, this takes no lock.
+    @property
+    def state(self) -> State:
+        return self._order.public_state
 
     def _release(self) -> None:
-        if self._state is State.RUNNING:
-            with contextlib.suppress(BaseException):  # Nobody is left to hear of it.
-                self._native.wait()
-        self._state = State.CLOSED
-        # In this order: onert first, then the kernels, arrays and files that it refers to.
-        for name in "_native", "_model", "_ports", "_signatures", "_targets", "_expected":
-            vars(self).pop(name, None)
-        self._kernels.clear()
+        self._execution.release()
+        self._order.enter(State.CLOSED)
+        self._model.release()
+        self._trainer.release()
+        self._settings.drop_kernels()
+
+    # Loading
+
+    @quick(State.INITIALIZED)
+    def set_workspace(self, path: PathLike) -> None:
+        """The folder for onert's dumps and traces, in place of the working directory."""
+        self._settings.set_workspace(path)
+
+    @quick(State.INITIALIZED, State.MODEL_LOADED)
+    def register_custom_operation(self, name: str, kernel: Kernel | int | ctypes.c_void_p) -> None:
+        """Takes `kernel(inputs, outputs, options)`, or a C function: by ctypes, or its address.
+
+        The callable fills the output arrays in place, and its exception fails the run.
+        """
+        self._settings.set_kernel(name, kernel)
+
+    @blocking(State.INITIALIZED)
+    def load_model_from_path(self, path: PathLike) -> None:
+        """Takes a TFLite or circle file, or an nnpackage folder."""
+        require(isinstance(path, str | os.PathLike), "path", type(path), "a str or a Path")
+        self._load(path)
+
+    @blocking(State.INITIALIZED)
+    def load_circle_from_buffer(self, buffer: bytes | bytearray | memoryview) -> None:
+        """Takes a copy of a circle or TFLite file's bytes."""
+        require(not isinstance(buffer, str | os.PathLike), "buffer", buffer, "a model's bytes")
+        self._load(buffer)
+
+    def _load(self, source: ModelLike) -> None:
+        self._model.load(source)
+        self._preparation.reset()
+        self._order.enter(State.MODEL_LOADED)
+
+    # Configuring and preparing
+
+    @quick(State.MODEL_LOADED)
+    def set_available_backends(self, backends: str | Sequence[str]) -> None:
+        """In order of preference, as "ruy;cpu" or a list."""
+        self._settings.set_backends(self._model.native, self._model.copy.library, backends)
+
+    @quick(State.MODEL_LOADED)
+    def set_backends_per_operation(self, backends: str | Mapping[int, str]) -> None:
+        """By operator index, as "0=ruy;1=cpu" or a mapping. Each must be an available backend."""
+        model = self._model
+        self._settings.set_backends_per_operation(model.native, model.copy.library, backends)
+
+    @quick(State.MODEL_LOADED)
+    def set_config(self, key: str, value: str | int) -> None:
+        self._settings.set_config(self._model.native, key, value)
+
+    @quick(State.MODEL_LOADED)
+    def get_config(self, key: str) -> str:
+        """BACKENDS, EXECUTOR, or a key that has been set."""
+        return self._settings.get_config(self._model.native, key)
+
+    @quick(State.MODEL_LOADED)
+    def set_prepare_config(self, key: PrepareConfig | str) -> None:
+        self._settings.set_prepare_config(key)
+
+    @quick(State.MODEL_LOADED)
+    def reset_prepare_config(self) -> None:
+        self._settings.reset_prepare_config()
+
+    @quick(*READY)
+    def set_execute_config(self, key: ExecuteConfig | str) -> None:
+        self._settings.set_execute_config(self._model.native, key)
+
+    @quick(*READY)
+    def reset_execute_config(self) -> None:
+        self._settings.reset_execute_config(self._model.native)
+
+    @quick(State.MODEL_LOADED)
+    def configure_signature(self, signature: str) -> None:
+        """Chooses the signature whose tensors the other calls mean, and that will be prepared."""
+        self._model.copy.needs_1_31("configure_signature")
+        self._model.choose_signature(signature)
+
+    @quick(*READY)
+    def set_signature_run(self, signature: str) -> None:
+        """Chooses the signature to run. Each keeps its own shapes and bound arrays."""
+        self._model.copy.needs_1_31("set_signature_run")
+        if self._model.choose_signature(signature):
+            self._preparation.signature_changed()
+
+    @blocking(*CONFIGURABLE)
+    def prepare(self) -> None:
+        """Compiles the model. Call it again only after a change, to learn the new output shapes."""
+        if not self._preparation.stale:
+            self._order.check_state("prepare", [State.MODEL_LOADED])
+        self._preparation.prepare()
+
+    # Describing tensors
+
+    @_describes
+    def input_size(self) -> int:
+        return len(self._model.tensors.inputs)
+
+    @_describes
+    def output_size(self) -> int:
+        return len(self._model.tensors.outputs)
+
+    @_describes
+    def input_tensorinfo(self, index: int) -> TensorInfo:
+        return self._model.tensors.input(index).info
+
+    @_describes
+    def output_tensorinfo(self, index: int) -> TensorInfo:
+        """After a run, the true shape. Before it, a size that is not known yet is None."""
+        return self._model.tensors.output(index).info
+
+    @_describes
+    def get_inputs_tensorinfo(self) -> list[TensorInfo]:
+        return [tensor.info for tensor in self._model.tensors.inputs]
+
+    @_describes
+    def get_outputs_tensorinfo(self) -> list[TensorInfo]:
+        return [tensor.info for tensor in self._model.tensors.outputs]
+
+    @_describes
+    def input_tensorindex(self, name: str) -> int:
+        return self._model.tensors.input_names.position(name)
+
+    @_describes
+    def output_tensorindex(self, name: str) -> int:
+        return self._model.tensors.output_names.position(name)
+
+    @property
+    def inputs(self) -> list[Array]:
+        """The arrays that are bound."""
+        tensors = self._model.tensors.inputs if self.state in WITH_MODEL else []
+        return [tensor.array for tensor in tensors if tensor.array is not None]
+
+    @property
+    def outputs(self) -> list[Array]:
+        """For each output, the array that is bound, or else the last run's result."""
+        tensors = self._model.tensors.outputs if self.state in WITH_MODEL else []
+        arrays = [tensor.result if tensor.array is None else tensor.array for tensor in tensors]
+        return [array for array in arrays if array is not None]
+
+    # Shaping and binding tensors
+
+    @quick(*CONFIGURABLE)
+    def set_input_tensorinfo(self, index: int, info: TensorInfo) -> None:
+        """Changes an input's shape. After prepare, the next run prepares again."""
+        self._execution.set_info(self._model.tensors.input(index), info)
+
+    @quick(*CONFIGURABLE)
+    def set_input_layout(self, index: int, layout: Layout | str) -> None:
+        self._execution.set_layout(self._model.tensors.input(index), layout)
+
+    @quick(*CONFIGURABLE)
+    def set_output_layout(self, index: int, layout: Layout | str) -> None:
+        self._execution.set_layout(self._model.tensors.output(index), layout)
+
+    @quick(*CONFIGURABLE)
+    def set_input_type(self, index: int, dtype: "DTypeLike") -> None:
+        """With float32, has onert quantize a uint8 input."""
+        self._execution.set_type(self._model.tensors.input(index), dtype)
+
+    @quick(*CONFIGURABLE)
+    def set_output_type(self, index: int, dtype: "DTypeLike") -> None:
+        """With float32, has onert dequantize a uint8 output."""
+        self._execution.set_type(self._model.tensors.output(index), dtype)
+
+    @quick(*READY)
+    def set_input(self, index: int, array: object) -> None:
+        """Binds the array, with no copy: each run reads what it then holds."""
+        self._model.tensors.input(index).bind(array)
+
+    @quick(*READY)
+    def set_output(self, index: int, array: object) -> None:
+        """Binds the array, with no copy: each run overwrites it."""
+        self._model.tensors.output(index).bind(array, writable=True)
+
+    @quick(State.FINISHED)
+    def get_output(self, index: int) -> Array:
+        """A copy of what the last run gave, in its true shape."""
+        result = self._model.tensors.output(index).result
+        assert result is not None
+        return result.copy()
+
+    @quick(*READY)
+    def set_inputs(self, size: int | Sequence[object], inputs_array: object = None) -> None:
+        """Converts and binds every input, changing shapes to fit. `size` may be left out."""
+        if isinstance(size, int | np.integer):
+            require(size == len(self._model.tensors.inputs), "size", size, "the number of inputs")
+            self._execution.set_inputs([] if inputs_array is None else inputs_array)
+        else:
+            self._execution.set_inputs(size)
+
+    @quick(*READY)
+    def set_outputs(self, size: int | None = None) -> None:
+        """Binds a new array to every output whose shape is known. They are in `outputs`."""
+        outputs = self._model.tensors.outputs
+        fits = size is None or np.array_equal(size, len(outputs))
+        require(fits, "size", size, "the number of outputs")
+        for tensor in outputs:
+            tensor.bind_zeros()
+
+    # Running
+
+    @blocking(*READY)
+    def run(self) -> None:
+        self._execution.run()
+
+    @blocking(*READY)
+    def run_async(self) -> None:
+        """Starts a run. Leave the bound arrays alone until `wait` returns."""
+        self._execution.start()
+
+    @blocking(*(state for state in State if state is not State.CLOSED))
+    def wait(self) -> None:
+        """Waits for `run_async`, or for a call that was cancelled, and raises its error."""
+        if self._order.state is State.RUNNING:
+            self._execution.wait()
+        else:
+            self._order.collect_abandoned()
+
+    @blocking(*CONFIGURABLE)
+    def infer(self, inputs_array: object, *, measure: bool = False) -> Any:
+        """Prepares if need be, runs, and returns a list of new arrays.
+
+        With `measure`, returns that and the milliseconds of each step.
+        """
+        outputs, times = self._execution.infer(inputs_array)
+        return (outputs, times) if measure else outputs
+
+    # Training
+
+    @quick(*WITH_MODEL)
+    def train_get_traininfo(self) -> TrainInfo:
+        """What was set, or else what a circle+ file holds, or else the defaults."""
+        return self._trainer.info()
+
+    @quick(State.MODEL_LOADED)
+    def train_set_traininfo(self, info: TrainInfo) -> None:
+        self._trainer.set_info(info)
+
+    @blocking(State.MODEL_LOADED)
+    def train_prepare(self) -> None:
+        """The backend is `train`, unless others were set."""
+        self._trainer.prepare()
+
+    @quick(*TRAINING, only_reads=True)
+    def train_input_tensorinfo(self, index: int) -> TensorInfo:
+        return self._model.tensors.input(index).info
+
+    @quick(*TRAINING, only_reads=True)
+    def train_expected_tensorinfo(self, index: int) -> TensorInfo:
+        return self._model.tensors.output(index).info
+
+    @quick(*TRAINING)
+    def train_set_input(self, index: int, array: object) -> None:
+        """Binds one batch, with no copy."""
+        self._model.tensors.input(index).bind(array)
+
+    @quick(*TRAINING)
+    def train_set_expected(self, index: int, array: object) -> None:
+        """Binds the batch's targets, with no copy."""
+        self._trainer.expected(index).bind(array)
+
+    @quick(*TRAINING)
+    def train_set_output(self, index: int, array: object) -> None:
+        """Binds an array for each step's predictions, or None. They cost a further inference."""
+        if array is None:
+            self._model.tensors.output(index).unbind()
+        else:
+            self._model.tensors.output(index).bind(array, writable=True)
+
+    @blocking(*TRAINING)
+    def train_run(self, update_weights: bool = True) -> None:
+        """One step on the bound batch. Without `update_weights` it only measures the loss."""
+        self._trainer.run(update_weights)
+
+    train = train_run
+
+    @quick(State.TRAINED)
+    def train_get_loss(self, index: int) -> float:
+        """The last step's loss, from before it updated the weights."""
+        return self._trainer.loss(index)
+
+    @blocking(*TRAINING)
+    def train_export_circle(self, path: PathLike) -> None:
+        self._trainer.export_circle(path)
+
+    @blocking(*TRAINING)
+    def train_export_circleplus(self, path: PathLike) -> None:
+        """A circle file that also holds the TrainInfo."""
+        self._trainer.export_circleplus(path)
+
+    @blocking(*TRAINING)
+    def train_export_checkpoint(self, path: PathLike) -> None:
+        self._trainer.export_checkpoint(path)
+
+    @blocking(*TRAINING)
+    def train_import_checkpoint(self, path: PathLike) -> None:
+        """Restores the weights, the optimizer's state and the step count."""
+        self._trainer.import_checkpoint(path)
+
+    # The on-device compiler
+
+    @quick(*CONFIGURABLE)
+    def set_quantization_type(self, kind: QuantizationType | str) -> None:
+        self._compiler.set_quantization_type(kind)
+
+    @quick(*CONFIGURABLE)
+    def set_quantized_model_path(self, path: PathLike) -> None:
+        self._compiler.set_quantized_path(path)
+
+    @quick(*CONFIGURABLE)
+    def set_codegen_model_path(self, path: PathLike) -> None:
+        self._compiler.set_codegen_path(path)
+
+    @quick(*CONFIGURABLE)
+    def set_odc_param_minmax_records_count(self, count: int) -> None:
+        """How many runs `run_with_auto_compilation` records before it quantizes."""
+        self._compiler.set_records_count(count)
+
+    @quick(*CONFIGURABLE)
+    def delete_odc_minmax_file(self) -> None:
+        self._compiler.delete_minmax_file()
+
+    @blocking(*CONFIGURABLE)
+    def quantize(self) -> None:
+        """Writes the quantized model, and loads it in place of this one."""
+        self._load(self._compiler.quantize())
+
+    @blocking(*CONFIGURABLE)
+    def codegen(self, target: str, preference: CodegenPreference | str = "default") -> None:
+        """Compiles the model for a target such as "tvn-gen", and loads the result in its place."""
+        self._load(self._compiler.codegen(target, preference))
+
+    @blocking(*READY)
+    def run_with_auto_compilation(
+        self, target: str, preference: CodegenPreference | str = "default"
+    ) -> None:
+        """Runs and records ranges, until it has enough to quantize and compile the model."""
+        self._compiler.run(target, preference)

@@ -1,10 +1,6 @@
 """Training on the device."""
 
-import contextlib
 import os
-import secrets
-import shutil
-import struct
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,170 +8,143 @@ from typing import Any
 
 import numpy as np
 
-from asyncnnfw._errors import InferenceError, InputError, ModelError, StateError, UnsupportedError
+from asyncnnfw._errors import ModelError, StateError, UnsupportedError
 from asyncnnfw._graphs.blob import Blob
 from asyncnnfw._graphs.source import read_file
-from asyncnnfw._options import require
 from asyncnnfw._tensors.dtypes import Array
-from asyncnnfw._tensors.info import TensorInfo
-from asyncnnfw.nnfw._binding import Graph, Native
-from asyncnnfw.nnfw._order import TRAINING, WITH_MODEL, State, blocking, plain
-from asyncnnfw.nnfw._ports import Port, checked_index
-from asyncnnfw.nnfw._setup import Setup
-from asyncnnfw.nnfw._values import PathLike, TrainInfo, c_path, checked
-
-# Magic number and version; where the optimizer's two sections and the footer begin; tensor count.
-_CHECKPOINT_HEADER = struct.Struct("<4s4I")
-_CHECKPOINT_FOOTER_BYTES = 8
+from asyncnnfw.nnfw._binding import NativeSession
+from asyncnnfw.nnfw._exports import checkpoint_tables, export, is_whole_checkpoint, is_whole_model
+from asyncnnfw.nnfw._io_tensors import IOTensor, checked_index
+from asyncnnfw.nnfw._loaded import LoadedModel
+from asyncnnfw.nnfw._order import CallOrder, State
+from asyncnnfw.nnfw._settings import Settings
+from asyncnnfw.nnfw._signature import SignatureInfo
+from asyncnnfw.nnfw._values import PathLike, TrainInfo, c_path, checked_fields
 
 
-class Training(Setup):
-    _expected: list[Port]
-    _losses: list[float]
-    _traininfo: dict[str, Any] | None = None  # Kept, as onert cannot report it after a prepare.
+class Trainer:
+    """Owns the TrainInfo, the expected outputs and the losses.
 
-    @plain(*WITH_MODEL)
-    def train_get_traininfo(self) -> TrainInfo:
-        """What was set, or else what a circle+ file holds, or else the defaults."""
-        fields = self._traininfo or self._native.train_get_traininfo()
-        return TrainInfo(**checked(TrainInfo(**fields))) if fields["loss"] else TrainInfo()
+    There is one expected output for each of the model's from `prepare` on, and one loss from the
+    first `run` on. Shapes never change after `prepare`, so the native session is never replaced.
+    """
 
-    @plain(State.MODEL_LOADED)
-    def train_set_traininfo(self, info: TrainInfo) -> None:
-        fields = checked(info)
-        self._apply("traininfo", lambda native: native.train_set_traininfo(fields))
-        self._traininfo = fields
+    def __init__(self, order: CallOrder, settings: Settings, model: LoadedModel) -> None:
+        self._order, self._settings, self._model = order, settings, model
+        self._info: dict[str, Any] | None = None  # onert cannot report it after a prepare.
+        self._expected: list[IOTensor] = []
+        self._losses: list[float] = []
 
-    @blocking(State.MODEL_LOADED)
-    def train_prepare(self) -> None:
-        """The backend is `train`, unless others were set."""
-        ports = self._ports
-        if ports.converted:
+    def info(self) -> TrainInfo:
+        fields = self._info or self._model.native.train_get_traininfo()
+        return TrainInfo(**checked_fields(TrainInfo(**fields))) if fields["loss"] else TrainInfo()
+
+    def set_info(self, info: TrainInfo) -> None:
+        fields = checked_fields(info)
+        self._settings.apply(self._model.native, NativeSession.train_set_traininfo, fields)
+        self._info = fields
+
+    def expected(self, index: int) -> IOTensor:
+        return self._expected[checked_index("output", index, len(self._expected))]
+
+    def loss(self, index: int) -> float:
+        return self._losses[checked_index("output", index, len(self._losses))]
+
+    def prepare(self) -> None:
+        tensors = self._model.tensors
+        if tensors.converted:
             raise UnsupportedError("onert trains only in the model's own layouts and types")
-        if ports.graph.custom_operators:  # nnfw_train_prepare crashes on them.
+        if tensors.signature.custom_operators:  # nnfw_train_prepare crashes on them.
             raise ModelError("onert cannot train a model that has a custom operator")
-        native = self._reopen(self._backends or ["train"], by_path=True)
+        native = self._model.reopen(by_path=True, default_backend="train")
         fields = native.train_get_traininfo()
         if not fields["loss"]:
             raise StateError("train_prepare needs a loss and optimizer; call train_set_traininfo")
-        for port in ports.inputs:
-            if not port.shape:
-                raise ModelError(f"training needs a batch axis, and {port} is a scalar")
-            ports.check_shape(port, (fields["batch_size"], *(n or 1 for n in port.shape[1:])))
+        for tensor in tensors.inputs:
+            if not tensor.shape:
+                raise ModelError(f"training needs a batch axis, and {tensor} is a scalar")
+            tensors.check_shape(tensor, (fields["batch_size"], *(n or 1 for n in tensor.shape[1:])))
         native.train_prepare()
-        ports.adopt_shapes(native)
-        self._expected = [replace(port, kind="expected output") for port in ports.outputs]
-        self._native, self._traininfo = native, fields
-        self._state = State.PREPARED_FOR_TRAINING
+        tensors.adopt_shapes(native)
+        self._expected = [replace(tensor, kind="expected output") for tensor in tensors.outputs]
+        self._model.replace_native(native)
+        self._info = fields
+        self._order.enter(State.PREPARED_FOR_TRAINING)
 
-    @plain(*TRAINING, only_reads=True)
-    def train_input_tensorinfo(self, index: int) -> TensorInfo:
-        return self._ports.input(index).info
-
-    @plain(*TRAINING, only_reads=True)
-    def train_expected_tensorinfo(self, index: int) -> TensorInfo:
-        return self._ports.output(index).info
-
-    @plain(*TRAINING)
-    def train_set_input(self, index: int, array: object) -> None:
-        """Binds one batch, with no copy."""
-        port = self._ports.input(index)
-        port.array = port.view(array)
-
-    @plain(*TRAINING)
-    def train_set_expected(self, index: int, array: object) -> None:
-        """Binds the batch's targets, with no copy."""
-        port = self._expected[checked_index("output", index, len(self._expected))]
-        port.array = port.view(array)
-
-    @plain(*TRAINING)
-    def train_set_output(self, index: int, array: object) -> None:
-        """Binds an array for each step's predictions, or None. They cost a further inference."""
-        port = self._ports.output(index)
-        port.array = None if array is None else port.view(array, writable=True)
-
-    @blocking(*TRAINING)
-    def train_run(self, update_weights: bool = True) -> None:
-        """One step on the bound batch. Without `update_weights` it only measures the loss."""
-        inputs, expected = self._ports.bound_inputs("train_set_input"), []
-        for index, port in enumerate(self._expected):
-            if port.array is None:
-                raise StateError(f"{port} is not set; call train_set_expected({index}, array)")
-            expected.append(port.array.reshape(port.known_shape or ()))
-        predictions = self._predict(inputs) if self._wants_predictions() else []
+    def run(self, update_weights: bool) -> None:
+        model, outputs = self._model, self._model.tensors.outputs
+        inputs, expected = model.tensors.bound_inputs("train_set_input"), []
+        for index, tensor in enumerate(self._expected):
+            if tensor.array is None:
+                raise StateError(f"{tensor} is not set; call train_set_expected({index}, array)")
+            expected.append(tensor.array.reshape(tensor.known_shape or ()))
+        wants_predictions = any(tensor.array is not None for tensor in outputs)
+        predictions = self._predict(inputs) if wants_predictions else []
         self._step(inputs, expected, update_weights)
-        self._losses = [self._native.train_get_loss(index) for index in range(len(expected))]
-        for port, values in zip(self._ports.outputs, predictions, strict=False):
-            port.fill(values)
-        self._state = State.TRAINED
+        self._losses = [model.native.train_get_loss(index) for index in range(len(expected))]
+        for tensor, values in zip(outputs, predictions, strict=False):
+            tensor.fill(values)
+        self._order.enter(State.TRAINED)
 
-    train = train_run
+    def export_circle(self, path: PathLike) -> None:
+        self._allow_export()
+        export(path, self._model.native.train_export_circle, is_whole_model)
 
-    @plain(State.TRAINED)
-    def train_get_loss(self, index: int) -> float:
-        """The last step's loss, from before it updated the weights."""
-        return self._losses[checked_index("output", index, len(self._losses))]
+    def export_circleplus(self, path: PathLike) -> None:
+        export(path, self._model.native.train_export_circleplus, is_whole_model)
 
-    @blocking(*TRAINING)
-    def train_export_circle(self, path: PathLike) -> None:
-        self._step_once()
-        _export(path, self._native.train_export_circle, _is_whole_model)
+    def export_checkpoint(self, path: PathLike) -> None:
+        self._allow_export()
+        export(path, self._model.native.train_export_checkpoint, is_whole_checkpoint)
 
-    @blocking(*TRAINING)
-    def train_export_circleplus(self, path: PathLike) -> None:
-        """A circle file that also holds the TrainInfo."""
-        _export(path, self._native.train_export_circleplus, _is_whole_model)
-
-    @blocking(*TRAINING)
-    def train_export_checkpoint(self, path: PathLike) -> None:
-        self._step_once()
-        _export(path, self._native.train_export_checkpoint, lambda data: bool(_tables(data)))
-
-    @blocking(*TRAINING)
-    def train_import_checkpoint(self, path: PathLike) -> None:
-        """Restores the weights, the optimizer's state and the step count."""
+    def import_checkpoint(self, path: PathLike) -> None:
         label = repr(os.fsdecode(c_path(path)))
         data = read_file(Path(path), label)
-        if not _tables(data):
+        if not is_whole_checkpoint(data):
             raise ModelError(f"{label} is not a checkpoint, or is truncated")
-        # onert trusts the file's sizes, and would write past the end of its tensors.
-        self._step_once()
-        if _tables(data) != _tables(self._written_by(self._native.train_export_checkpoint)):
+        # onert trusts the file's sizes and would write past the end of its tensors, so the sizes
+        # are first compared with those in a checkpoint of this session.
+        self._allow_export()
+        own = self._written_by(self._model.native.train_export_checkpoint)
+        if checkpoint_tables(data) != checkpoint_tables(own):
             raise ModelError(
                 f"{label} is a checkpoint of another model, optimizer or trainable_ops"
             )
         copy = Blob(data)
-        self._native.train_import_checkpoint(b"/dev/fd/%d" % copy.fileno())
+        self._model.native.train_import_checkpoint(b"/dev/fd/%d" % copy.fileno())
+
+    def release(self) -> None:
+        self._expected = []
 
     def _step(self, inputs: list[Array], expected: list[Array], update_weights: bool) -> None:
+        native = self._model.native
         for index, array in enumerate(inputs):
-            self._native.train_set_input(index, array)
+            native.train_set_input(index, array)
         for index, array in enumerate(expected):
-            self._native.train_set_expected(index, array)
-            self._native.train_set_output(index, np.empty_like(array))  # Required, but not filled.
-        self._native.train(update_weights)
+            native.train_set_expected(index, array)
+            # onert requires an array for each output, though it never writes to it.
+            native.train_set_output(index, np.empty_like(array))
+        native.train(update_weights)
 
-    def _step_once(self) -> None:
-        """onert exports only after a step, and one that updates nothing will do."""
-        if self._state is not State.TRAINED:
-            self._step(_zeros(self._ports.inputs), _zeros(self._expected), update_weights=False)
+    def _allow_export(self) -> None:
+        """onert exports only after a step, so this takes one that leaves the weights unchanged."""
+        if self._order.state is not State.TRAINED:
+            inputs = _zeros(self._model.tensors.inputs)
+            self._step(inputs, _zeros(self._expected), update_weights=False)
 
-    def _written_by(self, export: Callable[[bytes], None]) -> bytes:
-        file = self._model.folder / "exported"
-        export(bytes(file))
+    def _written_by(self, write: Callable[[bytes], None]) -> bytes:
+        file = self._model.copy.folder / "exported"
+        write(bytes(file))
         try:
             return read_file(file, "onert's export")
         finally:
             file.unlink(missing_ok=True)
 
-    def _wants_predictions(self) -> bool:
-        return any(port.array is not None for port in self._ports.outputs)
-
     def _predict(self, inputs: list[Array]) -> list[Array]:
-        """1.30 and 1.31 never fill a training output, so this runs the weights as they now are."""
-        blob = Blob(self._written_by(self._native.train_export_circleplus))
-        Graph(blob, "", "")  # A full disk leaves half a file, which would crash onert.
-        native, outputs = Native(blob), _zeros(self._expected)
+        """Exports the current weights and runs them, as 1.30 and 1.31 fill no training output."""
+        blob = Blob(self._written_by(self._model.native.train_export_circleplus))
+        SignatureInfo(blob)  # This raises if a full disk left half a file, which would crash onert.
+        native, outputs = NativeSession(blob), _zeros(self._expected)
         native.load_circle_from_buffer()
         native.set_available_backends(b"cpu")
         for index, array in enumerate(inputs):
@@ -191,46 +160,5 @@ class Training(Setup):
         return outputs
 
 
-def _zeros(ports: list[Port]) -> list[Array]:
-    return [np.zeros(port.known_shape or (), port.info.dtype) for port in ports]
-
-
-def _tables(checkpoint: bytes) -> list[bytes]:
-    """The header and each section's offsets, which fix every tensor's size. Empty if damaged."""
-    start = _CHECKPOINT_HEADER.size
-    if len(checkpoint) < start:
-        return []
-    _, first, second, footer, count = _CHECKPOINT_HEADER.unpack_from(checkpoint)
-    if len(checkpoint) != footer + _CHECKPOINT_FOOTER_BYTES:
-        return []
-    sections = [offset for offset in (start, first, second) if 0 < offset < footer]
-    return [checkpoint[:start], *(checkpoint[offset : offset + 4 * count] for offset in sections)]
-
-
-def _is_whole_model(data: bytes) -> bool:
-    with contextlib.suppress(ModelError):
-        return bool(Graph(Blob(data), "", ""))
-    return False
-
-
-def _export(
-    path: PathLike, write: Callable[[bytes], None], is_whole: Callable[[bytes], bool]
-) -> None:
-    """onert writes in place, even when it has failed, and ignores a full disk."""
-    target = Path(os.fsdecode(os.path.realpath(c_path(path))))
-    draft = target.parent / f".{secrets.token_hex(8)}.partial"
-    try:
-        require(target.is_file() or not target.exists(), "path", path, "that of a regular file")
-        with draft.open("x+b") as file:
-            try:
-                if target.exists():
-                    shutil.copymode(target, draft)
-                write(bytes(draft))
-                if not is_whole(file.read()):
-                    raise InferenceError(f"onert wrote only part of {str(target)!r}; disk full?")
-                os.fsync(file.fileno())
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {str(target)!r}: {error.strerror}") from error
+def _zeros(tensors: list[IOTensor]) -> list[Array]:
+    return [np.zeros(tensor.known_shape or (), tensor.info.dtype) for tensor in tensors]

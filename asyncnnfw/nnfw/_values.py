@@ -94,8 +94,8 @@ class TrainInfo:
     trainable_ops: int = -1
 
 
-def checked(info: TrainInfo) -> dict[str, Any]:
-    """The fields, with names turned into members."""
+def checked_fields(info: TrainInfo) -> dict[str, Any]:
+    """The fields once checked, with each name of a constant turned into the enum's member."""
     require(isinstance(info, TrainInfo), "info", info, "a TrainInfo")
     rate, count = info.learning_rate, info.trainable_ops
     is_rate = isinstance(rate, numbers.Real) and 1e-37 < float(rate) < 1e37
@@ -125,5 +125,5 @@ def c_string(name: str, value: object) -> bytes:
 
 
 def c_path(path: object) -> bytes:
-    """Absolute, because onert may use it after the working directory has changed."""
+    """An absolute path, because onert may use it after the working directory has changed."""
     return os.path.abspath(c_string("path", path))  # noqa: PTH100 (it is bytes)

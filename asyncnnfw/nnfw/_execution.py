@@ -1,0 +1,196 @@
+"""Shaping and binding the tensors for inference, and running."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from asyncnnfw._errors import InputError, UnsupportedError
+from asyncnnfw._options import require
+from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.info import TensorInfo
+from asyncnnfw._tensors.inputs import InputReader, as_array, convert
+from asyncnnfw.nnfw._binding import NativeSession
+from asyncnnfw.nnfw._io_tensors import IOTensor, Shape
+from asyncnnfw.nnfw._loaded import LoadedModel
+from asyncnnfw.nnfw._order import CallOrder, State
+from asyncnnfw.nnfw._preparation import Preparation
+from asyncnnfw.nnfw._settings import Settings
+from asyncnnfw.nnfw._values import ExecuteConfig, Layout
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+T = TypeVar("T")
+
+
+class Execution:
+    """Runs the model, and owns the arrays that the run in progress writes into.
+
+    Every change to a tensor's shape, layout or type goes through here, so that the preparation
+    hears of it. A run ends in the state FINISHED with every result, or in PREPARED with none.
+    """
+
+    def __init__(
+        self, order: CallOrder, settings: Settings, model: LoadedModel, preparation: Preparation
+    ) -> None:
+        self._order, self._settings, self._model = order, settings, model
+        self._preparation = preparation
+        self._destinations: list[Array] = []  # Empty if onert keeps the outputs in its own memory.
+
+    # Shapes, layouts and types
+
+    def set_info(self, tensor: IOTensor, info: TensorInfo) -> None:
+        require(isinstance(info, TensorInfo), "info", info, "a TensorInfo")
+        dtype = tensor.info.dtype
+        require(info.dtype == dtype, f"the dtype of {tensor}", info, str(dtype))
+        self._model.tensors.check_shape(tensor, info.shape)
+        self._resize(tensor, info.shape)
+
+    def set_layout(self, tensor: IOTensor, layout: Layout | str) -> None:
+        first = Layout.parse(layout) is Layout.CHANNELS_FIRST
+        if first:
+            self._model.copy.needs_1_31("the channels-first layout", "gives wrong results with")
+        if first != tensor.channels_first:
+            tensor.set_channels_first(first)
+            self._preparation.tensor_changed()
+
+    def set_type(self, tensor: IOTensor, dtype: "DTypeLike") -> None:
+        self._model.copy.needs_1_31(f"set_{tensor.kind}_type")
+        declared, wanted = tensor.declared, TensorInfo(shape=(), dtype=dtype).dtype
+        as_float = wanted != declared.dtype
+        if as_float and not (wanted == np.float32 and declared.is_quantized):
+            raise InputError(
+                f"only a quantized tensor can change type, and only to float32; "
+                f"{tensor} is {declared!r}, and got {wanted}"
+            )
+        if as_float and declared.dtype != np.uint8:
+            raise UnsupportedError(
+                f"onert up to 1.31 converts only uint8, and {tensor} is {declared.dtype}; "
+                "use its TensorInfo's quantize and dequantize"
+            )
+        if as_float != tensor.as_float:
+            tensor.set_as_float(as_float)
+            self._preparation.tensor_changed()
+
+    def set_inputs(self, values: object) -> None:
+        """Converts and binds every input, changing shapes to fit. If one is refused, none is."""
+        tensors = self._model.tensors
+        reader = InputReader(tensors.input_names, [None] * len(tensors.inputs), any_rows=False)
+        arrays = []
+        for tensor, value in zip(tensors.inputs, reader.by_position(values), strict=True):
+            array = convert(as_array(value, tensor.info), tensor.info, copy=False)
+            tensors.check_shape(tensor, array.shape)
+            arrays.append(np.require(array, requirements="A"))
+        for tensor, array in zip(tensors.inputs, arrays, strict=True):
+            self._resize(tensor, array.shape)
+            tensor.bind_checked(array)
+
+    def _resize(self, tensor: IOTensor, shape: Shape) -> None:
+        if shape != tensor.shape:
+            tensor.set_shape(shape)
+            self._preparation.tensor_changed()
+
+    # Running
+
+    def run(self, call: Callable[[NativeSession], None] = NativeSession.run) -> None:
+        self._hand_over_arrays()
+        self._finish(call)
+
+    def start(self) -> None:
+        self._hand_over_arrays()
+        # Any execute config can fail a run, as its dump or trace may not be writable.
+        may_fail = not self._preparation.proven or bool(self._settings.execute_configs)
+        self._model.native.run_async(may_fail)
+        self._order.enter(State.RUNNING)
+
+    def wait(self) -> None:
+        self._finish(NativeSession.wait)
+
+    def infer(self, values: object) -> tuple[list[Array], dict[str, float]]:
+        """Returns the outputs in new arrays, and the milliseconds of each step."""
+        outputs = self._model.tensors.outputs
+        times: dict[str, float] = {}
+
+        def timed(name: str, step: Callable[[], T]) -> T:
+            start = time.perf_counter()
+            result = step()
+            times[f"{name}_time_ms"] = (time.perf_counter() - start) * 1000
+            return result
+
+        timed("input", lambda: self.set_inputs(values))
+        for tensor in outputs:
+            tensor.unbind()
+        timed("prepare", self._hand_over_arrays)
+        timed("run", lambda: self._finish(NativeSession.run))
+        results = timed("output", lambda: [y.result for y in outputs if y.result is not None])
+        return results, times
+
+    def check_can_record(self) -> None:
+        """onert's recorder of min and max crashes on a tensor that is not the cpu backend's."""
+        if self._model.tensors.converted or self._settings.backends() != ["cpu"]:
+            raise UnsupportedError(
+                "onert records min and max only on the backend 'cpu', "
+                "with the model's own layouts and types"
+            )
+
+    def release(self) -> None:
+        """Waits for a run that is still going, and drops its arrays."""
+        if self._order.state is State.RUNNING:
+            with contextlib.suppress(BaseException):  # No caller is waiting for this run's error.
+                self._model.native.wait()
+        self._destinations = []
+
+    def _hand_over_arrays(self) -> None:
+        """Prepares if need be, checks that no array can make the run fail, and gives onert them."""
+        settings, tensors = self._settings, self._model.tensors
+        if ExecuteConfig.DUMP_MINMAX in settings.execute_configs:
+            self.check_can_record()
+        self._preparation.refresh()
+        inputs = tensors.bound_inputs("set_input")
+        destinations = [] if settings.internal_outputs else list(map(_destination, tensors.outputs))
+        for index, array in enumerate(destinations):
+            if any(np.may_share_memory(array, other) for other in inputs + destinations[:index]):
+                raise InputError(f"{tensors.outputs[index]} shares memory with another tensor")
+        for index, array in enumerate(inputs):
+            self._model.native.set_input(index, array)
+        for index, array in enumerate(destinations):
+            self._model.native.set_output(index, array)
+        self._destinations = destinations
+
+    def _finish(self, call: Callable[[NativeSession], None]) -> None:
+        """Makes a native call that returns when the run has ended, and collects the results."""
+        self._order.enter(State.PREPARED)
+        self._model.tensors.forget_results()
+        try:
+            call(self._model.native)
+        except BaseException:
+            self._preparation.run_failed()
+            raise
+        self._model.tensors.set_results(self._results())
+        self._preparation.run_succeeded()
+        self._order.enter(State.FINISHED)
+
+    def _results(self) -> list[Array]:
+        model, outputs = self._model, self._model.tensors.outputs
+        if self._settings.internal_outputs:
+            results = [model.native.get_output(index) for index in range(len(outputs))]
+            for tensor, result in zip(outputs, results, strict=True):
+                tensor.fill(result)
+            return results
+        shapes = [[size or 0 for size in spec.shape] for spec in model.native.specs(False)]
+        return [
+            array.reshape(-1)[: math.prod(shape)].reshape(shape)
+            for array, shape in zip(self._destinations, shapes, strict=True)
+        ]
+
+
+def _destination(output: IOTensor) -> Array:
+    """The array that onert writes this output into: the bound one, or else a new one."""
+    if output.array is None:
+        return np.empty(output.known_shape or (), output.info.dtype)
+    output.check_size(output.array, may_be_longer=True)
+    return output.array
