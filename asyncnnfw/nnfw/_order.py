@@ -1,6 +1,7 @@
 """Keeps a session's calls in order: one at a time, and each only in the states that allow it."""
 
 import _thread
+import contextlib
 import functools
 import os
 import threading
@@ -43,13 +44,25 @@ T = TypeVar("T")
 
 @dataclass
 class _Turn:
-    """One blocking call, from when it is accepted until its thread has finished it."""
+    """One blocking call, from when it is accepted until it has ended or been withdrawn."""
 
     name: str
+    previous: "_Turn | None"
+    """The turn to wait for. It is dropped when this one begins, or turns would pile up."""
+    claim: threading.Lock = field(default_factory=threading.Lock)
+    """Taken once: by the thread, to run the call, or by the caller, to withdraw it."""
     done: threading.Event = field(default_factory=threading.Event)
     abandoned: bool = False
     """Its caller was cancelled. It still runs to its end, as onert cannot be interrupted."""
+    withdrawn: bool = False
+    """Its thread did not start, so it will never run."""
     error: BaseException | None = None
+
+    def wait(self) -> None:
+        """Returns when this turn and every one before it are over."""
+        self.done.wait()
+        if self.withdrawn and self.previous:
+            self.previous.wait()
 
 
 class CallOrder:
@@ -59,6 +72,8 @@ class CallOrder:
     call holds `mutex` throughout. A blocking call takes a turn, which begins when the turn before
     it has ended, and other calls are refused meanwhile. There are three exceptions: a close, and
     a blocking call after a cancelled one, wait in line, and a call that only reads goes ahead.
+
+    Every turn ends. One whose thread cannot start is withdrawn, and leaves no trace.
     """
 
     def __init__(self) -> None:
@@ -125,9 +140,12 @@ class CallOrder:
         """Calls `work` on a thread, once every earlier call has ended."""
 
         def perform() -> T:
+            if not turn.claim.acquire(blocking=False):
+                raise StateError(f"{name} was withdrawn")  # Its caller has left with another error.
             try:
+                previous, turn.previous = turn.previous, None
                 if previous:
-                    previous.done.wait()
+                    previous.wait()
                 self._abandoned = previous if previous and previous.abandoned else None
                 return work()
             except BaseException as error:
@@ -138,15 +156,20 @@ class CallOrder:
                 turn.done.set()
 
         with self.mutex:
+            was_closed = self._closed
             if closing:
                 self._closed = True
             else:
                 self.check_idle(name, can_wait=True)
-            previous, self._latest = self._latest, (turn := _Turn(name))
+            self._latest = turn = _Turn(name, self._latest)
         try:
             return await in_thread(perform)
         except BaseException as error:
-            if error is turn.error:
+            # A cancellation is none of these, and comes only after the thread has started.
+            failed = isinstance(error, Exception | KeyboardInterrupt | SystemExit)
+            if failed and turn.claim.acquire(blocking=False):
+                self._withdraw(turn, was_closed)
+            elif error is turn.error:
                 # The caller has the error now. Kept here, its traceback would hold the session.
                 turn.error = None
             else:
@@ -158,12 +181,23 @@ class CallOrder:
 
         def close() -> None:
             if self._latest:
-                self._latest.done.wait()
+                self._latest.wait()
             release()
 
         self._closed = True
-        # A finalizer calls this, so it must take no lock, and Thread.start takes one.
-        _thread.start_new_thread(close, ())
+        # A finalizer calls this, so it must take no lock, and Thread.start takes one. If no thread
+        # can start, the session's parts are freed with it, unless a run is still using them.
+        with contextlib.suppress(RuntimeError):
+            _thread.start_new_thread(close, ())
+
+    def _withdraw(self, turn: _Turn, was_closed: bool) -> None:
+        with self.mutex:
+            turn.withdrawn = True
+            turn.done.set()
+            if self._latest is turn:  # Otherwise another thread has asked for a close since.
+                self._closed = was_closed
+            while self._latest and self._latest.withdrawn:
+                self._latest = self._latest.previous
 
 
 class _Ordered(Protocol):

@@ -1,12 +1,15 @@
 """nnfw.Session: the order of calls, bad files, cancellation, closing, exit and fork."""
 
+import _thread
 import asyncio
+import contextlib
 import gc
 import os
 import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import weakref
 
 import anyio
@@ -120,6 +123,85 @@ async def test_a_cancelled_call_finishes_alone_and_wait_collects_it(call):
         kernel.release.set()
         await session.wait()
         np.testing.assert_array_equal(session.get_output(0), 2 * X)
+
+
+@contextlib.contextmanager
+def no_threads_left():
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        patch.setattr(_thread, "start_new_thread", refuse)
+        yield
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("call", ["run", "run_async", "wait", "aclose"])
+async def test_a_call_whose_thread_cannot_start_changes_nothing(call):
+    with anyio.fail_after(30):
+        async with prepared(models.elementwise()) as session:
+            with no_threads_left(), pytest.raises(RuntimeError, match="new thread"):
+                await getattr(session, call)()
+            assert session.state is State.PREPARED
+            session.set_input(0, X)
+            await session.run()
+            np.testing.assert_array_equal(session.get_output(0), -X)
+
+
+@pytest.mark.anyio
+async def test_a_cancelled_call_is_still_collected_after_a_thread_could_not_start():
+    held = HeldKernel()
+
+    def kernel(*arguments):
+        held(*arguments)
+        raise KeyError("from the kernel")
+
+    with anyio.fail_after(30):
+        async with prepared(onert_models.custom(), Twice=kernel) as session:
+            session.set_input(0, X)
+            async with anyio.create_task_group() as group:
+                group.start_soon(session.run)
+                await in_thread(held.entered.wait)
+                group.cancel_scope.cancel()
+            with no_threads_left(), pytest.raises(RuntimeError, match="new thread"):
+                await session.wait()
+            with pytest.raises(StateError, match="while run is under way"):
+                session.set_input(0, X)
+            held.release.set()
+            with pytest.raises(KeyError, match="from the kernel"):
+                await session.wait()
+
+
+@pytest.mark.asyncio
+async def test_a_call_interrupted_as_its_thread_starts_never_runs_later(monkeypatch):
+    async with prepared(models.elementwise()) as session:
+        session.set_input(0, X)
+        threads = []
+
+        def interrupt(thread):
+            threads.append(thread)
+            raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(threading.Thread, "start", interrupt)
+            await session.run()
+        threads[0].start()
+        await in_thread(threads[0].join)
+        assert session.state is State.PREPARED
+
+
+@pytest.mark.asyncio
+async def test_a_dropped_session_is_freed_even_if_no_thread_can_start():
+    session = await nnfw.Session(preflight=False)
+    await session.load_circle_from_buffer(models.elementwise())
+    await session.infer(x := X + 1)
+    alive = weakref.ref(x)
+    with no_threads_left(), pytest.warns(ResourceWarning, match="unclosed") as caught:
+        del session, x
+    caught.clear()  # The warning refers to the session.
+    gc.collect()
+    assert alive() is None
 
 
 @pytest.mark.asyncio
