@@ -47,9 +47,21 @@ class UnsupportedError(Error):
     """An engine, device, version or kind of tensor cannot be had here."""
 
 
-def error_from(name: bytes, message: bytes) -> Error:
+class Crash(Exception):
+    """An engine did not survive a step in a worker process. It never reaches a user."""
+
+    timed_out = False
+
+
+class Overrun(Crash):
+    """The step took too long, so the process was killed."""
+
+    timed_out = True
+
+
+def error_from(name: bytes, message: bytes) -> Exception:
     """The exception for a native error. See `exception_name` in csrc/support/error.h."""
-    kind: type[Error] = globals()[name.decode()]
+    kind: type[Exception] = globals()[name.decode()]
     return kind(message.decode(errors="replace"))
 
 

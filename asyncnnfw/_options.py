@@ -84,6 +84,13 @@ class Options:
     state: Mapping[str, str] | None
     float_io: bool
     engine_options: Mapping[str, object] | None
+    isolation: Literal["thread", "process"] = "thread"
+
+    @property
+    def preflight(self) -> bool:
+        value = (self.engine_options or {}).get("preflight", True)
+        require(isinstance(value, bool), "preflight", value, "True or False")
+        return bool(value)
 
     def check(self) -> None:
         for name in ("max_queue", "max_queue_bytes"):
@@ -94,6 +101,8 @@ class Options:
         require(
             self.overflow in ("wait", "reject"), "overflow", self.overflow, "'wait' or 'reject'"
         )
+        known = isinstance(self.isolation, str) and self.isolation in ("thread", "process")
+        require(known, "isolation", self.isolation, "'thread' or 'process'")
         for name, kind, expected in (
             ("batching", bool | BatchPolicy, "True, False or a BatchPolicy"),
             ("signature", str | None, "a name"),

@@ -256,6 +256,7 @@ def open_session(
     state: Mapping[str, str] | None = None,
     float_io: bool = False,
     engine_options: Mapping[str, object] | None = None,
+    isolation: Literal["thread", "process"] = "thread",
 ) -> SessionOpener:
     """Loads a model, finds out whether it can be batched, and starts its workers.
 
@@ -275,5 +276,6 @@ def open_session(
         state=state,
         float_io=float_io,
         engine_options=engine_options,
+        isolation=isolation,
     )
     return SessionOpener(model, options)

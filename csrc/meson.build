@@ -30,10 +30,15 @@ native_sources = files(
   'scheduler/rows.cc',
   'scheduler/wakeups.cc',
   'scheduler/workers.cc',
+  'support/child_process.cc',
   'support/library.cc',
   'support/platform.cc',
   'support/process.cc',
   'support/tensor.cc',
+  'worker/channel.cc',
+  'worker/isolated.cc',
+  'worker/protocol.cc',
+  'worker/supervisor.cc',
 )
 
 # One shared library, so that process-wide state exists once for all extension modules.
@@ -53,8 +58,8 @@ native_dep = declare_dependency(
 )
 
 executable(
-  'asyncnnfw-preflight',
-  'preflight/main.cc',
+  'asyncnnfw-worker',
+  ['worker/main.cc', 'worker/serve.cc'],
   dependencies: native_dep,
   install: true,
   install_dir: package_dir,

@@ -58,6 +58,7 @@ def add_session_options(command: ArgumentParser) -> None:
     add("--max-queue", type=count, metavar="N", help="requests that may wait for a worker")
     add("--signature", metavar="NAME", help="the default is the file's first")
     add("--float-io", action="store_const", const=True, help="floats in and out if quantized")
+    add("--isolation", choices=("thread", "process"), help="process: a crash fails one request")
     add(
         "--engine-option",
         action="append",
@@ -85,5 +86,6 @@ def session_options(args: Namespace) -> dict[str, Any]:
         max_queue=args.max_queue,
         signature=args.signature,
         float_io=args.float_io,
+        isolation=args.isolation,
         engine_options=args.engine_option and dict(args.engine_option),
     )

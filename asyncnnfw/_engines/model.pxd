@@ -11,9 +11,16 @@ cdef class Model:
     cdef readonly tuple stored_inputs, stored_outputs  # As they are behind float_io.
     cdef readonly str reshaping
 
+    cdef fill_in(self, vector[native.TensorSpec]& inputs, vector[native.TensorSpec]& outputs)
+
 
 cdef class Runner:
     cdef unique_ptr[native.Runner] runner
     cdef unsigned generation
     cdef vector[native.Tensor] inputs, outputs
     cdef readonly double seconds
+
+    cdef double run_on(self, vector[native.TensorView]& inputs) except -1 nogil
+
+
+cdef native.ModelSpec make_spec(source, settings, str signature, int threads, int runners) except *

@@ -1,7 +1,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from asyncnnfw._graphs.blob import Blob
+from asyncnnfw._graphs.source import ModelSource
 from asyncnnfw._tensors.arrays import TensorSpec
 from asyncnnfw._tensors.dtypes import Array
 
@@ -18,11 +18,9 @@ class Model:
     def __init__(
         self,
         engine: str,
-        blob: Blob,
-        format: str,
+        source: ModelSource,
         settings: Mapping[str, str],
         *,
-        path: str = "",
         signature: str = "",
         threads: int = 1,
         runners: int = 1,
@@ -32,4 +30,5 @@ class Model:
 class Runner:
     seconds: float
     def __init__(self, model: Model) -> None: ...
+    def close(self) -> None: ...
     def run(self, arrays: Sequence[Array]) -> list[Array]: ...

@@ -32,7 +32,7 @@ cdef extern from "engines/float_io.h" namespace "asyncnnfw" nogil:
 cdef extern from "engines/direct.h" namespace "asyncnnfw" nogil:
     unique_ptr[native.Runner] make_runner(native.Model&) except +raise_native_error
     double timed_run(
-        native.Runner&, vector[native.Tensor]&, vector[native.Tensor]&
+        native.Runner&, vector[native.TensorView]&, vector[native.Tensor]&
     ) except +raise_native_error
     void dispose[T](T& owner, unsigned generation)
 
@@ -60,31 +60,40 @@ cdef str name_of(native.Reshaping reshaping):
     return "cached" if reshaping == native.Reshaping.cached else "costly"
 
 
+cdef native.ModelSpec make_spec(source, settings, str signature, int threads, int runners) except *:
+    cdef native.ModelSpec spec
+    spec.blob = (<Blob?>source.blob).blob
+    spec.format = source.format.encode()
+    spec.path = os.fsencode(source.path)
+    spec.signature = signature.encode()
+    spec.threads = threads
+    spec.runners = runners
+    spec.settings = encode(settings)
+    return spec
+
+
 cdef class Model:
     """A model that an engine has loaded. See ModelSpec in csrc/engines/engine.h."""
 
     def __init__(
-        self, str engine, Blob blob not None, str format, settings, *,
-        path="", str signature="", int threads=1, int runners=1, bint float_io=False,
+        self, str engine, source, settings, *,
+        str signature="", int threads=1, int runners=1, bint float_io=False,
     ):
         cdef string name = engine.encode()
-        cdef native.ModelSpec spec
-        spec.blob = blob.blob
-        spec.format = format.encode()
-        spec.path = os.fsencode(path)
-        spec.signature = signature.encode()
-        spec.threads = threads
-        spec.runners = runners
-        spec.settings = encode(settings)
+        cdef native.ModelSpec spec = make_spec(source, settings, signature, threads, runners)
         self.generation = native.fork_generation()
         with nogil:
             self.model = load_model(name, spec)
-        cdef native.Model* model = self.model.get()
-        self.stored_inputs = tuple([describe(tensor) for tensor in model.inputs])
-        self.stored_outputs = tuple([describe(tensor) for tensor in model.outputs])
+        cdef native.Model* stored = self.model.get()
         if float_io:
             self.model = with_float_io(self.model)
-            model = self.model.get()
+        self.fill_in(stored.inputs, stored.outputs)
+
+    cdef fill_in(self, vector[native.TensorSpec]& inputs, vector[native.TensorSpec]& outputs):
+        """Fills in the attributes, given the stored inputs and outputs."""
+        cdef native.Model* model = self.model.get()
+        self.stored_inputs = tuple([describe(tensor) for tensor in inputs])
+        self.stored_outputs = tuple([describe(tensor) for tensor in outputs])
         self.inputs = tuple([describe(tensor) for tensor in model.inputs])
         self.outputs = tuple([describe(tensor) for tensor in model.outputs])
         self.signatures = tuple([text(key) for key in model.signatures])
@@ -110,19 +119,29 @@ cdef class Runner:
         with nogil:
             dispose(self.runner, self.generation)
 
+    def close(self):
+        """Releases the engine now, even if a traceback still refers to this object."""
+        with nogil:
+            dispose(self.runner, self.generation)
+
+    cdef double run_on(self, vector[native.TensorView]& inputs) except -1 nogil:
+        return timed_run(self.runner.get()[0], inputs, self.outputs)
+
     def run(self, arrays):
         """Takes arrays of the model's dtypes and ranks. Leaves the engine's time in `seconds`."""
         cdef native.TensorView view
+        cdef vector[native.TensorView] views
         cdef void* data
         cdef size_t i, size
         if not self.runner or <size_t>len(arrays) != self.inputs.size():
-            raise ValueError("the runner belongs to a pool, or the number of inputs is wrong")
+            raise ValueError("the runner is closed or in a pool, or the number of inputs is wrong")
         for i in range(self.inputs.size()):
             array = np.asarray(arrays[i], order="C")
             view = to_view(array)
             data = self.inputs[i].allocate(view.dtype, view.shape)
             size = self.inputs[i].bytes()
             memcpy(data, view.data, size)
+            views.push_back(self.inputs[i].view())
         with nogil:
-            self.seconds = timed_run(self.runner.get()[0], self.inputs, self.outputs)
+            self.seconds = self.run_on(views)
         return [take_array(self.outputs[i]) for i in range(self.outputs.size())]

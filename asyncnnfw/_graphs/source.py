@@ -44,6 +44,11 @@ class ModelSource:
     label: str
     """The model as messages name it: its quoted path, or "the model given as bytes"."""
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self.blob.size
+
 
 def read_model(model: ModelLike) -> ModelSource:
     """Raises ModelError for what cannot be read, or is plainly no model."""

@@ -1,19 +1,18 @@
 """From a model and options to a running pool. All of it blocks, so it runs on its own thread."""
 
-import contextlib
 import functools
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from asyncnnfw._engines.base import Device, Engine
-from asyncnnfw._engines.model import Model, Runner
-from asyncnnfw._engines.preflight import Preflight
+from asyncnnfw._engines.model import Runner
 from asyncnnfw._engines.selection import first_that_loads, log
 from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._graphs.source import ModelLike, ModelSource, read_model
 from asyncnnfw._graphs.survey import survey
 from asyncnnfw._opening.axes import Axes
+from asyncnnfw._opening.hosting import host
 from asyncnnfw._opening.padding import pad_values
 from asyncnnfw._opening.policy import Decision, decide, shared_layout, warm
 from asyncnnfw._opening.samples import Samples
@@ -113,30 +112,8 @@ def _replicate(
     workers: int,
     abandoned: threading.Event,
 ) -> _Replicas:
-    signature, threads = options.signature or "", int(options.threads or 1)
-    use_preflight = (options.engine_options or {}).get("preflight", True)
-    require(isinstance(use_preflight, bool), "preflight", use_preflight, "True or False")
-    child = Preflight(
-        engine.name,
-        source,
-        settings,
-        signature=signature,
-        threads=threads,
-        float_io=options.float_io,
-        accelerator=device.kind != "cpu",
-    )
-    with child if use_preflight else contextlib.nullcontext() as preflight:
-        model = Model(
-            engine.name,
-            source.blob,
-            source.format,
-            settings,
-            path=source.path,
-            signature=signature,
-            threads=threads,
-            runners=workers,
-            float_io=options.float_io,
-        )
+    with host(engine, source, options, device, settings, workers) as hosted:
+        model = hosted.model
         for note in model.notes:
             log.debug("%s says: %r", engine.name, note)
         if not model.outputs:
@@ -156,12 +133,14 @@ def _replicate(
         pad = pad_values(inputs, axes, policy.pad if policy else None)
         stored = list_tensors("output", model.stored_outputs).infos
         layout = BatchLayout(inputs.infos, outputs.infos, axes.inputs, axes.outputs, axes.same_rows)
-        trials = TrialRunner(Runner(model), preflight, stored, axes, layout, abandoned)
+        trials = TrialRunner(hosted.runner(), hosted.preflight, stored, axes, layout, abandoned)
         decision = decide(trials, samples, policy, pad, model.reshaping, engine.checks_late)
-    runners = [trials.runner]
-    for _ in range(workers - 1):
-        runners.append(Runner(model))
-        warm(replace(trials, runner=runners[-1]), decision)
+        if hosted.preflight:
+            hosted.preflight.close()  # Its memory goes before the other runners take theirs.
+        runners = [trials.runner]
+        for _ in range(workers - 1):
+            runners.append(hosted.runner())
+            warm(replace(trials, runner=runners[-1]), decision)
     return _Replicas(inputs, outputs, model.signatures, axes, layout, decision, runners)
 
 

@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from asyncnnfw._engines.preflight import Crash
-from asyncnnfw._errors import ModelError, UnsupportedError
+from asyncnnfw._errors import Crash, Error, ModelError, UnsupportedError
 from asyncnnfw._opening.axes import Axes
 from asyncnnfw._opening.costs import Costs, measure_costs
 from asyncnnfw._opening.padding import verify_padding
@@ -85,7 +84,8 @@ def _first_run(trials: TrialRunner, samples: Samples) -> list[Request]:
             trials.run(request)
             return [request]
         if trials.preflight and not made_up.too_large(samples.inputs):
-            trials.preflight.run(samples.ones())
+            with contextlib.suppress(Error):  # These values may be at fault.
+                trials.preflight.run(samples.ones())
     except Crash as crash:
         if not crash.timed_out:
             raise ModelError(str(crash)) from None

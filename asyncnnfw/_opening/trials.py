@@ -4,9 +4,16 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from asyncnnfw._engines.isolated import IsolatedRunner
 from asyncnnfw._engines.model import Runner
-from asyncnnfw._engines.preflight import Crash, Preflight
-from asyncnnfw._errors import ClosedError, InferenceError, InputError, ModelError, UnsupportedError
+from asyncnnfw._errors import (
+    ClosedError,
+    Crash,
+    InferenceError,
+    InputError,
+    ModelError,
+    UnsupportedError,
+)
 from asyncnnfw._opening.agreement import disagreement, largest
 from asyncnnfw._opening.axes import Axes
 from asyncnnfw._runtime.batches import Batch
@@ -40,7 +47,7 @@ class TrialRunner:
     """Runs trial batches on the opening thread. It merges and splits them as workers do."""
 
     runner: Runner
-    preflight: Preflight | None
+    preflight: IsolatedRunner | None
     outputs: Sequence[TensorInfo]
     """With their quantization, even under float_io."""
     axes: Axes

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from asyncnnfw._engines.preflight import Crash
-from asyncnnfw._errors import ModelError, UnsupportedError
+from asyncnnfw._errors import Crash, ModelError, UnsupportedError
 from asyncnnfw._opening.samples import ASK_FOR_EXAMPLES
 from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe, Untestable
 

@@ -51,4 +51,5 @@ cdef class Counters:
             rejected=self.stats.rejected,
             queued=self.stats.queued,
             devices=devices,
+            crashes=self.stats.crashes,
         )

@@ -109,7 +109,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         void add(const DeviceStats&)
 
     cdef cppclass Stats:
-        uint64_t failed, expired, cancelled, rejected, queued
+        uint64_t failed, expired, cancelled, rejected, queued, crashes
         vector[DeviceStats] devices
         void add(const Stats&)
 

@@ -80,3 +80,5 @@ class Stats(_Work):
     queued: int
     """Requests waiting now, for a worker or for room."""
     devices: Mapping[str, DeviceStats]
+    crashes: int = 0
+    """With isolation="process", the times that a worker process died or had to be killed."""

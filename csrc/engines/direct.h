@@ -1,9 +1,9 @@
-// Use of an engine from outside a pool: by the thread that opens a session, and by the preflight.
+// Use of an engine from outside a pool: by the thread that opens a session, and by a worker
+// process.
 #pragma once
 
-#include <chrono>
-
 #include "engines/engine.h"
+#include "support/clock.h"
 #include "support/process.h"
 
 namespace asyncnnfw {
@@ -26,14 +26,12 @@ inline std::unique_ptr<Runner> make_runner(Model& model) {
 }
 
 // Returns the seconds that the run took.
-inline double timed_run(Runner& runner, const std::vector<Tensor>& inputs,
-                        std::vector<Tensor>& outputs) {
+inline double timed_run(Runner& runner, std::span<const TensorView> inputs,
+                        std::span<Tensor> outputs) {
   EngineUse use;
-  std::vector<TensorView> views;
-  for (const Tensor& input : inputs) views.push_back(input.view());
-  auto start = std::chrono::steady_clock::now();
-  runner.run(views, outputs, {});
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  Time start = Clock::now();
+  runner.run(inputs, outputs, {});
+  return seconds_between(start, Clock::now());
 }
 
 // Destroys what a smart pointer owns. Leaks it instead where the engine must not be entered: in

@@ -1,6 +1,7 @@
 // What the scheduler needs from an inference runtime. Adapters report failure by throwing Error.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <span>
@@ -29,7 +30,10 @@ struct ModelSpec {
   int threads = 1;        // For each runner.
   Settings settings;
   int runners = 1;  // How many there will be, for an engine whose runners share their threads.
+  std::shared_ptr<const Blob> weights = {};  // The .bin file of "ir".
 };
+
+using CrashCount = std::atomic<uint64_t>;
 
 // One worker's means of running the model. It is used by one thread at a time, though not always
 // the same one, and keeps alive whatever it needs of its Model.
@@ -50,6 +54,16 @@ class Runner {
   // failure it must be fit for the next run.
   virtual void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
                    std::stop_token stop) = 0;
+
+  // A runner in another process throws Crash from `run` if that process dies, which any run in it
+  // may have caused. Each request is then given to this by itself. It runs the request where no
+  // other can be the cause, so that whatever it throws is that request's own error.
+  virtual void run_suspect(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+                           std::stop_token stop) {
+    run(inputs, outputs, stop);
+  }
+  // The deaths of that process, which all of a model's runners share. Null if there is none.
+  virtual std::shared_ptr<const CrashCount> crashes() const { return nullptr; }
 };
 
 // How much it costs a runner to see a new input shape.

@@ -9,8 +9,6 @@ namespace {
 // A lone request takes the very memory that the engine wrote, unless it is small enough that
 // keeping the address steady for the engine is worth a copy.
 constexpr size_t kHandOverBytes = 16 << 10;
-// Memory that one huge request needed is not kept for the next.
-constexpr size_t kKeepBytes = 64 << 20;
 
 void hand_over(std::span<Tensor> outputs, Request& request) {
   request.outputs.resize(outputs.size());
@@ -43,9 +41,7 @@ Executor::~Executor() { dispose(runner_, fork_generation()); }
 void Executor::execute(std::span<Slice> slices, const std::stop_token& stop) noexcept {
   run_or_halve(slices, stop);
   for (auto* tensors : {&inputs_, &outputs_}) {
-    for (Tensor& tensor : *tensors) {
-      if (tensor.buffer.capacity() > kKeepBytes) tensor.buffer = {};
-    }
+    for (Tensor& tensor : *tensors) tensor.buffer.trim();
   }
 }
 
@@ -53,11 +49,9 @@ void Executor::execute(std::span<Slice> slices, const std::stop_token& stop) noe
 // one bad request, and fewer than 2n however many there are.
 void Executor::run_or_halve(std::span<Slice> slices, const std::stop_token& stop) noexcept {
   try {
-    do {
-      auto gone = std::ranges::partition(slices, [](auto& s) { return !s.request->ended; });
-      slices = slices.first(slices.size() - gone.size());
-    } while (!slices.empty() && !attempt(slices, stop));
-    return;
+    return run(slices, &Runner::run, stop);
+  } catch (const Crash&) {
+    return run_suspects(slices, stop);
   } catch (...) {
     if (slices.size() == 1) {
       slices[0].error = current_error(ErrorKind::inference);
@@ -68,7 +62,27 @@ void Executor::run_or_halve(std::span<Slice> slices, const std::stop_token& stop
   run_or_halve(slices.subspan(slices.size() / 2), stop);
 }
 
-bool Executor::attempt(std::span<Slice> slices, const std::stop_token& stop) {
+// Each crash costs a load of the model, so after one the requests run singly and not by halves.
+void Executor::run_suspects(std::span<Slice> slices, const std::stop_token& stop) noexcept {
+  for (Slice& slice : slices) {
+    try {
+      std::span<Slice> alone(&slice, 1);
+      run(alone, &Runner::run_suspect, stop);
+    } catch (...) {
+      slice.error = current_error(ErrorKind::inference);
+    }
+  }
+}
+
+// Narrows `slices` to those whose requests have not ended.
+void Executor::run(std::span<Slice>& slices, Method method, const std::stop_token& stop) {
+  do {
+    auto gone = std::ranges::partition(slices, [](auto& s) { return !s.request->ended; });
+    slices = slices.first(slices.size() - gone.size());
+  } while (!slices.empty() && !attempt(slices, method, stop));
+}
+
+bool Executor::attempt(std::span<Slice> slices, Method method, const std::stop_token& stop) {
   RunRecord record;
   for (const Slice& slice : slices) {
     record.rows += slice.rows;
@@ -83,7 +97,7 @@ bool Executor::attempt(std::span<Slice> slices, const std::stop_token& stop) {
   Time start = Clock::now();
   {
     EngineUse use;
-    runner_->run(input_views_, outputs_, stop);
+    (*runner_.*method)(input_views_, outputs_, stop);
   }
   runs.back().seconds = seconds_between(start, Clock::now());
 

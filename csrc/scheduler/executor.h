@@ -19,8 +19,12 @@ class Executor {
   std::vector<RunRecord> runs;  // One for each call of the engine, until the owner clears it.
 
  private:
-  bool attempt(std::span<Slice> slices, const std::stop_token& stop);
+  using Method = decltype(&Runner::run);
+
+  void run(std::span<Slice>& slices, Method method, const std::stop_token& stop);
+  bool attempt(std::span<Slice> slices, Method method, const std::stop_token& stop);
   void run_or_halve(std::span<Slice> slices, const std::stop_token& stop) noexcept;
+  void run_suspects(std::span<Slice> slices, const std::stop_token& stop) noexcept;
 
   const BatchLayout& layout_;
   const DevicePolicy& policy_;

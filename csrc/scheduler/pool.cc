@@ -39,6 +39,9 @@ Pool::Pool(PoolConfig& config)
   for (DeviceWorkers& device : config.devices) policies_.push_back(device.policy);
   stats_.devices.resize(policies_.size());
   for (size_t device = 0; device < policies_.size(); ++device) {
+    if (auto count = config.devices[device].runners.at(0)->crashes()) {
+      crash_counts_.emplace_back(count, count->load());
+    }
     for (auto& runner : config.devices[device].runners) {
       Worker& worker = workers_.emplace_back();
       worker.index = workers_.size() - 1;
@@ -152,6 +155,8 @@ void Pool::join() {
 Stats Pool::stats() {
   Section section(mutex_);
   stats_.queued = admission_.size();
+  stats_.crashes = 0;
+  for (const auto& [count, before] : crash_counts_) stats_.crashes += *count - before;
   return stats_;
 }
 

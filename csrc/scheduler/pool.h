@@ -111,6 +111,8 @@ class Pool {
   std::vector<DevicePolicy> policies_;
   std::deque<Worker> workers_;
   std::mutex join_mutex_;
+  // For each device that has a worker process: its count, and what that was before the pool began.
+  std::vector<std::pair<std::shared_ptr<const CrashCount>, uint64_t>> crash_counts_;
 
   std::mutex mutex_;  // Guards the rest.
   Admission admission_;

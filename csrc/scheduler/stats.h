@@ -57,7 +57,7 @@ struct DeviceStats {
 };
 
 struct Stats {
-  uint64_t failed = 0, expired = 0, cancelled = 0, rejected = 0, queued = 0;
+  uint64_t failed = 0, expired = 0, cancelled = 0, rejected = 0, queued = 0, crashes = 0;
   std::vector<DeviceStats> devices;
 
   // `other` is of a pool with the same devices.
@@ -67,6 +67,7 @@ struct Stats {
     cancelled += other.cancelled;
     rejected += other.rejected;
     queued += other.queued;
+    crashes += other.crashes;
     for (size_t i = 0; i < devices.size(); ++i) devices[i].add(other.devices[i]);
   }
 };

@@ -10,6 +10,9 @@
 
 namespace asyncnnfw {
 
+// Memory that one huge request needed is not kept for the next.
+inline constexpr size_t kKeepBytes = 64 << 20;
+
 // Heap memory that any engine can use in place: LiteRT wants 64-byte alignment, and XNNPACK reads
 // up to 16 bytes past the end.
 class Buffer {
@@ -34,6 +37,9 @@ class Buffer {
     return reinterpret_cast<std::byte*>((address + kAlignment - 1) & ~(kAlignment - 1));
   }
   size_t capacity() const { return block_ ? capacity_ : 0; }
+  void trim() {
+    if (capacity() > kKeepBytes) block_.reset();
+  }
 
   // Gives up the allocation that `data()` points into; free it with std::free.
   void* release() { return block_.release(); }

@@ -12,6 +12,9 @@ enum class ErrorKind {
   inference,    // Any other failure of a run.
   closed,
   deadline,
+  // These two never reach a caller. See Crash.
+  crash,
+  overrun,
 };
 
 // The class in asyncnnfw/_errors.py that an error of this kind is raised as.
@@ -24,6 +27,8 @@ constexpr const char* exception_name(ErrorKind kind) {
     case ErrorKind::inference: return "InferenceError";
     case ErrorKind::closed: return "ClosedError";
     case ErrorKind::deadline: return "DeadlineError";
+    case ErrorKind::crash: return "Crash";
+    case ErrorKind::overrun: return "Overrun";
       // clang-format on
   }
   return "Error";
@@ -36,6 +41,13 @@ class Error : public std::runtime_error {
 
  private:
   ErrorKind kind_;
+};
+
+// The process that an engine ran in has died, or has been killed for taking too long.
+class Crash : public Error {
+ public:
+  Crash(const std::string& message, bool timed_out)
+      : Error(timed_out ? ErrorKind::overrun : ErrorKind::crash, message) {}
 };
 
 // The exception being handled, as an Error. Foreign exceptions get the kind `otherwise`.

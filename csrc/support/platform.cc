@@ -1,16 +1,22 @@
 #include "support/platform.h"
 
+#include <fcntl.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <system_error>
+#include <vector>
 
 namespace asyncnnfw {
 namespace {
@@ -25,9 +31,19 @@ constexpr size_t kBlobSpare = 64;
 
 Descriptor::Descriptor(int fd, const char* call) : fd_(fd) {
   if (fd < 0) fail(call);
+  if (fd > STDERR_FILENO) return;
+  fd_ = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+  close(fd);
+  if (fd_ < 0) fail(call);
 }
 
-Descriptor::~Descriptor() { close(fd_); }
+Descriptor::~Descriptor() {
+  if (fd_ >= 0) close(fd_);
+}
+
+Descriptor Descriptor::duplicate() const {
+  return {fcntl(fd_, F_DUPFD_CLOEXEC, STDERR_FILENO + 1), "dup"};
+}
 
 Doorbell::Doorbell() : Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd") {}
 
@@ -40,6 +56,22 @@ void Doorbell::clear() const {
 
 MemoryFile::MemoryFile() : Descriptor(memfd_create("asyncnnfw", MFD_CLOEXEC), "memfd_create") {}
 
+size_t MemoryFile::size() const {
+  struct stat status;
+  if (fstat(fd(), &status) != 0) fail("fstat");
+  return status.st_size;
+}
+
+void MemoryFile::allocate(size_t offset, size_t bytes) const {
+  while (fallocate(fd(), 0, offset, bytes) != 0) {
+    if (errno != EINTR) throw std::bad_alloc();
+  }
+}
+
+void MemoryFile::truncate(size_t bytes) const {
+  [[maybe_unused]] int failed = ftruncate(fd(), bytes);  // The file then keeps its memory.
+}
+
 void MemoryFile::append(std::span<const std::byte> bytes) const {
   while (!bytes.empty()) {
     ssize_t written = write(fd(), bytes.data(), bytes.size());
@@ -50,26 +82,64 @@ void MemoryFile::append(std::span<const std::byte> bytes) const {
 
 std::string MemoryFile::path() const { return "/proc/self/fd/" + std::to_string(fd()); }
 
+SharedMapping::SharedMapping(const Descriptor& file, size_t offset, size_t bytes) {
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.fd(), offset);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+  bytes_ = {static_cast<std::byte*>(start), bytes};
+}
+
+SharedMapping::~SharedMapping() {
+  if (data()) munmap(data(), size());
+}
+
 Blob::Blob(std::span<const std::byte> bytes) {
   file_.append(bytes);
+  map();
+}
+
+Blob::Blob(int inherited) : file_(inherited) { map(); }
+
+void Blob::map() {
+  size_t size = file_.size();
   // The file is mapped over a slightly longer run of zero pages.
   constexpr int access = PROT_READ | PROT_WRITE;
-  void* start =
-      mmap(nullptr, bytes.size() + kBlobSpare, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* start = mmap(nullptr, size + kBlobSpare, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) fail("mmap");
-  if (!bytes.empty() &&
-      mmap(start, bytes.size(), access, MAP_PRIVATE | MAP_FIXED, file_.fd(), 0) == MAP_FAILED) {
-    munmap(start, bytes.size() + kBlobSpare);
+  if (size > 0 && mmap(start, size, access, MAP_PRIVATE | MAP_FIXED, file_.fd(), 0) == MAP_FAILED) {
+    munmap(start, size + kBlobSpare);
     fail("mmap");
   }
-  bytes_ = {static_cast<std::byte*>(start), bytes.size()};
+  bytes_ = {static_cast<std::byte*>(start), size};
 }
 
 Blob::~Blob() { munmap(bytes_.data(), bytes_.size() + kBlobSpare); }
 
+void wait_on_word(const std::atomic<uint32_t>& word, uint32_t seen, Time until) {
+  auto left = std::chrono::nanoseconds(until - Clock::now()).count();
+  if (left <= 0) return;
+  timespec timeout{left / 1'000'000'000, left % 1'000'000'000};
+  syscall(SYS_futex, &word, FUTEX_WAIT, seen, until == kNever ? nullptr : &timeout);
+}
+
+void wake_on_word(const std::atomic<uint32_t>& word) { syscall(SYS_futex, &word, FUTEX_WAKE, 1); }
+
 void name_this_thread(const char* name) { pthread_setname_np(pthread_self(), name); }
 
-void die_with_parent() { prctl(PR_SET_PDEATHSIG, SIGKILL); }
+void die_with_parent(int parent_id) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != parent_id) _exit(1);  // It had died already.
+}
+
+void close_descriptors_except(std::span<const int> kept) {
+  std::vector<int> open;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
+    open.push_back(std::stoi(entry.path().filename()));
+  }
+  for (int fd : open) {
+    if (fd > STDERR_FILENO && std::ranges::count(kept, fd) == 0) close(fd);
+  }
+}
 
 void skip_destructors_at_exit() {
   // Exit handlers run last in, first out, so this one precedes every destructor registered so far.

@@ -1,20 +1,26 @@
 // Everything that needs a call that only Linux has.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string>
+#include <utility>
+
+#include "support/clock.h"
 
 namespace asyncnnfw {
 
 class Descriptor {
  public:
-  // Takes the result of the system call `call`, and throws if that failed.
+  // Takes the result of the system call `call`, and throws if that failed. It moves off
+  // the numbers of standard streams that are closed, since anything may still print to those.
   Descriptor(int fd, const char* call);
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
+  Descriptor(Descriptor&& other) : fd_(std::exchange(other.fd_, -1)) {}
   ~Descriptor();
   int fd() const { return fd_; }
+  Descriptor duplicate() const;
 
  private:
   int fd_;
@@ -32,15 +38,38 @@ class Doorbell : public Descriptor {
 class MemoryFile : public Descriptor {
  public:
   MemoryFile();
+  explicit MemoryFile(int inherited) : Descriptor(inherited, "inherit") {}
+  size_t size() const;
+  // Sets memory aside for this range, and grows the file to hold it. Throws std::bad_alloc.
+  void allocate(size_t offset, size_t bytes) const;
+  void truncate(size_t bytes) const;
   void append(std::span<const std::byte> bytes) const;
   // For libraries that insist on a path. Valid while this object lives.
   std::string path() const;
+};
+
+// A part of a file, as every process that maps it sees it.
+class SharedMapping {
+ public:
+  SharedMapping() = default;
+  SharedMapping(const Descriptor& file, size_t offset, size_t bytes);  // Throws std::bad_alloc.
+  SharedMapping& operator=(SharedMapping&& other) {
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~SharedMapping();
+  std::byte* data() const { return bytes_.data(); }
+  size_t size() const { return bytes_.size(); }
+
+ private:
+  std::span<std::byte> bytes_;
 };
 
 // Our own copy of a model's bytes, which no later change to the user's file can reach.
 class Blob {
  public:
   explicit Blob(std::span<const std::byte> bytes);
+  explicit Blob(int inherited);  // Shares the memory of another process's Blob.
   ~Blob();
   // Page-aligned, with zeros after the end for kernels that read a little too far. The mapping is
   // private, so an engine that writes to its model harms no other process.
@@ -48,6 +77,8 @@ class Blob {
   const MemoryFile& file() const { return file_; }
 
  private:
+  void map();
+
   MemoryFile file_;
   std::span<std::byte> bytes_;
 };
@@ -61,8 +92,15 @@ inline void relax() {
 #endif
 }
 
+// Sleeps while the word holds `seen`, and may return early. The word may be in shared memory.
+void wait_on_word(const std::atomic<uint32_t>& word, uint32_t seen, Time until);
+void wake_on_word(const std::atomic<uint32_t>& word);
+
 void name_this_thread(const char* name);
-void die_with_parent();
+// Has this process killed when the thread that started it ends. See ChildProcess.
+void die_with_parent(int parent_id);
+// The standard streams stay open too.
+void close_descriptors_except(std::span<const int> kept);
 // Makes `exit` end the process before any library's static destructors run.
 void skip_destructors_at_exit();
 

@@ -10,6 +10,7 @@ from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.model import Model, Runner
 from asyncnnfw._engines.registry import engine_named
 from asyncnnfw._graphs.blob import Blob
+from asyncnnfw._graphs.source import ModelSource
 from support.needs import ROOT
 
 
@@ -17,7 +18,7 @@ def load(name, data, *, device="cpu", options=None, **details):
     engine = engine_named(name)
     settings = engine.settings(Device.parse(device), options or {})
     (kind,) = engine.formats
-    return Model(name, Blob(data), kind, settings, **details)
+    return Model(name, ModelSource(kind, Blob(data), "", "the model"), settings, **details)
 
 
 def runner(name, data, **details):

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+
+namespace asyncnnfw {
+
+using Clock = std::chrono::steady_clock;
+using Time = Clock::time_point;
+inline constexpr Time kNever = Time::max();
+
+// `seconds` after `start`, or kNever if that is too far off to matter.
+inline Time after(Time start, double seconds) {
+  if (!(seconds < 1e9)) return kNever;
+  return start + std::chrono::duration_cast<Clock::duration>(
+                     std::chrono::duration<double>(std::max(seconds, 0.0)));
+}
+
+inline double seconds_between(Time start, Time end) {
+  return std::chrono::duration<double>(end - start).count();
+}
+
+}  // namespace asyncnnfw

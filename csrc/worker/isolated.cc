@@ -1,0 +1,223 @@
+#include "worker/isolated.h"
+
+#include <signal.h>
+
+#include <cmath>
+
+namespace asyncnnfw::worker {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr double kNoLimit = 1e9;
+constexpr int kMostStarts = 3;  // For one run, before it fails for want of a child.
+
+std::string whole_seconds(double seconds) { return std::to_string(std::lround(seconds)) + " s"; }
+
+// These come from outside: SIGKILL, for one, from a kernel that is short of memory.
+bool was_killed(ExitStatus status) { return status.signal == SIGKILL || status.signal == SIGTERM; }
+
+std::string fate(ExitStatus status) {
+  if (was_killed(status)) return "was killed (" + status.text() + ")";
+  return (status.code < 0 ? "crashed (" : "ended (") + status.text() + ")";
+}
+
+}  // namespace
+
+IsolatedRunner::IsolatedRunner(std::shared_ptr<Supervisor> supervisor)
+    : supervisor_(std::move(supervisor)),
+      launch_(supervisor_->launch),
+      channel_(supervisor_->lend_channel()),
+      spinner_(100us) {}
+
+IsolatedRunner::~IsolatedRunner() { supervisor_->take_back(channel_); }
+
+IsolatedRunner::Outcome IsolatedRunner::wait_for_answer(Turn& turn, uint32_t question, double limit,
+                                                        const std::stop_token& stop) {
+  Signals& signals = channel_.signals();
+  auto is_answered = [&] { return signals.answered == question; };
+  spinner_.begin_wait(is_answered);
+  if (is_answered()) return Outcome::answered;
+
+  Time until = after(Clock::now(), limit);
+  std::stop_callback wake(stop, [&] { signals.to_parent.ring_loudly(); });
+  for (bool unwanted = false;;) {
+    uint32_t seen = signals.to_parent.rings();
+    bool ended = turn.child_ended();  // Read first, because the child may answer and then end.
+    if (is_answered()) return Outcome::answered;
+    if (ended) return turn.child_was_dismissed() ? Outcome::dismissed : Outcome::died;
+    if (stop.stop_requested() && !std::exchange(unwanted, true)) {
+      signals.unwanted = question;
+      turn.announce_unwanted();
+      until = std::min(until, after(Clock::now(), launch_.grace));
+    }
+    if (Clock::now() >= until) {
+      turn.kill(Turn::Reason::overran, signals.to_parent);
+      return Outcome::overran;
+    }
+    signals.to_parent.wait(seen, until);
+  }
+}
+
+IsolatedRunner::Outcome IsolatedRunner::ask(Turn& turn, double limit, const std::stop_token& stop,
+                                            auto read_answer) {
+  Signals& signals = channel_.signals();
+  uint32_t question = signals.answered + 1;
+  if (question == 0) ++question;
+  signals.unwanted = 0;
+  signals.asked = question;
+  signals.to_child.ring();
+  Outcome outcome = wait_for_answer(turn, question, limit, stop);
+  spinner_.end_wait();
+
+  std::unique_ptr<Channel, void (*)(Channel*)> trim(&channel_, [](Channel* it) { it->trim(); });
+  if (outcome != Outcome::answered) return outcome;
+  try {
+    Reader read(channel_);
+    auto answer = read.next<Answer>();
+    if (answer == Answer::failed) throw read.error();
+    if (answer != Answer::done) throw Garbled();
+    read_answer(read);
+    return Outcome::answered;
+  } catch (const Garbled&) {
+    turn.kill(Turn::Reason::unknown, signals.to_parent);
+    return Outcome::died;
+  }
+}
+
+IsolatedRunner::Outcome IsolatedRunner::ask_to_prepare(Turn& turn) {
+  if (prepared_in_ == turn.child_number()) return Outcome::answered;
+  Writer{channel_}(Question::prepare);
+  Outcome outcome = ask(turn, launch_.load_limit, {}, [&](Reader& read) { read(description_); });
+  if (outcome == Outcome::answered) prepared_in_ = turn.child_number();
+  return outcome;
+}
+
+IsolatedRunner::Outcome IsolatedRunner::ask_to_run(Turn& turn, std::span<const TensorView> inputs,
+                                                   std::span<Tensor> outputs, double limit,
+                                                   const std::stop_token& stop) {
+  Writer{channel_}(Question::run, inputs);
+  turn.count_run();
+  return ask(turn, limit, stop, [&](Reader& read) {
+    read(results_);
+    if (results_.size() != outputs.size()) throw Garbled();
+    for (size_t i = 0; const TensorView& result : results_) {
+      std::copy_n(result.data, result.bytes(), outputs[i++].allocate(result.dtype, result.shape));
+    }
+    supervisor_->record_success();
+  });
+}
+
+Crash IsolatedRunner::failure(const Turn& turn, Outcome outcome, const std::string& doing,
+                              double limit) const {
+  std::string what = doing + " " + launch_.label + " in a worker process";
+  if (outcome == Outcome::overran) {
+    return {supervisor_->engine() + " was still " + what + " after " + whole_seconds(limit), true};
+  }
+  ExitStatus status = turn.child_status();
+  std::string cause = was_killed(status) ? "; the machine may be short of memory" : "";
+  if (doing == "loading" && cause.empty() && status.code < 0) {
+    cause = "; the file is corrupt, or this engine cannot run it";
+  }
+  return {supervisor_->engine() + " " + fate(status) + " while " + what + cause, false};
+}
+
+Description IsolatedRunner::prepare() {
+  Turn turn(*supervisor_, false, {});
+  Outcome outcome = ask_to_prepare(turn);
+  if (outcome != Outcome::answered) throw failure(turn, outcome, "loading", launch_.load_limit);
+  return description_;
+}
+
+double IsolatedRunner::run_trial(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+                                 const std::stop_token& stop) {
+  for (;;) {
+    Turn turn(*supervisor_, false, stop);
+    Outcome outcome = ask_to_prepare(turn);
+    if (outcome == Outcome::dismissed) continue;
+    if (outcome != Outcome::answered) throw failure(turn, outcome, "loading", launch_.load_limit);
+    Time start = Clock::now();
+    outcome = ask_to_run(turn, inputs, outputs, launch_.trial_limit, stop);
+    if (outcome == Outcome::answered) return seconds_between(start, Clock::now());
+    if (outcome != Outcome::dismissed) throw failure(turn, outcome, "running", launch_.trial_limit);
+  }
+}
+
+// The model has loaded before, so if it does not now, another child may do better.
+IsolatedRunner::Outcome IsolatedRunner::prepare_again(Turn& turn) {
+  try {
+    return ask_to_prepare(turn);
+  } catch (const Error& error) {
+    turn.kill(Turn::Reason::useless, channel_.signals().to_parent);
+    throw Crash(std::string("the model did not load again: ") + error.what(), false);
+  }
+}
+
+void IsolatedRunner::run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+                         std::stop_token stop) {
+  // After one interruption the run has the child to itself, so that it is sure to finish.
+  for (bool alone = false;; alone = true) {
+    Turn turn(*supervisor_, alone, stop);
+    Outcome outcome = prepare_again(turn);
+    if (outcome == Outcome::answered) outcome = ask_to_run(turn, inputs, outputs, kNoLimit, stop);
+    if (outcome == Outcome::answered) return;
+    if (outcome != Outcome::dismissed) throw failure(turn, outcome, "running", launch_.grace);
+  }
+}
+
+// An earlier run may have corrupted the child's memory, and left a later one to crash on that. So
+// a run is blamed only for the death of a child that was given no other.
+void IsolatedRunner::run_suspect(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+                                 std::stop_token stop) {
+  Turn turn(*supervisor_, true, stop);
+  for (int starts = 1;; turn.revive(stop)) {
+    try {
+      Outcome outcome = prepare_again(turn);
+      if (outcome != Outcome::answered) throw failure(turn, outcome, "loading", launch_.load_limit);
+    } catch (const Crash& crash) {
+      supervisor_->record_failure();
+      if (starts++ < kMostStarts) continue;
+      throw Error(
+          ErrorKind::inference,
+          std::string("the worker process died, and no other would start: ") + crash.what());
+    }
+    Outcome outcome = ask_to_run(turn, inputs, outputs, kNoLimit, stop);
+    if (outcome == Outcome::answered) return;
+    if (outcome == Outcome::overran) throw failure(turn, outcome, "running", launch_.grace);
+    if (outcome == Outcome::died && turn.runs() == 1) {
+      supervisor_->record_failure();
+      throw Error(ErrorKind::inference,
+                  supervisor_->engine() + " " + fate(turn.child_status()) +
+                      " on this request, in its worker process; other requests are not affected");
+    }
+  }
+}
+
+IsolatedModel::IsolatedModel(const std::string& engine, const ModelSpec& spec, const Launch& launch)
+    : supervisor_(std::make_shared<Supervisor>(engine, spec, launch)) {
+  Description description = IsolatedRunner(supervisor_).prepare();
+  inputs = std::move(description.inputs);
+  outputs = std::move(description.outputs);
+  stored_inputs = std::move(description.stored_inputs);
+  stored_outputs = std::move(description.stored_outputs);
+  signatures = std::move(description.signatures);
+  notes = std::move(description.notes);
+  reshaping = description.reshaping;
+}
+
+std::unique_ptr<Runner> IsolatedModel::make_runner() {
+  auto runner = std::make_unique<IsolatedRunner>(supervisor_);
+  runner->prepare();
+  return runner;
+}
+
+std::shared_ptr<Model> load_isolated(const std::string& engine, const ModelSpec& spec,
+                                     const Launch& launch) {
+  try {
+    return std::make_shared<IsolatedModel>(engine, spec, launch);
+  } catch (...) {
+    throw current_error(ErrorKind::model);
+  }
+}
+
+}  // namespace asyncnnfw::worker

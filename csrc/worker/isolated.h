@@ -1,0 +1,77 @@
+// A model and its runners in a worker process. To a pool they are like any others.
+#pragma once
+
+#include "worker/spinner.h"
+#include "worker/supervisor.h"
+
+namespace asyncnnfw::worker {
+
+// When the child dies, the next run starts another.
+class IsolatedRunner final : public Runner {
+ public:
+  explicit IsolatedRunner(std::shared_ptr<Supervisor> supervisor);
+  ~IsolatedRunner() override;
+
+  // Waits until the child has the model, and a runner for this one. Throws what the engine threw,
+  // or Crash.
+  Description prepare();
+
+  // One run with a time limit, and no second attempt after a Crash. Returns the seconds that it
+  // took, not counting any start of a child.
+  double run_trial(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+                   const std::stop_token& stop = {});
+
+  void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+           std::stop_token stop) override;
+  void run_suspect(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+                   std::stop_token stop) override;
+  std::shared_ptr<const CrashCount> crashes() const override { return supervisor_->crashes(); }
+
+ private:
+  using Turn = Supervisor::Turn;
+
+  enum class Outcome {
+    answered,
+    died,       // The child did, and any run that it has been given may be the cause.
+    dismissed,  // The child ended for a reason that is not this question.
+    overran,    // This question took too long, so the child was killed.
+  };
+
+  // Sends the channel's message. `read_answer` is called with a Reader, unless the child answers
+  // with an error, which is thrown.
+  Outcome ask(Turn& turn, double limit, const std::stop_token& stop, auto read_answer);
+  Outcome wait_for_answer(Turn& turn, uint32_t question, double limit, const std::stop_token& stop);
+  Outcome ask_to_prepare(Turn& turn);
+  Outcome ask_to_run(Turn& turn, std::span<const TensorView> inputs, std::span<Tensor> outputs,
+                     double limit, const std::stop_token& stop);
+  Outcome prepare_again(Turn& turn);
+  Crash failure(const Turn& turn, Outcome outcome, const std::string& doing, double limit) const;
+
+  std::shared_ptr<Supervisor> supervisor_;
+  const Launch& launch_;
+  Channel& channel_;
+  Spinner spinner_;
+  uint64_t prepared_in_ = 0;  // The number of a child.
+  Description description_;
+  std::vector<TensorView> results_;
+};
+
+class IsolatedModel final : public Model {
+ public:
+  // Starts the child, and waits for it to load the model. Throws what the engine threw, or Crash.
+  IsolatedModel(const std::string& engine, const ModelSpec& spec, const Launch& launch);
+
+  // There can be `spec.runners` at a time. The child lives for as long as any of them, or this.
+  std::unique_ptr<Runner> make_runner() override;
+
+  std::vector<TensorSpec> stored_inputs, stored_outputs;  // As they are behind float_io.
+
+ private:
+  std::shared_ptr<Supervisor> supervisor_;
+};
+
+// Like `load_model`, which it has the child call.
+std::shared_ptr<Model> load_isolated(const std::string& engine, const ModelSpec& spec,
+                                     const Launch& launch);
+
+}  // namespace asyncnnfw::worker

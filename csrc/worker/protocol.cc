@@ -1,0 +1,94 @@
+#include "worker/protocol.h"
+
+namespace asyncnnfw::worker {
+namespace {
+
+// An error must fit the memory that every channel has, since it may be about a lack of memory.
+constexpr size_t kLongestError = 16 << 10;
+
+// A tensor's data is aligned as a Buffer's is, so that engines can use it in place.
+size_t padding_after(size_t position) { return -position % Buffer::kAlignment; }
+
+}  // namespace
+
+void Writer::put(const std::string& text) {
+  put(text.size());
+  append(text.data(), text.size());
+}
+
+void Writer::put(const Settings& settings) {
+  put(settings.size());
+  for (const auto& [key, value] : settings) (*this)(key, value);
+}
+
+void Writer::put(const Shape& shape) {
+  put(shape.rank);
+  append(shape.begin(), shape.rank * sizeof(int64_t));
+}
+
+void Writer::put(const TensorView& tensor) {
+  put(tensor.dtype);
+  put(tensor.shape);
+  size_ += padding_after(size_);
+  append(tensor.data, tensor.bytes());
+}
+
+void Writer::put(const Error& error) {
+  put(error.kind());
+  size_t length = strnlen(error.what(), kLongestError);
+  put(length);
+  append(error.what(), length);
+}
+
+void Writer::append(const void* data, size_t bytes) {
+  std::byte* message = channel_.reserve(size_ + bytes);
+  if (bytes > 0) std::memcpy(message + size_, data, bytes);
+  size_ += bytes;
+}
+
+Error Reader::error() {
+  auto kind = next<ErrorKind>();
+  return {kind, next<std::string>()};
+}
+
+void Reader::get(DType& dtype) {
+  dtype = static_cast<DType>(next<int>());
+  if (item_size(dtype) == 0) throw Garbled();
+}
+
+void Reader::get(std::string& text) {
+  auto size = next<size_t>();
+  const std::byte* data = take(size);
+  text.assign(reinterpret_cast<const char*>(data), size);
+}
+
+void Reader::get(Settings& settings) {
+  for (auto count = next<size_t>(); count > 0; --count) {
+    auto key = next<std::string>();
+    get(settings[key]);
+  }
+}
+
+void Reader::get(Shape& shape) {
+  get(shape.rank);
+  if (shape.rank < 0 || shape.rank > kMaxRank) throw Garbled();
+  for (int axis = 0; axis < shape.rank; ++axis) get(shape[axis]);
+}
+
+void Reader::get(TensorView& tensor) {
+  get(tensor.dtype);
+  get(tensor.shape);
+  take(padding_after(taken_));
+  try {
+    tensor.data = take(tensor.bytes());
+  } catch (const Error&) {
+    throw Garbled();
+  }
+}
+
+std::byte* Reader::take(size_t bytes) {
+  if (bytes > message_.size() - taken_) throw Garbled();
+  return message_.data() + std::exchange(taken_, taken_ + bytes);
+}
+
+}  // namespace asyncnnfw::worker
