@@ -99,6 +99,8 @@ cdef extern from "support/platform.h" namespace "asyncnnfw" nogil:
         Bytes bytes()
         const MemoryFile& file()
 
+    void release_free_memory()
+
 
 cdef extern from "support/process.h" namespace "asyncnnfw" nogil:
     unsigned fork_generation()
@@ -111,7 +113,8 @@ cdef extern from "engines/engine.h" namespace "asyncnnfw" nogil:
     cdef cppclass ModelSpec:
         shared_ptr[const Blob] blob
         string format
-        string path
+        string folder
+        shared_ptr[const Blob] weights
         string signature
         int threads
         int runners

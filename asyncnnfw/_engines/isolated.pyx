@@ -34,6 +34,12 @@ cdef extern from "worker/isolated.h" namespace "asyncnnfw::worker" nogil:
     ) except +raise_native_error
 
 
+cdef extern from "worker/empty_axes.h" namespace "asyncnnfw::worker" nogil:
+    shared_ptr[native.Model] with_empty_axes_tried(
+        shared_ptr[native.Model], const string&, const native.ModelSpec&, Launch
+    ) except +raise_native_error
+
+
 cdef Launch make_launch(source, bint float_io, limits) except *:
     cdef Launch launch
     launch.program = os.fsencode(importlib.resources.files("asyncnnfw") / "asyncnnfw-worker")
@@ -42,6 +48,19 @@ cdef Launch make_launch(source, bint float_io, limits) except *:
     launch.float_io = float_io
     launch.load_limit, launch.trial_limit, launch.grace = limits
     return launch
+
+
+def guard_empty_axes(
+    Model model not None, str engine, source, settings, limits, *,
+    str signature="", int threads=1, bint float_io=False,
+):
+    """Has the model's later runners try each new pattern of empty axes in a worker process."""
+    model.model = with_empty_axes_tried(
+        model.model,
+        engine.encode(),
+        make_spec(source, settings, signature, threads, 1),
+        make_launch(source, float_io, limits),
+    )
 
 
 cdef class IsolatedModel(Model):
@@ -58,6 +77,7 @@ cdef class IsolatedModel(Model):
         cdef native.ModelSpec spec = make_spec(source, settings, signature, threads, runners)
         cdef Launch launch = make_launch(source, float_io, limits)
         self.generation = native.fork_generation()
+        self.folder = source.folder
         with nogil:
             self.model = load_isolated(name, spec, launch)
         cdef NativeModel* model = <NativeModel*>self.model.get()

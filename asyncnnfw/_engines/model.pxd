@@ -10,6 +10,7 @@ cdef class Model:
     cdef readonly tuple inputs, outputs, signatures, notes
     cdef readonly tuple stored_inputs, stored_outputs  # As they are behind float_io.
     cdef readonly str reshaping
+    cdef object folder  # Only kept alive.
 
     cdef fill_in(self, vector[native.TensorSpec]& inputs, vector[native.TensorSpec]& outputs)
 
@@ -19,6 +20,7 @@ cdef class Runner:
     cdef unsigned generation
     cdef vector[native.Tensor] inputs, outputs
     cdef readonly double seconds
+    cdef object folder  # Only kept alive.
 
     cdef double run_on(self, vector[native.TensorView]& inputs) except -1 nogil
 

@@ -6,6 +6,7 @@ from asyncnnfw._tensors.arrays import TensorSpec
 from asyncnnfw._tensors.dtypes import Array
 
 def backends(engine: str, settings: Mapping[str, str]) -> list[tuple[str, str]]: ...
+def release_free_memory() -> None: ...
 
 class Model:
     inputs: tuple[TensorSpec, ...]
@@ -26,6 +27,7 @@ class Model:
         runners: int = 1,
         float_io: bool = False,
     ) -> None: ...
+    def close(self) -> None: ...
 
 class Runner:
     seconds: float

@@ -54,6 +54,11 @@ def backends(str engine, settings):
     return [(text(backend.name), text(backend.description)) for backend in found]
 
 
+def release_free_memory():
+    with nogil:
+        native.release_free_memory()
+
+
 cdef str name_of(native.Reshaping reshaping):
     if reshaping == native.Reshaping.cheap:
         return "cheap"
@@ -64,7 +69,9 @@ cdef native.ModelSpec make_spec(source, settings, str signature, int threads, in
     cdef native.ModelSpec spec
     spec.blob = (<Blob?>source.blob).blob
     spec.format = source.format.encode()
-    spec.path = os.fsencode(source.path)
+    spec.folder = os.fsencode(source.path)
+    if source.weights is not None:
+        spec.weights = (<Blob?>source.weights).blob
     spec.signature = signature.encode()
     spec.threads = threads
     spec.runners = runners
@@ -82,6 +89,7 @@ cdef class Model:
         cdef string name = engine.encode()
         cdef native.ModelSpec spec = make_spec(source, settings, signature, threads, runners)
         self.generation = native.fork_generation()
+        self.folder = source.folder
         with nogil:
             self.model = load_model(name, spec)
         cdef native.Model* stored = self.model.get()
@@ -104,12 +112,20 @@ cdef class Model:
         with nogil:
             dispose(self.model, self.generation)
 
+    def close(self):
+        """Leaves the loaded model to its runners, even if a traceback still refers to this."""
+        with nogil:
+            dispose(self.model, self.generation)
+
 
 cdef class Runner:
     """Runs a model on the calling thread, until a pool takes it over for a worker."""
 
     def __init__(self, Model model not None):
         self.generation = native.fork_generation()
+        self.folder = model.folder
+        if not model.model:
+            raise ValueError("the model is closed")
         with nogil:
             self.runner = make_runner(model.model.get()[0])
         self.inputs.resize(len(model.inputs))

@@ -11,7 +11,7 @@ Options:
 
 It computes integers in 32 bits, so an input with a value beyond that is an InputError.
 Workers share the weights of a float model, but each has its own copy of a quantized one.
-A TFLite model, or ONNX weights behind links, need a writable temporary folder while they load.
+A TFLite model needs a writable temporary folder while it loads.
 """
 
 from collections.abc import Mapping

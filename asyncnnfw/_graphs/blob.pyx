@@ -2,12 +2,15 @@
 
 from libcpp.memory cimport shared_ptr
 from libcpp.optional cimport optional
+from libcpp.set cimport set as cpp_set
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 from asyncnnfw cimport _native as native
 from asyncnnfw._native cimport raise_native_error
 from asyncnnfw._tensors.arrays cimport text
+
+import os
 
 
 cdef extern from "engines/direct.h" namespace "asyncnnfw" nogil:
@@ -27,6 +30,15 @@ cdef extern from "formats/onnx.h" namespace "asyncnnfw::onnx" nogil:
     OnnxGraph describe_onnx "asyncnnfw::onnx::describe"(native.Bytes) except +raise_native_error
 
 
+cdef extern from "formats/weight_files.h" namespace "asyncnnfw" nogil:
+    cpp_set[string] onnx_weight_files "asyncnnfw::onnx::weight_files"(
+        native.Bytes
+    ) except +raise_native_error
+    cpp_set[string] tflite_weight_files "asyncnnfw::tflite::weight_files"(
+        native.Bytes
+    ) except +raise_native_error
+
+
 cdef class Blob:
     """A private copy of a model's bytes."""
 
@@ -42,6 +54,28 @@ cdef class Blob:
 
     def fileno(self):
         return self.blob.get().file().fd()
+
+    def release(self):
+        """Leaves this one empty. The memory goes once no engine uses it."""
+        cdef shared_ptr[const native.Blob] held = self.blob
+        self.blob, self.size = EMPTY.blob, 0
+        with nogil:
+            held.reset()
+
+
+cdef Blob EMPTY = Blob(b"")
+
+
+def weight_files(Blob blob not None, str format):
+    """The other files that the model names, relative to its own folder."""
+    cdef cpp_set[string] names
+    if format == "onnx":
+        with nogil:
+            names = onnx_weight_files(blob.blob.get().bytes())
+    elif format == "tflite":
+        with nogil:
+            names = tflite_weight_files(blob.blob.get().bytes())
+    return [os.fsdecode(name) for name in names]
 
 
 def survey_onnx(Blob blob not None):

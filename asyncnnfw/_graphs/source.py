@@ -5,14 +5,15 @@ import os
 import re
 import shutil
 import stat
-import tempfile
-import weakref
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from asyncnnfw._errors import InputError, ModelError
-from asyncnnfw._graphs.blob import Blob
+from asyncnnfw._graphs.blob import Blob, weight_files
+from asyncnnfw._graphs.folders import PrivateFolder
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -20,6 +21,7 @@ _HEAD = 4096  # Every format shows itself within this many bytes.
 _IDENTIFIERS = {b"TFL3": "tflite", b"CIR0": "circle", b"ORTM": "onnx"}
 _MARKUP = rb"(?:\xef\xbb\xbf)?\s*<"
 _IR = re.compile(rb"(?=%s).*?<net[\s>]" % _MARKUP, re.DOTALL)
+_IR_CONSTANT = b'type="Const"'
 # ONNX has no magic number, but it begins with its version, and then another field of ModelProto.
 _ONNX = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42\x72]")
 _MISTAKES = {
@@ -33,21 +35,35 @@ _EXPECTED = {".tflite": "a TFLite model", ".circle": "a circle model", ".xml": "
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A private copy of a model. See ModelSpec in csrc/engines/engine.h.
+    """A private copy of all of a model's files. See ModelSpec in csrc/engines/engine.h.
 
-    For an nnpackage, the folder at ``path`` lasts only as long as this object.
+    One that is made from another with ``dataclasses.replace`` shares the other's weight files.
     """
 
     format: str
     blob: Blob
-    path: str
     label: str
     """The model as messages name it: its quoted path, or "the model given as bytes"."""
+    folder: PrivateFolder | None = None
+    """Holds the weight files that the model names, or the whole of an nnpackage."""
+    weights: Blob | None = None
+    """The .bin file of OpenVINO IR."""
+
+    @property
+    def path(self) -> str:
+        """That of the folder, or empty."""
+        return str(self.folder.path) if self.folder else ""
 
     @property
     def size(self) -> int:
-        """In bytes."""
-        return self.blob.size
+        """The bytes in all of the model's files."""
+        in_memory = self.blob.size + (self.weights.size if self.weights else 0)
+        return in_memory + (self.folder.size() if self.folder else 0)
+
+    def release(self) -> None:
+        """Empties the blobs now, whatever still refers to this. Engines keep what they need."""
+        for blob in filter(None, (self.blob, self.weights)):
+            blob.release()
 
 
 def read_model(model: ModelLike) -> ModelSource:
@@ -60,7 +76,14 @@ def read_model(model: ModelLike) -> ModelSource:
     if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises where it may not look)
         return _read_package(path, label)
     data = read_file(path, label)
-    return ModelSource(_format(data[:_HEAD], path.suffix, label), Blob(data), str(path), label)
+    source = ModelSource(_format(data[:_HEAD], path.suffix, label), Blob(data), label)
+    if source.format == "ir" and _IR_CONSTANT in data:
+        upper = path.with_suffix(".BIN")
+        bin_file = upper if upper.exists() else path.with_suffix(".bin")
+        return replace(source, weights=Blob(read_file(bin_file, repr(str(bin_file)))))
+    if names := _weight_files(source):
+        return replace(source, folder=_copy_weights(names, path.parent, label))
+    return source
 
 
 def _read_bytes(model: bytes | bytearray | memoryview) -> ModelSource:
@@ -72,17 +95,59 @@ def _read_bytes(model: bytes | bytearray | memoryview) -> ModelSource:
         ) from None
     data = view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
     label = "the model given as bytes"
-    return ModelSource(_format(bytes(data[:_HEAD]), "", label), Blob(data), "", label)
+    source = ModelSource(_format(bytes(data[:_HEAD]), "", label), Blob(data), label)
+    if _weight_files(source) or (source.format == "ir" and _IR_CONSTANT in bytes(data)):
+        raise ModelError(f"{label} keeps its weights in other files; open it by its path")
+    return source
 
 
 def read_file(path: Path, label: str) -> bytes:
+    with _reading(path, label):
+        return path.read_bytes()
+
+
+@contextmanager
+def _reading(path: Path, label: str) -> Iterator[None]:
     try:
         # Opening a FIFO would wait for a writer, and a device may never end.
         if not stat.S_ISREG(path.stat().st_mode):
             raise ModelError(f"{label} is not a regular file; give a model's path, or its bytes")
-        return path.read_bytes()
+        yield
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {label}: {getattr(error, 'strerror', error)}") from error
+
+
+@contextmanager
+def _copying(label: str) -> Iterator[PrivateFolder]:
+    try:
+        yield PrivateFolder()
+    except OSError as error:
+        raise ModelError(
+            f"cannot make a private copy of {label}: {error}; set TMPDIR to a folder with room"
+        ) from error
+
+
+def _weight_files(source: ModelSource) -> list[str]:
+    """A file that cannot be searched gets none, and the engine then says what is wrong with it."""
+    try:
+        return weight_files(source.blob, source.format)
+    except ModelError:
+        return []
+
+
+def _copy_weights(names: list[str], home: Path, label: str) -> PrivateFolder:
+    """Engines map weight files, and would see any later change. Some also refuse links."""
+    for name in names:
+        member = f"the weight file {name!r} of {label}"
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ModelError(f"{member} is outside the model's folder; export the model again")
+        with _reading(home / name, member):
+            (home / name).open("rb").close()
+    with _copying(label) as folder:
+        for name in names:
+            (folder.path / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(home / name, folder.path / name)
+        return folder
 
 
 def _format(head: bytes, extension: str, label: str) -> str:
@@ -127,18 +192,11 @@ def _read_package(folder: Path, label: str) -> ModelSource:
         manifest["configs"] = ["config.cfg"]
     files["metadata/MANIFEST"] = json.dumps(manifest).encode()
 
-    blob = Blob(files[manifest["models"][0]])
-    try:
-        source = ModelSource("nnpackage", blob, tempfile.mkdtemp(prefix="asyncnnfw-"), label)
-        weakref.finalize(source, remove_folder, source.path, os.getpid())
-        Path(source.path, "metadata").mkdir()
+    with _copying(label) as copy:
+        (copy.path / "metadata").mkdir()
         for name, data in files.items():
-            Path(source.path, name).write_bytes(data)
-    except OSError as error:
-        raise ModelError(
-            f"cannot make a private copy of {label}: {error}; set TMPDIR to a folder with room"
-        ) from error
-    return source
+            (copy.path / name).write_bytes(data)
+    return ModelSource("nnpackage", Blob(files[manifest["models"][0]]), label, copy)
 
 
 def _read_manifest(folder: Path, label: str) -> dict[str, Any]:
@@ -159,8 +217,3 @@ def _read_manifest(folder: Path, label: str) -> dict[str, Any]:
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise ModelError(f"{member} needs a list of file names as {key!r}, got {names!r}")
     return manifest
-
-
-def remove_folder(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child must leave its parent's copy alone.
-        shutil.rmtree(folder, ignore_errors=True)

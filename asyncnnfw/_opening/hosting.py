@@ -1,12 +1,12 @@
 """Loads a model for one device: in this process, or in a worker process."""
 
-import contextlib
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from asyncnnfw._engines.base import Device, Engine
-from asyncnnfw._engines.isolated import IsolatedModel, IsolatedRunner
+from asyncnnfw._engines.isolated import IsolatedModel, IsolatedRunner, guard_empty_axes
 from asyncnnfw._engines.limits import TimeLimits
 from asyncnnfw._engines.model import Model, Runner
 from asyncnnfw._errors import Crash, ModelError
@@ -19,13 +19,16 @@ class Hosted:
     model: Model
     preflight: IsolatedRunner | None
     """A runner in a second process, for a model that is loaded in this one."""
+    _clean_up: ExitStack
 
     def runner(self) -> Runner:
         model = self.model
-        return IsolatedRunner(model) if isinstance(model, IsolatedModel) else Runner(model)
+        made = IsolatedRunner(model) if isinstance(model, IsolatedModel) else Runner(model)
+        self._clean_up.callback(made.close)
+        return made
 
 
-@contextlib.contextmanager
+@contextmanager
 def host(
     engine: Engine,
     source: ModelSource,
@@ -33,8 +36,12 @@ def host(
     device: Device,
     settings: Mapping[str, str],
     workers: int,
+    clean_up: ExitStack,
 ) -> Iterator[Hosted]:
-    """The preflight's process ends with the block. A Crash that leaves it becomes a ModelError."""
+    """The preflight's process ends with the block. A Crash that leaves it becomes a ModelError.
+
+    `clean_up` closes the model, and each runner that no pool has taken by then.
+    """
     signature, threads = options.signature or "", int(options.threads or 1)
     limits = TimeLimits.of(source, accelerator=device.kind != "cpu")
 
@@ -53,7 +60,7 @@ def host(
     preflight = None
     try:
         if options.isolation == "process":
-            yield Hosted(in_child(workers), None)
+            yield Hosted(clean_up.enter_context(closing(in_child(workers))), None, clean_up)
             return
         preflight = IsolatedRunner(in_child(1)) if options.preflight else None
         model = Model(
@@ -65,7 +72,19 @@ def host(
             runners=workers,
             float_io=options.float_io,
         )
-        yield Hosted(model, preflight)
+        clean_up.callback(model.close)
+        if options.preflight:
+            guard_empty_axes(
+                model,
+                engine.name,
+                source,
+                settings,
+                limits,
+                signature=signature,
+                threads=threads,
+                float_io=options.float_io,
+            )
+        yield Hosted(model, preflight, clean_up)
     except Crash as crash:
         advice = "; if it is just slow, open it with engine_options={'preflight': False}"
         raise ModelError(f"{crash}{advice * crash.timed_out}") from None

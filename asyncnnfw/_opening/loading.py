@@ -1,12 +1,12 @@
 """From a model and options to a running pool. All of it blocks, so it runs on its own thread."""
 
-import functools
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from asyncnnfw._engines.base import Device, Engine
-from asyncnnfw._engines.model import Runner
+from asyncnnfw._engines.model import Runner, release_free_memory
 from asyncnnfw._engines.selection import first_that_loads, log
 from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._graphs.source import ModelLike, ModelSource, read_model
@@ -47,8 +47,21 @@ def load(model: ModelLike, options: Options, abandoned: threading.Event) -> Serv
     devices = [Device.parse(name) for name in names]
     require(0 < len(devices) == len(set(devices)), "device", names, "a list of different devices")
     source = read_model(model)
-    loader = functools.partial(_load_on, source, options, devices, abandoned)
-    return first_that_loads(options.engine, source, options.engine_options or {}, loader)
+
+    # A traceback or a cycle may keep these frames for long, so what they hold is released by hand.
+    def load_on(engine: Engine) -> ServedModel:
+        with ExitStack() as clean_up:
+            return _load_on(source, options, devices, abandoned, engine, clean_up)
+
+    try:
+        return first_that_loads(options.engine, source, options.engine_options or {}, load_on)
+    except BaseException:
+        if source.folder:
+            source.folder.remove()
+        raise
+    finally:
+        source.release()
+        release_free_memory()
 
 
 def share_cpus(cpus: int, devices: Sequence[Device], options: Options) -> dict[Device, int]:
@@ -64,6 +77,7 @@ def _load_on(
     devices: Sequence[Device],
     abandoned: threading.Event,
     engine: Engine,
+    clean_up: ExitStack,
 ) -> ServedModel:
     cpus = usable_cpus()
     own = {
@@ -71,7 +85,7 @@ def _load_on(
     }
     settings = {device: engine.settings(device, own) for device in devices}
     replicas = [
-        _replicate(engine, source, options, device, settings[device], workers, abandoned)
+        _replicate(engine, source, options, device, settings[device], workers, abandoned, clean_up)
         for device, workers in share_cpus(cpus, devices, options).items()
     ]
     first = replicas[0]
@@ -97,7 +111,7 @@ def _load_on(
         max_queue_bytes=whole("max_queue_bytes", options.max_queue_bytes),
         reject=options.overflow == "reject",
         cpus=cpus,
-        source=source if source.format == "nnpackage" else None,
+        folder=source.folder,
     )
     capacity = min(_capacity(replicas), options.max_queue)
     return ServedModel(pool, engine.name, first.signatures, reader, layout, state, setups, capacity)
@@ -111,8 +125,9 @@ def _replicate(
     settings: Mapping[str, str],
     workers: int,
     abandoned: threading.Event,
+    clean_up: ExitStack,
 ) -> _Replicas:
-    with host(engine, source, options, device, settings, workers) as hosted:
+    with host(engine, source, options, device, settings, workers, clean_up) as hosted:
         model = hosted.model
         for note in model.notes:
             log.debug("%s says: %r", engine.name, note)
@@ -178,7 +193,8 @@ def _state(names: Mapping[str, str], inputs: TensorList, outputs: TensorList) ->
 def _capacity(replicas: Sequence[_Replicas]) -> int:
     """Enough for each worker to have one batch running and another ready.
 
-    A quick model gets at least 128, so that each wake-up of the loop delivers many results.
+    A model that is quick, or was never timed, gets at least 128, so that each wake-up of the loop
+    delivers many results. Streams also limit the bytes that they read ahead.
     """
     batches = sum(2 * len(r.runners) * r.decision.batching.max_size for r in replicas)
     return max(batches, 128) if replicas[0].decision.policy.seconds < 1e-3 else batches

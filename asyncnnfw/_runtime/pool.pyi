@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 
 from asyncnnfw._engines.model import Runner
+from asyncnnfw._graphs.folders import PrivateFolder
 from asyncnnfw._runtime.calls import Call
 from asyncnnfw._runtime.counters import Counters
 from asyncnnfw._runtime.layout import BatchLayout, DevicePolicy
@@ -20,7 +21,7 @@ class Pool:
         max_queue_bytes: int,
         reject: bool,
         cpus: int,
-        source: object,
+        folder: PrivateFolder | None,
     ) -> None: ...
     def inherited(self) -> bool: ...
     def check_process(self) -> None: ...

@@ -54,17 +54,17 @@ cdef class Pool(PoolHandle):
     cdef tuple input_names, dtypes
     cdef vector[native.TensorView] blank_inputs
     cdef scheduler.Limits limits
-    cdef object source
+    cdef object folder
     cdef public Pool successor  # Set before closing, to send latecomers on to another model.
 
     def __init__(
         self, reader, outputs, layout, devices, *,
-        max_queue, max_queue_bytes, reject, cpus, source,
+        max_queue, max_queue_bytes, reject, cpus, folder,
     ):
-        """`devices` has the DevicePolicy and the runners of each. `source` is only kept alive."""
+        """`devices` has the DevicePolicy and the runners of each. `join` removes `folder`."""
         cdef scheduler.PoolConfig config
         self.reader = reader
-        self.source = source
+        self.folder = folder
         self.names = Names([info.name for info in outputs.infos], outputs.positions)
         self.input_names = tuple([info.name for info in reader.infos])
         self.dtypes = tuple([info.dtype for info in reader.infos])
@@ -219,7 +219,8 @@ cdef class Pool(PoolHandle):
         if not self.inherited():
             with nogil:
                 self.pool.get().join()
-        self.source = None
+        if self.folder is not None:
+            self.folder.remove()
 
     def counters(self):
         self.check_process()

@@ -1,23 +1,25 @@
 """A session's private copy of its model, and the ways of giving it to onert."""
 
+import contextlib
 import json
 import os
-import tempfile
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from asyncnnfw._engines.base import Device
+from asyncnnfw._engines.isolated import IsolatedModel, IsolatedRunner
+from asyncnnfw._engines.limits import TimeLimits
 from asyncnnfw._engines.onert import ENGINE
-from asyncnnfw._engines.preflight import Crash, Preflight
 from asyncnnfw._engines.selection import claim
-from asyncnnfw._errors import ModelError, UnsupportedError
+from asyncnnfw._errors import Crash, Error, ModelError, Overrun, UnsupportedError
 from asyncnnfw._graphs.blob import Blob
-from asyncnnfw._graphs.source import ModelLike, read_model, remove_folder
+from asyncnnfw._graphs.folders import PrivateFolder
+from asyncnnfw._graphs.source import ModelLike, read_model
 from asyncnnfw._tensors import made_up
+from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.lists import list_tensors
 from asyncnnfw.nnfw._binding import NativeSession, open_library
 from asyncnnfw.nnfw._signature import SignatureInfo
@@ -76,12 +78,14 @@ class ModelCopy:
             native.load_circle_from_buffer()
         return native
 
-    @cached_property
+    @property
     def folder(self) -> Path:
         """A temporary folder, which lasts as long as this object."""
-        folder = tempfile.mkdtemp(prefix="asyncnnfw-")
-        weakref.finalize(self, remove_folder, folder, os.getpid())
-        return Path(folder)
+        return self._folder.path
+
+    @cached_property
+    def _folder(self) -> PrivateFolder:
+        return PrivateFolder()
 
     def _link(self, blob: Blob) -> Path:
         """Gives the blob a path, in a folder that is also a package of that one model."""
@@ -98,13 +102,24 @@ class ModelCopy:
         return file
 
     def _try_elsewhere(self, signature: SignatureInfo) -> None:
-        settings = ENGINE.settings(Device("cpu"), {})
+        """Raises only if the process dies. This one meets onert's own errors for itself."""
+        settings, limits = ENGINE.settings(Device("cpu"), {}), TimeLimits.of(self._source)
         inputs = list_tensors("input", signature.inputs).infos
-        with Preflight(ENGINE.name, self._source, settings, signature=signature.name) as child:
-            if signature.is_opaque or signature.custom_operators or made_up.too_large(inputs):
-                return
-            try:
-                child.run([np.ones(made_up.shape_of(info, 0), info.dtype) for info in inputs])
-            except Crash as crash:
-                if not crash.timed_out:
-                    raise ModelError(str(crash)) from None
+        try:
+            with contextlib.suppress(Error):
+                child = IsolatedRunner(
+                    IsolatedModel(
+                        ENGINE.name, self._source, settings, limits, signature=signature.name
+                    )
+                )
+                with contextlib.closing(child), contextlib.suppress(Overrun):
+                    if not (signature.is_opaque or signature.custom_operators):
+                        _run_on_ones(child, inputs)
+        except Crash as crash:
+            advice = "; if it is just slow, use Session(preflight=False)"
+            raise ModelError(f"{crash}{advice * crash.timed_out}") from None
+
+
+def _run_on_ones(runner: IsolatedRunner, inputs: Sequence[TensorInfo]) -> None:
+    if not made_up.too_large(inputs):
+        runner.run([np.ones(made_up.shape_of(info, 0), info.dtype) for info in inputs])

@@ -23,9 +23,9 @@ using Settings = std::map<std::string, std::string>;
 struct ModelSpec {
   std::shared_ptr<const Blob> blob;  // Keep it only for as long as the engine reads from it.
   std::string format;                // "tflite", "circle", "nnpackage", "onnx" or "ir".
-  // Where the file was read from, for finding weight files beside it; empty for a model given as
-  // bytes. For "nnpackage" it is a private copy of the folder, and `blob` is its first model.
-  std::string path;
+  // A private folder with the weight files that the model names, or empty if it names none. For
+  // "nnpackage" it holds the whole package, and `blob` is its first model. It outlives the runners.
+  std::string folder;
   std::string signature;  // Empty for the file's first.
   int threads = 1;        // For each runner.
   Settings settings;

@@ -9,9 +9,11 @@ using Clock = std::chrono::steady_clock;
 using Time = Clock::time_point;
 inline constexpr Time kNever = Time::max();
 
+inline constexpr double kNoLimit = 1e9;  // Seconds.
+
 // `seconds` after `start`, or kNever if that is too far off to matter.
 inline Time after(Time start, double seconds) {
-  if (!(seconds < 1e9)) return kNever;
+  if (!(seconds < kNoLimit)) return kNever;
   return start + std::chrono::duration_cast<Clock::duration>(
                      std::chrono::duration<double>(std::max(seconds, 0.0)));
 }

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <linux/futex.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/eventfd.h>
@@ -140,6 +141,8 @@ void close_descriptors_except(std::span<const int> kept) {
     if (fd > STDERR_FILENO && std::ranges::count(kept, fd) == 0) close(fd);
   }
 }
+
+void release_free_memory() { malloc_trim(0); }
 
 void skip_destructors_at_exit() {
   // Exit handlers run last in, first out, so this one precedes every destructor registered so far.

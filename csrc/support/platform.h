@@ -101,6 +101,8 @@ void name_this_thread(const char* name);
 void die_with_parent(int parent_id);
 // The standard streams stay open too.
 void close_descriptors_except(std::span<const int> kept);
+// Returns to the system what `malloc` has kept of the memory that was freed.
+void release_free_memory();
 // Makes `exit` end the process before any library's static destructors run.
 void skip_destructors_at_exit();
 

@@ -9,7 +9,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr double kNoLimit = 1e9;
 constexpr int kMostStarts = 3;  // For one run, before it fails for want of a child.
 
 std::string whole_seconds(double seconds) { return std::to_string(std::lround(seconds)) + " s"; }
@@ -123,10 +122,12 @@ Crash IsolatedRunner::failure(const Turn& turn, Outcome outcome, const std::stri
 }
 
 Description IsolatedRunner::prepare() {
-  Turn turn(*supervisor_, false, {});
-  Outcome outcome = ask_to_prepare(turn);
-  if (outcome != Outcome::answered) throw failure(turn, outcome, "loading", launch_.load_limit);
-  return description_;
+  for (;;) {
+    Turn turn(*supervisor_, false, {});
+    Outcome outcome = ask_to_prepare(turn);
+    if (outcome == Outcome::answered) return description_;
+    if (outcome != Outcome::dismissed) throw failure(turn, outcome, "loading", launch_.load_limit);
+  }
 }
 
 double IsolatedRunner::run_trial(std::span<const TensorView> inputs, std::span<Tensor> outputs,

@@ -28,7 +28,7 @@ struct Job {
   ModelSpec spec;  // Without its blobs, for which the descriptors stand.
   int model_fd = -1, weights_fd = -1;
   bool float_io = false;
-  double idle_seconds = 1e9;
+  double idle_seconds = kNoLimit;
   std::vector<int> channels;
 };
 
@@ -49,7 +49,7 @@ void each_field(Io& io, T& value) {
   using Plain = std::remove_const_t<T>;
   if constexpr (std::is_same_v<Plain, Job>) {
     auto& spec = value.spec;
-    io(value.engine, spec.format, spec.path, spec.signature, spec.threads, spec.runners,
+    io(value.engine, spec.format, spec.folder, spec.signature, spec.threads, spec.runners,
        spec.settings, value.model_fd, value.weights_fd, value.float_io, value.idle_seconds,
        value.channels);
   } else if constexpr (std::is_same_v<Plain, Description>) {

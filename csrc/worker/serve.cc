@@ -126,6 +126,7 @@ void serve(int argc, char** argv, Loader load) {
   close_descriptors_except(own);  // One of the parent's sockets would otherwise stay open here.
 
   Loaded loaded(job, load);
+  release_free_memory();
   std::deque<Responder> responders;
   try {
     for (int fd : job.channels) {

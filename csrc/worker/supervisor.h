@@ -15,10 +15,11 @@ struct Launch {
   std::string label;  // The model, as messages name it.
   bool float_io = false;
   // All in seconds.
-  double load_limit = 1e9;
-  double trial_limit = 1e9;  // For a run that nobody could cancel.
-  double grace = 1e9;        // How long a run may outlast its callers.
-  double idle_limit = 1e9;   // With nothing to do for so long, the child goes until it is needed.
+  double load_limit = kNoLimit;
+  double trial_limit = kNoLimit;  // For a run that nobody could cancel.
+  double grace = kNoLimit;        // How long a run may outlast its callers.
+  double idle_limit =
+      kNoLimit;  // With nothing to do for so long, the child goes until it is needed.
 };
 
 // Any thread may call any method.

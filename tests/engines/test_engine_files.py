@@ -81,14 +81,6 @@ async def test_a_change_to_the_file_after_open_does_no_harm(target, tmp_path, ch
 
 
 @each(ONNX)
-async def test_weight_files_are_found_beside_the_model(target, tmp_path):
-    path = onnx_models.save_apart(onnx_models.dense(64), tmp_path / "modèle 1")
-    async with target.open(path) as session:
-        path.write_bytes(b"")
-        await assert_is_dense(session)
-
-
-@each(ONNX)
 async def test_weight_files_are_found_through_the_links_of_a_hugging_face_cache(target, tmp_path):
     blobs = onnx_models.save_apart(onnx_models.dense(64), tmp_path / "blobs").parent
     snapshot = tmp_path / "snapshots" / "main"
@@ -119,14 +111,6 @@ async def test_a_model_cannot_name_a_weight_file_outside_its_folder(target, tmp_
     path.write_bytes(path.read_bytes().replace(b"model.onnx_data", b"../outside_data"))
     with pytest.raises(ModelError, match="outside_data"):
         await target.open(path)
-
-
-@each(ONNX)
-async def test_bytes_never_take_weights_from_the_working_directory(target, tmp_path, monkeypatch):
-    path = onnx_models.save_apart(onnx_models.dense(64), tmp_path / "model")
-    monkeypatch.chdir(path.parent)
-    with pytest.raises(ModelError, match="its path"):
-        await target.open(path.read_bytes())
 
 
 def mutant(target, seed):

@@ -55,13 +55,13 @@ def test_any_bytes_like_object_is_a_model(form):
     assert contents(read_model(form(TFLITE))) == TFLITE
 
 
-def test_a_link_is_kept_and_a_later_change_to_the_file_is_not_seen(tmp_path, monkeypatch):
+def test_a_link_is_followed_and_a_later_change_to_the_file_is_not_seen(tmp_path, monkeypatch):
     (tmp_path / "0a1b").write_bytes(TFLITE)
     (tmp_path / "m.tflite").symlink_to("0a1b")
     monkeypatch.chdir(tmp_path)
     source = read_model("m.tflite")
     (tmp_path / "0a1b").write_bytes(b"")
-    assert (source.path, contents(source)) == (str(tmp_path / "m.tflite"), TFLITE)
+    assert (source.path, contents(source)) == ("", TFLITE)
 
 
 @pytest.mark.parametrize("extension", [".tflite", ".circle", ".onnx", ".xml"])

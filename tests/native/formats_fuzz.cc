@@ -7,6 +7,7 @@
 
 #include "formats/onnx.h"
 #include "formats/tflite.h"
+#include "formats/weight_files.h"
 #include "support/error.h"
 
 namespace {
@@ -37,10 +38,12 @@ void mutate(std::vector<std::byte>& file, std::mt19937& random) {
 bool is_read(std::vector<std::byte> file, bool is_onnx) {
   try {
     if (is_onnx) {
+      onnx::weight_files(file);
       onnx::Graph graph = onnx::describe(file);
       for (const tflite::IndexInput& use : graph.index_inputs) graph.inputs.at(use.input);
       return true;
     }
+    tflite::with_weights_in(file, "/folder");
     tflite::Graph graph = tflite::describe(file, "");
     if (graph.signatures.size() > 1) graph = tflite::describe(file, graph.signatures.back());
     for (const tflite::IndexInput& use : graph.index_inputs) {

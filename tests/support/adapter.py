@@ -18,7 +18,7 @@ def load(name, data, *, device="cpu", options=None, **details):
     engine = engine_named(name)
     settings = engine.settings(Device.parse(device), options or {})
     (kind,) = engine.formats
-    return Model(name, ModelSource(kind, Blob(data), "", "the model"), settings, **details)
+    return Model(name, ModelSource(kind, Blob(data), "the model"), settings, **details)
 
 
 def runner(name, data, **details):

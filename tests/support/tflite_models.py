@@ -122,6 +122,23 @@ def build(*graphs):
     return bytes(builder.Output())
 
 
+def apart(data, name="weights.bin"):
+    """The model with its constants moved to a file of that name, and that file's contents."""
+    model, weights = schema.ModelT.InitFromPackedBuf(data, 0), b""
+    model.externalBufferGroups = [schema.ExternalBufferGroupT(each) for each in ("", name)]
+    model.externalBuffers = []
+    for tensor in (t for graph in model.subgraphs for t in graph.tensors if t.buffer):
+        stored = model.buffers[tensor.buffer].data.tobytes()
+        tensor.buffer, tensor.externalBuffer = 0, 0x80000001 + len(model.externalBuffers)
+        entry = schema.ExternalBufferT(tensor.externalBuffer, 1, len(weights), len(stored), "")
+        model.externalBuffers.append(entry)
+        weights += stored + bytes(-len(stored) % 64)
+    model.buffers = model.buffers[:1]
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output()), weights
+
+
 def dense(width=16, depth=2, batch=1, *, seed=0, signature="serving_default"):
     """x (batch, width) to y (batch, width), as `dense_reference`. batch=None is dynamic.
 

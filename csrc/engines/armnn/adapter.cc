@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "engines/indices.h"
+#include "formats/weight_files.h"
 
 namespace asyncnnfw::armnn {
 namespace {
@@ -27,6 +28,7 @@ class ArmNnModel final : public Model {
  public:
   explicit ArmNnModel(const ModelSpec& spec)
       : graph(tflite::describe(spec.blob->bytes(), spec.signature)) {
+    tflite::refuse_weight_files(spec.blob->bytes(), "Arm NN");
     std::istringstream names(spec.settings.at("backends"));
     for (std::string name; std::getline(names, name, ';');) backends_.emplace_back(name);
     auto* start = reinterpret_cast<const uint8_t*>(spec.blob->bytes().data());

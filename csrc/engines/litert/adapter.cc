@@ -9,6 +9,7 @@
 #include "engines/plan_cache.h"
 #include "engines/turn.h"
 #include "formats/tflite.h"
+#include "formats/weight_files.h"
 
 namespace asyncnnfw::litert {
 namespace {
@@ -45,7 +46,11 @@ class LitertModel : public Model {
     signatures = graph.signatures;
     subgraph_ = graph.subgraph;
     recipe_.api = &Api::get(spec.settings.at("library"));
-    recipe_.blob = spec.blob;
+    // LiteRT looks for a weight file in the working directory, unless the name is a whole path.
+    auto bytes = spec.blob->bytes();
+    recipe_.blob = tflite::weight_files(bytes).empty()
+                       ? spec.blob
+                       : std::make_shared<Blob>(tflite::with_weights_in(bytes, spec.folder));
     recipe_.signature = std::ranges::find(signatures, graph.signature) - signatures.begin();
     recipe_.options["runtime_options_string"] = "error_reporter_mode = 2\n";  // Buffers errors.
     set_cpu_options();

@@ -16,7 +16,7 @@ constexpr size_t kPlansPerRunner = 12;
 struct Recipe {
   explicit Recipe(const ModelSpec& spec)
       : api(Api::open(spec.settings.at("library"))),
-        package(spec.format == "nnpackage" ? spec.path : ""),
+        package(spec.format == "nnpackage" ? spec.folder : ""),
         contents(inspect(*spec.blob, package, spec.signature)),
         blob(with_graph_first(spec.blob, contents.graph)),
         backends(spec.settings.at("backends")),

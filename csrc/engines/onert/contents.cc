@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "engines/onert/api.h"
+#include "formats/weight_files.h"
 
 namespace asyncnnfw::onert {
 namespace {
@@ -31,6 +32,7 @@ tflite::Graph describe(std::span<const std::byte> file, const std::string& signa
     refuse("the model has a tensor of rank " + std::to_string(graph.max_rank) +
            ", and onert supports at most " + std::to_string(kRankLimit));
   }
+  tflite::refuse_weight_files(file, "onert");
   if (graph.has_appended_weights) {
     refuse("the model's weights are stored after its graph, where onert does not look");
   }

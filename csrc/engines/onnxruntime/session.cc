@@ -82,26 +82,14 @@ bool mentions(const Error& error, const char* words) {
 }
 
 Owned load(const Api& api, const ModelSpec& spec) {
-  // Given bytes, it would read weight files from the working directory. Here it can find none.
-  constexpr const char* kNowhere = "/dev/null";
+  // With no folder named, it would read weight files from the working directory.
   Owned options = make_options(api, spec);
   api.call(kAddSessionConfigEntry, options.get(),
-           "session.model_external_initializers_file_folder_path", kNowhere);
+           "session.model_external_initializers_file_folder_path",
+           spec.folder.empty() ? "/dev/null" : spec.folder.c_str());
   auto bytes = spec.blob->bytes();
-  try {
-    return api.create(kCreateSessionFromArray, kReleaseSession, api.environment(), bytes.data(),
-                      bytes.size(), options.get());
-  } catch (const Error& error) {
-    if (!mentions(error, kNowhere)) throw;
-  }
-  if (spec.path.empty()) {
-    throw Error(ErrorKind::model,
-                "the model keeps its weights in other files, so give its path, not its bytes");
-  }
-  // Naming the folder is not enough. A weight file that links out of it, as in the Hugging Face
-  // cache, is allowed only if ONNX Runtime sees the model's own link lead to the same place.
-  return api.create(kCreateSession, kReleaseSession, api.environment(), spec.path.c_str(),
-                    make_options(api, spec).get());
+  return api.create(kCreateSessionFromArray, kReleaseSession, api.environment(), bytes.data(),
+                    bytes.size(), options.get());
 }
 
 }  // namespace

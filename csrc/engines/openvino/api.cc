@@ -62,7 +62,6 @@ Api::Api(const Library& library) {
   library.bind(wait, "ov_infer_request_wait");
   library.bind(cancel, "ov_infer_request_cancel");
   library.bind(free_request, "ov_infer_request_free");
-  library.bind(make_array, "ov_tensor_create");
   library.bind(wrap_array, "ov_tensor_create_from_host_ptr");
   library.bind(array_shape, "ov_tensor_get_shape");
   library.bind(array_data, "ov_tensor_data");

@@ -87,7 +87,6 @@ struct Api {
   int (*cancel)(Request*);
   void (*free_request)(Request*);
 
-  int (*make_array)(int element, Dims, Array**);
   int (*wrap_array)(int element, Dims, void* data, Array**);
   int (*array_shape)(const Array*, Dims*);
   int (*array_data)(const Array*, void**);

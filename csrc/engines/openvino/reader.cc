@@ -1,12 +1,15 @@
 #include "engines/openvino/reader.h"
 
+#include <fcntl.h>
+
+#include <cstdio>
 #include <cstdlib>
 #include <filesystem>
-#include <fstream>
 
 #include "formats/flatbuffer.h"
 #include "formats/onnx.h"
 #include "formats/tflite_schema.h"
+#include "formats/weight_files.h"
 
 namespace asyncnnfw::openvino {
 namespace {
@@ -31,9 +34,20 @@ class TemporaryFolder {
   std::string path_;
 };
 
-bool leads_out(const fs::path& relative) {
-  return relative.is_absolute() || std::ranges::count(relative, "..") > 0;
-}
+// A copy of the model beside its weight files, under a name that no other file there has.
+class TemporaryOnnxFile {
+ public:
+  explicit TemporaryOnnxFile(const ModelSpec& spec) : path_(spec.folder + "/model-XXXXXX.onnx") {
+    Descriptor made(mkostemps(path_.data(), std::strlen(".onnx"), O_CLOEXEC), path_.c_str());
+    fs::copy_file(spec.blob->file().path(), path_, fs::copy_options::overwrite_existing);
+  }
+  TemporaryOnnxFile(const TemporaryOnnxFile&) = delete;
+  ~TemporaryOnnxFile() { std::remove(path_.c_str()); }
+  const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+};
 
 std::string own_name(const TensorSpec& spec) { return spec.alias.empty() ? spec.name : spec.alias; }
 
@@ -84,6 +98,7 @@ class Reader {
 
   void read_tflite() {
     source_.graph = tflite::describe(bytes_, spec_.signature);
+    tflite::refuse_weight_files(bytes_, "OpenVINO");
     require_distinct_names();
     if (source_.graph.subgraph == 0) return read_tflite_from(spec_.blob->file());
     // OpenVINO always converts the first subgraph.
@@ -109,33 +124,14 @@ class Reader {
     }
   }
 
-  // OpenVINO looks for weight files beside the path that it is given, and refuses links that lead
-  // out of that folder, as those in the Hugging Face cache do.
-  void read_with_weights(const std::set<std::string>& names) {
-    if (spec_.path.empty()) {
-      throw Error(kBadModel, "the model keeps its weights in other files; open it by its path");
-    }
-    fs::path home = fs::canonical(fs::path(spec_.path).parent_path());
-    auto links_out = [&](const std::string& name) {
-      if (leads_out(name)) throw Error(kBadModel, name + " is outside the model's folder");
-      return leads_out(fs::weakly_canonical(home / name).lexically_relative(home));
-    };
-    if (std::ranges::count_if(names, links_out) == 0) return read_file(spec_.path);
-    TemporaryFolder folder;
-    fs::copy_file(spec_.blob->file().path(), folder / "asyncnnfw.onnx");
-    for (const std::string& name : names) {
-      fs::create_directories((folder / name).parent_path());
-      fs::copy_file(home / name, folder / name, fs::copy_options::skip_existing);
-    }
-    read_file(folder / "asyncnnfw.onnx");
-  }
-
   void read_onnx() {
     auto declared = onnx::describe(bytes_);
-    if (declared.weight_files.empty()) {
+    if (!spec_.folder.empty()) {
+      read_file(TemporaryOnnxFile(spec_).path());  // It looks beside the path that it is given.
+    } else if (onnx::weight_files(bytes_).empty()) {
       read_memory(nullptr);
     } else {
-      read_with_weights(declared.weight_files);
+      throw Error(kBadModel, "the model keeps its weights in other files; open it by its path");
     }
     for (const auto& input : declared.inputs) {
       source_.graph.inputs.push_back(spec_of("input", {input.name, input.dtype, input.shape}));
@@ -162,30 +158,17 @@ class Reader {
           "element_type=\"i16", "element_type=\"nf4", "element_type=\"f4", "element_type=\"f8"}) {
       source_.graph.quantized |= text.find(sign) != text.npos;
     }
-    bool has_weights = text.find("type=\"Const\"") != text.npos;
-    read_memory(has_weights ? ir_weights().get() : nullptr);
+    read_memory(spec_.weights ? ir_weights().get() : nullptr);
     for (auto& port : inputs()) source_.graph.inputs.push_back(spec_of("input", port));
     for (auto& port : outputs()) source_.graph.outputs.push_back(spec_of("output", port));
   }
 
-  // A copy, where OpenVINO would map the file and crash if it were truncated.
-  Owned<Array> ir_weights() const {
-    if (spec_.path.empty()) {
-      throw Error(kBadModel, "OpenVINO IR keeps its weights in a .bin file; open it by its path");
-    }
-    fs::path path = spec_.path;
-    path.replace_extension(fs::exists(fs::path(path).replace_extension(".BIN")) ? ".BIN" : ".bin");
-    std::error_code failure;
-    int64_t size = fs::file_size(path, failure);
-    if (failure) throw Error(kBadModel, "cannot read " + path.string() + ": " + failure.message());
-    auto weights = create(api_, kBadModel, api_.free_array, api_.make_array,
-                          element_code(DType::u8), Dims{1, &size});
-    void* data = nullptr;
-    api_.check(api_.array_data(weights.get(), &data), kBadModel);
-    if (!std::ifstream(path, std::ios::binary).read(static_cast<char*>(data), size)) {
-      throw Error(kBadModel, "cannot read " + path.string());
-    }
-    return weights;
+  Owned<Array> ir_weights() {
+    source_.weights = spec_.weights;
+    auto bytes = spec_.weights->bytes();
+    int64_t size = bytes.size();
+    return create(api_, kBadModel, api_.free_array, api_.wrap_array, element_code(DType::u8),
+                  Dims{1, &size}, bytes.data());
   }
 
   static Shape merge(std::optional<Shape> declared, std::optional<Shape> inferred) {

@@ -8,6 +8,7 @@
 namespace asyncnnfw::openvino {
 
 struct Source {
+  std::shared_ptr<const Blob> weights;  // Of IR. The network and its compiled forms read them.
   Owned<Network> network{nullptr, nullptr};
   tflite::Graph graph;
   // For each of the network's inputs, its place in `graph.inputs`: OpenVINO drops unused ones.
