@@ -11,14 +11,14 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import reduce
 from operator import add
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from asyncnnfw._errors import ClosedError, ModelError
 from asyncnnfw._options import Batching, BatchPolicy, Options
-from asyncnnfw._runtime.threads import in_thread
+from asyncnnfw._runtime.threads import NoThreadError, in_thread
 from asyncnnfw._streaming import sequence
 from asyncnnfw._streaming.endpoint import Endpoint
 from asyncnnfw._tensors.info import TensorInfo
@@ -129,15 +129,7 @@ class Session(Endpoint):
         served = await _load(model, self._options)
         retiring = served.pool
         try:
-            before, after = (
-                self.inputs + self.outputs,
-                (*served.reader.infos, *served.layout.outputs),
-            )
-            if before != after or len(self.inputs) != len(served.reader.infos):
-                raise ModelError(
-                    f"reload needs the same inputs and outputs, {before}, got {after}; "
-                    "open a new session for this model"
-                )
+            served.check_replaces(self._served)
             with self._lock:
                 if self._closed:
                     raise ClosedError("the session was closed during the reload")
@@ -149,7 +141,9 @@ class Session(Endpoint):
                     self._pools.append(served.pool)
         finally:
             retiring.close(True)
-        await in_thread(self._retire, retiring)
+        # The swap is done. If no thread can start to wait for the old pool, `aclose` will.
+        with suppress(NoThreadError):
+            await in_thread(self._retire, retiring)
 
     async def aclose(self, drain: bool = True) -> None:
         """Refuses new requests, lets accepted ones finish, and releases the engine.
@@ -206,6 +200,9 @@ async def _load(model: "ModelLike", options: Options) -> "ServedModel":
     abandoned = threading.Event()
     try:
         return await in_thread(load)
+    except (MemoryError, OSError) as error:
+        cause = "out of memory" if isinstance(error, MemoryError) else error
+        raise ModelError(f"cannot load the model: {cause}") from error
     finally:
         abandoned.set()
 

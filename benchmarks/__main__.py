@@ -2,8 +2,8 @@
 
 A filter picks rows by section, by the start of a model's name, by callers, or by several of
 these: `headline`, `corpus/resnet8`, `ad01/128`. The sections are headline, onert, corpus,
-poisson, streams, million, idle, import, crowd and depth. Notes on what was left out go to
-standard error.
+poisson, streams, million, isolation, idle, import, crowd and depth. Notes on what was left out
+go to standard error.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 
 from support.corpus import CORPUS
 
-from benchmarks import costs, latency, streaming, throughput
+from benchmarks import costs, isolation, latency, streaming, throughput
 from benchmarks.field import Settings
 from benchmarks.harness import print_table
 
@@ -23,6 +23,7 @@ TABLES = [
     throughput.corpus,
     latency.poisson,
     streaming.streams,
+    isolation.isolation,
     costs.costs,
 ]
 

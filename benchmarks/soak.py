@@ -1,14 +1,17 @@
 """A long run of mixed traffic, then many opens and closes, watching what the process holds.
 
     python -m benchmarks.soak
+    python -m benchmarks.soak --isolation process
 
-It exits with an error if a result is wrong or lost, or if memory, threads or descriptors grow
-after warm-up. The models are the tests' own.
+It exits with an error if a result is wrong or lost, or if memory, threads, descriptors or worker
+processes grow after warm-up. The models are the tests' own. With isolation, some requests to one
+more session crash its engine, and worker processes of every session are killed at random.
 """
 
 import argparse
 import asyncio
 import collections
+import contextlib
 import gc
 import random
 import sys
@@ -22,6 +25,7 @@ from benchmarks.harness import Row, WrongResultError, print_table
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import onnx_models, tflite_models
+from support.crashes import DEADLY, fragile
 from support.dense_reference import dense_reference
 
 STAGES = 10
@@ -30,29 +34,45 @@ ALLOWED_GROWTH_MB = 16
 CALLERS = 96
 # In each stage. Memory takes about ten reloads to level off, so warm-up must hold that many.
 RELOADS = 5
+KILLS = 5  # In each stage of each isolated session.
+CRASHING = "onnxruntime, with crashes"
 
 
-def holdings() -> tuple[float, int, int]:
+Holdings = tuple[float, int, int, int]
+
+
+def workers() -> list[psutil.Process]:
+    return psutil.Process().children()
+
+
+def holdings() -> Holdings:
     gc.collect()
     process = psutil.Process()
-    return process.memory_info().rss / 2**20, process.num_threads(), process.num_fds()
+    memory = process.memory_info().rss / 2**20
+    return memory, process.num_threads(), process.num_fds(), len(workers())
 
 
-def report(title: str, unit: str, stages: list[tuple[int, tuple[float, int, int]]]) -> bool:
+def report(title: str, unit: str, stages: list[tuple[int, Holdings]]) -> bool:
     rows: list[Row] = [
-        {unit: f"{done:,}", "MB": f"{memory:.1f}", "threads": str(threads), "descriptors": str(fds)}
-        for done, (memory, threads, fds) in stages
+        {unit: f"{done:,}", "MB": f"{memory:.1f}"}
+        | dict(zip(("threads", "descriptors", "processes"), map(str, counts), strict=True))
+        for done, (memory, *counts) in stages
     ]
     print_table(title, rows)
     growth = np.subtract(stages[-1][1], np.max([held for _, held in stages[:WARM_UP]], axis=0))
-    return bool((growth <= (ALLOWED_GROWTH_MB, 0, 0)).all())
+    return bool((growth <= (ALLOWED_GROWTH_MB, 0, 0, 0)).all())
 
 
 class Traffic:
     """Requests with known answers, for one session. None is the answer of one that must fail."""
 
-    def __init__(self, engine: str) -> None:
-        self.options: dict[str, object] = {"engine": engine, "max_queue": 16}
+    def __init__(self, engine: str, isolation: str) -> None:
+        self.name, self.isolated = engine, isolation == "process"
+        self.options: dict[str, object] = {
+            "engine": engine,
+            "max_queue": 16,
+            "isolation": isolation,
+        }
         self.ends: collections.Counter[str] = collections.Counter()
         generator = np.random.default_rng(0)
         rows = generator.choice([1] * 12 + [2, 3, 9, 70], 2000)
@@ -69,6 +89,10 @@ class Traffic:
             self.model = tflite_models.dense()
             requests = [generator.standard_normal((n, 16), random.choice("ffd")) for n in rows]
             self.cases = [(x, dense_reference(x)) for x in requests]
+        if engine == CRASHING:
+            self.model, self.options["engine"] = fragile(onnx_models.dense()), "onnxruntime"
+            for n in (1, 70):  # The second is split, and only its last part crashes.
+                self.cases.append((np.vstack([np.ones((n - 1, 16)), DEADLY.repeat(16, 1)]), None))
 
     async def send(self, session: asyncnnfw.Session) -> None:
         request, expected = random.choice(self.cases)
@@ -81,10 +105,11 @@ class Traffic:
             self.ends["expired"] += 1
         except TimeoutError:
             self.ends["cancelled"] += 1
-        except asyncnnfw.InferenceError:
-            if expected is not None:
+        except asyncnnfw.InferenceError as error:
+            crashed = "SIGFPE" in str(error)
+            if expected is not None or crashed != (self.name == CRASHING):
                 raise
-            self.ends["failed"] += 1
+            self.ends["crashed" if crashed else "failed"] += 1
         else:
             if expected is None or y.shape != expected.shape or np.abs(y - expected).max() > 1e-3:
                 raise WrongResultError(f"{session!r} gave {y} for {request}")
@@ -97,6 +122,9 @@ class Traffic:
             for turn in turns:
                 if turn % -(-requests // RELOADS) == 0:
                     await session.reload(self.model)
+                if self.isolated and random.random() < KILLS / requests:
+                    with contextlib.suppress(psutil.NoSuchProcess, IndexError):
+                        random.choice(workers()).kill()
                 await self.send(session)
 
         await asyncio.gather(*(caller() for _ in range(CALLERS)))
@@ -110,17 +138,21 @@ async def serve(loads: list[Traffic], requests: int) -> bool:
         await asyncio.gather(
             *(load.stage(s, each) for load, s in zip(loads, sessions, strict=True))
         )
+        for load, session in zip(loads, sessions, strict=True):
+            if load.isolated:  # So that each has a living process when they are counted.
+                await session.run(load.cases[0][0])
+                load.ends["completed"] += 1
         stages.append((number * each * len(loads), holdings()))
     flat = report("Mixed traffic, with reloads in each stage", "requests", stages)
     print()
     for load, session in zip(loads, sessions, strict=True):
         await session.aclose()
         stats = session.stats()
-        print(f"- {session.engine}: {dict(load.ends)}")
+        print(f"- {load.name}: {dict(load.ends)}, and {stats.crashes} processes died")
         if (
             not stats.completed + stats.failed + stats.cancelled
             == load.ends.total()
-            == each * STAGES
+            == (each + load.isolated) * STAGES
         ):
             raise WrongResultError(f"requests were lost: {stats}")
     return flat
@@ -145,12 +177,14 @@ def main() -> None:
     parser.add_argument(
         "--engines", nargs="+", default=["litert", "onert", "onnxruntime", "openvino"]
     )
+    parser.add_argument("--isolation", choices=("thread", "process"), default="thread")
     args = parser.parse_args()
     random.seed(0)
-    loads = [Traffic(engine) for engine in args.engines]
+    engines = args.engines + [CRASHING] * (args.isolation == "process")
+    loads = [Traffic(engine, args.isolation) for engine in engines]
     flat = [asyncio.run(serve(loads, args.requests)), asyncio.run(cycle(loads, args.cycles))]
     if not all(flat):
-        sys.exit("memory, threads or descriptors grew after warm-up")
+        sys.exit("memory, threads, descriptors or processes grew after warm-up")
 
 
 if __name__ == "__main__":

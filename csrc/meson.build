@@ -32,6 +32,8 @@ native_sources = files(
   'scheduler/wakeups.cc',
   'scheduler/workers.cc',
   'support/child_process.cc',
+  'support/environment.cc',
+  'support/error.cc',
   'support/library.cc',
   'support/platform.cc',
   'support/process.cc',

@@ -51,4 +51,4 @@ class DevicePolicy:
     free_elements: int = 0
     max_delay: float = 0
     seconds: float = 0
-    """What a lone request took, if it was timed. The device with the least is the quickest."""
+    """What a lone request took, or 0 if it was not timed. The pool then times it while serving."""

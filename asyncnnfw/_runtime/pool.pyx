@@ -32,6 +32,8 @@ cdef set_device(scheduler.DeviceWorkers& out, policy, runners):
     out.policy.pad = policy.pad
     out.policy.free_elements = policy.free_elements
     out.policy.max_delay = policy.max_delay
+    # A model that does not batch has made a few cold runs at most, which say little.
+    out.policy.seconds = policy.seconds if policy.merge else 0
     if policy.max_rows is not None:
         out.policy.max_rows = policy.max_rows
     if policy.max_elements is not None:
@@ -73,11 +75,9 @@ cdef class Pool(PoolHandle):
         for i in range(self.blank_inputs.size()):
             self.blank_inputs[i].dtype = config.layout.inputs[i].dtype
             self.blank_inputs[i].shape = config.layout.inputs[i].shape
-        least = min([policy.seconds for policy, _ in devices])
         config.devices.resize(len(devices))
         for i in range(config.devices.size()):
             set_device(config.devices[i], devices[i][0], devices[i][1])
-            config.devices[i].policy.quickest = devices[i][0].seconds == least
         self.limits.requests = max_queue
         self.limits.bytes = max_queue_bytes
         self.limits.reject = reject
@@ -199,8 +199,11 @@ cdef class Pool(PoolHandle):
         if verdict == Verdict.wrong_shape:
             return self.reader.shape_error(arrays)
         if verdict == Verdict.too_large:
+            empty = [array.shape for array in arrays if not array.size]
+            note = f", counting each 0 in the shape {empty[0]} as 1" if empty else ""
             return InputError(
-                f"the request has {size} bytes, more than max_queue_bytes={self.limits.bytes}; "
+                f"the request has {size} bytes{note}, more than "
+                f"max_queue_bytes={self.limits.bytes}; "
                 "send less at once, or open the session with a higher limit"
             )
         if verdict == Verdict.full:
@@ -221,6 +224,10 @@ cdef class Pool(PoolHandle):
                 self.pool.get().join()
         if self.folder is not None:
             self.folder.remove()
+
+    @property
+    def max_queue_bytes(self):
+        return self.limits.bytes
 
     def counters(self):
         self.check_process()

@@ -82,7 +82,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         bool pad
         int64_t free_elements
         double max_delay
-        bool quickest
+        double seconds
 
     cdef cppclass DeviceWorkers:
         DevicePolicy policy

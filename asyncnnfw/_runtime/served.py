@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from asyncnnfw._errors import ModelError
 from asyncnnfw._runtime.layout import BatchLayout
 from asyncnnfw._runtime.pool import Pool
 from asyncnnfw._runtime.stats import DeviceSetup
@@ -21,3 +22,33 @@ class ServedModel:
     devices: Mapping[str, DeviceSetup]
     capacity: int
     """How many requests in flight keep every worker busy."""
+
+    def check_replaces(self, old: "ServedModel") -> None:
+        """Raises ModelError unless this takes every request that `old` does."""
+        before, after = ((*each.layout.inputs, *each.layout.outputs) for each in (old, self))
+        if before != after or len(old.layout.inputs) != len(self.layout.inputs):
+            fault = f"the same inputs and outputs, {before}, got {after}"
+        elif loss := self._loss_from(old):
+            fault = f"a model that takes every request that the old one does, but {loss}"
+        else:
+            return
+        raise ModelError(f"reload needs {fault}; open a new session for this model")
+
+    def _loss_from(self, old: "ServedModel") -> str | None:
+        was, now = old.layout, self.layout
+        for name, position in old.reader.positions.items():
+            if self.reader.positions.get(name) != position:
+                return f"its input {now.inputs[position].name!r} is not also called {name!r}"
+        for i, (info, axis) in enumerate(zip(was.inputs, was.input_axes, strict=True)):
+            if axis is None:
+                continue
+            if was.splittable and not now.splittable and info.shape[axis] is not None:
+                reasons = (setup.batching.reason for setup in self.devices.values())
+                return (
+                    f"{info.name!r} would need exactly {info.shape[axis]} rows, "
+                    f"because batching is off: {next(filter(None, reasons), 'on some device')}"
+                )
+            partner = now.same_rows[i]
+            if now.has_rows and was.same_rows[i] != was.same_rows[partner]:
+                return f"{info.name!r} would need as many rows as {now.inputs[partner].name!r}"
+        return None

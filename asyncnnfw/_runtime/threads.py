@@ -5,11 +5,16 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
+from asyncnnfw._errors import UnsupportedError
 from asyncnnfw._runtime import loops
 from asyncnnfw._runtime.calls import running_loop
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+
+
+class NoThreadError(UnsupportedError, RuntimeError):
+    """The system would not start another thread."""
 
 
 def call_soon_from_any_thread() -> Callable[[Callable[[], None]], object]:
@@ -33,11 +38,16 @@ async def in_thread(function: Callable[[*Args], T], *args: *Args) -> T:
             results.append(function(*args))
         except BaseException as error:
             errors.append(error)
+        # The error's traceback keeps this frame, which must not keep the error in turn.
+        del results, errors
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             call_soon(finished.set)
 
     thread = threading.Thread(target=work, args=(results, errors), name="asyncnnfw", daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise NoThreadError(f"{error}; raise the limit on threads or memory") from error
     try:
         await finished.wait()
         thread.join()  # This is quick: the thread has already done its work.

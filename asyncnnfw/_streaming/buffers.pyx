@@ -13,6 +13,10 @@ from collections import deque
 
 import anyio
 
+# What a stream reads ahead for each worker, unless it is told how many items to.
+cdef size_t BYTES_AHEAD = 32 << 20
+cdef Py_ssize_t STEPS_AHEAD = 16
+
 
 class Wake(asyncio.Future):
     """A future whose task can be stepped at once, rather than on the loop's next turn."""
@@ -133,6 +137,43 @@ cdef class Items(Buffer):
         Buffer.admit(self, position, self.copy(item))
 
 
+cdef size_t size_of(request) except? 0:
+    cdef size_t size = 0
+    if type(request) is list:
+        for array in <list>request:
+            if array is not None:
+                size += <size_t>array.nbytes
+    return size
+
+
+cdef class StepInputs(Items):
+    """A sequence's requests, each a list of arrays and None. Large ones fill it early."""
+
+    cdef size_t bytes, most_bytes
+
+    def __init__(self, place, limit, copy, endpoint):
+        super().__init__(place, limit or STEPS_AHEAD, copy)
+        most = endpoint._served.pool.max_queue_bytes
+        self.most_bytes = most if limit else min(most, BYTES_AHEAD)
+
+    cpdef bint full(self) except -1:
+        return Buffer.full(self) or self.bytes >= self.most_bytes
+
+    cdef put(self, position, value):
+        self.bytes += size_of(value)
+        Buffer.put(self, position, value)
+
+    def put_back(self, entry):
+        self.bytes += size_of(entry[1])
+        self.entries.appendleft(entry)
+
+    cpdef tuple take(self):
+        cdef tuple entry = Buffer.take(self)
+        if entry is not None:
+            self.bytes -= size_of(entry[1])
+        return entry
+
+
 cdef class Newest(Items):
     """Makes room by dropping its oldest item. It never drops an error."""
 
@@ -150,10 +191,25 @@ cdef class Requests(Buffer):
     """A session's requests in flight, which come out in order."""
 
     cdef object endpoint
+    cdef Py_ssize_t workers
+    cdef size_t bytes, usual_bytes, most_bytes  # Of the inputs whose results are yet to be taken.
 
     def __init__(self, place, limit, endpoint):
-        super().__init__(place, limit)
+        """With no `limit`, it takes what keeps the workers busy."""
+        served = endpoint._served
+        super().__init__(place, limit or served.capacity)
         self.endpoint = endpoint
+        self.workers = sum([device.workers for device in served.devices.values()])
+        self.most_bytes = served.pool.max_queue_bytes
+        self.usual_bytes = self.most_bytes if limit else self.workers * BYTES_AHEAD
+
+    cpdef bint full(self) except -1:
+        return self.full_with(len(self.entries))
+
+    cdef bint full_with(self, Py_ssize_t count) noexcept:
+        if count >= self.limit or self.bytes >= self.most_bytes:
+            return True
+        return self.bytes >= self.usual_bytes and count > self.workers
 
     cpdef admit(self, position, item):
         cdef Call call = self.submit(item)
@@ -165,10 +221,13 @@ cdef class Requests(Buffer):
         for _, call in reversed(self.entries):  # From the back, or workers would move on to them.
             if type(call) is Call:
                 call.cancel()
+        self.bytes = 0
         Buffer.clear(self)
 
     cdef Call submit(self, item):
-        return self.endpoint._served.pool.submit(item, None, 0, True, self.ready.port)
+        cdef Call call = self.endpoint._served.pool.submit(item, None, 0, True, self.ready.port)
+        self.bytes += call.request.get().bytes
+        return call
 
     cpdef tuple take(self):
         if not self.entries:
@@ -178,6 +237,7 @@ cdef class Requests(Buffer):
             if not (<Call>value).done:
                 (<Call>value).on_done = self.ready.notify
                 return None
+            self.bytes -= (<Call>value).request.get().bytes
             try:
                 value = value.outputs()
             except Exception as error:
@@ -194,14 +254,8 @@ cdef class LiveRequests(Requests):
     of one item, such as the crops of a frame, and it takes all of those so that they can batch.
     """
 
-    cdef Py_ssize_t workers
-
-    def __init__(self, place, limit, endpoint):
-        super().__init__(place, limit, endpoint)
-        self.workers = sum([device.workers for device in endpoint._served.devices.values()])
-
     cpdef bint full(self) except -1:
-        return Buffer.full(self) or len({position for position, _ in self.entries}) > self.workers
+        return Requests.full(self) or len({position for position, _ in self.entries}) > self.workers
 
 
 cdef class UnorderedRequests(Requests):
@@ -217,7 +271,7 @@ cdef class UnorderedRequests(Requests):
         self.running = {}
 
     cpdef bint full(self) except -1:
-        return len(self.entries) + len(self.running) >= self.limit or self.error is not None
+        return self.full_with(len(self.entries) + len(self.running)) or self.error is not None
 
     def ended(self):
         return Buffer.ended(self) and not self.running

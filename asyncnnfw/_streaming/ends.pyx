@@ -118,6 +118,6 @@ cdef class Steps(Results):
             except Exception as error:
                 value = Failure(error, self.buffer.place, position)
             except BaseException:
-                self.buffer.entries.appendleft(entry)
+                self.buffer.put_back(entry)
                 raise
         return self.deliver((position, value))

@@ -74,7 +74,9 @@ class Sequence:
         from asyncnnfw._streaming import streams
 
         copy = functools.partial(self._request, copy=True)
-        return streams.of_steps(copy, self._step, source, ordered, prefetch, return_exceptions)
+        return streams.of_steps(
+            self._endpoint, copy, self._step, source, ordered, prefetch, return_exceptions
+        )
 
     def reset(self) -> None:
         """Goes back to the initial state. A step that is running now will not change it."""

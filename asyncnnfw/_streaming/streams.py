@@ -5,19 +5,17 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from asyncnnfw._options import whole
-from asyncnnfw._streaming.buffers import Items, Requests, UnorderedRequests
+from asyncnnfw._streaming.buffers import Requests, StepInputs, UnorderedRequests
 from asyncnnfw._streaming.endpoint import Endpoint
 from asyncnnfw._streaming.ends import Results, Steps
 from asyncnnfw._streaming.flow import Flow
-
-_STEPS_AHEAD = 16
 
 
 @asynccontextmanager
 async def of_requests(
     endpoint: Endpoint, source: object, ordered: bool, prefetch: int | None, return_exceptions: bool
 ) -> AsyncIterator[Results]:
-    setup = "the session", _limit(prefetch, endpoint._served.capacity), endpoint
+    setup = "the session", _limit(prefetch), endpoint
     requests = Requests(*setup) if ordered else UnorderedRequests(*setup, not return_exceptions)
     async with (flow := Flow(source, requests, return_exceptions)):
         yield Results(flow, ordered)
@@ -25,6 +23,7 @@ async def of_requests(
 
 @asynccontextmanager
 async def of_steps(
+    endpoint: Endpoint,
     copy: Callable[[Any], object],
     step: Callable[[Any], Awaitable[object]],
     source: object,
@@ -33,10 +32,10 @@ async def of_steps(
     return_exceptions: bool,
 ) -> AsyncIterator[Results]:
     """`copy` takes each item as it is read, and `step` takes the copy once its result is wanted."""
-    items = Items("the sequence", _limit(prefetch, _STEPS_AHEAD), copy)
+    items = StepInputs("the sequence", _limit(prefetch), copy, endpoint)
     async with (flow := Flow(source, items, return_exceptions)):
         yield Steps(flow, ordered, step)
 
 
-def _limit(prefetch: int | None, default: int) -> int:
-    return default if prefetch is None else whole("prefetch", prefetch)
+def _limit(prefetch: int | None) -> int | None:
+    return None if prefetch is None else whole("prefetch", prefetch)

@@ -52,6 +52,6 @@ def _buffer(number: int, stage: Stage, live: bool) -> Requests | Jobs:
     work, count = stage.function, stage.concurrency
     if isinstance(work, Endpoint):
         kind = LiveRequests if live else Requests
-        return kind(f"stage {number} (a session)", count or work._served.capacity, work)
+        return kind(f"stage {number} (a session)", count, work)
     name = getattr(work, "__name__", type(work).__name__)
     return Jobs(f"stage {number} ({name})", (count or 1) * (1 if live else 2))

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "scheduler/mailbag.h"
 #include "scheduler/queue.h"
 
 namespace asyncnnfw {
@@ -21,9 +22,9 @@ class Admission {
   bool open_to(const Request& request) const { return !waiting.first() && has_room(request); }
 
   // Lets in as many as fit, in order. Adds to `invitations` those that must first supply data.
-  void admit(std::vector<RequestPtr>& invitations) {
+  void admit(Mailbag& invitations) {
     for (Request* request; (request = waiting.first()) && has_room(*request);) {
-      if (request->deferred) invitations.push_back(request->queued_self);
+      if (request->deferred) invitations.add(request->queued_self, &Request::invitation);
       (request->deferred ? invited : ready).push(waiting.remove(*request));
     }
   }

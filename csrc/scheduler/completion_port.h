@@ -1,11 +1,9 @@
 #pragma once
 
-#include <iterator>
 #include <mutex>
-#include <span>
 #include <vector>
 
-#include "scheduler/request.h"
+#include "scheduler/mailbag.h"
 #include "support/platform.h"
 
 namespace asyncnnfw {
@@ -17,48 +15,54 @@ class CompletionPort {
   int fd() const { return doorbell_.fd(); }
   void ring() const { doorbell_.ring(); }
 
-  // Sends each request to its own port, and empties the list.
-  static void deliver(std::vector<RequestPtr>& requests) {
-    for (auto first = requests.begin(); first != requests.end();) {
-      std::shared_ptr<CompletionPort> port = (*first)->port;
-      auto last = std::find_if(first, requests.end(), [&](auto& r) { return r->port != port; });
-      port->post({first, last});
-      first = last;
+  // Sends each request to its own port, and empties the bag.
+  static void deliver(Mailbag& requests) noexcept {
+    while (requests.size() > 0) {
+      std::shared_ptr<CompletionPort> port = requests.first().port;
+      Mailbag own;
+      while (requests.size() > 0 && requests.first().port == port) requests.pass_first_to(own);
+      port->post(own);
     }
-    requests.clear();
   }
 
   // Replaces `requests` with those that have arrived.
-  void collect(std::vector<RequestPtr>& requests) {
+  void collect(std::vector<RequestPtr>& requests) noexcept {
     requests.clear();
-    doorbell_.clear();  // First, so that a request which misses the swap rings again.
-    std::lock_guard lock(mutex_);
-    requests.swap(arrived_);
+    doorbell_.clear();  // First, so that a request which comes too late for this rings again.
+    Mailbag taken;
+    try {
+      std::lock_guard lock(mutex_);
+      requests.reserve(arrived_.size());
+      arrived_.pass_all_to(taken);
+    } catch (const std::bad_alloc&) {
+      doorbell_.ring();
+    }
+    while (taken.size() > 0) requests.push_back(taken.take());
   }
 
   // The loop is gone. Requests refer to their port, so it must let go of them.
   void close() {
-    std::vector<RequestPtr> dropped;
+    Mailbag dropped;
     std::lock_guard lock(mutex_);
     closed_ = true;
-    dropped.swap(arrived_);
+    arrived_.pass_all_to(dropped);
   }
 
  private:
-  void post(std::span<RequestPtr> requests) {
+  void post(Mailbag& requests) {
     bool was_empty;
     {
       std::lock_guard lock(mutex_);
       if (closed_) return;
-      was_empty = arrived_.empty();
-      std::ranges::move(requests, std::back_inserter(arrived_));
+      was_empty = arrived_.size() == 0;
+      requests.pass_all_to(arrived_);
     }
     if (was_empty) doorbell_.ring();
   }
 
   Doorbell doorbell_;
   std::mutex mutex_;
-  std::vector<RequestPtr> arrived_;
+  Mailbag arrived_;
   bool closed_ = false;
 };
 

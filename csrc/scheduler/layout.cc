@@ -10,10 +10,10 @@ namespace {
 constexpr size_t kCompareBytes = 64 << 10;
 
 // A broadcast array can claim any size, so this saturates.
-int64_t product(const Shape& shape, int except_axis) {
+int64_t product(const Shape& shape, int except_axis, int64_t least_size = 0) {
   double count = 1;
   for (int axis = 0; axis < shape.rank; ++axis) {
-    if (axis != except_axis) count *= shape[axis];
+    if (axis != except_axis) count *= std::max(shape[axis], least_size);
   }
   return static_cast<int64_t>(std::min(count, 0x1p48));
 }
@@ -50,7 +50,7 @@ bool BatchLayout::measure(Request& request) const {
     as_declared = as_declared && input.shape.admits(shape);
     // An empty input is never padded: that would turn an error or an empty result into an answer.
     if (std::ranges::count(shape, 0) > 0) request.paddable = false;
-    request.bytes += product(shape, kNoAxis) * item_size(input.dtype);
+    request.bytes += product(shape, kNoAxis, 1) * item_size(input.dtype);
     if (input.axis == kNoAxis) continue;
     int64_t own = shape[input.axis];
     if (own != request.inputs[input.same_rows].shape[inputs[input.same_rows].axis]) return false;

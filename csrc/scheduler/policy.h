@@ -24,7 +24,7 @@ struct DevicePolicy {
   // bring that much waste to a batch, as padding or as filler.
   int64_t free_elements = 0;
   double max_delay = 0;
-  bool quickest = true;  // Whether no other device answers a lone request sooner.
+  double seconds = 0;  // What a lone request took, or 0 if that is not known. See Ranking.
 
   // The rows that the engine gets for a batch of `rows`.
   int64_t filled(int64_t rows) const;

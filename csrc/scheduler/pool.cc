@@ -4,10 +4,16 @@
 namespace asyncnnfw {
 namespace {
 
-std::vector<bool> quickest_workers(const PoolConfig& config) {
+Ranking rank(const PoolConfig& config) {
+  std::vector<double> seconds;
+  for (const DeviceWorkers& device : config.devices) seconds.push_back(device.policy.seconds);
+  return Ranking(seconds);
+}
+
+std::vector<bool> quickest_workers(const PoolConfig& config, const Ranking& ranking) {
   std::vector<bool> quickest;
-  for (const DeviceWorkers& device : config.devices) {
-    quickest.insert(quickest.end(), device.runners.size(), device.policy.quickest);
+  for (size_t i = 0; const DeviceWorkers& device : config.devices) {
+    quickest.insert(quickest.end(), device.runners.size(), ranking.is_quickest(i++));
   }
   return quickest;
 }
@@ -25,17 +31,34 @@ void Pool::Section::enter() {
 
 void Pool::Section::leave() {
   lock.unlock();
-  for (Worker* worker : to_wake) worker->alarm.notify_one();
-  to_wake.clear();
-  for (std::stop_source& stop : to_stop) stop.request_stop();
-  to_stop.clear();
+  for (Worker* worker : to_wake_) worker->alarm.notify_one();
+  to_wake_.clear();
+  for (std::stop_source& stop : to_stop_) stop.request_stop();
+  to_stop_.clear();
   CompletionPort::deliver(outbox);
+}
+
+void Pool::Section::wake(Worker& worker) noexcept {
+  try {
+    to_wake_.push_back(&worker);
+  } catch (const std::bad_alloc&) {
+    worker.alarm.notify_one();
+  }
+}
+
+void Pool::Section::stop(Worker& worker) noexcept {
+  try {
+    to_stop_.push_back(worker.stop);
+  } catch (const std::bad_alloc&) {
+    worker.stop.request_stop();
+  }
 }
 
 Pool::Pool(PoolConfig& config)
     : layout_(config.layout),
       admission_(config.limits),
-      wakeups_(quickest_workers(config), config.cpus) {
+      ranking_(rank(config)),
+      wakeups_(quickest_workers(config, ranking_), config.cpus) {
   for (DeviceWorkers& device : config.devices) policies_.push_back(device.policy);
   stats_.devices.resize(policies_.size());
   for (size_t device = 0; device < policies_.size(); ++device) {
@@ -57,7 +80,7 @@ std::shared_ptr<Pool> Pool::start(PoolConfig& config) {
     for (Worker& worker : pool->workers_) {
       worker.thread = std::thread([pool, &worker] { pool->work(worker); });
     }
-  } catch (const std::system_error& error) {
+  } catch (const std::exception& error) {
     pool->close(false);
     pool->join();
     throw Error(ErrorKind::unsupported,
@@ -136,11 +159,14 @@ void Pool::close(bool drain) {
   Section section(mutex_);
   closed_ = true;
   if (!drain) {
-    Error error(ErrorKind::closed, "the session was closed before this request started");
+    Error error =
+        make_error(ErrorKind::closed, "the session was closed before this request started");
     for (RequestQueue* queue : {&admission_.waiting, &admission_.invited, &admission_.ready}) {
-      while (Request* request = queue->first()) end(section, request->queued_self, error);
+      for (Request *request = queue->first(), *next; request; request = next) {
+        next = queue->next(*request);
+        if (request->rows_taken == 0) end(section, request->queued_self, error);
+      }
     }
-    stop_unwanted_runs(section);
   }
   after_change(section);
 }
@@ -168,7 +194,7 @@ void Pool::end(Section& section, RequestPtr request, std::optional<Error> error)
     request->error = std::move(error);
   }
   request->ended = true;
-  section.outbox.push_back(std::move(request));
+  section.outbox.add(std::move(request), &Request::ending);
 }
 
 void Pool::stop_unwanted_runs(Section& section) {
@@ -176,7 +202,7 @@ void Pool::stop_unwanted_runs(Section& section) {
     if (worker.running.empty() || worker.stopped) continue;
     if (std::ranges::all_of(worker.running, [](Request* r) { return r->ended.load(); })) {
       worker.stopped = true;
-      section.to_stop.push_back(worker.stop);
+      section.stop(worker);
     }
   }
 }

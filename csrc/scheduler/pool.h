@@ -7,6 +7,7 @@
 #include "scheduler/admission.h"
 #include "scheduler/completion_port.h"
 #include "scheduler/executor.h"
+#include "scheduler/ranking.h"
 #include "scheduler/wakeups.h"
 
 namespace asyncnnfw {
@@ -54,7 +55,7 @@ class Pool {
   // Ends a request on its caller's behalf. Returns false if it had already ended.
   bool withdraw(Request& request, Ending ending);
 
-  // Accepts no more requests. Without `drain`, those that have not started fail.
+  // Accepts no more requests. Without `drain`, those of which no row has started fail.
   void close(bool drain);
   // Blocks until the pool is closed and its workers have released their engines and gone.
   void join();
@@ -83,13 +84,18 @@ class Pool {
     void enter();
     void leave();
     bool has_deferred_work() const {
-      return !outbox.empty() || !to_wake.empty() || !to_stop.empty();
+      return outbox.size() > 0 || !to_wake_.empty() || !to_stop_.empty();
     }
+    // With no memory to note them in, these act at once.
+    void wake(Worker& worker) noexcept;
+    void stop(Worker& worker) noexcept;
 
     std::unique_lock<std::mutex> lock;
-    std::vector<RequestPtr> outbox;
-    std::vector<Worker*> to_wake;
-    std::vector<std::stop_source> to_stop;
+    Mailbag outbox;
+
+   private:
+    std::vector<Worker*> to_wake_;
+    std::vector<std::stop_source> to_stop_;
   };
 
   // Requests, in pool.cc.
@@ -97,8 +103,9 @@ class Pool {
   void stop_unwanted_runs(Section& section);
   void after_change(Section& section);
 
-  // Workers, in workers.cc.
-  void work(Worker& worker);
+  // Workers, in workers.cc. All that a worker allocates for itself is in `plan`.
+  void work(Worker& worker) noexcept;
+  bool plan(Section& section, Worker& worker, Time now, Choice& choice, Batch& batch);
   void take(Section& section, Worker& worker, const Choice& choice, Time now, Batch& batch);
   void settle(Section& section, Worker& worker, Batch& batch);
   void rest(Section& section, Worker& worker, Time until);
@@ -111,6 +118,7 @@ class Pool {
   std::vector<DevicePolicy> policies_;
   std::deque<Worker> workers_;
   std::mutex join_mutex_;
+  std::atomic<size_t> workers_gone_{0};
   // For each device that has a worker process: its count, and what that was before the pool began.
   std::vector<std::pair<std::shared_ptr<const CrashCount>, uint64_t>> crash_counts_;
 
@@ -119,6 +127,7 @@ class Pool {
   Stats stats_;
   bool closed_ = false;
   uint64_t turns_ = 0;
+  Ranking ranking_;
   Wakeups wakeups_;
 };
 

@@ -19,7 +19,7 @@ class RequestQueue {
 
   void push(RequestPtr pointer) {
     Request& request = *pointer;
-    Level& level = levels_[request.priority];
+    Level& level = level_for(request);
     // Only a deferred request can arrive after its turn.
     Request* previous = level.last;
     while (previous && previous->turn > request.turn) previous = previous->previous;
@@ -71,6 +71,16 @@ class RequestQueue {
     Request *first = nullptr, *last = nullptr;
   };
   using Levels = std::map<int64_t, Level, std::greater<>>;
+
+  // Workers call this too, and must not throw. With no memory for a new level, the request loses
+  // its priority instead.
+  Level& level_for(Request& request) noexcept {
+    try {
+      return levels_[request.priority];
+    } catch (const std::bad_alloc&) {
+      return levels_[request.priority = 0];
+    }
+  }
 
   Request* first_from(Levels::const_iterator entry) const {
     for (; entry != levels_.end(); ++entry) {

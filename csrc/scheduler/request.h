@@ -18,6 +18,12 @@ class RequestQueue;
 struct Request;
 using RequestPtr = std::shared_ptr<Request>;
 
+// A request's place in a Mailbag.
+struct Letter {
+  RequestPtr request;
+  Letter* next = nullptr;
+};
+
 struct Request {
   // Set by the caller before it submits.
 
@@ -33,7 +39,7 @@ struct Request {
   // Set by BatchLayout::measure.
   int64_t rows = 1;
   int64_t row_elements = 0;
-  size_t bytes = 0;
+  size_t bytes = 0;  // An empty axis counts as 1, because the others may still cost time.
   bool paddable = false;
   // Whether it must run just as it came: no batch axis, no rows, or unequal numbers.
   bool as_is = false;
@@ -46,6 +52,9 @@ struct Request {
   RequestQueue* queue = nullptr;
   Request *previous = nullptr, *next = nullptr;
   RequestPtr queued_self;  // The queue's reference.
+
+  // A deferred request goes to its port twice, and may end while it is on its way the first time.
+  Letter invitation, ending;
 
   // The outcome. `error`, or else `outputs`, may be read once `ended` is true.
   std::vector<Tensor> outputs;

@@ -1,5 +1,7 @@
 #include "scheduler/wakeups.h"
 
+#include <utility>
+
 namespace asyncnnfw {
 namespace {
 
@@ -85,6 +87,13 @@ void Wakeups::end_rest(size_t worker, Time now) {
 void Wakeups::record_run(double seconds) {
   double before = batch_seconds_.value_or(seconds);
   batch_seconds_ = before + (seconds - before) / 8;
+}
+
+void Wakeups::set_quickest(size_t worker, bool quickest) {
+  if (std::exchange(workers_[worker].quickest, quickest) == quickest) return;
+  if (state(worker) != asleep) return;
+  std::erase(sleepers_, worker);
+  sleepers_.insert(quickest ? sleepers_.end() : sleepers_.begin(), worker);
 }
 
 void Wakeups::move(size_t worker, State state) {

@@ -72,6 +72,7 @@ class Wakeups {
   void end_rest(size_t worker, Time now);
 
   void record_run(double seconds);
+  void set_quickest(size_t worker, bool quickest);
 
  private:
   struct Worker {

@@ -3,7 +3,7 @@
 
 namespace asyncnnfw {
 
-void Pool::work(Worker& worker) {
+void Pool::work(Worker& worker) noexcept {
   name_this_thread("asyncnnfw");
   Choice choice;
   Batch batch;
@@ -15,10 +15,7 @@ void Pool::work(Worker& worker) {
         continue;
       }
       Time now = Clock::now();
-      size_t not_busy = workers_.size() - wakeups_.count(Wakeups::State::busy);
-      int free_workers = wakeups_.help_pays(backlog()) ? not_busy : 1;
-      choose(admission_.ready, layout_, policies_[worker.device], now, free_workers, closed_,
-             choice);
+      if (!plan(section, worker, now, choice, batch)) continue;
       take(section, worker, choice, now, batch);
       if (!batch.empty()) {
         std::stop_token stop = worker.stop.get_token();
@@ -32,13 +29,39 @@ void Pool::work(Worker& worker) {
     }
   }
   worker.executor.reset();
+  if (++workers_gone_ == workers_.size()) release_free_memory();
+}
+
+// Chooses the next batch, and makes room to hold it. With no memory for that, it fails the first
+// request and returns false.
+bool Pool::plan(Section& section, Worker& worker, Time now, Choice& choice, Batch& batch) {
+  size_t not_busy = workers_.size() - wakeups_.count(Wakeups::State::busy);
+  int free_workers = wakeups_.help_pays(backlog()) ? not_busy : 1;
+  try {
+    choose(admission_.ready, layout_, policies_[worker.device], now, free_workers, closed_, choice);
+    batch.reserve(choice.parts.size());
+    worker.running.reserve(choice.parts.size());
+    if (worker.stopped && !choice.parts.empty()) {
+      worker.stop = {};
+      worker.stopped = false;
+    }
+    return true;
+  } catch (const std::bad_alloc&) {
+    // Nothing above allocates for an empty queue.
+    end(section, admission_.ready.first()->queued_self, out_of_memory(ErrorKind::inference));
+    stop_unwanted_runs(section);
+    after_change(section);
+    return false;
+  }
 }
 
 void Pool::take(Section& section, Worker& worker, const Choice& choice, Time now, Batch& batch) {
   if (choice.parts.empty() && choice.expired.empty()) return;
   for (Request* request : choice.expired) {
-    end(section, request->queued_self,
-        Error(ErrorKind::deadline, "the request timed out before a worker was free"));
+    const char* message = request->rows_taken == 0
+                              ? "the request timed out before a worker was free"
+                              : "the request timed out before all of its rows had run";
+    end(section, request->queued_self, make_error(ErrorKind::deadline, message));
   }
   Histogram& queue_time = stats_.devices[worker.device].queue_time;
   for (auto [request, rows] : choice.parts) {
@@ -54,12 +77,14 @@ void Pool::take(Section& section, Worker& worker, const Choice& choice, Time now
 void Pool::settle(Section& section, Worker& worker, Batch& batch) {
   wakeups_.end_batch(worker.index);
   worker.running.clear();
-  if (std::exchange(worker.stopped, false)) worker.stop = {};
 
   DeviceStats& stats = stats_.devices[worker.device];
   for (const RunRecord& run : worker.executor->runs) {
     wakeups_.record_run(run.seconds);
     stats.add(run);
+    if (!ranking_.record_run(worker.device, run.seconds)) continue;
+    for (Worker& each : workers_)
+      wakeups_.set_quickest(each.index, ranking_.is_quickest(each.device));
   }
   worker.executor->runs.clear();
 
@@ -123,7 +148,7 @@ void Pool::announce(Section& section) {
 void Pool::rouse(Section& section, size_t index) {
   Worker& worker = workers_[index];
   worker.roused = true;
-  if (wakeups_.state(index) == Wakeups::State::waking) section.to_wake.push_back(&worker);
+  if (wakeups_.state(index) == Wakeups::State::waking) section.wake(worker);
 }
 
 }  // namespace asyncnnfw

@@ -37,6 +37,8 @@ constexpr const char* exception_name(ErrorKind kind) {
 class Error : public std::runtime_error {
  public:
   Error(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+  // Shares the message of `other`.
+  Error(ErrorKind kind, const std::runtime_error& other) : std::runtime_error(other), kind_(kind) {}
   ErrorKind kind() const { return kind_; }
 
  private:
@@ -50,19 +52,12 @@ class Crash : public Error {
       : Error(timed_out ? ErrorKind::overrun : ErrorKind::crash, message) {}
 };
 
+// These three need no memory, so a worker can use them when there is none.
+
+Error out_of_memory(ErrorKind kind) noexcept;
+// Its message is "out of memory" if there is none for `message`.
+Error make_error(ErrorKind kind, const char* message) noexcept;
 // The exception being handled, as an Error. Foreign exceptions get the kind `otherwise`.
-inline Error current_error(ErrorKind otherwise) {
-  try {
-    throw;
-  } catch (const Error& error) {
-    return error;
-  } catch (const std::bad_alloc&) {
-    return {otherwise, "out of memory"};
-  } catch (const std::exception& error) {
-    return {otherwise, error.what()};
-  } catch (...) {
-    return {otherwise, "the engine threw an unknown exception"};
-  }
-}
+Error current_error(ErrorKind otherwise) noexcept;
 
 }  // namespace asyncnnfw

@@ -167,10 +167,12 @@ void IsolatedRunner::run(std::span<const TensorView> inputs, std::span<Tensor> o
 }
 
 // An earlier run may have corrupted the child's memory, and left a later one to crash on that. So
-// a run is blamed only for the death of a child that was given no other.
+// a run is blamed only for the death of a child that was given no other. A kill from outside may
+// be a coincidence, so that must happen twice.
 void IsolatedRunner::run_suspect(std::span<const TensorView> inputs, std::span<Tensor> outputs,
                                  std::stop_token stop) {
   Turn turn(*supervisor_, true, stop);
+  bool killed_before = false;
   for (int starts = 1;; turn.revive(stop)) {
     try {
       Outcome outcome = prepare_again(turn);
@@ -186,6 +188,7 @@ void IsolatedRunner::run_suspect(std::span<const TensorView> inputs, std::span<T
     if (outcome == Outcome::answered) return;
     if (outcome == Outcome::overran) throw failure(turn, outcome, "running", launch_.grace);
     if (outcome == Outcome::died && turn.runs() == 1) {
+      if (was_killed(turn.child_status()) && !std::exchange(killed_before, true)) continue;
       supervisor_->record_failure();
       throw Error(ErrorKind::inference,
                   supervisor_->engine() + " " + fate(turn.child_status()) +

@@ -173,3 +173,28 @@ def test_a_provider_that_cannot_start_is_not_replaced_by_the_cpu(cuda_build):
 def test_an_absent_provider_is_named():
     with pytest.raises(UnsupportedError, match="has no QNN provider"):
         adapter.ENGINE.settings(Device("npu"), {"provider": "QNN"})
+
+
+def test_starting_it_changes_no_list_that_another_thread_may_be_reading(tmp_path):
+    source = """extern char** environ;
+        char** seen;
+        __attribute__((constructor)) void start() { seen = environ; }"""
+    compile_it = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "stand_in.so"]
+    subprocess.run(compile_it, input=source, text=True, check=True)
+    in_new_process(
+        """
+        import ctypes, itertools, os, pytest
+        from asyncnnfw import UnsupportedError
+        from asyncnnfw._engines import model
+        def entries(library, name):
+            pointer = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(library), name)
+            return list(itertools.takewhile(bool, map(pointer.__getitem__, itertools.count())))
+        os.unsetenv("ORT_DISABLE_TELEMETRY")
+        before = entries(None, "environ")
+        with pytest.raises(UnsupportedError, match="OrtGetApiBase"):
+            model.backends("onnxruntime", {"library": "./stand_in.so"})
+        assert entries("./stand_in.so", "seen") == [*before, b"ORT_DISABLE_TELEMETRY=1"]
+        assert entries(None, "environ") == before
+        """,
+        cwd=tmp_path,
+    )

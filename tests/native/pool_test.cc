@@ -111,6 +111,22 @@ TEST(closing_without_drain_fails_only_what_has_not_started) {
   for (int i : {1, 2, 3}) CHECK(held.callers[i].request->error->kind() == ErrorKind::closed);
 }
 
+TEST(closing_without_drain_finishes_a_request_that_has_partly_run) {
+  Bench bench{.held = true};
+  auto pool = start_pool(bench, 1, {.merge = true, .max_rows = 8});
+  auto port = std::make_shared<CompletionPort>();
+  Caller split(20, 4), waiting(1, 4);
+  split.request->port = waiting.request->port = port;
+  pool->submit(split.request, kNoTimeout, false);
+  bench.wait_for_runs(1);
+  pool->submit(waiting.request, kNoTimeout, false);
+  pool->close(false);
+  bench.release();
+  pool->join();
+  port->close();
+  CHECK(split.has_own_result() && waiting.request->error->kind() == ErrorKind::closed);
+}
+
 TEST(a_slow_run_of_a_quick_model_does_not_hold_up_other_workers) {
   Bench bench;
   auto port = std::make_shared<CompletionPort>();
@@ -135,8 +151,8 @@ TEST(a_slow_run_of_a_quick_model_does_not_hold_up_other_workers) {
 TEST(lone_requests_go_to_the_quickest_device) {
   Bench bench;
   PoolConfig config{.layout = test_layout()};
-  for (bool quickest : {true, false}) {
-    config.devices.push_back({{.quickest = quickest}});
+  for (double seconds : {1, 2}) {
+    config.devices.push_back({{.seconds = seconds}});
     config.devices.back().runners.push_back(std::make_unique<FakeRunner>(bench));
   }
   auto pool = Pool::start(config);
@@ -153,6 +169,36 @@ TEST(lone_requests_go_to_the_quickest_device) {
   pool->join();
   // The other device may take one that comes before the quickest is back at rest.
   CHECK(pool->stats().devices[0].completed > pool->stats().devices[1].completed);
+}
+
+TEST(devices_that_were_not_timed_are_ranked_by_their_runs) {
+  struct Sluggish : FakeRunner {
+    using FakeRunner::FakeRunner;
+    void run(std::span<const TensorView> in, std::span<Tensor> out, std::stop_token stop) override {
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      FakeRunner::run(in, out, stop);
+    }
+  };
+  for (size_t slow : {0, 1}) {
+    Bench bench;
+    PoolConfig config{.layout = test_layout()};
+    config.devices.resize(2);
+    config.devices[slow].runners.push_back(std::make_unique<Sluggish>(bench));
+    config.devices[1 - slow].runners.push_back(std::make_unique<FakeRunner>(bench));
+    auto pool = Pool::start(config);
+    auto port = std::make_shared<CompletionPort>();
+    for (int i = 0; i < 60; ++i) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      Caller caller(1, 4);
+      caller.request->port = port;
+      pool->submit(caller.request, kNoTimeout, false);
+      wait_on(*port);
+    }
+    pool->close(true);
+    pool->join();
+    uint64_t on_slow = pool->stats().devices[slow].completed;
+    CHECK(on_slow >= 4 && on_slow < 30);
+  }
 }
 
 namespace {

@@ -85,3 +85,12 @@ async def test_the_process_that_tried_a_pattern_goes_when_idle_and_comes_back():
         await until(lambda: worker_processes() == others)
         (y,) = await session.run([np.ones((0, 3, 2)), np.ones((0, 1, 2))])
         assert y.shape == (0, 4, 2)
+
+
+@pytest.mark.parametrize("shape", [(2**40, 0), (0, 2**40)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+async def test_a_vast_tensor_with_no_elements_is_refused_at_once(shape, dtype):
+    async with open_session(onnx_models.identity(shape=("n", "length"))) as session:
+        with pytest.raises(InputError, match="counting each 0"):
+            await session.run(np.empty(shape, dtype))
+        assert (await session.run(np.empty((5, 0), dtype)))[0].shape == (5, 0)

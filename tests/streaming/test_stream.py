@@ -227,3 +227,38 @@ async def test_on_asyncio_a_source_may_await_while_it_cleans_up(session):
             await asyncio.sleep(0)
     assert task.cancelled()
     assert cleaned
+
+
+@pytest.mark.parametrize(
+    ("way", "options", "most"),
+    [
+        ("ordered", {}, 4),
+        ("unordered", {}, 4),
+        ("pipeline", {}, 4),
+        ("sequence", {}, 4),
+        ("prefetch", {"max_queue_bytes": 48 << 20}, 6),
+    ],
+)
+async def test_large_items_are_read_ahead_by_their_bytes(way, options, most):
+    item, pulled = np.zeros((1, 2 << 20), np.float32), []
+    source = (pulled.append(i) or item for i in range(12))
+    model, options = onnx_models.identity(shape=["n", "size"]), options | {"batching": False}
+    if way == "sequence":
+        nodes = [onnx_models.node("Identity", *pair) for pair in (("x", "y"), ("old", "new"))]
+        model = onnx_models.build(nodes, {"x": [1, "m"], "old": [1]}, {"y": [1, "m"], "new": [1]})
+        options["state"] = {"new": "old"}
+    async with contextlib.AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        session = await enter(asyncnnfw.open_session(model, workers=1, **options))
+        if way == "pipeline":
+            stream = asyncnnfw.pipeline(source, session)
+        elif way == "sequence":
+            stream = (await enter(session.sequence())).stream(source)
+        else:
+            prefetch = 100 if way == "prefetch" else None
+            stream = session.stream(source, ordered=way != "unordered", prefetch=prefetch)
+        ahead = []
+        async for _ in await enter(stream):
+            await anyio.wait_all_tasks_blocked()
+            ahead.append(len(pulled) - len(ahead) - 1)
+    assert len(ahead) == 12 and 2 <= max(ahead) <= most

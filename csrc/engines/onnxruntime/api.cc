@@ -2,9 +2,9 @@
 
 #include <cstdint>
 #include <cstdio>
-#include <cstdlib>
 #include <cstring>
 
+#include "support/environment.h"
 #include "support/library.h"
 
 namespace asyncnnfw::onnxruntime {
@@ -19,20 +19,6 @@ void on_log(void*, int severity, const char*, const char*, const char*, const ch
 }
 
 constexpr const char* kNoTelemetry = "ORT_DISABLE_TELEMETRY";  // Read once, as a library starts.
-
-// Sets a variable to 1 for a moment, unless the user has set it.
-class Switch {
- public:
-  explicit Switch(const char* name) : name_(std::getenv(name) ? nullptr : name) {
-    if (name_) setenv(name_, "1", 0);
-  }
-  ~Switch() {
-    if (name_) unsetenv(name_);
-  }
-
- private:
-  const char* name_;
-};
 
 }  // namespace
 

@@ -120,6 +120,9 @@ class OpenVinoModel final : public Model {
     set("INFERENCE_NUM_THREADS", std::to_string(streams * spec.threads));
     set("ENABLE_CPU_PINNING", "NO");
     set("ENABLE_HYPER_THREADING", "YES");
+    // It keeps the kernels that it made for 5000 shapes of each kind of operator in each stream,
+    // which is 700 MB for four small convolutions. The setting is in its source, not its manual.
+    set("CPU_RUNTIME_CACHE_CAPACITY", "256");
     // Else activations are quantized on the fly wherever weights are compressed.
     set("DYNAMIC_QUANTIZATION_GROUP_SIZE", "0");
     // With its int8 kernels, OpenVINO 2026.5 changes the class that TFLite models give.
@@ -139,7 +142,7 @@ class OpenVinoModel final : public Model {
   }
 
   std::shared_ptr<Compiled> compile(ErrorKind kind) const {
-    std::array<const char*, 16> words{};
+    std::array<const char*, 18> words{};
     for (size_t i = 0; i < properties_.size(); ++i) words.at(i) = properties_[i].c_str();
     Compiled* compiled = nullptr;
     auto call = [&](auto... word) {

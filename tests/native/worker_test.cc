@@ -1,0 +1,198 @@
+// Pools whose runners are in a real worker process, which is this program with a fake engine.
+#include <signal.h>
+
+#include <filesystem>
+#include <random>
+#include <set>
+
+#include "check.h"
+#include "fixtures.h"
+#include "worker/empty_axes.h"
+#include "worker/isolated.h"
+
+using namespace asyncnnfw;
+
+namespace {
+
+// What the fake engine does about a value, besides doubling it.
+enum : int32_t { kAbort = -100, kCorrupt = -200, kHang = -300, kWaitForStop = -400, kFail = -500 };
+
+std::atomic<bool> corrupted{false};
+
+class FragileRunner : public Runner {
+  void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+           std::stop_token stop) override {
+    std::span values(reinterpret_cast<const int32_t*>(inputs[0].data), inputs[0].shape.elements());
+    auto has = [&](int32_t value) { return std::ranges::count(values, value) > 0; };
+    if (corrupted || has(kAbort) || inputs[0].shape[0] == 0) std::abort();
+    while (has(kHang) || (has(kWaitForStop) && !stop.stop_requested())) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    if (has(kFail) || has(kWaitForStop)) throw Error(ErrorKind::input, "refused");
+    if (has(kCorrupt)) corrupted = true;
+    auto* out = reinterpret_cast<int32_t*>(outputs[0].allocate(DType::i32, inputs[0].shape));
+    std::ranges::transform(values, out, [](int32_t value) { return 2 * value; });
+  }
+};
+
+class FragileModel : public Model {
+ public:
+  FragileModel() { inputs = outputs = {{"x", "", DType::i32, {kDynamic, kDynamic}}}; }
+  std::unique_ptr<Runner> make_runner() override { return std::make_unique<FragileRunner>(); }
+};
+
+struct Isolated {
+  std::shared_ptr<CompletionPort> port = std::make_shared<CompletionPort>();
+  std::deque<Caller> callers;
+  std::shared_ptr<Pool> pool;
+
+  // The model does not load while a file called `veto` exists.
+  explicit Isolated(int workers, double grace = kNoLimit, std::string veto = "",
+                    bool here = false) {
+    ModelSpec spec{.blob = std::make_shared<Blob>(std::span<const std::byte>()),
+                   .settings = {{"veto", veto}},
+                   .runners = here ? 1 : workers};
+    worker::Launch launch{.program = std::filesystem::read_symlink("/proc/self/exe"),
+                          .grace = grace};
+    auto model = here
+                     ? with_empty_axes_tried(std::make_shared<FragileModel>(), "fake", spec, launch)
+                     : load_isolated("fake", spec, launch);
+    PoolConfig config{.layout = test_layout(), .cpus = 4};
+    config.devices.push_back({{.merge = true, .max_rows = 8}});
+    for (int i = 0; i < workers; ++i) config.devices[0].runners.push_back(model->make_runner());
+    pool = Pool::start(config);
+  }
+  ~Isolated() {
+    finish();
+    port->close();
+  }
+
+  Caller& submit(int32_t value, int64_t rows = 1, int64_t length = 1) {
+    Caller& caller = callers.emplace_back(rows, length, value);
+    caller.request->port = port;
+    pool->submit(caller.request, kNoLimit, false);
+    return caller;
+  }
+  Caller& run(int32_t value) {
+    Caller& caller = submit(value);
+    while (!caller.request->ended) wait_on(*port);
+    return caller;
+  }
+  void abandon_once_taken(Caller& caller) {
+    while (pool->stats().queued > 0) std::this_thread::yield();
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));  // For it to reach the child.
+    pool->withdraw(*caller.request, Pool::Ending::cancelled);
+  }
+  void finish() {
+    pool->close(true);
+    pool->join();
+  }
+};
+
+bool failed_with(const Caller& caller, const char* words) {
+  const auto& error = caller.request->error;
+  return error && std::string_view(error->what()).find(words) != std::string_view::npos;
+}
+
+}  // namespace
+
+std::shared_ptr<Model> load_fake(const std::string&, const ModelSpec& spec) {
+  if (std::filesystem::exists(spec.settings.at("veto"))) throw Error(ErrorKind::model, "vetoed");
+  return std::make_shared<FragileModel>();
+}
+
+TEST(only_the_requests_that_kill_the_child_fail) {
+  for (unsigned seed = 0; seed < 4; ++seed) {
+    std::mt19937 random(seed);
+    Isolated isolated(1 + seed);
+    std::set<const Caller*> gone;
+    for (int i = 0; i < 400; ++i) {
+      int luck = random() % 100;
+      int32_t value = luck < 2 ? kAbort : luck < 4 ? kFail : i;
+      isolated.submit(value, value >= 0 && luck > 90 ? 20 : 1);
+      if (random() % 10) continue;
+      Caller& earlier = isolated.callers[random() % isolated.callers.size()];
+      if (isolated.pool->withdraw(*earlier.request, Pool::Ending::cancelled)) gone.insert(&earlier);
+    }
+    isolated.finish();
+    for (const Caller& caller : isolated.callers) {
+      if (gone.contains(&caller)) continue;
+      if (caller.data[0] == kAbort) CHECK(failed_with(caller, "SIGABRT"));
+      if (caller.data[0] == kFail) CHECK(failed_with(caller, "refused"));
+      if (caller.data[0] >= 0) CHECK(caller.has_own_result());
+    }
+  }
+}
+
+TEST(a_request_is_not_blamed_for_what_an_earlier_one_did_to_the_child) {
+  Isolated isolated(2);
+  CHECK(isolated.run(kCorrupt).has_own_result());
+  CHECK(isolated.run(1).has_own_result());
+  CHECK(isolated.pool->stats().crashes == 1);
+  // Here they meet as suspects too, one after the other.
+  for (int i = 0; i < 40; ++i) isolated.submit(i % 4 ? i : kCorrupt);
+  isolated.finish();
+  for (const Caller& caller : isolated.callers) CHECK(caller.has_own_result());
+}
+
+TEST(an_abandoned_run_is_stopped_or_else_killed) {
+  Isolated patient(1);
+  patient.abandon_once_taken(patient.submit(kWaitForStop));
+  CHECK(patient.run(1).has_own_result() && patient.pool->stats().crashes == 0);
+
+  Isolated strict(3, 0.05);
+  strict.abandon_once_taken(strict.submit(kHang));
+  for (int i = 0; strict.pool->stats().crashes == 0 && i < 100'000; ++i) {
+    CHECK(strict.run(i).has_own_result());
+  }
+  CHECK(strict.run(1).has_own_result() && strict.pool->stats().crashes == 1);
+}
+
+TEST(requests_fail_while_the_model_will_not_load_again_and_then_recover) {
+  auto veto = std::filesystem::read_symlink("/proc/self/exe").concat(".veto");
+  Isolated isolated(2, kNoLimit, veto);
+  std::fclose(std::fopen(veto.c_str(), "w"));
+  bool failed =
+      failed_with(isolated.run(kAbort), "vetoed") && failed_with(isolated.run(1), "vetoed");
+  std::filesystem::remove(veto);
+  CHECK(failed && isolated.run(2).has_own_result());
+}
+
+TEST(crashes_in_a_row_put_off_the_next_start) {
+  Isolated isolated(1);
+  for (int i = 0; i < 5; ++i) CHECK(failed_with(isolated.run(kAbort), "SIGABRT"));
+  Time start = Clock::now();
+  CHECK(isolated.run(1).has_own_result());
+  CHECK(seconds_between(start, Clock::now()) > 0.1);
+}
+
+TEST(workers_share_what_is_learned_of_empty_axes) {
+  Isolated guarded(3, kNoLimit, "", true);
+  for (int i = 0; i < 60; ++i) guarded.submit(i, i % 3 != 0, i % 3 != 1);
+  guarded.finish();
+  for (size_t i = 0; i < 60; ++i) {
+    const Caller& caller = guarded.callers[i];
+    CHECK(i % 3 == 0 ? failed_with(caller, "cannot take an empty input") : caller.has_own_result());
+  }
+}
+
+TEST(a_garbled_message_is_noticed) {
+  worker::Channel channel;
+  Tensor tensor;
+  std::fill_n(tensor.allocate(DType::u8, {3, 5}), 15, std::byte{1});
+  std::mt19937 random(0);
+  int noticed = 0;
+  for (int round = 0; round < 2000; ++round) {
+    worker::Writer{channel}(std::span<const Tensor>(&tensor, 1));
+    channel.reserve(32)[random() % 32] = std::byte(random());
+    if (round % 4 == 0) channel.signals().message_size = uint64_t{1} << random() % 64;
+    try {
+      for (const TensorView& view : worker::Reader(channel).next<std::vector<TensorView>>()) {
+        CHECK(view.bytes() <= channel.message().size());
+      }
+    } catch (const worker::Garbled&) {
+      ++noticed;
+    }
+  }
+  CHECK(noticed > 1000 && noticed < 2000);
+}
