@@ -52,11 +52,23 @@ class Crash(Exception):
 
     timed_out = False
 
+    def at_open(self, way_round: str) -> Error:
+        """What the user is told. `way_round` is the option that skips the trial process."""
+        advice = f"; if it is just slow, use {way_round}" * self.timed_out
+        return ModelError(f"{self}{advice}")
+
 
 class Overrun(Crash):
     """The step took too long, so the process was killed."""
 
     timed_out = True
+
+
+class NotStarted(Crash):
+    """The system would not start the process."""
+
+    def at_open(self, way_round: str) -> Error:
+        return UnsupportedError(f"{self}; to do without one, use {way_round}")
 
 
 def error_from(name: bytes, message: bytes) -> Exception:

@@ -9,7 +9,7 @@ from asyncnnfw._engines.base import Device, Engine
 from asyncnnfw._engines.isolated import IsolatedModel, IsolatedRunner, guard_empty_axes
 from asyncnnfw._engines.limits import TimeLimits
 from asyncnnfw._engines.model import Model, Runner
-from asyncnnfw._errors import Crash, ModelError
+from asyncnnfw._errors import Crash, NotStarted
 from asyncnnfw._graphs.source import ModelSource
 from asyncnnfw._options import Options
 
@@ -38,7 +38,7 @@ def host(
     workers: int,
     clean_up: ExitStack,
 ) -> Iterator[Hosted]:
-    """The preflight's process ends with the block. A Crash that leaves it becomes a ModelError.
+    """The preflight's process ends with the block. A Crash that leaves it becomes our error.
 
     `clean_up` closes the model, and each runner that no pool has taken by then.
     """
@@ -86,8 +86,10 @@ def host(
             )
         yield Hosted(model, preflight, clean_up)
     except Crash as crash:
-        advice = "; if it is just slow, open it with engine_options={'preflight': False}"
-        raise ModelError(f"{crash}{advice * crash.timed_out}") from None
+        way_round = "engine_options={'preflight': False}"
+        if isinstance(crash, NotStarted) and options.isolation == "process":
+            way_round += " and isolation='thread'"
+        raise crash.at_open(way_round) from None
     finally:
         if preflight:
             preflight.close()

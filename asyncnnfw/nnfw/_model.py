@@ -116,8 +116,7 @@ class ModelCopy:
                     if not (signature.is_opaque or signature.custom_operators):
                         _run_on_ones(child, inputs)
         except Crash as crash:
-            advice = "; if it is just slow, use Session(preflight=False)"
-            raise ModelError(f"{crash}{advice * crash.timed_out}") from None
+            raise crash.at_open("Session(preflight=False)") from None
 
 
 def _run_on_ones(runner: IsolatedRunner, inputs: Sequence[TensorInfo]) -> None:

@@ -12,9 +12,10 @@ enum class ErrorKind {
   inference,    // Any other failure of a run.
   closed,
   deadline,
-  // These two never reach a caller. See Crash.
+  // These three never reach a caller. See Crash.
   crash,
   overrun,
+  not_started,
 };
 
 // The class in asyncnnfw/_errors.py that an error of this kind is raised as.
@@ -29,6 +30,7 @@ constexpr const char* exception_name(ErrorKind kind) {
     case ErrorKind::deadline: return "DeadlineError";
     case ErrorKind::crash: return "Crash";
     case ErrorKind::overrun: return "Overrun";
+    case ErrorKind::not_started: return "NotStarted";
       // clang-format on
   }
   return "Error";
@@ -45,11 +47,11 @@ class Error : public std::runtime_error {
   ErrorKind kind_;
 };
 
-// The process that an engine ran in has died, or has been killed for taking too long.
+// The process that an engine ran in has died, has been killed for taking too long, or did not
+// start.
 class Crash : public Error {
  public:
-  Crash(const std::string& message, bool timed_out)
-      : Error(timed_out ? ErrorKind::overrun : ErrorKind::crash, message) {}
+  Crash(const std::string& message, ErrorKind kind = ErrorKind::crash) : Error(kind, message) {}
 };
 
 // These three need no memory, so a worker can use them when there is none.

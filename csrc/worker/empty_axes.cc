@@ -36,7 +36,7 @@ class GuardedModel final : public Model {
       if (known->second.empty()) return false;
       refuse(given, known->second);
     }
-    if (child_is_busy_) throw Error(ErrorKind::inference, "nobody waits for this run");
+    if (child_is_busy_) throw unwanted_run();
 
     child_is_busy_ = true;
     lock.unlock();
@@ -73,7 +73,7 @@ class GuardedModel final : public Model {
         child_.run_trial(given, results, stop);
         return "";
       } catch (const Crash& crash) {
-        if (crash.kind() == ErrorKind::overrun) throw Error(ErrorKind::inference, crash.what());
+        if (crash.kind() != ErrorKind::crash) throw Error(ErrorKind::inference, crash.what());
         if (is_new) return crash.what();
       }
     }

@@ -7,8 +7,6 @@
 namespace asyncnnfw::worker {
 namespace {
 
-using namespace std::chrono_literals;
-
 constexpr int kMostStarts = 3;  // For one run, before it fails for want of a child.
 
 std::string whole_seconds(double seconds) { return std::to_string(std::lround(seconds)) + " s"; }
@@ -26,8 +24,7 @@ std::string fate(ExitStatus status) {
 IsolatedRunner::IsolatedRunner(std::shared_ptr<Supervisor> supervisor)
     : supervisor_(std::move(supervisor)),
       launch_(supervisor_->launch),
-      channel_(supervisor_->lend_channel()),
-      spinner_(100us) {}
+      channel_(supervisor_->lend_channel()) {}
 
 IsolatedRunner::~IsolatedRunner() { supervisor_->take_back(channel_); }
 
@@ -35,7 +32,14 @@ IsolatedRunner::Outcome IsolatedRunner::wait_for_answer(Turn& turn, uint32_t que
                                                         const std::stop_token& stop) {
   Signals& signals = channel_.signals();
   auto is_answered = [&] { return signals.answered == question; };
-  spinner_.begin_wait(is_answered);
+  if (turn.began_with_no_other()) {
+    spinner_.nap_and_watch(is_answered, [&](Time until) {
+      uint32_t seen = signals.to_parent.rings();
+      if (!is_answered()) signals.to_parent.wait(seen, until);
+    });
+  } else {
+    spinner_.watch(is_answered);
+  }
   if (is_answered()) return Outcome::answered;
 
   Time until = after(Clock::now(), limit);
@@ -111,14 +115,15 @@ Crash IsolatedRunner::failure(const Turn& turn, Outcome outcome, const std::stri
                               double limit) const {
   std::string what = doing + " " + launch_.label + " in a worker process";
   if (outcome == Outcome::overran) {
-    return {supervisor_->engine() + " was still " + what + " after " + whole_seconds(limit), true};
+    return {supervisor_->engine() + " was still " + what + " after " + whole_seconds(limit),
+            ErrorKind::overrun};
   }
   ExitStatus status = turn.child_status();
   std::string cause = was_killed(status) ? "; the machine may be short of memory" : "";
   if (doing == "loading" && cause.empty() && status.code < 0) {
     cause = "; the file is corrupt, or this engine cannot run it";
   }
-  return {supervisor_->engine() + " " + fate(status) + " while " + what + cause, false};
+  return {supervisor_->engine() + " " + fate(status) + " while " + what + cause};
 }
 
 Description IsolatedRunner::prepare() {
@@ -150,7 +155,7 @@ IsolatedRunner::Outcome IsolatedRunner::prepare_again(Turn& turn) {
     return ask_to_prepare(turn);
   } catch (const Error& error) {
     turn.kill(Turn::Reason::useless, channel_.signals().to_parent);
-    throw Crash(std::string("the model did not load again: ") + error.what(), false);
+    throw Crash(std::string("the model did not load again: ") + error.what());
   }
 }
 
@@ -160,9 +165,11 @@ void IsolatedRunner::run(std::span<const TensorView> inputs, std::span<Tensor> o
   for (bool alone = false;; alone = true) {
     Turn turn(*supervisor_, alone, stop);
     Outcome outcome = prepare_again(turn);
+    if (outcome == Outcome::overran) throw failure(turn, outcome, "loading", launch_.load_limit);
     if (outcome == Outcome::answered) outcome = ask_to_run(turn, inputs, outputs, kNoLimit, stop);
     if (outcome == Outcome::answered) return;
-    if (outcome != Outcome::dismissed) throw failure(turn, outcome, "running", launch_.grace);
+    if (outcome == Outcome::overran) throw unwanted_run();
+    if (outcome == Outcome::died) throw failure(turn, outcome, "running", kNoLimit);
   }
 }
 
@@ -171,29 +178,31 @@ void IsolatedRunner::run(std::span<const TensorView> inputs, std::span<Tensor> o
 // be a coincidence, so that must happen twice.
 void IsolatedRunner::run_suspect(std::span<const TensorView> inputs, std::span<Tensor> outputs,
                                  std::stop_token stop) {
-  Turn turn(*supervisor_, true, stop);
+  std::optional<Turn> turn;
   bool killed_before = false;
-  for (int starts = 1;; turn.revive(stop)) {
+  for (int failed_starts = 0;;) {
     try {
-      Outcome outcome = prepare_again(turn);
-      if (outcome != Outcome::answered) throw failure(turn, outcome, "loading", launch_.load_limit);
+      if (!turn) turn.emplace(*supervisor_, true, stop);
+      turn->revive(stop);
+      Outcome outcome = prepare_again(*turn);
+      if (outcome != Outcome::answered)
+        throw failure(*turn, outcome, "loading", launch_.load_limit);
     } catch (const Crash& crash) {
       supervisor_->record_failure();
-      if (starts++ < kMostStarts) continue;
+      if (++failed_starts < kMostStarts) continue;
       throw Error(
           ErrorKind::inference,
           std::string("the worker process died, and no other would start: ") + crash.what());
     }
-    Outcome outcome = ask_to_run(turn, inputs, outputs, kNoLimit, stop);
+    Outcome outcome = ask_to_run(*turn, inputs, outputs, kNoLimit, stop);
     if (outcome == Outcome::answered) return;
-    if (outcome == Outcome::overran) throw failure(turn, outcome, "running", launch_.grace);
-    if (outcome == Outcome::died && turn.runs() == 1) {
-      if (was_killed(turn.child_status()) && !std::exchange(killed_before, true)) continue;
-      supervisor_->record_failure();
-      throw Error(ErrorKind::inference,
-                  supervisor_->engine() + " " + fate(turn.child_status()) +
-                      " on this request, in its worker process; other requests are not affected");
-    }
+    if (outcome == Outcome::overran) throw unwanted_run();
+    if (outcome == Outcome::dismissed || turn->runs() > 1) continue;
+    if (was_killed(turn->child_status()) && !std::exchange(killed_before, true)) continue;
+    supervisor_->record_failure();
+    throw Error(ErrorKind::inference,
+                supervisor_->engine() + " " + fate(turn->child_status()) +
+                    " on this request, in its worker process; other requests are not affected");
   }
 }
 

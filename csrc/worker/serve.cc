@@ -15,8 +15,6 @@
 namespace asyncnnfw::worker {
 namespace {
 
-using namespace std::chrono_literals;
-
 // The model, or else why it did not load.
 struct Loaded {
   Loaded(Job job, Loader load) {
@@ -46,8 +44,8 @@ class Responder {
     name_this_thread("asyncnnfw");
     Signals& signals = channel_.signals();
     auto is_asked = [&] { return signals.asked != signals.answered; };
-    for (Spinner spinner(150us);;) {
-      spinner.begin_wait(is_asked);
+    for (Spinner spinner;;) {
+      spinner.watch(is_asked);
       for (uint32_t seen; seen = signals.to_child.rings(), !is_asked();) {
         signals.to_child.wait(seen, kNever);
       }

@@ -7,8 +7,6 @@ namespace {
 
 constexpr double kFirstPause = 0.025, kLongestPause = 1;  // Seconds.
 
-[[noreturn]] void give_up() { throw Error(ErrorKind::inference, "nobody waits for this run"); }
-
 }  // namespace
 
 Supervisor::Supervisor(const std::string& engine, const ModelSpec& spec, Launch given)
@@ -105,9 +103,9 @@ Supervisor::Turn::Turn(Supervisor& supervisor, bool alone, const std::stop_token
     s.waiting_to_be_alone_ -= alone;
     if (!granted) {
       s.changed_.notify_all();
-      give_up();
+      throw unwanted_run();
     }
-    ++s.turns_;
+    began_with_no_other_ = s.turns_++ == 0;
     s.turn_is_alone_ = alone;
     if (s.has_child_) return;
   }
@@ -132,11 +130,12 @@ void Supervisor::Turn::revive(const std::stop_token& stop) {
   if (s.has_child_ || s.turns_ > 1) return;
   // No other turn can begin during the pause, because there is no child.
   s.changed_.wait_until(lock, stop, Time(s.next_start_), [] { return false; });
-  if (stop.stop_requested()) give_up();
+  if (stop.stop_requested()) throw unwanted_run();
   try {
     s.start();
   } catch (const std::system_error& error) {
-    throw Error(ErrorKind::unsupported, std::string("cannot start a process: ") + error.what());
+    throw Crash(std::string("cannot start a worker process: ") + error.what(),
+                ErrorKind::not_started);
   }
   s.changed_.notify_all();
 }

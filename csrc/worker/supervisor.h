@@ -22,6 +22,9 @@ struct Launch {
       kNoLimit;  // With nothing to do for so long, the child goes until it is needed.
 };
 
+// What a runner throws once its `stop` has been requested.
+inline Error unwanted_run() { return {ErrorKind::inference, "nobody waits for this run"}; }
+
 // Any thread may call any method.
 class Supervisor {
  public:
@@ -51,6 +54,7 @@ class Supervisor {
 
     // Replaces a child that has ended, if no other turn is under way.
     void revive(const std::stop_token& stop);
+    bool began_with_no_other() const { return began_with_no_other_; }
     // These describe the child that the turn began with, or was last given by `revive`.
     uint64_t child_number() const { return supervisor_.child_number_; }
     bool child_ended() const { return !supervisor_.has_child_; }
@@ -76,6 +80,7 @@ class Supervisor {
     void leave();
 
     Supervisor& supervisor_;
+    bool began_with_no_other_;
   };
 
   // Failures with no good run between them put off the next start, for longer each time.

@@ -21,7 +21,14 @@ from support.needs import ROOT
 from support.onnx_models import node
 from support.pools import outcomes, quick, until, worker_held
 
-from asyncnnfw import DeadlineError, InferenceError, InputError, ModelError, open_session
+from asyncnnfw import (
+    DeadlineError,
+    InferenceError,
+    InputError,
+    ModelError,
+    UnsupportedError,
+    open_session,
+)
 from asyncnnfw._engines import limits
 
 
@@ -160,6 +167,13 @@ async def test_a_slow_load_is_not_called_corrupt(isolation, monkeypatch):
     options = {"engine_options": {"preflight": False}, "batching": False}
     async with open_session(model, isolation=isolation, **options) as session:
         await session.run(rows(1, 4))
+
+
+@pytest.mark.asyncio
+async def test_a_process_that_cannot_start_is_unsupported(monkeypatch, tmp_path):
+    monkeypatch.setattr("importlib.resources.files", lambda package: tmp_path)
+    with pytest.raises(UnsupportedError, match=r"cannot start a worker process.*preflight"):
+        await open_session(onnx_models.identity())
 
 
 @pytest.mark.asyncio

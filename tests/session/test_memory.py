@@ -1,0 +1,59 @@
+"""Memory that must level off, or be given back. Each test measures a process of its own."""
+
+import textwrap
+
+from support.adapter import in_new_process
+from support.engines import require
+
+PRELUDE = """
+import asyncio, gc, os, asyncnnfw
+from support import onnx_models
+from support.onnx_models import node
+def megabytes():
+    return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+gc.disable()
+"""
+
+
+def measured(code):
+    done = in_new_process(f"{PRELUDE}{textwrap.dedent(code)}\nasyncio.run(main())")
+    return [float(word) for word in done.stdout.split()]
+
+
+def test_reloads_do_not_pile_up_and_closing_gives_memory_back():
+    before, opened, reloaded, closed = measured(
+        """
+        async def main():
+            model = onnx_models.dense(160, depth=400)  # 40 MB, in pieces that malloc would keep.
+            await (await asyncnnfw.open_session(onnx_models.dense())).aclose()
+            print(megabytes())
+            async with asyncnnfw.open_session(model, batching=False, workers=2) as session:
+                print(megabytes())
+                for _ in range(4):
+                    await session.reload(model)
+                print(megabytes())
+            print(megabytes())
+        """
+    )
+    assert reloaded < 1.3 * opened
+    assert closed - before < (opened - before) / 3
+
+
+def test_openvino_levels_off_on_random_sizes():
+    require("openvino")
+    early, late = measured(
+        """
+        async def main():
+            nodes = [node("Conv", f"x{i} w", f"x{i + 1}") for i in range(4)]
+            shapes = {"x0": [1, 16, "h", "w"]}, {"x4": [1, 16, None, None]}
+            model = onnx_models.build(nodes, *shapes, {"w": np.ones((16, 16, 3, 3), "f")})
+            options = {"engine": "openvino", "batching": False, "workers": 1}
+            random = np.random.default_rng(0)
+            async with asyncnnfw.open_session(model, **options) as session:
+                for _ in range(2):
+                    for size in random.integers(10, 80, (300, 2)):
+                        await session.run(np.zeros((1, 16, *size), "f"))
+                    print(megabytes())
+        """
+    )
+    assert late - early < 20
