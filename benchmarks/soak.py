@@ -115,13 +115,20 @@ class Traffic:
                 raise WrongResultError(f"{session!r} gave {y} for {request}")
             self.ends["completed"] += 1
 
+    async def reload(self, session: asyncnnfw.Session) -> None:
+        try:
+            await session.reload(self.model)
+        except asyncnnfw.ModelError as error:
+            if not (self.isolated and "was killed" in str(error)):  # A kill may hit a new process.
+                raise
+
     async def stage(self, session: asyncnnfw.Session, requests: int) -> None:
         turns = iter(range(requests))
 
         async def caller() -> None:
             for turn in turns:
                 if turn % -(-requests // RELOADS) == 0:
-                    await session.reload(self.model)
+                    await self.reload(session)
                 if self.isolated and random.random() < KILLS / requests:
                     with contextlib.suppress(psutil.NoSuchProcess, IndexError):
                         random.choice(workers()).kill()

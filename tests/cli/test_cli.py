@@ -84,6 +84,8 @@ def test_session_flags_take_effect(command, as_json):
     assert command("run two.tflite a.npy b.npy --signature add --workers 1 -o y.npy")[0] == 0
     np.testing.assert_array_equal(np.load("y.npy"), A + B)
     assert as_json("run quantized.tflite a.npy --float-io --device cpu") == {"y": (2 * A).tolist()}
+    isolated = as_json("run quantized.tflite a.npy --float-io --isolation process")
+    assert isolated == {"y": (2 * A).tolist()}
 
 
 def test_names_stay_text(command):
