@@ -13,9 +13,20 @@ from collections import deque
 
 import anyio
 
+from asyncnnfw._errors import InputError
+from asyncnnfw._streaming.copies import snapshot
+
 # What a stream reads ahead for each worker, unless it is told how many items to.
 cdef size_t BYTES_AHEAD = 32 << 20
 cdef Py_ssize_t STEPS_AHEAD = 16
+
+
+cpdef tuple pair(item):
+    """The value to carry past a stage, and the stage's own input."""
+    if not isinstance(item, tuple) or len(item) != 2:
+        got = f"a tuple of {len(item)}" if isinstance(item, tuple) else type(item).__name__
+        raise InputError(f"a stage with carry=True needs a tuple, (value, input), got {got}")
+    return item[0], item[1]
 
 
 class Wake(asyncio.Future):
@@ -191,14 +202,16 @@ cdef class Requests(Buffer):
     """A session's requests in flight, which come out in order."""
 
     cdef object endpoint
+    cdef object carried  # A value for each call among the entries, or None without `carry`.
     cdef Py_ssize_t workers
     cdef size_t bytes, usual_bytes, most_bytes  # Of the inputs whose results are yet to be taken.
 
-    def __init__(self, place, limit, endpoint):
+    def __init__(self, place, limit, endpoint, carry=False):
         """With no `limit`, it takes what keeps the workers busy."""
         served = endpoint._served
         super().__init__(place, limit or served.capacity)
         self.endpoint = endpoint
+        self.carried = deque() if carry else None
         self.workers = sum([device.workers for device in served.devices.values()])
         self.most_bytes = served.pool.max_queue_bytes
         self.usual_bytes = self.most_bytes if limit else self.workers * BYTES_AHEAD
@@ -212,7 +225,14 @@ cdef class Requests(Buffer):
         return self.bytes >= self.usual_bytes and count > self.workers
 
     cpdef admit(self, position, item):
-        cdef Call call = self.submit(item)
+        cdef Call call
+        if self.carried is None:
+            call = self.submit(item)
+        else:
+            value, request = pair(item)
+            value = snapshot(value)  # The item may come straight from the source.
+            call = self.submit(request)
+            self.carried.append(value)
         if not self.entries:
             call.on_done = self.ready.notify
         self.entries.append((position, call))
@@ -222,6 +242,8 @@ cdef class Requests(Buffer):
             if type(call) is Call:
                 call.cancel()
         self.bytes = 0
+        if self.carried:
+            self.carried.clear()
         Buffer.clear(self)
 
     cdef Call submit(self, item):
@@ -239,7 +261,10 @@ cdef class Requests(Buffer):
                 return None
             self.bytes -= (<Call>value).request.get().bytes
             try:
-                value = value.outputs()
+                if self.carried is None:
+                    value = value.outputs()
+                else:
+                    value = self.carried.popleft(), value.outputs()
             except Exception as error:
                 value = Failure(error, self.place, position)
         self.entries.popleft()
@@ -308,9 +333,16 @@ cdef class Job:
 
     cdef readonly object values
     cdef public bint done
+    cdef tuple carried
 
     def __init__(self):
         self.values = deque()
+
+    def carry(self, value):
+        self.carried = (value,)
+
+    def give(self, value):
+        self.values.append(value if self.carried is None else (*self.carried, value))
 
 
 cdef class Jobs(Buffer):

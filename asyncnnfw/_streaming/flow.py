@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 
 from asyncnnfw._errors import InputError
-from asyncnnfw._streaming.buffers import Buffer, Failure, Job, Jobs, Newest, Signal
+from asyncnnfw._streaming.buffers import Buffer, Failure, Job, Jobs, Newest, Signal, pair
 from asyncnnfw._streaming.copies import snapshot
 from asyncnnfw._streaming.ends import feed
 from asyncnnfw._streaming.tasks import Task, Thread
@@ -41,8 +41,10 @@ class Flow:
     def add_requests(self, buffer: Buffer) -> None:
         self._add(buffer, functools.partial(self._forward, self.buffers[-1], buffer))
 
-    def add_function(self, buffer: Jobs, function: Callable[[Any], Any], concurrency: int) -> None:
-        work = functools.partial(self._apply, function, self.buffers[-1], buffer)
+    def add_function(
+        self, buffer: Jobs, function: Callable[[Any], Any], concurrency: int, carry: bool
+    ) -> None:
+        work = functools.partial(self._apply, function, carry, self.buffers[-1], buffer)
         self._add(buffer, work, concurrency)
 
     async def __aenter__(self) -> None:
@@ -106,7 +108,12 @@ class Flow:
                 buffer.fail(entry[0], Failure(error, buffer.place, entry[0]))
 
     async def _apply(
-        self, function: Callable[[Any], Any], upstream: Buffer, buffer: Jobs, task: Task
+        self,
+        function: Callable[[Any], Any],
+        carry: bool,
+        upstream: Buffer,
+        buffer: Jobs,
+        task: Task,
     ) -> None:
         on_loop = any(
             inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f)
@@ -118,6 +125,9 @@ class Flow:
                 position, item = entry
                 job = buffer.begin(position)
                 try:
+                    if carry:
+                        carried, item = pair(item)
+                        job.carry(carried)
                     value = function(item) if on_loop else await thread.call(function, item)
                     if inspect.isawaitable(value):
                         value = await value
@@ -126,7 +136,7 @@ class Flow:
                     elif inspect.isasyncgen(value):
                         await _fan_out(_copied(value), job, buffer, task)
                     else:
-                        job.values.append(value)
+                        job.give(value)
                 except BaseException as error:
                     if not task.is_failure(error):
                         raise
@@ -139,7 +149,7 @@ class Flow:
 async def _fan_out(values: AsyncGenerator[Any], job: Job, buffer: Jobs, task: Task) -> None:
     async with contextlib.aclosing(values):
         async for value in values:
-            job.values.append(value)
+            job.give(value)
             buffer.ready.notify()
             task.check()
             while len(job.values) >= _AHEAD:

@@ -16,6 +16,7 @@ class Stage:
     """A stage that works on up to `concurrency` items at once, and still keeps their order.
 
     The default is one item, except for a session, which takes enough to fill its batches.
+    With `carry`, each item is a pair, (value, input), and becomes (value, result).
     """
 
     __module__ = "asyncnnfw"
@@ -23,10 +24,12 @@ class Stage:
     function: Work
     _: KW_ONLY
     concurrency: int | None = None
+    carry: bool = False
 
     def __post_init__(self) -> None:
         usable = isinstance(self.function, Endpoint | Sequence) or callable(self.function)
         require(usable, "a stage", self.function, "an open session, a sequence or a function")
+        require(isinstance(self.carry, bool), "carry", self.carry, "True or False")
         if self.concurrency is not None:
             whole("concurrency", self.concurrency)
             in_turn = self.concurrency == 1 or not isinstance(self.function, Sequence)

@@ -1,17 +1,17 @@
 """Checks the options of a session's or a sequence's stream, and lays out its buffer."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
 from typing import Any
 
 from asyncnnfw._options import whole
 from asyncnnfw._streaming.buffers import Requests, StepInputs, UnorderedRequests
 from asyncnnfw._streaming.endpoint import Endpoint
 from asyncnnfw._streaming.ends import Results, Steps
+from asyncnnfw._streaming.entering import entered_as
 from asyncnnfw._streaming.flow import Flow
 
 
-@asynccontextmanager
+@entered_as("session.stream(source)")
 async def of_requests(
     endpoint: Endpoint, source: object, ordered: bool, prefetch: int | None, return_exceptions: bool
 ) -> AsyncIterator[Results]:
@@ -21,7 +21,7 @@ async def of_requests(
         yield Results(flow, ordered)
 
 
-@asynccontextmanager
+@entered_as("sequence.stream(source)")
 async def of_steps(
     endpoint: Endpoint,
     copy: Callable[[Any], object],

@@ -1,7 +1,6 @@
 """Checks the options of a pipeline, and lays out its buffers."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any
 
 from asyncnnfw._options import require
@@ -15,6 +14,7 @@ from asyncnnfw._streaming.buffers import (
 from asyncnnfw._streaming.copies import snapshot
 from asyncnnfw._streaming.endpoint import Endpoint
 from asyncnnfw._streaming.ends import Results
+from asyncnnfw._streaming.entering import entered_as
 from asyncnnfw._streaming.flow import Flow
 from asyncnnfw._streaming.sequence import Sequence
 from asyncnnfw._streaming.stage import Stage
@@ -22,7 +22,7 @@ from asyncnnfw._streaming.stage import Stage
 _SOURCE_AHEAD = 2  # Items between a pipeline's source and its first stage.
 
 
-@asynccontextmanager
+@entered_as("pipeline(source, ...)")
 async def connect(
     source: object, stages: tuple[Any, ...], overflow: str, return_exceptions: bool
 ) -> AsyncIterator[Results]:
@@ -41,7 +41,7 @@ async def connect(
         if isinstance(buffer, Jobs):
             work: Any = stage.function
             function = work.run if isinstance(work, Sequence) else work
-            flow.add_function(buffer, function, stage.concurrency or 1)
+            flow.add_function(buffer, function, stage.concurrency or 1, stage.carry)
         else:
             flow.add_requests(buffer)
     async with flow:
@@ -52,6 +52,6 @@ def _buffer(number: int, stage: Stage, live: bool) -> Requests | Jobs:
     work, count = stage.function, stage.concurrency
     if isinstance(work, Endpoint):
         kind = LiveRequests if live else Requests
-        return kind(f"stage {number} (a session)", count, work)
+        return kind(f"stage {number} (a session)", count, work, stage.carry)
     name = getattr(work, "__name__", type(work).__name__)
     return Jobs(f"stage {number} ({name})", (count or 1) * (1 if live else 2))

@@ -262,3 +262,15 @@ async def test_large_items_are_read_ahead_by_their_bytes(way, options, most):
             await anyio.wait_all_tasks_blocked()
             ahead.append(len(pulled) - len(ahead) - 1)
     assert len(ahead) == 12 and 2 <= max(ahead) <= most
+
+
+async def test_a_stream_that_is_not_entered_shows_the_right_form():
+    async with open_slow() as session:
+        with pytest.raises(TypeError, match=r"async with session\.stream\(source\) as results"):
+            async for _ in session.stream([]):
+                pass
+        with pytest.raises(TypeError, match=r"async with session\.stream"):
+            with session.stream([]):
+                pass
+        with pytest.raises(TypeError, match=r"async with pipeline\("):
+            list(asyncnnfw.pipeline([], session))
