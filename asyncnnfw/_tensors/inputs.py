@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from asyncnnfw._errors import InputError
+from asyncnnfw._tensors import frames
 from asyncnnfw._tensors.arrays import admits
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.info import TensorInfo
@@ -30,6 +31,8 @@ class InputReader(TensorList):
     def by_position(self, inputs: object, absent: Collection[int] = frozenset()) -> list[Any]:
         """The request's values in the model's order. It must leave out the `absent` inputs."""
         wanted = [i for i in range(len(self.infos)) if i not in absent]
+        if frames.is_frame(inputs):
+            inputs = self._from_frame(inputs, len(wanted))
         if isinstance(inputs, Mapping):
             pairs = [(self.position(name), value) for name, value in inputs.items()]
         else:
@@ -85,6 +88,13 @@ class InputReader(TensorList):
         )
         return InputError(f"the inputs need the same number of rows, and at least one; {rows}")
 
+    def _from_frame(self, frame: Any, wanted: int) -> object:
+        """Only a lone input can take the frame as a matrix. Several need the columns' names."""
+        if wanted == 1 and not all(name in self.positions for name in frame.columns):
+            return frame
+        ranks = {name: self.infos[i].rank for name, i in self.positions.items()}
+        return frames.named_inputs(frame, ranks)
+
     def _view(self, position: int, value: object) -> Array:
         info = self.infos[position]
         array = as_array(value, info)
@@ -125,6 +135,8 @@ _LIST_HINT = "a top-level list is the list of inputs, so nested lists go inside 
 
 def as_array(value: object, info: TensorInfo) -> Array:
     """A view of the value, if it holds a kind of number that the input can take."""
+    if frames.is_frame(value):
+        value = frames.matrix(value)
     try:
         if isinstance(value, np.ndarray | np.generic | Tensor):
             if getattr(value, "mask", np.False_).any():

@@ -1,5 +1,6 @@
 """What some tests need and a fresh clone may lack. They skip without it, except in CI."""
 
+import importlib.util
 import os
 from pathlib import Path
 
@@ -13,7 +14,14 @@ from support.corpus import ROOT as ROOT
 def missing(reason):
     if os.environ.get("CI"):
         pytest.fail(reason)
-    pytest.skip(reason)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def package(name):
+    """The module, imported. At the top of a file, its absence skips the whole file."""
+    if not importlib.util.find_spec(name):
+        missing(f"{name} is not installed; CONTRIBUTING.md says how to run its tests")
+    return importlib.import_module(name)
 
 
 def corpus(*parts):
