@@ -39,8 +39,8 @@ else:
     }
 
     def __getattr__(name):
-        if name == "nnfw":
-            return _importlib.import_module(f"{__name__}.nnfw")
+        if name in ("nnfw", "sync"):
+            return _importlib.import_module(f"{__name__}.{name}")
         for module, names in _LATER.items():
             if name in names:
                 return getattr(_importlib.import_module(f"{__name__}.{module}"), name)

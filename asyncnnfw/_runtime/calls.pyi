@@ -5,6 +5,9 @@ from typing import Any
 from asyncnnfw._tensors.outputs import Outputs
 
 def running_loop() -> AbstractEventLoop | None: ...
+def run_blocking(
+    pool: object, inputs: object, timeout: float | None, priority: int, spare_cpu: bool
+) -> Outputs: ...
 
 class CompletionPort:
     def fileno(self) -> int: ...

@@ -3,8 +3,11 @@
 cimport cython
 cimport numpy as cnp
 from cpython.contextvars cimport PyContext_Enter, PyContext_Exit
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from libc.math cimport INFINITY
+from libcpp.atomic cimport atomic
 from libcpp.memory cimport make_shared
 
 from asyncnnfw cimport _native as native
@@ -15,6 +18,7 @@ from asyncnnfw._tensors.outputs cimport Outputs
 import copy
 import sys
 import weakref
+from time import monotonic
 
 from asyncnnfw._errors import DeadlineError, StateError, error_from
 from asyncnnfw._runtime import loops
@@ -26,6 +30,9 @@ cnp.import_array()
 cdef dict ports = {}
 cdef dict modules = sys.modules
 cdef object asyncio_loop = None
+cdef atomic[int] blocked_threads
+# A signal that the system hands to another thread does not wake the one that must act on it.
+cdef double SIGNAL_CHECK_SECONDS = 0.1
 
 
 cpdef running_loop():
@@ -53,6 +60,36 @@ cdef CompletionPort current_port():
     if port.generation != native.fork_generation():
         raise StateError("this event loop served requests before a fork; use a new one")
     return port
+
+
+def run_blocking(pool, inputs, timeout, priority, bint spare_cpu):
+    """Runs one request for a thread that has no loop, through a port of the request's own."""
+    cdef CompletionPort port = CompletionPort.__new__(CompletionPort)
+    port.port = make_shared[scheduler.CompletionPort](False)
+    port.generation = native.fork_generation()
+    port.pending, port.after_drain = set(), []
+    cdef Call call = pool.submit(inputs, timeout, priority, False, port)
+    cdef double due, left = INFINITY
+    cdef bint watch, rung
+    try:
+        due = INFINITY if timeout is None else <double>monotonic() + <double>timeout
+        while not call.done:
+            if timeout is not None:
+                left = due - <double>monotonic()
+            with nogil:
+                # Among other callers, watching would take a core from them or from a worker.
+                watch = blocked_threads.fetch_add(1) == 0 and spare_cpu
+                rung = port.port.get().wait(min(left, SIGNAL_CHECK_SECONDS), watch)
+                blocked_threads.fetch_sub(1)
+            if rung:
+                port.drain()
+            elif left <= 0:
+                call.expire()
+            spare_cpu = False
+            PyErr_CheckSignals()
+    finally:
+        call.cancel()
+    return call.outputs()
 
 
 cdef void lend(scheduler.Request* request, tuple arrays) noexcept:
@@ -151,7 +188,7 @@ cdef class Call:
     cdef begin(self, timeout):
         self.request.get().owner = <void*>self
         self.port.pending.add(self)
-        if timeout is not None:
+        if timeout is not None and self.port.driver is not None:
             self.timer = self.port.driver.call_later(timeout, self.expire)
 
     cdef supply(self):

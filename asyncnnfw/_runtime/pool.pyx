@@ -184,7 +184,7 @@ cdef class Pool(PoolHandle):
         cdef bint in_burst = port.draining or (copy and len(port.pending) > 0)
         cdef Verdict verdict = self.pool.get().submit(call.request, seconds, in_burst)
         if verdict == Verdict.closed and self.successor is not None:
-            return self.successor.submit(arrays, timeout, priority, False)
+            return self.successor.submit(arrays, timeout, priority, False, port)
         if verdict in (Verdict.wrong_shape, Verdict.too_large, Verdict.full, Verdict.closed):
             raise self.refusal(verdict, arrays, request.bytes)
         if verdict == Verdict.invited:

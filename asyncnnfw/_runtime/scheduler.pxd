@@ -34,6 +34,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
     cdef cppclass CompletionPort:
         int fd()
         void ring()
+        bool wait(double, bool)
         void collect(vector[shared_ptr[Request]]&)
         void close()
 

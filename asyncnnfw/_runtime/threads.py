@@ -1,16 +1,25 @@
 """Runs a blocking call off the event loop."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable
-from typing import TypeVar, TypeVarTuple
+from collections.abc import Callable, Coroutine
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 
 from asyncnnfw._errors import UnsupportedError
 from asyncnnfw._runtime import loops
 from asyncnnfw._runtime.calls import running_loop
 
+if TYPE_CHECKING:
+    import asyncio
+
+    import trio
+
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+
+_blocking = ContextVar("blocking", default=False)
 
 
 class NoThreadError(UnsupportedError, RuntimeError):
@@ -23,13 +32,34 @@ def call_soon_from_any_thread() -> Callable[[Callable[[], None]], object]:
     return loop.call_soon_threadsafe if loop else loops.trio_token().run_sync_soon
 
 
+def without_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that awaits nothing but `in_thread`, which then blocks.
+
+    The work still has its own thread, so that Ctrl-C need not wait for an engine.
+    """
+    token = _blocking.set(True)
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    finally:
+        _blocking.reset(token)
+    raise AssertionError("the coroutine waited for an event loop")
+
+
 async def in_thread(function: Callable[[*Args], T], *args: *Args) -> T:
     """Calls the function on a thread of its own, which neither the loop nor exit waits for.
 
     If the caller is cancelled, this returns at once and the thread finishes alone.
     """
-    call_soon = call_soon_from_any_thread()
-    finished = loops.new_event(running_loop())
+    finished: threading.Event | asyncio.Event | trio.Event
+    if _blocking.get():
+        finished = threading.Event()
+        announce: Callable[[], object] = finished.set
+    else:
+        finished = loops.new_event(running_loop())
+        announce = functools.partial(call_soon_from_any_thread(), finished.set)
     results: list[T] = []
     errors: list[BaseException] = []
 
@@ -41,15 +71,20 @@ async def in_thread(function: Callable[[*Args], T], *args: *Args) -> T:
         # The error's traceback keeps this frame, which must not keep the error in turn.
         del results, errors
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            call_soon(finished.set)
+            announce()
 
     thread = threading.Thread(target=work, args=(results, errors), name="asyncnnfw", daemon=True)
     try:
         thread.start()
     except RuntimeError as error:
+        if _blocking.get():  # Since Python 3.12, no thread starts from an `atexit` function.
+            return function(*args)
         raise NoThreadError(f"{error}; raise the limit on threads or memory") from error
     try:
-        await finished.wait()
+        if isinstance(finished, threading.Event):
+            finished.wait()
+        else:
+            await finished.wait()
         thread.join()  # This is quick: the thread has already done its work.
         if errors:
             raise errors.pop()

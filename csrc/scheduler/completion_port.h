@@ -1,19 +1,27 @@
 #pragma once
 
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "scheduler/mailbag.h"
 #include "support/platform.h"
+#include "support/thread_bell.h"
 
 namespace asyncnnfw {
 
 // Carries requests back to one event loop, which watches `fd`. However many arrive before the loop
-// looks, it is woken once.
+// looks, it is woken once. A port made with `for_loop` false has no descriptor, and serves a thread
+// that calls `wait`.
 class CompletionPort {
  public:
-  int fd() const { return doorbell_.fd(); }
-  void ring() const { doorbell_.ring(); }
+  explicit CompletionPort(bool for_loop = true) {
+    if (for_loop) doorbell_.emplace();
+  }
+
+  int fd() const { return doorbell_->fd(); }
+  bool wait(double seconds, bool watch) { return bell_.wait(seconds, watch); }
+  void ring() { doorbell_ ? doorbell_->ring() : bell_.ring(); }
 
   // Sends each request to its own port, and empties the bag.
   static void deliver(Mailbag& requests) noexcept {
@@ -28,14 +36,15 @@ class CompletionPort {
   // Replaces `requests` with those that have arrived.
   void collect(std::vector<RequestPtr>& requests) noexcept {
     requests.clear();
-    doorbell_.clear();  // First, so that a request which comes too late for this rings again.
+    // First, so that a request which comes too late for this rings again.
+    doorbell_ ? doorbell_->clear() : bell_.clear();
     Mailbag taken;
     try {
       std::lock_guard lock(mutex_);
       requests.reserve(arrived_.size());
       arrived_.pass_all_to(taken);
     } catch (const std::bad_alloc&) {
-      doorbell_.ring();
+      ring();
     }
     while (taken.size() > 0) requests.push_back(taken.take());
   }
@@ -57,10 +66,11 @@ class CompletionPort {
       was_empty = arrived_.size() == 0;
       requests.pass_all_to(arrived_);
     }
-    if (was_empty) doorbell_.ring();
+    if (was_empty) ring();
   }
 
-  Doorbell doorbell_;
+  std::optional<Doorbell> doorbell_;
+  ThreadBell bell_;
   std::mutex mutex_;
   Mailbag arrived_;
   bool closed_ = false;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <stdexcept>
 #include <string>
 
@@ -42,6 +43,10 @@ class Error : public std::runtime_error {
   // Shares the message of `other`.
   Error(ErrorKind kind, const std::runtime_error& other) : std::runtime_error(other), kind_(kind) {}
   ErrorKind kind() const { return kind_; }
+
+  // Where the runner calls Python, a slot with the exception that it raised. Whoever reports the
+  // error empties the slot. Any thread may drop it, under any lock.
+  std::shared_ptr<void*> cause;
 
  private:
   ErrorKind kind_;

@@ -1,7 +1,7 @@
 // A model and its runners in a worker process. To a pool they are like any others.
 #pragma once
 
-#include "worker/spinner.h"
+#include "support/spinner.h"
 #include "worker/supervisor.h"
 
 namespace asyncnnfw::worker {

@@ -9,8 +9,8 @@
 
 #include "engines/direct.h"
 #include "engines/float_io.h"
+#include "support/spinner.h"
 #include "worker/protocol.h"
-#include "worker/spinner.h"
 
 namespace asyncnnfw::worker {
 namespace {

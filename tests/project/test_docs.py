@@ -85,4 +85,4 @@ def test_the_reference_has_every_public_name_and_nothing_else_is_public():
     reference = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in asyncnnfw.__all__ if not re.search(rf"\b{name}\b", reference)] == []
     public = {name for name in dir(asyncnnfw) if not name.startswith("_")}
-    assert public - {"nnfw", "serve"} == set(asyncnnfw.__all__)
+    assert public - {"nnfw", "serve", "sync"} == set(asyncnnfw.__all__)

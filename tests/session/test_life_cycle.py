@@ -6,7 +6,6 @@ import gc
 import os
 import subprocess
 import sys
-import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +17,7 @@ import pytest
 import trio
 from support import exits, onnx_models, tflite_models
 from support.pools import FOREVER, open_slow, outcomes, quick, until
+from support.programs import run_program
 
 from asyncnnfw import ClosedError, open_session
 
@@ -36,22 +36,6 @@ def workers():
 def at_rest():
     loaders = [thread for thread in threading.enumerate() if thread.name == "asyncnnfw"]
     return not loaders and not workers() and not psutil.Process().children()
-
-
-def run_program(source, *arguments):
-    tests = str(Path(__file__).parents[1])
-    prelude = f"""
-        import asyncio, os, sys
-        sys.path.append({tests!r})
-        import numpy as np, asyncnnfw
-        from support import onnx_models, tflite_models
-        from support.pools import *
-    """
-    program = textwrap.dedent(prelude) + textwrap.dedent(source)
-    command = [sys.executable, "-P", "-c", program, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,12 @@
-// Waking a thread costs more than running a small model. So a thread that waits for the other
-// process watches for a moment, at the time when the wait is likely to end.
+// Waking a thread costs more than running a small model. So a thread that waits for another thread
+// or process watches for a moment, at the time when the wait is likely to end.
 #pragma once
 
 #include <thread>
 
 #include "support/clock.h"
 
-namespace asyncnnfw::worker {
+namespace asyncnnfw {
 
 // It expects each wait to be as long as the last.
 class Spinner {
@@ -40,4 +40,4 @@ class Spinner {
   Clock::duration last_ = Clock::duration::max();
 };
 
-}  // namespace asyncnnfw::worker
+}  // namespace asyncnnfw
