@@ -22,6 +22,7 @@ foreach module : [
   '_tensors/outputs',
   '_tensors/tensor',
   '_graphs/blob',
+  '_graphs/protobuf',
   '_engines/isolated',
   '_engines/model',
   '_runtime/batches',

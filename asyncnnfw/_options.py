@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from asyncnnfw._errors import InputError
 
+Evidence = Literal["proved", "tested", "trusted"]
+
 
 def whole(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not int(value) > 0:
@@ -24,6 +26,11 @@ def is_duration(value: object) -> bool:
     return isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
 
 
+def _check_examples(examples: object) -> None:
+    listed = examples is None or (isinstance(examples, list | tuple) and len(examples) > 0)
+    require(listed, "examples", type(examples), "a list of one or more requests")
+
+
 @dataclass(frozen=True)
 class BatchPolicy:
     """How requests may share a batch. See docs/batching.md."""
@@ -35,13 +42,19 @@ class BatchPolicy:
     max_delay: float = 0.0
     """The seconds that an idle worker may wait for a batch to fill."""
     axis: int | Mapping[str, int | None] = 0
-    """The batch axis; or each tensor's, others having 0. None marks an input that rows share."""
+    """The batch axis, or some tensors' by name. None marks an input that rows share.
+
+    The graph is searched for those that are not given, starting from axis 0.
+    """
     pad: float | Mapping[str, float] | None = None
-    """A fill value, or each input's, that lets lengths differ within a batch."""
+    """A fill value, or each input's, that lets lengths differ within a batch.
+
+    By default a model with an `attention_mask` is padded with 0. `{}` forbids padding.
+    """
     examples: Sequence[Any] | None = None
     """Whole requests, state included, to verify with in place of made-up ones."""
-    verify: bool = True
-    """False takes it on trust that rows do not affect each other."""
+    verify: bool | Literal["proof"] = True
+    """With "proof", only what the graph proves is batched. False trusts the model."""
 
     def __post_init__(self) -> None:
         if self.max_size is not None:
@@ -50,9 +63,9 @@ class BatchPolicy:
         axes = self.axis.values() if isinstance(self.axis, Mapping) else [self.axis]
         valid = self.axis is not None and all(isinstance(a, numbers.Integral | None) for a in axes)
         require(valid, "axis", self.axis, "an integer, or a mapping from names to integers or None")
-        if self.examples is not None:
-            listed = isinstance(self.examples, list | tuple) and len(self.examples) > 0
-            require(listed, "examples", type(self.examples), "a list of one or more requests")
+        known = self.verify == "proof" or not isinstance(self.verify, str)
+        require(known, "verify", self.verify, "True, False or 'proof'")
+        _check_examples(self.examples)
 
 
 @dataclass(frozen=True)
@@ -65,7 +78,11 @@ class Batching:
     max_size: int
     """The most rows in a batch."""
     reason: str | None
-    """Why batching is off; or, if it is on, why padding that was asked for is off."""
+    """Why batching is off; or, if it is on, why padding is off for a model that would use it."""
+    evidence: Evidence | None = None
+    """What shows that rows do not affect each other: the graph, trials alone, or `verify=False`."""
+    max_seconds: float | None = None
+    """Where lengths vary, the measured work that a batch may hold. Long rows make smaller ones."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +94,7 @@ class Options:
     workers: int | None
     threads: int | None
     batching: bool | BatchPolicy
+    examples: Sequence[Any] | None
     max_queue: int
     overflow: Literal["wait", "reject"]
     max_queue_bytes: int
@@ -93,6 +111,7 @@ class Options:
         return bool(value)
 
     def check(self) -> None:
+        _check_examples(self.examples)
         for name in ("max_queue", "max_queue_bytes"):
             whole(name, getattr(self, name))
         for name in ("workers", "threads"):

@@ -1,33 +1,17 @@
 """A model's bytes in native memory, and what the native readers find in them."""
 
 from libcpp.memory cimport shared_ptr
-from libcpp.optional cimport optional
 from libcpp.set cimport set as cpp_set
 from libcpp.string cimport string
-from libcpp.vector cimport vector
 
 from asyncnnfw cimport _native as native
 from asyncnnfw._native cimport raise_native_error
-from asyncnnfw._tensors.arrays cimport text
 
 import os
 
 
 cdef extern from "engines/direct.h" namespace "asyncnnfw" nogil:
     shared_ptr[const native.Blob] make_blob(const void*, size_t) except +raise_native_error
-
-
-cdef extern from "formats/onnx.h" namespace "asyncnnfw::onnx" nogil:
-    cdef cppclass OnnxValue "asyncnnfw::onnx::Value":
-        string name
-        optional[native.Shape] shape
-        vector[string] symbols
-
-    cdef cppclass OnnxGraph "asyncnnfw::onnx::Graph":
-        vector[OnnxValue] inputs
-        bint quantizes_dynamically
-
-    OnnxGraph describe_onnx "asyncnnfw::onnx::describe"(native.Bytes) except +raise_native_error
 
 
 cdef extern from "formats/weight_files.h" namespace "asyncnnfw" nogil:
@@ -76,15 +60,3 @@ def weight_files(Blob blob not None, str format):
         with nogil:
             names = tflite_weight_files(blob.blob.get().bytes())
     return [os.fsdecode(name) for name in names]
-
-
-def survey_onnx(Blob blob not None):
-    """Whether the graph quantizes dynamically, and each input's dimension names or None."""
-    cdef OnnxGraph graph
-    with nogil:
-        graph = describe_onnx(blob.blob.get().bytes())
-    symbols = {}
-    for value in graph.inputs:
-        names = [text(symbol) for symbol in value.symbols]
-        symbols[text(value.name)] = names if value.shape.has_value() else None
-    return graph.quantizes_dynamically, symbols

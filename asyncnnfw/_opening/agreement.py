@@ -5,12 +5,24 @@ import numpy as np
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.info import TensorInfo
 
-TOLERANCE = 1e-3
+_TOLERANCE = 1e-3  # Of an output's largest value.
+_OWN_TOLERANCE = 1e-2  # Of each element's own size.
+_CHANCE = 0.005  # The share of elements that may be small by chance, and so all rounding.
 
 
 def largest(array: Array) -> float:
-    values = np.abs(array.astype(np.float64))
-    return float(values.max(initial=0, where=np.isfinite(values)))
+    return float(magnitudes(array).max(initial=0))
+
+
+def magnitudes(array: Array) -> Array:
+    return np.nan_to_num(np.abs(array.astype(np.float64)), nan=0, posinf=0)
+
+
+def _differences(expected: Array, got: Array) -> Array:
+    with np.errstate(all="ignore"):
+        same = (expected == got) | ((expected != expected) & (got != got))  # NaN equals NaN.
+        gaps = np.nan_to_num(np.abs(expected.astype(np.float64) - got), nan=np.inf, posinf=np.inf)
+    return np.where(same, 0, np.maximum(gaps, np.finfo(np.float64).tiny))
 
 
 def disagreement(
@@ -19,15 +31,29 @@ def disagreement(
     """How two results differ, if by more than rounding or so many quantized steps."""
     if expected.shape != got.shape:
         return f"its shape is {got.shape}, not {expected.shape}"
+    if np.array_equal(expected, got):
+        return None
     if expected.dtype.kind == "f":
-        allowed = (info.scale or 0) * steps * 1.001 or TOLERANCE * max(largest(expected), floor)
+        allowed = (info.scale or 0) * steps * 1.001 or _TOLERANCE * max(largest(expected), floor)
     else:
         allowed = steps if info.is_quantized else 0
-    with np.errstate(all="ignore"):
-        differ = (expected != got) & ((expected == expected) | (got == got))  # NaN equals NaN.
-        if not differ.any():
-            return None
-        worst = np.abs(expected[differ].astype(np.float64) - got[differ]).max()
-    if allowed and worst <= allowed:
+    worst = _differences(expected, got).max()
+    if worst <= allowed:
         return None
     return f"it differs by {worst:.3g}, where rounding allows {allowed:.3g}"
+
+
+def small_disagreement(expected: Array, got: Array, sizes: Array) -> str | None:
+    """How the small values of two float results differ, which `disagreement` may overlook.
+
+    `sizes` has, for each element, the largest that it was for any trial input. Among many sums a
+    few are near zero by chance, and carry the rounding of their large terms.
+    """
+    if np.array_equal(expected, got):
+        return None
+    gaps = _differences(expected, got)
+    beyond = gaps > _OWN_TOLERANCE * sizes + 1e-6 * min(sizes.max(), 10)
+    if beyond.mean() <= _CHANCE:
+        return None
+    worst = np.unravel_index(np.where(beyond, gaps, 0).argmax(), gaps.shape)
+    return f"a value of {expected[worst]:.3g} becomes {got[worst]:.3g}"

@@ -1,15 +1,19 @@
 """Times batches of growing size, to learn how large a batch still pays."""
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner
 from asyncnnfw._opening.verify import run_together
 
 _SCHEDULING = 50e-6  # What a batch costs outside the engine, mostly in waking the loop.
 _WORTH_IT = 1.03  # A larger batch must be this much cheaper for each row.
-_LONGEST_BATCH = 0.1  # Seconds.
+_LONGEST_BATCH = 0.1  # Seconds that a batch's rows may take, beyond what any run costs.
+_COPIES = 6  # How often a cache is read or copied in a step, by the pool and by the engine.
 _LARGEST_BATCH = 64 << 20  # Bytes.
 _TIMING = 0.003  # Seconds to spend on repeats at each size.
 
@@ -37,12 +41,71 @@ class Costs:
             return 1
         return min(size for size in sizes if self.per_row(size) <= least * _WORTH_IT)
 
+    def row_seconds(self) -> float:
+        """What one more row adds to a batch."""
+        size = max(self.best_size(), sorted(self.seconds)[1])
+        return max((self.seconds[size] - self.seconds[1]) / (size - 1), 1e-9)
+
+    def start_seconds(self) -> float:
+        """What a run costs however few rows it has."""
+        return max(self.seconds[1] - self.row_seconds(), 0) + _SCHEDULING
+
     def free_elements(self) -> int:
         """How many input elements cost a third as much as starting one more run."""
-        size = max(self.best_size(), sorted(self.seconds)[1])
-        row = max((self.seconds[size] - self.seconds[1]) / (size - 1), 1e-9)
-        start = max(self.seconds[1] - row, 0) + _SCHEDULING
-        return int(start / row * self.row_elements / 3)
+        return int(self.start_seconds() / self.row_seconds() * self.row_elements / 3)
+
+    def budget(self) -> float:
+        """The seconds of work in a batch. Beyond that its callers wait, and little is gained."""
+        return max(_LONGEST_BATCH, round(8 * self.start_seconds(), 1))
+
+
+def element_seconds(trials: TrialRunner, sample: Sample, row_seconds: float) -> list[float]:
+    """What an element of each input costs, so that the pool can tell the cost of longer rows.
+
+    The measured time of a row is put down to its inputs in proportion to their sizes. But a cache
+    of earlier steps is only copied and read, so it gets no more than that takes.
+    """
+    own = [i for i, axis in enumerate(trials.axes.inputs) if axis is not None]
+    caches = _caches(trials, sample)
+    work = sum(sample.inputs[i].size for i in own if i not in caches)
+    copy_seconds = _COPIES * _byte_seconds() if caches else 0
+    return [
+        copy_seconds * array.itemsize if i in caches else row_seconds / max(work, 1) * (i in own)
+        for i, array in enumerate(sample.inputs)
+    ]
+
+
+def _caches(trials: TrialRunner, sample: Sample) -> set[int]:
+    """The inputs that hold earlier steps, with the masks that cover them."""
+    varying = {i: sample.inputs[i] for i, lengths in enumerate(trials.axes.lengths) if lengths}
+    masks = {i for i in varying if "mask" in trials.layout.inputs[i].name.lower()}
+    has_tokens = any(
+        a.dtype.kind in "iu" and a.ndim == 2 for i, a in varying.items() if i not in masks
+    )
+
+    def comes_back_longer(i: int) -> bool:
+        shape = varying[i].shape
+        return any(
+            output.ndim == len(shape)
+            and [k for k, n in enumerate(shape) if output.shape[k] != n]
+            in ([k] for k in trials.axes.lengths[i])
+            and output.size > varying[i].size
+            for output in sample.outputs
+        )
+
+    floats = [i for i, array in varying.items() if array.dtype.kind == "f" and array.ndim > 2]
+    caches = {i for i in floats if has_tokens or comes_back_longer(i)}
+    # A lone input that comes back longer is being stretched, which is work.
+    return caches | masks if caches and varying.keys() - caches - masks else set()
+
+
+def _byte_seconds() -> float:
+    source, times = np.ones(1 << 20, np.uint8), []
+    for _ in range(3):
+        start = time.perf_counter()
+        source.copy()
+        times.append(time.perf_counter() - start)
+    return min(times) / source.size
 
 
 def measure_costs(
@@ -66,7 +129,8 @@ def measure_costs(
         costs.batches[size], costs.seconds[size] = batch, seconds
         if size == 1:
             continue
-        if seconds > _LONGEST_BATCH / 2 or sum(a.nbytes for a in batch) > _LARGEST_BATCH / 2:
+        too_long = seconds - costs.seconds[1] > _LONGEST_BATCH / 2
+        if too_long or sum(array.nbytes for array in batch) > _LARGEST_BATCH / 2:
             break
         if not all_sizes and size >= 4 * costs.best_size():
             break

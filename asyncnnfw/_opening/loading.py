@@ -2,42 +2,23 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, ExitStack
 
 from asyncnnfw._engines.base import Device, Engine
-from asyncnnfw._engines.model import Runner, release_free_memory
+from asyncnnfw._engines.model import release_free_memory
 from asyncnnfw._engines.selection import first_that_loads, log
-from asyncnnfw._errors import InputError, ModelError
+from asyncnnfw._errors import InputError
 from asyncnnfw._graphs.source import ModelLike, ModelSource, read_model
-from asyncnnfw._graphs.survey import survey
-from asyncnnfw._opening.axes import Axes
-from asyncnnfw._opening.hosting import host
-from asyncnnfw._opening.padding import pad_values
-from asyncnnfw._opening.policy import Decision, decide, shared_layout, warm
-from asyncnnfw._opening.samples import Samples
-from asyncnnfw._opening.trials import Request, TrialRunner
-from asyncnnfw._options import BatchPolicy, Options, require, whole
+from asyncnnfw._opening.hosting import Hosted, host
+from asyncnnfw._opening.policy import shared_layout
+from asyncnnfw._opening.replicas import Replicas, Replicator
+from asyncnnfw._options import Options, require, whole
 from asyncnnfw._runtime.cpus import usable_cpus
-from asyncnnfw._runtime.layout import BatchLayout
 from asyncnnfw._runtime.pool import Pool
 from asyncnnfw._runtime.served import ServedModel
 from asyncnnfw._runtime.stats import DeviceSetup
 from asyncnnfw._tensors.inputs import InputReader
-from asyncnnfw._tensors.lists import TensorList, list_tensors
-
-
-@dataclass(frozen=True)
-class _Replicas:
-    """The model on one device."""
-
-    inputs: TensorList
-    outputs: TensorList
-    signatures: tuple[str, ...]
-    axes: Axes
-    layout: BatchLayout
-    decision: Decision
-    runners: list[Runner]
+from asyncnnfw._tensors.lists import TensorList
 
 
 def load(model: ModelLike, options: Options, abandoned: threading.Event) -> ServedModel:
@@ -84,13 +65,19 @@ def _load_on(
         key: value for key, value in (options.engine_options or {}).items() if key != "preflight"
     }
     settings = {device: engine.settings(device, own) for device in devices}
-    replicas = [
-        _replicate(engine, source, options, device, settings[device], workers, abandoned, clean_up)
-        for device, workers in share_cpus(cpus, devices, options).items()
-    ]
-    first = replicas[0]
+
+    def replicate(device: Device, workers: int) -> Replicas:
+        def host_on(source: ModelSource, closer: ExitStack) -> AbstractContextManager[Hosted]:
+            return host(engine, source, options, device, settings[device], workers, closer)
+
+        full_precision = device.kind == "cpu" and own.get("precision", "float32") == "float32"
+        replicator = Replicator(engine, host_on, options, workers, full_precision, abandoned)
+        return replicator.replicate(source, clean_up)
+
+    replicas = [replicate(*share) for share in share_cpus(cpus, devices, options).items()]
+    first = replicas[0].model
     layout = shared_layout(first.layout, [replica.decision for replica in replicas], first.axes)
-    reader = InputReader(first.inputs, layout.input_axes, layout.splittable)
+    reader = InputReader(first.inputs, first.axes.of_requests, layout.splittable)
     state = _state(options.state or {}, first.inputs, first.outputs)
     setups = {
         str(device): DeviceSetup(
@@ -117,66 +104,6 @@ def _load_on(
     return ServedModel(pool, engine.name, first.signatures, reader, layout, state, setups, capacity)
 
 
-def _replicate(
-    engine: Engine,
-    source: ModelSource,
-    options: Options,
-    device: Device,
-    settings: Mapping[str, str],
-    workers: int,
-    abandoned: threading.Event,
-    clean_up: ExitStack,
-) -> _Replicas:
-    with host(engine, source, options, device, settings, workers, clean_up) as hosted:
-        model = hosted.model
-        for note in model.notes:
-            log.debug("%s says: %r", engine.name, note)
-        if not model.outputs:
-            raise ModelError(f"{source.label} has no outputs")
-        inputs, outputs = (
-            list_tensors("input", model.inputs),
-            list_tensors("output", model.outputs),
-        )
-        policy = BatchPolicy() if options.batching is True else options.batching or None
-        axes = Axes.find(inputs, outputs, policy.axis if policy else 0, survey(source))
-        samples = Samples(
-            list_tensors("input", model.stored_inputs).infos,
-            [info.dtype for info in inputs.infos],
-            axes,
-            _examples(policy, inputs, axes),
-        )
-        pad = pad_values(inputs, axes, policy.pad if policy else None)
-        stored = list_tensors("output", model.stored_outputs).infos
-        layout = BatchLayout(inputs.infos, outputs.infos, axes.inputs, axes.outputs, axes.same_rows)
-        trials = TrialRunner(hosted.runner(), hosted.preflight, stored, axes, layout, abandoned)
-        decision = decide(trials, samples, policy, pad, model.reshaping, engine.checks_late)
-        if hosted.preflight:
-            hosted.preflight.close()  # Its memory goes before the other runners take theirs.
-        runners = [trials.runner]
-        for _ in range(workers - 1):
-            runners.append(hosted.runner())
-            warm(replace(trials, runner=runners[-1]), decision)
-    return _Replicas(inputs, outputs, model.signatures, axes, layout, decision, runners)
-
-
-def _examples(policy: BatchPolicy | None, inputs: TensorList, axes: Axes) -> list[Request]:
-    reader = InputReader(inputs, axes.inputs, any_rows=not axes.obstacle)
-    examples: list[Request] = []
-    for number, example in enumerate((policy and policy.examples) or ()):
-        try:
-            examples.append(
-                [reader.array(*item) for item in enumerate(reader.by_position(example))]
-            )
-        except InputError as error:
-            raise InputError(f"examples[{number}] is not a request: {error}") from None
-        if any(
-            at is not None and not a.shape[at]
-            for a, at in zip(examples[-1], axes.inputs, strict=True)
-        ):
-            raise InputError(f"examples[{number}] has no rows; give a request with data in it")
-    return examples
-
-
 def _state(names: Mapping[str, str], inputs: TensorList, outputs: TensorList) -> dict[int, int]:
     state = {outputs.position(output): inputs.position(name) for output, name in names.items()}
     require(len(set(state.values())) == len(names), "state", names, "one output to each input")
@@ -190,7 +117,7 @@ def _state(names: Mapping[str, str], inputs: TensorList, outputs: TensorList) ->
     return state
 
 
-def _capacity(replicas: Sequence[_Replicas]) -> int:
+def _capacity(replicas: Sequence[Replicas]) -> int:
     """Enough for each worker to have one batch running and another ready.
 
     A model that is quick, or was never timed, gets at least 128, so that each wake-up of the loop

@@ -2,12 +2,13 @@
 
 import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from asyncnnfw._errors import InputError
 from asyncnnfw._opening.axes import Axes
 from asyncnnfw._opening.samples import ASK_FOR_EXAMPLES, Samples
 from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
+from asyncnnfw._options import BatchPolicy
 from asyncnnfw._runtime.layout import Padding, TensorAxis
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.inputs import as_array, convert
@@ -15,6 +16,13 @@ from asyncnnfw._tensors.lists import TensorList
 
 _LONG_SECONDS = 0.05
 _LONG_ELEMENTS = 16_000
+
+
+def default_mask(inputs: TensorList, axes: Axes, asked: BatchPolicy | None) -> int | None:
+    """The position of an attention mask that makes padding the default."""
+    position = inputs.positions.get("attention_mask")
+    wanted = asked is not None and asked.pad is None and asked.verify and asked.verify != "proof"
+    return position if wanted and position is not None and axes.lengths[position] else None
 
 
 def pad_values(
@@ -46,8 +54,15 @@ def verify_padding(
     source: Samples,
     groups: Sequence[Sequence[Sample]],
     values: Mapping[int, Array],
+    mask: int | None,
     compare: bool,
 ) -> Padding:
+    """Raises Unsafe if padding changes a result. For `mask`, see Padding."""
+    if mask is not None:  # The pool does not pad the others, so they need not pass.
+        kept = ([s for s in group if s.inputs[mask].flat[:1].any()] for group in groups)
+        groups = [group for group in kept if group]
+        if not groups:
+            raise Unsafe(f"no example's mask begins with a token; {ASK_FOR_EXAMPLES}")
     first = groups[0][0]
     samples = [
         sample
@@ -58,7 +73,8 @@ def verify_padding(
     for row in source.other_lengths([sample.inputs for sample in groups[0][:4]], values):
         with contextlib.suppress(*RUN_FAILURES):
             samples.append(trials.alone(row))
-    long = _long_sample(trials, source, first, values)
+    shorter = _long_samples(trials, source, first, values)
+    long = list(itertools.islice(shorter, 1))
     seen = samples + long
 
     lengths = {
@@ -72,27 +88,35 @@ def verify_padding(
             raise Unsafe(f"input {name!r} ran at only one length; {ASK_FOR_EXAMPLES} of several")
     ties = [(a, b) for a, b in itertools.combinations(lengths, 2) if lengths[a] == lengths[b]]
     shapes = [array.shape for array in first.outputs]
-    padding = Padding(values, _find_trims(trials, seen, lengths), ties, shapes)
+    padding = Padding(values, _find_trims(trials, seen, lengths), ties, shapes, mask)
 
     size = fixed if (fixed := trials.axes.rows or 1) > 1 else len(samples)
     # Every batch has one of the longest rows, so that all the others are padded.
     samples.sort(key=lambda sample: -sum(array.size for array in sample.inputs))
     batches = [[samples[0], *samples[i : i + size - 1]] for i in range(1, len(samples), size - 1)]
-    for members in batches + [[sample, first] for sample in long]:
-        batch = trials.merge([sample.inputs for sample in members], padding)
-        try:
-            results = trials.results(batch)
-        except RUN_FAILURES as error:
-            raise Unsafe(f"the engine cannot run a padded batch: {error}") from None
+
+    def check(members: Sequence[Sample]) -> None:
+        results = trials.results(trials.merge([sample.inputs for sample in members], padding))
         if compare:
             trials.compare(members, results, "padding")
+
+    try:
+        for members in batches:
+            check(members)
+    except RUN_FAILURES as error:
+        raise Unsafe(f"the engine cannot run a padded batch: {error}") from None
+    # At the model's longest, padding may fail a run. The pool then runs such requests apart.
+    for sample in itertools.chain(long, shorter):
+        with contextlib.suppress(*RUN_FAILURES):
+            check([sample, first])
+            break
     return padding
 
 
-def _long_sample(
+def _long_samples(
     trials: TrialRunner, source: Samples, sample: Sample, padded: Mapping[int, Array]
-) -> list[Sample]:
-    """A much longer row, if the model takes one: short rows may all fit in one stride."""
+) -> Iterator[Sample]:
+    """Much longer rows that the model takes, longest first. Short ones may fit in one stride."""
     trials.run(trials.merge([sample.inputs]).inputs, tried=True)
     growth = min(
         _LONG_SECONDS / trials.runner.seconds,
@@ -101,9 +125,8 @@ def _long_sample(
     axes = max(len(trials.axes.lengths[i]) for i in padded)
     while growth >= 2:
         with contextlib.suppress(*RUN_FAILURES):
-            return [trials.alone(source.resized(sample.inputs, padded, growth ** (1 / axes)))]
+            yield trials.alone(source.resized(sample.inputs, padded, growth ** (1 / axes)))
         growth /= 4
-    return []
 
 
 def _can_join(source: Samples, a: Request, b: Request, padded: Mapping[int, Array]) -> bool:

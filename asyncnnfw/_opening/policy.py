@@ -1,34 +1,35 @@
-"""Turns the user's policy and the trials into each device's policy."""
+"""Decides each device's policy, from what the user asked for, the graph and the trials."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from asyncnnfw._errors import Crash, Error, ModelError, UnsupportedError
 from asyncnnfw._opening.axes import Axes
-from asyncnnfw._opening.costs import Costs, measure_costs
+from asyncnnfw._opening.costs import element_seconds, measure_costs
+from asyncnnfw._opening.description import Description
+from asyncnnfw._opening.hostile import try_hostile_neighbours
 from asyncnnfw._opening.padding import verify_padding
 from asyncnnfw._opening.samples import Samples
-from asyncnnfw._opening.trials import RUN_FAILURES, Request, TrialRunner, Unsafe, Untestable
-from asyncnnfw._opening.verify import require_distinct, run_alone, verify_rows
-from asyncnnfw._options import Batching, BatchPolicy
+from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe, Untestable
+from asyncnnfw._opening.verify import run_alone, verify_rows
+from asyncnnfw._options import Batching, BatchPolicy, Evidence
 from asyncnnfw._runtime.layout import BatchLayout, DevicePolicy, Padding
 from asyncnnfw._tensors import made_up
-from asyncnnfw._tensors.dtypes import Array
 
 # By how much it costs the engine to see a new shape: each batch size over the one before it, and
 # the largest that is tried by default.
 _LADDERS = {"cheap": (2, 64), "cached": (2, 64), "costly": (4, 256)}
 _MOST_SIZES = 7  # An engine keeps plans for 8 shapes.
 _UNMEASURED_SIZE = 32
-_SMALL_BATCH = 1 << 16  # Elements.
 
 
 @dataclass(frozen=True)
 class Decision:
-    """What the trials decided for one device."""
+    """What was decided for one device."""
 
     policy: DevicePolicy
+    evidence: Evidence | None = None
     padding: Padding = field(default_factory=Padding)
     reason: str | None = None
     warm_up: Sequence[Request] = ()
@@ -36,7 +37,9 @@ class Decision:
 
     @property
     def batching(self) -> Batching:
-        return Batching(self.policy.merge, self.policy.max_rows or 1, self.reason)
+        policy = self.policy
+        rows = policy.max_rows or 1
+        return Batching(policy.merge, rows, self.reason, self.evidence, policy.max_seconds)
 
 
 def shared_layout(layout: BatchLayout, decisions: Sequence[Decision], axes: Axes) -> BatchLayout:
@@ -48,29 +51,35 @@ def shared_layout(layout: BatchLayout, decisions: Sequence[Decision], axes: Axes
     return replace(layout, has_rows=has_rows, splittable=splittable, padding=padding)
 
 
-def decide(
-    trials: TrialRunner,
-    samples: Samples,
-    asked: BatchPolicy | None,
-    pad: Mapping[int, Array],
-    reshaping: str,
-    checks_late: bool,
-) -> Decision:
-    """Raises ModelError if a trial shows that the engine cannot run the model at all."""
-    warm_up = _first_run(trials, samples) if checks_late else []
+def refusal(model: Description) -> str | None:
+    """Why batching is off, if that is known without a trial."""
+    asked, analysis = model.asked, model.analysis
     if asked is None:
-        reason = "it was switched off with batching=False"
-    elif asked.max_size == 1 and (trials.axes.rows or 1) == 1:
-        reason = "max_size is 1"
-    elif trials.axes.obstacle:
-        reason = trials.axes.obstacle
-    elif trials.axes.coupling and asked.verify:
-        reason = trials.axes.coupling
-    else:
+        return "it was switched off with batching=False"
+    if asked.max_size == 1 and (model.axes.rows or 1) == 1:
+        return "max_size is 1"
+    if analysis.fault and asked.verify:
+        return f"{analysis.fault.text}; to batch, {analysis.fault.advice}"
+    if analysis.doubt and asked.verify == "proof" and not model.axes.obstacle:
+        return f"nothing is proved, because {analysis.doubt}; verify=True would test the model"
+    return model.axes.obstacle
+
+
+def decide(
+    trials: TrialRunner, model: Description, reshaping: str, checks_late: bool, reason: str | None
+) -> Decision:
+    """Batches, unless there is a `reason` not to or the trials find one.
+
+    Raises ModelError if a trial shows that the engine cannot run the model at all.
+    """
+    warm_up = _first_run(trials, model.samples) if checks_late else []
+    if reason is None:
+        assert model.asked is not None
         try:
-            return _batched(trials, samples, asked, pad, reshaping)
+            return _batched(trials, model, model.asked, reshaping)
         except Unsafe as unsafe:
-            reason = str(unsafe)
+            doubt = model.analysis.doubt
+            reason = f"{doubt}, and {unsafe}" if doubt else str(unsafe)
     rows = 1 if trials.axes.row_by_row else None
     unbatched = DevicePolicy(max_rows=rows, seconds=trials.runner.seconds)
     return Decision(unbatched, reason=reason, warm_up=warm_up)
@@ -97,68 +106,77 @@ def _first_run(trials: TrialRunner, samples: Samples) -> list[Request]:
 
 
 def _batched(
-    trials: TrialRunner,
-    samples: Samples,
-    asked: BatchPolicy,
-    pad: Mapping[int, Array],
-    reshaping: str,
+    trials: TrialRunner, model: Description, asked: BatchPolicy, reshaping: str
 ) -> Decision:
     fixed = trials.axes.rows if trials.axes.rows != 1 else None
-    step, largest = _LADDERS[reshaping]
-    limit = int(asked.max_size or (largest if asked.verify else _UNMEASURED_SIZE))
-
-    def policy_for(rows: int) -> DevicePolicy:
-        ladder = () if reshaping == "cheap" else _ladder(rows, step)
-        return DevicePolicy(
-            True, rows, [fixed] if fixed else ladder, max_delay=float(asked.max_delay)
-        )
-
-    policy = policy_for(min(asked.max_size or fixed, fixed) if fixed else limit)
+    limit = int(asked.max_size or (_LADDERS[reshaping][1] if asked.verify else _UNMEASURED_SIZE))
+    verified = bool(asked.verify)
+    evidence: Evidence = (
+        "trusted" if not verified else "proved" if model.analysis.proves else "tested"
+    )
+    policy = _policy(
+        min(asked.max_size or fixed, fixed) if fixed else limit, fixed, asked, reshaping
+    )
     try:
-        groups = [run_alone(trials, rows) for rows in samples.groups()]
-        if asked.verify:
-            require_distinct(groups)
+        groups = run_alone(trials, model.samples)
     except Untestable as untestable:
         # verify=False vouches for the values alone. With no trial to show that every output has
         # the batch axis, the declared shapes must show it.
         pairs = zip(trials.outputs, trials.axes.outputs, strict=True)
         carried = all(at is not None and info.shape[at] == fixed for info, at in pairs)
-        if asked.verify or trials.axes.rows == 1 or not carried:
+        if verified or trials.axes.rows == 1 or not carried:
             raise
-        return Decision(policy, reason=f"padding is off: {untestable}" if pad else None)
+        return Decision(
+            policy, evidence, reason=f"padding is off: {untestable}" if model.pad else None
+        )
     for group in groups:
-        verify_rows(trials, group, limit, asked.verify)
+        verify_rows(trials, group, limit, verified)
+    if evidence == "tested":
+        try_hostile_neighbours(trials, model.samples.inputs, groups, limit)
 
     if fixed:
-        warm_up: list[Request] = [trials.merge([groups[0][0].inputs]).inputs]
-        policy = replace(policy, seconds=trials.runner.seconds)
+        warm_up = [trials.merge([groups[0][0].inputs]).inputs]
+        decision = Decision(replace(policy, seconds=trials.runner.seconds), warm_up=warm_up)
     else:
-        sizes = _ladder(limit, step)
-        costs = measure_costs(trials, groups[0], sizes, asked.verify, asked.max_size is not None)
-        if len(costs.seconds) < 2:
-            raise Unsafe(f"the engine cannot run a batch of {costs.failed_at} rows")
-        varies = any(trials.axes.lengths)
-        by_cost = not (asked.max_size or varies)
-        rows = costs.best_size() if by_cost else max(costs.seconds) if costs.failed_at else limit
-        policy = replace(
-            policy_for(rows),
-            max_elements=_budget(costs, limit) if varies and (pad or not asked.max_size) else None,
-            free_elements=costs.free_elements(),
-            seconds=costs.seconds[1],
-        )
-        warm_up = [
-            batch
-            for size, batch in costs.batches.items()
-            if size == 1 or (size <= rows and reshaping != "cheap")
-        ]
-    if not pad:
-        return Decision(policy, warm_up=warm_up)
+        decision = _by_cost(trials, groups[0], asked, limit, reshaping)
+    decision = replace(decision, evidence=evidence)
+    if not model.pad:
+        return decision
     try:
-        padding = verify_padding(trials, samples, groups, pad, asked.verify)
+        padding = verify_padding(trials, model.samples, groups, model.pad, model.mask, verified)
     except Unsafe as unsafe:
-        reason = f"padding is off, so only equal shapes batch: {unsafe}"
-        return Decision(policy, reason=reason, warm_up=warm_up)
-    return Decision(replace(policy, pad=True), padding, warm_up=warm_up)
+        return replace(decision, reason=f"padding is off, so only equal shapes batch: {unsafe}")
+    return replace(decision, policy=replace(decision.policy, pad=True), padding=padding)
+
+
+def _by_cost(
+    trials: TrialRunner, samples: Sequence[Sample], asked: BatchPolicy, limit: int, reshaping: str
+) -> Decision:
+    ladder = _ladder(limit, _LADDERS[reshaping][0])
+    costs = measure_costs(trials, samples, ladder, bool(asked.verify), asked.max_size is not None)
+    if len(costs.seconds) < 2:
+        raise Unsafe(f"the engine cannot run a batch of {costs.failed_at} rows")
+    rows, budget, weights = costs.best_size(), None, []
+    if asked.max_size:
+        rows = max(costs.seconds) if costs.failed_at else limit
+    elif any(trials.axes.lengths) and rows > 1:
+        # Batches of mixed lengths are seldom full, and rows may be shorter than those timed.
+        rows, budget = min(2 * rows, max(costs.seconds)), costs.budget()
+        weights = element_seconds(trials, samples[0], costs.row_seconds())
+    policy = replace(
+        _policy(rows, None, asked, reshaping),
+        max_seconds=budget,
+        element_seconds=weights,
+        free_elements=costs.free_elements(),
+        seconds=costs.seconds[1],
+    )
+    sizes = [size for size in costs.batches if size == 1 or (size <= rows and reshaping != "cheap")]
+    return Decision(policy, warm_up=[costs.batches[size] for size in sizes])
+
+
+def _policy(rows: int, fixed: int | None, asked: BatchPolicy, reshaping: str) -> DevicePolicy:
+    ladder = () if reshaping == "cheap" else _ladder(rows, _LADDERS[reshaping][0])
+    return DevicePolicy(True, rows, [fixed] if fixed else ladder, max_delay=float(asked.max_delay))
 
 
 def _ladder(limit: int, step: int) -> list[int]:
@@ -166,15 +184,6 @@ def _ladder(limit: int, step: int) -> list[int]:
     while step ** (_MOST_SIZES - 1) < limit:
         step *= 2
     return [*(step**k for k in range(_MOST_SIZES) if step**k < limit), limit]
-
-
-def _budget(costs: Costs, limit: int) -> int:
-    """The elements in a batch beyond which it gains no more, for rows of any length."""
-    best = costs.best_size()
-    budget = min(2 * best, max(costs.seconds)) * costs.row_elements  # Batches are seldom full.
-    # A model that is still this quick has not shown where its gain ends.
-    quick = best == limit or costs.seconds[best] < 200e-6
-    return max(budget, _SMALL_BATCH) if quick else budget
 
 
 def warm(trials: TrialRunner, decision: Decision) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +16,9 @@ from asyncnnfw._tensors.info import TensorInfo
 ROWS = 4
 _MOST_ROWS = 16
 _MOST_GROUPS = 4
-ASK_FOR_EXAMPLES = "give real, varied requests that it accepts with BatchPolicy(examples=[...])"
+# For the dynamic axes of a made-up row, by how many it has: each is tried if the last was refused.
+_LENGTHS = {1: (16, 512, 16_000), 2: (16, 224)}
+ASK_FOR_EXAMPLES = "give real, varied requests that it accepts with examples=[...]"
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,16 @@ class Samples:
     """What the runner takes."""
     axes: Axes
     examples: Sequence[Request]
+    wanted_sizes: Mapping[tuple[int, int], int]
+    """For an input's dynamic axis, the size that the model's weights need."""
+    rows_hold_no_sizes: bool
+    """Whether the graph shows that no shape depends on the values of the inputs that have rows."""
 
     def whole_request(self) -> Request | None:
         """One request as a caller might send it, if that is safe to run."""
         if self.examples:
             return self.examples[0]
-        return None if made_up.obstacle(self.inputs) else self._made_up(0, one_row=False)
+        return None if made_up.obstacle(self.inputs) else self._made_up(0, 16, one_row=False)
 
     def ones(self) -> Request:
         """A request that may be nonsense, for the trial process alone."""
@@ -41,12 +47,37 @@ class Samples:
             for info, axis, dtype in zip(self.inputs, self.axes.inputs, self.dtypes, strict=True)
         ]
 
-    def groups(self) -> list[list[Request]]:
-        """Lists of distinct rows that could share a batch as they are."""
-        if not self.examples:
-            if reason := made_up.obstacle(self.inputs):
+    def attempts(self) -> Iterator[list[list[Request]]]:
+        """Groups of distinct rows that could share a batch. Later ones are in case those fail."""
+        if self.examples:
+            yield self._with_flags_turned(self._groups_of_examples())
+            return
+        for info, axis in zip(self.inputs, self.axes.inputs, strict=True):
+            harmless = info.dtype == bool or (axis is not None and self.rows_hold_no_sizes)
+            if reason := (made_up.too_large if harmless else made_up.obstacle)([info]):
                 raise Untestable(f"{reason}, which is never made up; {ASK_FOR_EXAMPLES}")
-            return [[self._made_up(variant, one_row=True) for variant in range(ROWS)]]
+        free = [
+            sum((i, axis) not in self.wanted_sizes for axis in axes)
+            for i, axes in enumerate(self.axes.lengths)
+        ]
+        for length in _LENGTHS.get(max(free), (16,)):
+            rows = [self._made_up(variant, length, one_row=True) for variant in range(ROWS)]
+            yield self._with_flags_turned([rows])
+            if sum(array.nbytes for array in rows[0]) > 1 << 16:
+                return
+
+    def _with_flags_turned(self, groups: list[list[Request]]) -> list[list[Request]]:
+        pairs = enumerate(zip(self.dtypes, self.axes.inputs, strict=True))
+        flags = [i for i, (dtype, axis) in pairs if axis is None and dtype.kind == "b"]
+        return groups + [
+            [
+                [np.asarray(~array) if i == flag else array for i, array in enumerate(row)]
+                for row in groups[0]
+            ]
+            for flag in flags[:_MOST_GROUPS]
+        ]
+
+    def _groups_of_examples(self) -> list[list[Request]]:
         groups: dict[object, dict[bytes, Request]] = {}
         for row in itertools.chain.from_iterable(map(self._rows, self.examples)):
             group = groups.setdefault((self.shared(row), *(array.shape for array in row)), {})
@@ -83,10 +114,12 @@ class Samples:
                 arrays[i] = arrays[i].take(range(length), axis, mode="wrap")
         return arrays
 
-    def _made_up(self, variant: int, one_row: bool) -> Request:
+    def _made_up(self, variant: int, length: int, one_row: bool) -> Request:
         request = []
         for i, (info, axis) in enumerate(zip(self.inputs, self.axes.inputs, strict=True)):
             shape = list(made_up.shape_of(info, axis))
+            for at in (at for at, size in enumerate(info.shape) if size is None and at != axis):
+                shape[at] = self.wanted_sizes.get((i, at), length)
             if one_row and axis is not None:
                 shape[axis] = 1
             array = made_up.values(info, tuple(shape), 0 if axis is None else variant, i)
@@ -94,7 +127,11 @@ class Samples:
         return request
 
     def _rows(self, example: Request) -> list[Request]:
-        pairs = list(zip(example, self.axes.inputs, strict=True))
+        axes = [
+            0 if i in self.axes.per_row and len(example[i]) > 1 else axis
+            for i, axis in enumerate(self.axes.inputs)
+        ]
+        pairs = list(zip(example, axes, strict=True))
         counts = {array.shape[axis] for array, axis in pairs if axis is not None}
         if len(counts) > 1:
             raise Unsafe(

@@ -1,8 +1,11 @@
 """Trial runs of one model on one device, and the comparison of their results."""
 
+import functools
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from asyncnnfw._engines.isolated import IsolatedRunner
 from asyncnnfw._engines.model import Runner
@@ -14,7 +17,7 @@ from asyncnnfw._errors import (
     ModelError,
     UnsupportedError,
 )
-from asyncnnfw._opening.agreement import disagreement, largest
+from asyncnnfw._opening.agreement import disagreement, largest, magnitudes, small_disagreement
 from asyncnnfw._opening.axes import Axes
 from asyncnnfw._runtime.batches import Batch
 from asyncnnfw._runtime.layout import BatchLayout, Padding
@@ -34,7 +37,7 @@ class Untestable(Unsafe):
     """The rows at hand can show nothing either way."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sample:
     """A request of one row, and its result when run alone."""
 
@@ -53,6 +56,13 @@ class TrialRunner:
     axes: Axes
     layout: BatchLayout
     abandoned: threading.Event
+    full_precision: bool = True
+    """Whether the engine computes in float32 at least, so that small results can be compared."""
+
+    @property
+    def isolated(self) -> Runner | None:
+        """A runner whose crash would not end this process."""
+        return self.runner if isinstance(self.runner, IsolatedRunner) else self.preflight
 
     def run(self, request: Request, *, tried: bool = False) -> list[Array]:
         """Runs in the trial process first, unless this very request has been `tried` before."""
@@ -81,8 +91,18 @@ class TrialRunner:
     def compare(self, samples: Sequence[Sample], results: Sequence[Request], cause: str) -> None:
         """Raises Unsafe unless each result is its sample's own."""
         for i, info in enumerate(self.outputs):
+            own = {sample: magnitudes(sample.outputs[i]) for sample in set(samples)}
             # A result near zero may come from larger terms, whose rounding it inherits.
-            floor = max(largest(sample.outputs[i]) for sample in samples) / 100
+            floor = max(map(largest, own.values())) / 100
+            sizes = {
+                shape: functools.reduce(np.maximum, (a for a in own.values() if a.shape == shape))
+                for shape in {array.shape for array in own.values()}
+            }
+            fine = self.full_precision and info.dtype in (np.float32, np.float64)
             for sample, result in zip(samples, results, strict=True):
-                if difference := disagreement(sample.outputs[i], result[i], info, floor):
+                expected, got = sample.outputs[i], result[i]
+                difference = disagreement(expected, got, info, floor)
+                if fine and not difference:
+                    difference = small_disagreement(expected, got, sizes[expected.shape])
+                if difference:
                     raise Unsafe(f"{cause} changes output {info.name!r}: {difference}")

@@ -2,40 +2,46 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from asyncnnfw._errors import Crash, ModelError, UnsupportedError
-from asyncnnfw._opening.samples import ASK_FOR_EXAMPLES
+from asyncnnfw._opening.samples import ASK_FOR_EXAMPLES, Samples
 from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe, Untestable
 
 
-def run_alone(trials: TrialRunner, rows: Sequence[Request]) -> list[Sample]:
-    """The rows that the model accepts, with their results. A missing operator is a ModelError."""
-    samples = []
+def run_alone(trials: TrialRunner, source: Samples) -> list[list[Sample]]:
+    """Groups of rows that the model accepts, with their results. The smallest rows come first.
+
+    A missing operator is a ModelError.
+    """
     failure: Exception | None = None
-    for row in rows:
+
+    def accepted(rows: Sequence[Request]) -> list[Sample]:
+        nonlocal failure
+        samples = []
+        for row in rows:
+            try:
+                samples.append(trials.alone(row))
+            except Crash as crash:
+                raise Untestable(f"{crash}; {ASK_FOR_EXAMPLES}") from None
+            except (ModelError, UnsupportedError):
+                raise
+            except RUN_FAILURES as error:
+                failure = failure or type(error)(*error.args)  # Without the frames that it holds.
+        return samples
+
+    for groups in source.attempts():
+        if usable := [samples for samples in map(accepted, groups) if len(samples) > 1]:
+            return sorted(usable, key=lambda group: sum(array.size for array in group[0].inputs))
+    raise Untestable(f"the model rejected trial inputs ({failure}); {ASK_FOR_EXAMPLES}")
+
+
+def run_again(trials: TrialRunner, groups: Sequence[Sequence[Sample]], cause: str) -> None:
+    """Raises Unsafe unless this model gives each sample, alone, the result that another gave."""
+    for samples in groups:
         try:
-            samples.append(trials.alone(row))
-        except Crash as crash:
-            raise Untestable(f"{crash}; {ASK_FOR_EXAMPLES}") from None
-        except (ModelError, UnsupportedError):
-            raise
+            results = [trials.alone(sample.inputs).outputs for sample in samples]
         except RUN_FAILURES as error:
-            failure = error
-    if len(samples) < 2:
-        raise Untestable(f"the model rejected trial inputs ({failure}); {ASK_FOR_EXAMPLES}")
-    return samples
-
-
-def require_distinct(groups: Sequence[Sequence[Sample]]) -> None:
-    """Rows with one and the same result would hide any mixing."""
-    if not any(
-        not np.array_equal(first, other, equal_nan=True)
-        for samples in groups
-        for sample in samples[1:]
-        for first, other in zip(samples[0].outputs, sample.outputs, strict=True)
-    ):
-        raise Untestable(f"every trial input gave the same result; {ASK_FOR_EXAMPLES}")
+            raise Unsafe(f"{cause} makes the engine fail: {error}") from None
+        trials.compare(samples, results, cause)
 
 
 def run_together(

@@ -30,6 +30,7 @@ cdef set_layout(scheduler.BatchLayout& out, layout):
         entry.shape = to_shape(info.shape)
         entry.axis = axis_of(layout, layout.input_axes[i])
         entry.same_rows = layout.same_rows[i]
+        entry.per_row = layout.has_rows and i in layout.per_row
         entry.padded = i in layout.padding.values
         if entry.padded:
             value = layout.padding.values[i].tobytes()
@@ -47,6 +48,8 @@ cdef set_layout(scheduler.BatchLayout& out, layout):
     ):
         out.ties.push_back(tie)
     out.splittable = layout.splittable
+    if layout.padding.mask is not None:
+        out.mask = <int>layout.padding.mask
 
 
 cdef class Batch:

@@ -1,6 +1,6 @@
 """What the pool is told about batching. Each class mirrors its namesake in csrc/scheduler."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from asyncnnfw._tensors.dtypes import Array
@@ -21,6 +21,8 @@ class Padding:
     ties: Sequence[tuple[TensorAxis, TensorAxis]] = ()
     shapes: Sequence[tuple[int, ...]] = ()
     """Of each output, in one trial."""
+    mask: int | None = None
+    """An input whose rows must each begin with a value other than 0, for a request to be padded."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class BatchLayout:
     output_axes: Sequence[Axis]
     same_rows: Mapping[int, int]
     """For each input, the first input that is declared to have as many rows."""
+    per_row: Collection[int] = ()
+    """The shared inputs that a request may instead give for each of its rows."""
     has_rows: bool = True
     """Whether the pool looks at those axes at all."""
     splittable: bool = True
@@ -46,7 +50,8 @@ class DevicePolicy:
     merge: bool = False
     max_rows: int | None = None
     sizes: Sequence[int] = ()
-    max_elements: int | None = None
+    max_seconds: float | None = None
+    element_seconds: Sequence[float] = ()
     pad: bool = False
     free_elements: int = 0
     max_delay: float = 0

@@ -36,8 +36,9 @@ cdef set_device(scheduler.DeviceWorkers& out, policy, runners):
     out.policy.seconds = policy.seconds if policy.merge else 0
     if policy.max_rows is not None:
         out.policy.max_rows = policy.max_rows
-    if policy.max_elements is not None:
-        out.policy.max_elements = policy.max_elements
+    if policy.max_seconds is not None:
+        out.policy.max_seconds = policy.max_seconds
+        out.policy.element_seconds = policy.element_seconds
     for runner in runners:
         out.runners.push_back(move(runner.runner))
 

@@ -50,6 +50,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         Shape shape
         int axis
         int same_rows
+        bool per_row
         bool padded
         PadValue pad_value
 
@@ -72,6 +73,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         vector[OutputLayout] outputs
         vector[Tie] ties
         bool splittable
+        optional[int] mask
         bool measure(Request&)
         bool compatible(const Request&, const Request&, bool) except +raise_native_error
 
@@ -79,7 +81,8 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         bool merge
         int64_t max_rows
         vector[int64_t] sizes
-        int64_t max_elements
+        double max_seconds
+        vector[double] element_seconds
         bool pad
         int64_t free_elements
         double max_delay

@@ -55,6 +55,8 @@ def values(info: TensorInfo, shape: tuple[int, ...], variant: int, seed: int = 0
     if info.dtype == np.int16 and (loudness := (0, 0, 100, 10_000)[variant % 4]):
         return random.integers(-loudness, loudness, shape, np.int16)
     # Indices and masks: 0 and 1 are always in range, and a mask must let something through.
+    if math.prod(shape) == 1:  # A flag, an id or a category.
+        return np.full(shape, (variant + 1) % 2, info.dtype)
     flags = random.random(shape) < (1 if variant % 4 == 3 else 0.7)
     flags[..., :1] = True
     if shape[-1] > 1:

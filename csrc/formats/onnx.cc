@@ -3,12 +3,13 @@
 #include <map>
 #include <string_view>
 
-#include "formats/flatbuffer.h"
+#include "formats/protobuf.h"
 
 namespace asyncnnfw::onnx {
 namespace {
 
 using flatbuffer::damaged;
+using protobuf::Message;
 
 // Field numbers of onnx.proto.
 namespace model {
@@ -33,78 +34,10 @@ namespace value {
 enum { name = 1, type = 2 };
 }
 namespace type {
-enum { tensor = 1, element = 1, shape = 2, dim = 1, dim_value = 1, dim_param = 2 };
+enum { tensor = 1, element = 1, shape = 2, dim = 1, dim_value = 1 };
 }
 
 constexpr int kMaxNesting = 32;
-
-// The bytes of one protocol buffer message.
-class Message {
- public:
-  explicit Message(std::string_view bytes = {}) : bytes_(bytes) {}
-  std::string_view text() const { return bytes_; }
-
-  std::vector<Message> children(int field) const {
-    std::vector<Message> found;
-    scan(field, [](uint64_t) {}, [&](std::string_view bytes) { found.emplace_back(bytes); });
-    return found;
-  }
-
-  Message child(int field) const {
-    auto found = children(field);
-    return found.empty() ? Message() : found.back();
-  }
-
-  std::vector<int64_t> numbers(int field) const {
-    std::vector<int64_t> found;
-    auto add = [&](uint64_t number) { found.push_back(number); };
-    scan(field, add, [&](std::string_view packed) {
-      while (!packed.empty()) add(varint(packed));
-    });
-    return found;
-  }
-
-  int64_t number(int field, int64_t absent = 0) const {
-    auto found = numbers(field);
-    return found.empty() ? absent : found.back();
-  }
-
- private:
-  static std::string_view take(std::string_view& rest, uint64_t size) {
-    if (size > rest.size()) damaged("a field runs past the end of its message");
-    auto taken = rest.substr(0, size);
-    rest.remove_prefix(size);
-    return taken;
-  }
-
-  static uint64_t varint(std::string_view& rest) {
-    uint64_t number = 0;
-    for (int shift = 0; shift < 64; shift += 7) {
-      uint64_t byte = static_cast<uint8_t>(take(rest, 1)[0]);
-      number |= (byte & 0x7f) << shift;
-      if (byte < 0x80) return number;
-    }
-    damaged("a number has no end");
-  }
-
-  void scan(uint64_t field, auto on_number, auto on_bytes) const {
-    for (auto rest = bytes_; !rest.empty();) {
-      uint64_t key = varint(rest), wire = key & 7;
-      bool wanted = key >> 3 == field;
-      if (wire == 0) {
-        if (uint64_t number = varint(rest); wanted) on_number(number);
-      } else if (wire == 2) {
-        if (auto bytes = take(rest, varint(rest)); wanted) on_bytes(bytes);
-      } else if (wire == 1 || wire == 5) {
-        take(rest, wire == 1 ? 8 : 4);
-      } else {
-        damaged("a field has an unknown encoding");
-      }
-    }
-  }
-
-  std::string_view bytes_;
-};
 
 Value describe_value(Message info, const std::string& role) {
   Value result{std::string(info.child(value::name).text())};
@@ -122,10 +55,8 @@ Value describe_value(Message info, const std::string& role) {
   result.dtype = *known;
   for (Message shape : declared.children(type::shape)) {
     std::vector<int64_t> dims;
-    result.symbols.clear();
     for (Message dim : shape.children(type::dim)) {
       dims.push_back(std::max(dim.number(type::dim_value, kDynamic), kDynamic));
-      result.symbols.emplace_back(dim.child(type::dim_param).text());
     }
     result.shape = Shape(dims.data(), dims.size());
   }
@@ -148,7 +79,6 @@ void survey_weights(Message body, Graph& result, int depth = 0) {
   for (Message step : body.children(graph::node)) {
     auto kind = step.child(node::op_type).text();
     result.quantized |= kind.ends_with("QuantizeLinear");
-    result.quantizes_dynamically |= kind.starts_with("DynamicQuantize");
     for (Message setting : step.children(node::attribute)) {
       std::ranges::for_each(setting.children(attribute::tensor), note);
       survey_weights(setting.child(attribute::graph), result, depth + 1);

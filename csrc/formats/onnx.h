@@ -19,8 +19,7 @@ inline constexpr TypeCode kTypeCodes[] = {{DType::f32, 1},  {DType::u8, 2},     
 struct Value {
   std::string name;
   DType dtype = DType::f32;
-  std::optional<Shape> shape;        // Empty if the file does not give the rank.
-  std::vector<std::string> symbols;  // Each dimension's name, which may be empty.
+  std::optional<Shape> shape;  // Empty if the file does not give the rank.
 };
 
 struct Graph {
@@ -28,7 +27,6 @@ struct Graph {
   std::vector<tflite::IndexInput> index_inputs;
   std::set<std::string> weight_files;  // As it names them, relative to its own folder.
   bool quantized = false;  // It quantizes, or has weights of a narrow type other than float16.
-  bool quantizes_dynamically = false;  // It takes a scale from all the rows of a batch.
 };
 
 // Throws ErrorKind::model for a damaged file, and ErrorKind::unsupported for an input or output

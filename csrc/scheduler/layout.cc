@@ -29,6 +29,15 @@ int64_t row_elements(const BatchLayout& layout, const std::vector<TensorView>& i
   return count;
 }
 
+double row_seconds(const BatchLayout& layout, const std::vector<TensorView>& inputs,
+                   std::span<const double> element_seconds) {
+  double seconds = 0;
+  for (size_t i = 0; i < element_seconds.size(); ++i) {
+    seconds += element_seconds[i] * product(inputs[i].shape, layout.inputs[i].axis);
+  }
+  return seconds;
+}
+
 void widen(std::vector<TensorView>& shapes, const Request& request) {
   for (size_t i = 0; i < shapes.size(); ++i) {
     Shape& shape = shapes[i].shape;
@@ -43,17 +52,23 @@ bool BatchLayout::measure(Request& request) const {
   bool as_declared = true, unequal = false;
   request.bytes = 0;
   request.paddable = true;
+  request.row_by_row = false;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const InputLayout& input = inputs[i];
     const Shape& shape = request.inputs[i].shape;
-    if (!input.shape.admits(shape, input.axis)) return false;
+    int axis = input.per_row && shape[0] != 1 ? 0 : input.axis;
+    if (!input.shape.admits(shape, axis)) return false;
     as_declared = as_declared && input.shape.admits(shape);
     // An empty input is never padded: that would turn an error or an empty result into an answer.
     if (std::ranges::count(shape, 0) > 0) request.paddable = false;
     request.bytes += product(shape, kNoAxis, 1) * item_size(input.dtype);
-    if (input.axis == kNoAxis) continue;
-    int64_t own = shape[input.axis];
-    if (own != request.inputs[input.same_rows].shape[inputs[input.same_rows].axis]) return false;
+    if (axis == kNoAxis) continue;
+    int64_t own = shape[axis];
+    if (input.per_row) {
+      request.row_by_row = true;
+    } else if (own != request.inputs[input.same_rows].shape[inputs[input.same_rows].axis]) {
+      return false;
+    }
     unequal |= rows != kDynamic && rows != own;
     rows = own;
   }
@@ -64,11 +79,27 @@ bool BatchLayout::measure(Request& request) const {
   request.as_is = unequal || rows == 0 || rows == kDynamic;
   request.rows = request.as_is ? 1 : rows;
   request.row_elements = row_elements(*this, request.inputs);
+  if (!request.deferred) read_mask(request);
   return as_declared || (splittable && !request.as_is);
 }
 
+// Attention over a row with no token at all spreads over the padding too. A causal model gives
+// that to every place before the first token.
+void BatchLayout::read_mask(Request& request) const {
+  if (!mask || !request.paddable || request.as_is) return;
+  const TensorView& values = request.inputs[*mask];
+  size_t size = item_size(values.dtype), stride = size;
+  for (int axis = inputs[*mask].axis + 1; axis < values.shape.rank; ++axis) {
+    stride *= values.shape[axis];
+  }
+  for (int64_t row = 0; row < request.rows && request.paddable; ++row) {
+    std::span first(values.data + row * stride, size);
+    request.paddable = std::ranges::any_of(first, [](std::byte b) { return b != std::byte{}; });
+  }
+}
+
 bool BatchLayout::compatible(const Request& a, const Request& b, bool pad) const {
-  if (a.as_is || b.as_is) return false;
+  if (a.as_is || b.as_is || a.row_by_row || b.row_by_row) return false;
   pad = pad && a.paddable && b.paddable;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const InputLayout& input = inputs[i];

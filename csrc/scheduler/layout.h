@@ -2,6 +2,8 @@
 #pragma once
 
 #include <array>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -18,6 +20,8 @@ struct InputLayout {
   Shape shape;         // As declared.
   int axis = kNoAxis;  // With none, the input is shared: only equal values can meet in a batch.
   int same_rows = 0;   // The first input that is declared to have as many rows as this one.
+  // For a shared input that leads with 1: whether a request may give one for each of its rows.
+  bool per_row = false;
   bool padded = false;
   std::array<std::byte, 8> pad_value{};
 };
@@ -46,9 +50,14 @@ struct BatchLayout {
   std::vector<Tie> ties;
   // Whether one request's rows may run apart. If so it may have any number, whatever is declared.
   bool splittable = false;
+  // An input whose rows must each begin with a value other than 0, for a request to be padded.
+  std::optional<int> mask;
 
   // Checks the shapes of a request whose ranks are right, and records its size.
   bool measure(Request& request) const;
+
+  // The part of `measure` that needs the inputs' values, which a deferred request gets later.
+  void read_mask(Request& request) const;
 
   // Whether two requests can share a batch, as they are or else padded.
   bool compatible(const Request& a, const Request& b, bool pad) const;
@@ -56,6 +65,10 @@ struct BatchLayout {
 
 // The elements in one row of a batch whose inputs have these shapes.
 int64_t row_elements(const BatchLayout& layout, const std::vector<TensorView>& inputs);
+
+// The seconds of work in such a row, given those of an element of each input.
+double row_seconds(const BatchLayout& layout, const std::vector<TensorView>& inputs,
+                   std::span<const double> element_seconds);
 
 // Grows each of `shapes` to hold the same input of `request`.
 void widen(std::vector<TensorView>& shapes, const Request& request);

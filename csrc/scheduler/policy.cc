@@ -17,30 +17,34 @@ class BatchBuilder {
       : layout_(layout), policy_(policy), max_rows_(max_rows), parts_(choice.parts) {
     row_elements_ = leader.row_elements;
     if (policy.pad) shapes_ = leader.inputs;
-    int64_t most = layout.splittable ? capacity(row_elements_, policy.max_rows) : kUnlimited;
+    affordable_ = leader.row_by_row ? 1 : affordable(leader.inputs);
+    int64_t most = layout.splittable ? std::min(affordable_, policy.max_rows) : kUnlimited;
     add(leader, std::min(leader.rows_left(), most));
   }
 
   bool full() const {
-    return !policy_.merge || parts_[0].request->as_is ||
-           rows_ >= capacity(row_elements_, max_rows_);
+    return !policy_.merge || parts_[0].request->as_is || rows_ >= std::min(affordable_, max_rows_);
   }
 
   // Adds what is left of a compatible request, if the budgets allow.
   bool offer(Request& request) {
-    int64_t row_elements = row_elements_;
+    int64_t row_elements = row_elements_, most = affordable_;
     if (policy_.pad) {
       widened_ = shapes_;
       widen(widened_, request);
       row_elements = asyncnnfw::row_elements(layout_, widened_);
+      most = affordable(widened_);
+      if (!request.paddable && row_elements != request.row_elements) return false;
+      if (!paddable_ && row_elements != row_elements_) return false;
     }
     int64_t rows = rows_ + request.rows_left();
-    if (rows > capacity(row_elements, max_rows_)) return false;
+    if (rows > std::min(most, max_rows_)) return false;
     int64_t total = rows * row_elements;
     int64_t padding = total - elements_ - request.rows_left() * request.row_elements;
     int64_t added = padding - (rows_ * row_elements_ - elements_);
     if (added > policy_.free_elements && padding * 100 > total * kPaddingPercent) return false;
     row_elements_ = row_elements;
+    affordable_ = most;
     shapes_.swap(widened_);
     add(request, request.rows_left());
     return true;
@@ -61,15 +65,18 @@ class BatchBuilder {
   }
 
  private:
-  int64_t capacity(int64_t row_elements, int64_t max_rows) const {
-    return std::clamp<int64_t>(policy_.max_elements / std::max<int64_t>(row_elements, 1), 1,
-                               max_rows);
+  // How many rows of these shapes the budget of work allows.
+  int64_t affordable(const std::vector<TensorView>& shapes) const {
+    double seconds = row_seconds(layout_, shapes, policy_.element_seconds);
+    if (seconds <= 0) return kUnlimited;
+    return static_cast<int64_t>(std::clamp(policy_.max_seconds / seconds, 1.0, 0x1p48));
   }
 
   void add(Request& request, int64_t rows) {
     parts_.push_back({&request, rows});
     rows_ += rows;
     elements_ += rows * request.row_elements;
+    paddable_ = paddable_ && request.paddable;
   }
 
   const BatchLayout& layout_;
@@ -79,6 +86,8 @@ class BatchBuilder {
   int64_t rows_ = 0;
   int64_t elements_ = 0;      // Without padding.
   int64_t row_elements_ = 0;  // With it.
+  int64_t affordable_ = 0;
+  bool paddable_ = true;  // Whether every member is.
   std::vector<TensorView> shapes_, widened_;
 };
 

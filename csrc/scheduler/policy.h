@@ -18,7 +18,10 @@ struct DevicePolicy {
   // The row counts that the engine should see, ascending; empty for any. A batch between two of
   // them is cut to the lower or filled to the higher.
   std::vector<int64_t> sizes;
-  int64_t max_elements = kUnlimited;  // Long rows make smaller batches.
+  // The work that a batch may hold, and that of an element of each input; empty for no limit.
+  // So long rows make smaller batches.
+  double max_seconds = 0;
+  std::vector<double> element_seconds;
   bool pad = false;
   // Input elements that cost less to compute than a run of one's own does to start. A request may
   // bring that much waste to a batch, as padding or as filler.

@@ -137,6 +137,7 @@ void Pool::nudge() {
 }
 
 void Pool::supply(Request& request) {
+  layout_.read_mask(request);
   Section section(mutex_);
   if (request.ended) return;
   admission_.ready.push(admission_.invited.remove(request));

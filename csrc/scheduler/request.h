@@ -43,6 +43,8 @@ struct Request {
   bool paddable = false;
   // Whether it must run just as it came: no batch axis, no rows, or unequal numbers.
   bool as_is = false;
+  // Whether it has a value of a shared input for each row, so that each row is a run of its own.
+  bool row_by_row = false;
 
   // Guarded by the pool's mutex.
   Time arrival, deadline = kNever;

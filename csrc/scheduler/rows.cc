@@ -70,6 +70,7 @@ void prepare(const InputLayout& input, size_t i, std::span<const Slice> slices, 
     }
   }
   if (input.axis != kNoAxis) shape[input.axis] = rows;
+  if (input.per_row) shape[0] = 1;
   merged.allocate(input.dtype, shape);
   if (uneven) fill(merged.view(), input.pad_value.data());
 }
@@ -162,6 +163,7 @@ bool merge(const BatchLayout& layout, std::span<const Slice> slices, int64_t row
       int axis = layout.inputs[i].axis;
       if (axis == kNoAxis && &slice != slices.data()) continue;
       Shape extent = from.shape;
+      if (layout.inputs[i].per_row && extent[0] > 1) axis = 0;
       if (axis != kNoAxis) extent[axis] = slice.rows;
       copy_rows(from, slice.first_row, merged[i].view(), row, axis, extent, *slice.request);
     }

@@ -64,7 +64,8 @@ def test_inspect_shows_quantization_signatures_and_the_batching_verdict(command,
     assert re.search(r"Engine: litert\n.*\nBatching: off; \w", out)
     found = as_json("inspect two.tflite --engine onert --max-batch-size 4")
     assert (found["engine"], found["signatures"]) == ("onert", ["sub", "add"])
-    assert found["batching"] == {"enabled": True, "max_size": 4, "reason": None}
+    verdict = {"enabled": True, "max_size": 4, "reason": None}
+    assert found["batching"] == verdict | {"evidence": "proved", "max_seconds": None}
     assert [(t["name"], t["shape"], t["dtype"]) for t in found["outputs"]] == [
         ("y", [1, 4], "float32")
     ]

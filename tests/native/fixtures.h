@@ -10,9 +10,10 @@
 namespace asyncnnfw {
 
 inline BatchLayout test_layout() {
-  return {.inputs = {{DType::i32, {kDynamic, kDynamic}, 0, 0, true}},
-          .outputs = {{"y", 0, {{1, {0, 1}}}, {1, 1}}},
-          .splittable = true};
+  return {
+      .inputs = {{.dtype = DType::i32, .shape = {kDynamic, kDynamic}, .axis = 0, .padded = true}},
+      .outputs = {{"y", 0, {{1, {0, 1}}}, {1, 1}}},
+      .splittable = true};
 }
 
 // A request with the memory that it borrows, which counts up from `first`.

@@ -16,8 +16,8 @@ struct Scene {
   RequestQueue queue;
   Choice choice;
 
-  Request& add(int64_t rows, int64_t length = 4, int64_t priority = 0) {
-    RequestPtr request = callers.emplace_back(rows, length).request;
+  Request& add(int64_t rows, int64_t length = 4, int64_t priority = 0, int32_t first = 1) {
+    RequestPtr request = callers.emplace_back(rows, length, first).request;
     CHECK(layout.measure(*request));
     request->priority = priority;
     request->turn = callers.size() - 1;
@@ -86,9 +86,23 @@ TEST(padding_that_costs_less_than_a_run_is_free) {
 
 TEST(long_rows_make_smaller_batches) {
   Scene scene;
-  scene.policy.max_elements = 256;
-  for (int i = 0; i < 3; ++i) scene.add(1, 100);
-  CHECK(scene.next().size() == 2);
+  scene.policy.max_seconds = 0.25;
+  scene.policy.element_seconds = {0.001};
+  for (int length : {100, 100, 100, 400, 400, 10, 10, 10}) scene.add(1, length);
+  for (size_t size : {2, 1, 1, 1, 3}) CHECK(scene.next().size() == size);
+}
+
+TEST(a_request_whose_mask_begins_with_zero_is_never_padded) {
+  Scene scene;
+  scene.policy.pad = true;
+  scene.policy.free_elements = 100;
+  scene.layout.mask = 0;
+  for (auto [length, first] : {std::pair{4, 1}, {4, 0}, {5, 1}, {3, 0}, {6, 1}}) {
+    scene.add(1, length, 0, first);
+  }
+  CHECK(scene.next() == Parts{{0, 1}, {1, 1}});
+  CHECK(scene.next() == Parts{{2, 1}, {4, 1}});
+  CHECK(scene.next() == Parts{{3, 1}});
 }
 
 TEST(higher_priority_goes_first_then_arrival) {

@@ -18,7 +18,7 @@ from support.onnx_models import node
 from support.pools import open_slow, quick, until, worker_held
 
 from asyncnnfw import ClosedError, ModelError, UnsupportedError, open_session
-from asyncnnfw._opening import loading
+from asyncnnfw._opening import replicas
 
 X = np.random.default_rng(0).standard_normal((16, 1, 16), np.float32)
 
@@ -186,8 +186,8 @@ async def test_a_cancelled_open_keeps_nothing_until_a_collection(isolation, monk
         cancelled.wait()
         return decide(*arguments)
 
-    threads, cancelled, decide = [], threading.Event(), loading.decide
-    monkeypatch.setattr(loading, "decide", held)
+    threads, cancelled, decide = [], threading.Event(), replicas.decide
+    monkeypatch.setattr(replicas, "decide", held)
     gc.collect()
     before = copies()
     gc.disable()

@@ -113,7 +113,7 @@ def slow(batch="n"):
     """y = x, for x (batch, 1), after max(x) turns of a Loop.
 
     A turn takes a few microseconds, so 1e5 is a long run and 1e12 ends only if it is stopped.
-    Values up to 1 take no time, so made-up inputs pass and the model batches.
+    Values up to 1 take no time, so made-up inputs pass. It batches only with verify=False.
     """
     flag, shape = (bool, []), [batch, 1]
     body = graph(

@@ -1,6 +1,7 @@
 """Ways to put a session in a known state, with no sleeping on a guess."""
 
 import contextlib
+import dataclasses
 
 import anyio
 import numpy as np
@@ -16,8 +17,13 @@ def quick(value):
     return np.full((1, 1), -1 - value, np.float32)
 
 
-def open_slow(**options):
-    return asyncnnfw.open_session(onnx_models.slow(), **{"workers": 1, **options})
+def open_slow(batching=True, **options):
+    """Its loop decides for all the rows at once, so it batches only on trust."""
+    if batching:
+        policy = asyncnnfw.BatchPolicy() if batching is True else batching
+        batching = dataclasses.replace(policy, verify=False)
+    options = {"workers": 1, "batching": batching, **options}
+    return asyncnnfw.open_session(onnx_models.slow(), **options)
 
 
 async def until(condition):

@@ -1,0 +1,1 @@
+"""One module for each file format, which gives a ModelGraph and reads the weights only if asked."""

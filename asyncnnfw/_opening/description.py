@@ -1,0 +1,90 @@
+"""Everything that is known of a model before it is tried."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from asyncnnfw._engines.model import Model
+from asyncnnfw._errors import InputError, ModelError
+from asyncnnfw._graphs.analysis import Analysis
+from asyncnnfw._graphs.source import ModelSource
+from asyncnnfw._graphs.survey import survey
+from asyncnnfw._opening.axes import Axes, chosen_axes
+from asyncnnfw._opening.padding import default_mask, pad_values
+from asyncnnfw._opening.samples import Samples
+from asyncnnfw._opening.trials import Request
+from asyncnnfw._options import BatchPolicy, Options
+from asyncnnfw._runtime.layout import BatchLayout
+from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.info import TensorInfo
+from asyncnnfw._tensors.inputs import InputReader
+from asyncnnfw._tensors.lists import TensorList, list_tensors
+
+
+@dataclass(frozen=True)
+class Description:
+    inputs: TensorList
+    outputs: TensorList
+    stored_outputs: tuple[TensorInfo, ...]
+    """With their quantization, even under float_io."""
+    signatures: tuple[str, ...]
+    asked: BatchPolicy | None
+    analysis: Analysis
+    axes: Axes
+    samples: Samples
+    pad: dict[int, Array]
+    mask: int | None
+    """The attention mask, if `pad` is a default that it brings."""
+
+    @classmethod
+    def of(cls, model: Model, source: ModelSource, options: Options) -> Self:
+        if not model.outputs:
+            raise ModelError(f"{source.label} has no outputs")
+        inputs, outputs = list_tensors("input", model.inputs), list_tensors("output", model.outputs)
+        asked = BatchPolicy() if options.batching is True else options.batching or None
+        axis = asked.axis if asked else 0
+        chosen = chosen_axes(inputs, outputs, axis)[0] if asked else None
+        found = survey(source, options.signature or "", inputs.infos, outputs.infos, chosen)
+        axes, analysis = Axes.find(inputs, outputs, axis, found), found.analysis
+        samples = Samples(
+            list_tensors("input", model.stored_inputs).infos,
+            [info.dtype for info in inputs.infos],
+            axes,
+            _read_examples(
+                [*(options.examples or ()), *((asked and asked.examples) or ())], inputs, axes
+            ),
+            analysis.wanted_sizes,
+            rows_hold_no_sizes=analysis.proves,
+        )
+        mask = default_mask(inputs, axes, asked)
+        pad = pad_values(inputs, axes, 0 if mask is not None else asked.pad if asked else None)
+        stored = list_tensors("output", model.stored_outputs).infos
+        return cls(
+            inputs, outputs, stored, model.signatures, asked, analysis, axes, samples, pad, mask
+        )
+
+    @property
+    def layout(self) -> BatchLayout:
+        axes = self.axes
+        tensors = self.inputs.infos, self.outputs.infos
+        return BatchLayout(*tensors, axes.inputs, axes.outputs, axes.same_rows, axes.per_row)
+
+    def after_lifting(self, model: Model, source: ModelSource) -> Self:
+        """With the analysis of the rewritten graph, which is the one that will serve."""
+        inputs, outputs = list_tensors("input", model.inputs), list_tensors("output", model.outputs)
+        found = survey(source, "", inputs.infos, outputs.infos, dict(enumerate(self.axes.inputs)))
+        return replace(self, analysis=found.analysis)
+
+
+def _read_examples(given: list[object], inputs: TensorList, axes: Axes) -> list[Request]:
+    reader = InputReader(inputs, axes.of_requests, any_rows=not axes.obstacle)
+    examples: list[Request] = []
+    for number, example in enumerate(given):
+        try:
+            arrays = [reader.array(*item) for item in enumerate(reader.by_position(example))]
+        except InputError as error:
+            raise InputError(f"examples[{number}] is not a request: {error}") from None
+        pairs = zip(arrays, axes.inputs, strict=True)
+        if any(axis is not None and not array.shape[axis] for array, axis in pairs):
+            raise InputError(f"examples[{number}] has no rows; give a request with data in it")
+        examples.append(arrays)
+    return examples

@@ -1,0 +1,188 @@
+"""The trial for a model whose graph proves nothing: a fixed row among hostile neighbours.
+
+At one batch size and place, an engine does the same arithmetic on a row whatever the other rows
+hold. So any change at all in that row's result shows that they affect it.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from asyncnnfw._errors import Crash
+from asyncnnfw._opening.samples import ASK_FOR_EXAMPLES
+from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe, Untestable
+from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.info import TensorInfo
+
+_ROWS = 3
+_MOST_CRASHES = 3
+_MORE_TRIALS = 0.5  # Seconds, after which only the first and the last place are tried.
+
+Change = Callable[[Array, np.random.Generator], object]
+
+
+def _spike(x: Array, random: np.random.Generator) -> Array:
+    return np.where(np.arange(x.size).reshape(x.shape) == random.integers(x.size or 1), 1e6, x)
+
+
+def _noise(scale: float, shift: float = 0) -> Change:
+    return lambda x, random: scale * random.uniform(shift - 1, shift + 1, x.shape)
+
+
+def _nearly(share: float) -> Change:
+    return lambda x, random: x + share * np.abs(x).max(initial=0) * random.uniform(-1, 1, x.shape)
+
+
+def _all(value: float) -> Change:
+    return lambda x, _: np.full(x.shape, value)
+
+
+_FLOATS: dict[str, Change] = {
+    "nearly equal": _nearly(1e-4),
+    "similar": _nearly(3e-2),
+    "zero": _all(0),
+    "tiny": _noise(1e-20),
+    "large": _noise(300, 1),
+    "negative": _noise(1e4, -1),
+    "spiked": _spike,
+    "huge": _noise(1e30),
+    "infinite": _all(np.inf),
+    "negatively infinite": _all(-np.inf),
+    "NaN": _all(np.nan),
+}
+
+
+def _integer_changes(dtype: np.dtype[np.generic]) -> dict[str, Change]:
+    """From the mildest to the likeliest to fail a run."""
+    if dtype.kind == "b":
+        return {"false": _all(0), "true": _all(1)}
+    limits = np.iinfo(dtype.name)
+
+    def between(low: int, high: int) -> Change:
+        low, high = max(low, limits.min), min(high, limits.max)
+        return lambda x, random: random.integers(low, high, x.shape, dtype.name, endpoint=True)
+
+    def nearly(x: Array, random: np.random.Generator) -> Array:
+        return np.where(np.arange(x.size).reshape(x.shape) == x.size - 1, x ^ 1, x)
+
+    return {
+        "nearly equal": nearly,
+        "zero": _all(0),
+        "small": between(2, 9),
+        "larger": between(10, 250),
+        "large": between(1000, 30_000) if limits.max > 1000 else between(limits.max, limits.max),
+        "negative": between(-9, -1 if limits.min else 0),
+        "extreme": lambda x, random: random.choice(
+            np.array([limits.min, limits.max], dtype), x.shape
+        ),
+    }
+
+
+def _neighbours(
+    trials: TrialRunner, row: Request, others: Sequence[Request]
+) -> Iterator[tuple[str, Callable[[], Request]]]:
+    """A description of each kind of neighbour, and a function that makes one."""
+    random = np.random.default_rng(0)
+
+    def maker(change: Change, positions: Sequence[int]) -> Callable[[], Request]:
+        def make() -> Request:
+            with np.errstate(all="ignore"):
+                return [
+                    np.asarray(change(x, random)).astype(x.dtype) if i in positions else x
+                    for i, x in enumerate(row)
+                ]
+
+        return make
+
+    for other in others:
+        yield "ordinary", lambda other=other: other  # type: ignore[misc]
+    own = [i for i, axis in enumerate(trials.axes.inputs) if axis is not None]
+    if floats := [i for i in own if row[i].dtype.kind == "f"]:
+        yield from ((name, maker(change, floats)) for name, change in _FLOATS.items())
+    # One at a time, since a value that one input refuses would hide what the others do.
+    for i in (i for i in own if i not in floats):
+        changes = _integer_changes(row[i].dtype)
+        yield from ((name, maker(change, [i])) for name, change in changes.items())
+
+
+def try_hostile_neighbours(
+    trials: TrialRunner, inputs: Sequence[TensorInfo], groups: Sequence[Sequence[Sample]], most: int
+) -> None:
+    """Raises Unsafe unless rows keep their very results, and each output responds to an input."""
+    if trials.isolated:
+        trials = replace(trials, runner=trials.isolated, preflight=None)
+    else:
+        _require_harmless(inputs, trials)
+    size = fixed if (fixed := trials.axes.rows or 1) > 1 else min(_ROWS, most)
+    trial = _Trial(trials, size)
+    start = time.monotonic()
+    for samples in groups:
+        trial.note_responses(samples[0].outputs, [sample.outputs for sample in samples])
+        for turn, sample in enumerate(samples[:6]):
+            if turn < 2 or time.monotonic() < start + _MORE_TRIALS:
+                others = [other.inputs for other in samples if other is not sample][:2]
+                trial.surround(sample.inputs, (0, size - 1, size // 2)[turn % 3], others)
+    for i, info in enumerate(trials.outputs):
+        if i not in trial.responsive:
+            raise Untestable(
+                f"output {info.name!r} was the same for every trial input; {ASK_FOR_EXAMPLES}"
+            )
+
+
+def _require_harmless(inputs: Sequence[TensorInfo], trials: TrialRunner) -> None:
+    for info, axis in zip(inputs, trials.axes.inputs, strict=True):
+        if axis is not None and info.dtype.kind in "iu" and not info.is_quantized:
+            raise Untestable(
+                f"large values of {info.name!r} can only be tried in another process; "
+                "leave the engine option 'preflight' on"
+            )
+
+
+class _Trial:
+    def __init__(self, trials: TrialRunner, size: int) -> None:
+        self._trials, self._size = trials, size
+        self._crashes = 0
+        self.responsive: set[int] = set()
+        """The outputs that have had two different results, both finite."""
+
+    def note_responses(self, usual: Request, results: Sequence[Request]) -> None:
+        for i in set(range(len(usual))) - self.responsive:
+            arrays = (result[i] for result in results)
+            if any(np.isfinite(a).all() and not np.array_equal(a, usual[i]) for a in arrays):
+                self.responsive.add(i)
+
+    def surround(self, row: Request, place: int, others: Sequence[Request]) -> None:
+        trials = self._trials
+
+        def among(make: Callable[[], Request]) -> list[list[Array]]:
+            rows = [row if i == place else make() for i in range(self._size)]
+            return trials.results(trials.merge(rows))
+
+        try:
+            usual = among(lambda: row)[place]
+            deterministic = not _changed(usual, among(lambda: row)[place])
+        except RUN_FAILURES as error:
+            raise Unsafe(f"the engine cannot run a batch of {self._size} rows: {error}") from None
+        for name, make in _neighbours(trials, row, others):
+            try:
+                results = among(make)
+            except Crash as crash:
+                self._crashes += 1
+                if crash.timed_out or self._crashes == _MOST_CRASHES:
+                    raise Untestable(f"{name} values could not be tried: {crash}") from None
+                continue
+            except RUN_FAILURES:
+                continue  # Such a request fails alone, and harms nobody.
+            cause = f"sharing a batch with {name} rows"
+            if not deterministic:
+                trials.compare([Sample(row, usual)], [results[place]], cause)
+            elif changed := _changed(usual, results[place]):
+                raise Unsafe(f"{cause} changes output {trials.outputs[changed[0]].name!r}")
+            self.note_responses(usual, results)
+
+
+def _changed(before: Request, after: Request) -> list[int]:
+    pairs = enumerate(zip(before, after, strict=True))
+    return [i for i, (a, b) in pairs if not np.array_equal(a, b, equal_nan=True)]

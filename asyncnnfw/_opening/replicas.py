@@ -1,0 +1,128 @@
+"""Loads a model on one device, decides how it batches there, and makes its workers' runners."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+from asyncnnfw._engines.base import Engine
+from asyncnnfw._engines.model import Runner
+from asyncnnfw._engines.selection import log
+from asyncnnfw._errors import ModelError, UnsupportedError
+from asyncnnfw._graphs.source import ModelSource
+from asyncnnfw._graphs.survey import lifted
+from asyncnnfw._opening.description import Description
+from asyncnnfw._opening.hosting import Hosted
+from asyncnnfw._opening.policy import Decision, decide, refusal, warm
+from asyncnnfw._opening.trials import Sample, TrialRunner, Unsafe
+from asyncnnfw._opening.verify import run_again, run_alone
+from asyncnnfw._options import Options
+
+_LIFTING = "rewriting the model to take several rows"
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """The model on one device."""
+
+    model: Description
+    decision: Decision
+    runners: list[Runner]
+
+
+@dataclass(frozen=True)
+class Replicator:
+    engine: Engine
+    host: Callable[[ModelSource, ExitStack], AbstractContextManager[Hosted]]
+    options: Options
+    workers: int
+    full_precision: bool
+    abandoned: threading.Event
+
+    def replicate(self, source: ModelSource, clean_up: ExitStack) -> Replicas:
+        """`clean_up` closes the model, and each runner that no pool has taken by then."""
+        with self._loaded(source, clean_up) as (hosted, loaded):
+            model = Description.of(hosted.model, source, self.options)
+            trials, reason = self._trials(hosted, model), refusal(model)
+            originals = None
+            if not reason and model.analysis.edits is not None and not model.analysis.fault:
+                try:
+                    originals = run_alone(trials, model.samples)
+                except Unsafe as unsafe:
+                    reason = str(unsafe)
+            if originals is None:
+                return self._staff(
+                    hosted, model, trials, self._decide(hosted, model, trials, reason)
+                )
+            loaded.close()  # Its memory goes before the rewritten model takes its own.
+        try:
+            return self._lift(source, model, originals, clean_up)
+        except Unsafe as unsafe:
+            reason = (
+                f"the model is fixed at one row, and {unsafe}; export it with a dynamic batch axis"
+            )
+        with self._loaded(source, clean_up) as (hosted, _):
+            trials = self._trials(hosted, model)
+            return self._staff(hosted, model, trials, self._decide(hosted, model, trials, reason))
+
+    def _lift(
+        self,
+        source: ModelSource,
+        model: Description,
+        originals: Sequence[Sequence[Sample]],
+        clean_up: ExitStack,
+    ) -> Replicas:
+        """Replicas of a copy that takes any number of rows. Raises Unsafe if that will not do."""
+        copy = lifted(source, model.analysis)
+        try:
+            with self._loaded(copy, clean_up) as (hosted, _):
+                model = model.after_lifting(hosted.model, copy)
+                trials = self._trials(hosted, model)
+                run_again(trials, originals, _LIFTING)
+                decision = self._decide(hosted, model, trials, refusal(model))
+                if not decision.policy.merge:
+                    raise Unsafe(decision.reason)
+                return self._staff(hosted, model, trials, decision)
+        except (ModelError, UnsupportedError) as error:
+            raise Unsafe(f"{_LIFTING} makes the engine fail: {error}") from None
+        finally:
+            copy.blob.release()
+
+    @contextmanager
+    def _loaded(
+        self, source: ModelSource, clean_up: ExitStack
+    ) -> Iterator[tuple[Hosted, ExitStack]]:
+        """The model, with what closes it. It is closed at once if the block raises."""
+        with ExitStack() as loaded:
+            with self.host(source, loaded) as hosted:
+                for note in hosted.model.notes:
+                    log.debug("%s says: %r", self.engine.name, note)
+                yield hosted, loaded
+            clean_up.push(loaded.pop_all())
+
+    def _trials(self, hosted: Hosted, model: Description) -> TrialRunner:
+        return TrialRunner(
+            hosted.runner(),
+            hosted.preflight,
+            model.stored_outputs,
+            model.axes,
+            model.layout,
+            self.abandoned,
+            self.full_precision,
+        )
+
+    def _decide(
+        self, hosted: Hosted, model: Description, trials: TrialRunner, reason: str | None
+    ) -> Decision:
+        return decide(trials, model, hosted.model.reshaping, self.engine.checks_late, reason)
+
+    def _staff(
+        self, hosted: Hosted, model: Description, trials: TrialRunner, decision: Decision
+    ) -> Replicas:
+        if hosted.preflight:
+            hosted.preflight.close()  # Its memory goes before the other runners take theirs.
+        runners = [trials.runner]
+        for _ in range(self.workers - 1):
+            runners.append(hosted.runner())
+            warm(replace(trials, runner=runners[-1]), decision)
+        return Replicas(model, decision, runners)
