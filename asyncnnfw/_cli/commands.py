@@ -1,6 +1,7 @@
 """What each command does. Its docstring is its line in the help."""
 
 import asyncio
+import contextlib
 import functools
 import math
 from argparse import Namespace
@@ -21,9 +22,21 @@ from asyncnnfw._tuning.measuring import measure
 Command = Callable[[Namespace], None]
 
 
+async def _open(args: Namespace) -> Session:
+    """The command's own inputs, as `args.request`, are also an example to verify batching with."""
+    options = session_options(args)
+    args.request = files.read_request(args.inputs) if getattr(args, "inputs", None) else None
+    if args.request is not None:
+        more: dict[str, Any] = {"examples": [*options.get("examples", ()), args.request]}
+        # A request that cannot be an example may still run, and if not it gets its own error.
+        with contextlib.suppress(asyncnnfw.InputError):
+            return await asyncnnfw.open_session(args.model, **options | more)
+    return await asyncnnfw.open_session(args.model, **options)
+
+
 def _in_session(body: Callable[[Namespace, Session], Coroutine[Any, Any, None]]) -> Command:
     async def opened(args: Namespace) -> None:
-        async with asyncnnfw.open_session(args.model, **session_options(args)) as session:
+        async with await _open(args) as session:
             await body(args, session)
 
     return functools.wraps(body)(lambda args: asyncio.run(opened(args)))
@@ -31,8 +44,9 @@ def _in_session(body: Callable[[Namespace, Session], Coroutine[Any, Any, None]])
 
 def _batching(session: Session) -> str:
     batching = session.batching
-    verdict = f"up to {batching.max_size} rows" if batching.enabled else "off"
-    return f"{verdict}; {batching.reason}" if batching.reason else verdict
+    work = f" or {batching.max_seconds:g} s of work" if batching.max_seconds else ""
+    verdict = f"up to {batching.max_size} rows{work}, {batching.evidence}"
+    return "; ".join(filter(None, [verdict if batching.enabled else "off", batching.reason]))
 
 
 def _figures(requests_per_second: float, p50: float, p99: float) -> list[str]:
@@ -83,7 +97,7 @@ async def run(args: Namespace, session: Session) -> None:
     """Run one request from .npy or .npz files."""
     if args.output:
         files.check_destination(args.output, len(session.outputs))
-    outputs = await session.run(files.read_request(args.inputs))
+    outputs = await session.run(args.request)
     if args.output:
         files.write_outputs(args.output, outputs)
     if args.json:
@@ -105,9 +119,7 @@ async def bench(args: Namespace, session: Session) -> None:
         with needs_extra("plot"):
             from asyncnnfw._tuning.plot import check_format, plot
         check_format(args.plot)
-    requests: list[Any] = (
-        [files.read_request(args.inputs)] if args.inputs else made_up_requests(session.inputs, 16)
-    )
+    requests: list[Any] = [args.request] if args.inputs else made_up_requests(session.inputs, 16)
     curve = {}
     with progress() as bar:
         task = bar.add_task("Measuring", total=len(args.callers))
@@ -129,10 +141,12 @@ async def bench(args: Namespace, session: Session) -> None:
 
 def tune(args: Namespace) -> None:
     """Race the set-ups that this machine offers, and print the winner's options."""
+    options = session_options(args)
+    if args.inputs:
+        options["examples"] = [*options.get("examples", ()), files.read_request(args.inputs)]
     race = asyncnnfw.tune(
         args.model,
-        examples=[files.read_request(args.inputs)] if args.inputs else None,
-        **session_options(args),
+        **options,
         budget=args.budget,
         max_p99=args.max_p99,
         callers=args.callers,

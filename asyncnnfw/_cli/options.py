@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncnnfw import BatchPolicy, InputError
+from asyncnnfw._cli.files import read_request
 
 
 def _ranged(kind: type[float], least: float, most: float, wanted: str) -> Callable[[str], float]:
@@ -45,6 +46,21 @@ def _setting(text: str) -> tuple[str, object]:
     return key, _literal(value)
 
 
+def _axis(text: str) -> tuple[str, int | None]:
+    name, _, axis = text.rpartition("=")
+    try:
+        return name, None if name and axis.lower() == "none" else int(axis)
+    except ValueError:
+        raise ArgumentTypeError(f"expected AXIS, NAME=AXIS or NAME=none, got {text!r}") from None
+
+
+def _axes(flags: list[tuple[str, int | None]] | None) -> int | dict[str, int | None] | None:
+    axes = dict(flags or ())
+    if "" in axes and len(axes) > 1:
+        raise InputError("give --axis once for all tensors, or each time with a name")
+    return axes.get("", axes or None)
+
+
 def add_session_options(command: ArgumentParser) -> None:
     add = command.add_argument_group("session options").add_argument
     add("--engine", help="onert, litert, onnxruntime, openvino or armnn; chosen by default")
@@ -55,6 +71,19 @@ def add_session_options(command: ArgumentParser) -> None:
     add("--max-batch-size", type=count, metavar="ROWS", help="the largest batch")
     add("--max-delay", type=seconds, metavar="SECONDS", help="time that a batch may wait to fill")
     add("--pad", type=_literal, metavar="VALUE", help="fill value that lets lengths share a batch")
+    add(
+        "--axis",
+        action="append",
+        type=_axis,
+        metavar="[NAME=]AXIS",
+        help="the batch axis, or one tensor's; NAME=none for a shared input; may be repeated",
+    )
+    add(
+        "--example",
+        action="append",
+        metavar="FILE",
+        help="a request to verify batching with, as a .npz or a lone .npy; may be repeated",
+    )
     add("--max-queue", type=count, metavar="N", help="requests that may wait for a worker")
     add("--signature", metavar="NAME", help="the default is the file's first")
     add("--float-io", action="store_const", const=True, help="floats in and out if quantized")
@@ -74,15 +103,18 @@ def session_options(args: Namespace) -> dict[str, Any]:
     def given(**values: Any) -> dict[str, Any]:
         return {name: value for name, value in values.items() if value is not None}
 
-    policy = given(max_size=args.max_batch_size, max_delay=args.max_delay, pad=args.pad)
+    policy = given(
+        max_size=args.max_batch_size, max_delay=args.max_delay, pad=args.pad, axis=_axes(args.axis)
+    )
     if policy and args.batching is False:
-        raise InputError("--no-batching rules out --max-batch-size, --max-delay and --pad")
+        raise InputError("--no-batching rules out --max-batch-size, --max-delay, --pad and --axis")
     return given(
         engine=args.engine,
         device=args.device,
         workers=args.workers,
         threads=args.threads,
         batching=BatchPolicy(**policy) if policy else args.batching,
+        examples=args.example and [read_request([path]) for path in args.example],
         max_queue=args.max_queue,
         signature=args.signature,
         float_io=args.float_io,
