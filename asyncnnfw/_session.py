@@ -31,6 +31,10 @@ if TYPE_CHECKING:
     from asyncnnfw._runtime.served import ServedModel
     from asyncnnfw._runtime.stats import Stats
 
+_NEEDS_ASYNC_WITH = """a session needs `async with`, or else the blocking form of open_session:
+    async with asyncnnfw.open_session(model) as session:
+    with asyncnnfw.sync.open_session(model) as session:"""
+
 
 class Session(Endpoint):
     """A model being served. Get one from `open_session`. Any loop or thread may use it."""
@@ -163,6 +167,13 @@ class Session(Endpoint):
         else:
             self._close(drain=False)  # Cancellation, Ctrl-C and exit do not wait for a backlog.
 
+    if not TYPE_CHECKING:  # A type checker should go on refusing a plain `with`.
+
+        def __enter__(self):
+            raise TypeError(_NEEDS_ASYNC_WITH)
+
+        __exit__ = __enter__
+
     def __del__(self, warn: Any = warnings.warn) -> None:
         if not self._closed and not self._served.pool.inherited():
             self._served.pool.close(True)
@@ -236,6 +247,14 @@ class SessionOpener(Coroutine[Any, Any, Session]):
 
     async def __aexit__(self, *error: Any) -> None:
         await self._session.__aexit__(*error)
+
+    if not TYPE_CHECKING:
+
+        def __enter__(self):
+            self.close()
+            raise TypeError(_NEEDS_ASYNC_WITH)
+
+        __exit__ = __enter__
 
 
 def open_session(

@@ -4,12 +4,12 @@ import sys
 from collections.abc import Sequence
 
 from asyncnnfw import Error
-from asyncnnfw._cli.arguments import parser
+from asyncnnfw._cli.arguments import parse
 from asyncnnfw._cli.output import print_error
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = parser().parse_args(argv)
+    args = parse(sys.argv[1:] if argv is None else argv)
     try:
         args.command(args)
         sys.stdout.flush()

@@ -1,7 +1,7 @@
 """The commands' arguments."""
 
-from argparse import ArgumentParser
-from collections.abc import Callable
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,7 +10,7 @@ from asyncnnfw._cli import commands
 from asyncnnfw._cli.options import add_session_options, count, counts, port, seconds
 from asyncnnfw._cli.output import print_error
 
-_INPUT_HELP = "FILE.npy in the model's order, NAME=FILE.npy, or a FILE.npz of named inputs"
+_INPUT_HELP = "FILE.npy in the model's order, NAME=FILE.npy or FILE.npz; - is standard input"
 
 
 class _Parser(ArgumentParser):
@@ -19,7 +19,7 @@ class _Parser(ArgumentParser):
         self.exit(2)
 
 
-def parser() -> ArgumentParser:
+def parse(argv: Sequence[str]) -> Namespace:
     root = _Parser("asyncnnfw", description="Inspect, run, measure and serve models.")
     root.add_argument("--version", action="version", version=f"asyncnnfw {version('asyncnnfw')}")
     subparsers = root.add_subparsers(required=True, metavar="COMMAND")
@@ -81,4 +81,7 @@ def parser() -> ArgumentParser:
         metavar="N",
         help="time that requests get to finish after SIGTERM (%(default)s)",
     )
-    return root
+    # Only a parser without subcommands can take inputs that come after flags.
+    if argv and argv[0] in subparsers.choices:
+        return subparsers.choices[argv[0]].parse_intermixed_args(argv[1:])
+    return root.parse_args(argv)

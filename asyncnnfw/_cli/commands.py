@@ -12,7 +12,7 @@ import numpy as np
 
 import asyncnnfw
 from asyncnnfw import Session, TensorInfo
-from asyncnnfw._cli import files
+from asyncnnfw._cli import files, shapes
 from asyncnnfw._cli.options import session_options
 from asyncnnfw._cli.output import print_json, print_line, print_table, progress
 from asyncnnfw._errors import needs_extra
@@ -78,9 +78,12 @@ async def inspect(args: Namespace, session: Session) -> None:
         print_json({field: getattr(session, field) for field in fields})
         return
 
+    declared = shapes.declarations(args.model)
+
     def row(role: str, tensor: TensorInfo) -> list[object]:
         scale = tensor.scale and f"{tensor.scale:.9g}"
-        return [role, tensor.name, tensor.dtype, tensor.shape, scale, tensor.zero_point]
+        shape = shapes.shape_text(tensor, declared(tensor.name))
+        return [role, tensor.name, tensor.dtype, shape, scale, tensor.zero_point]
 
     print_line(f"Engine: {session.engine}")
     print_line(f"Signatures: {', '.join(session.signatures) or 'none'}")

@@ -1,8 +1,12 @@
 """Requests from, and outputs to, NumPy's files. Pickle is never read or written."""
 
+import io
+import os
+import sys
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -17,7 +21,8 @@ def split_name(argument: str) -> tuple[str | None, Path]:
     name, equals, path = argument.partition("=")
     if not equals or Path(argument).exists():
         return None, Path(argument)
-    return name, Path(path)
+    # A shell expands ~ after `=` only if the name could be that of a variable, if at all.
+    return name, Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
 
 
 def read_request(arguments: Sequence[str]) -> Request:
@@ -31,10 +36,19 @@ def read_request(arguments: Sequence[str]) -> Request:
     return named
 
 
+def _seekable(path: Path) -> BinaryIO:
+    """NumPy and zipfile both seek, which a pipe cannot do."""
+    if path.is_file() and str(path) != "-":
+        return path.open("rb")
+    return io.BytesIO(sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes())
+
+
 def _read(name: str | None, path: Path) -> list[tuple[str | None, Array]]:
-    with path.open("rb") as file:
+    with _seekable(path) as file:
         try:
-            if file.peek().startswith(np.lib.format.MAGIC_PREFIX):
+            head = file.read(len(np.lib.format.MAGIC_PREFIX))
+            file.seek(0)
+            if head == np.lib.format.MAGIC_PREFIX:
                 return [(name, np.lib.format.read_array(file, allow_pickle=False))]
             with zipfile.ZipFile(file) as archive:
                 arrays = {

@@ -32,9 +32,9 @@ def counts(text: str) -> list[float]:
 
 
 def _literal(text: str) -> object:
-    """A number, true or false as in JSON. Anything else is a string."""
+    """A value as in JSON, or True or False in any case. Anything else is a string."""
     try:
-        return json.loads(text)
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
     except ValueError:
         return text
 

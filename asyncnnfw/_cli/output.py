@@ -21,7 +21,9 @@ def _printable(value: object) -> str:
 
 
 def print_error(message: str) -> None:
-    print(f"asyncnnfw: error: {_printable(message)}", file=sys.stderr, flush=True)
+    """Indented lines, such as each engine's reason, stay apart."""
+    lines = "\n  ".join(map(_printable, message.split("\n  ")))
+    print(f"asyncnnfw: error: {lines}", file=sys.stderr, flush=True)
 
 
 def print_line(text: str) -> None:
@@ -29,10 +31,13 @@ def print_line(text: str) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    columns = (Column(heading, overflow="fold") for heading in headings)
+    """Columns in which every cell is empty are left out."""
+    cells = [["" if cell is None else _printable(cell) for cell in row] for row in rows]
+    shown = [i for i in range(len(headings)) if any(row[i] for row in cells)]
+    columns = (Column(headings[i], overflow="fold") for i in shown)
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for row in rows:
-        table.add_row(*("" if cell is None else _printable(cell) for cell in row))
+    for row in cells:
+        table.add_row(*(row[i] for i in shown))
     # In a pipe each row stays on one line, for grep.
     width = None if sys.stdout.isatty() else 10_000
     Console(markup=False, emoji=False, highlight=False, width=width).print(table)

@@ -142,6 +142,35 @@ def test_an_error_is_one_line_and_a_status(command, line, status, message):
     assert re.fullmatch(f"asyncnnfw: error: .*{re.escape(message)}.*\n", err)
 
 
+def test_each_engines_reason_has_a_line(command):
+    Path("bad.onnx").write_bytes(b"\x08\x08junk")
+    status, _, err = command("inspect bad.onnx")
+    assert status == 1
+    assert re.fullmatch(r"asyncnnfw: error: no engine.*\n  onnxruntime: .+\n  openvino: .+\n", err)
+
+
+def test_inputs_may_follow_flags_and_begin_with_a_tilde(as_json, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    line = "run fan.tflite --workers 1 a=~/a.npy --engine-option preflight=False b=b.npy"
+    assert as_json(line)["sum"] == (A + B).tolist()
+    assert as_json("bench fan.tflite --callers 1 --seconds 0 a.npy b.npy")["loads"]
+
+
+@pytest.mark.parametrize("name", ["-", "a=-", "a=/dev/stdin"])
+def test_an_input_can_be_piped_in(command, name):
+    other = "b=b.npy" if "=" in name else "b.npy"
+    line = [sys.executable, "-Pm", "asyncnnfw", "run", "--json", "fan.tflite", name, other]
+    printed = subprocess.check_output(line, input=Path("a.npy").read_bytes())
+    assert json.loads(printed)["sum"] == (A + B).tolist()
+
+
+def test_inspect_names_dynamic_axes_and_leaves_out_empty_columns(command):
+    Path("m.onnx").write_bytes(onnx_models.identity(shape=("batch", "length", None, 4)))
+    out = command("inspect m.onnx")[1]
+    assert out.count("(batch, length, None, 4)") == 2 and "Scale" not in out
+    assert "Scale" in command("inspect quantized.tflite")[1]
+
+
 def test_a_taken_port_is_one_line(command):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, _, err = command(f"serve fan.tflite --port {taken.getsockname()[1]}")

@@ -133,6 +133,14 @@ def test_it_works_inside_a_running_loop_as_in_a_notebook():
     asyncio.run(cell())
 
 
+def test_a_plain_with_on_the_awaited_session_shows_both_forms():
+    forms = r"async with asyncnnfw\.open_session.*\n.*with asyncnnfw\.sync\.open_session"
+    with open_slow() as session:
+        for wrong in (asyncnnfw.open_session(onnx_models.slow()), session._session):
+            with pytest.raises(TypeError, match=forms), wrong:
+                pass
+
+
 def test_an_unclosed_session_warns_once():
     session = open_slow()
     with pytest.warns(ResourceWarning, match=r"use `with` or close\(\)") as caught:
