@@ -99,6 +99,8 @@ IsolatedRunner::Outcome IsolatedRunner::ask_to_prepare(Turn& turn) {
 IsolatedRunner::Outcome IsolatedRunner::ask_to_run(Turn& turn, std::span<const TensorView> inputs,
                                                    std::span<Tensor> outputs, double limit,
                                                    const std::stop_token& stop) {
+  // Its callers may have left during a wait for the child, and it might cost another one its life.
+  if (stop.stop_requested()) throw unwanted_run();
   Writer{channel_}(Question::run, inputs);
   turn.count_run();
   return ask(turn, limit, stop, [&](Reader& read) {

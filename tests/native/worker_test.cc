@@ -148,6 +148,24 @@ TEST(an_abandoned_run_is_stopped_or_else_killed) {
   CHECK(strict.run(1).has_own_result() && strict.pool->stats().crashes == 1);
 }
 
+TEST(a_run_that_was_abandoned_while_it_waited_never_reaches_the_child) {
+  ModelSpec spec{.blob = std::make_shared<Blob>(std::span<const std::byte>()),
+                 .settings = {{"veto", ""}}};
+  worker::Launch launch{.program = std::filesystem::read_symlink("/proc/self/exe"), .grace = 0};
+  auto runner = load_isolated("fake", spec, launch)->make_runner();
+  Caller endless(1, 1, kHang);
+  Tensor output;
+  std::stop_source stop;
+  stop.request_stop();
+  for (auto method : {&Runner::run, &Runner::run_suspect}) {
+    try {
+      (*runner.*method)(endless.request->inputs, {&output, 1}, stop.get_token());
+    } catch (const Error&) {
+    }
+    CHECK(*runner->crashes() == 0);
+  }
+}
+
 TEST(requests_fail_while_the_model_will_not_load_again_and_then_recover) {
   auto veto = std::filesystem::read_symlink("/proc/self/exe").concat(".veto");
   Isolated isolated(2, kNoLimit, veto);
