@@ -37,6 +37,9 @@ class Collector(registry.Collector):
         depth = GaugeMetricFamily(
             "asyncnnfw_queued_requests", "Requests waiting for a worker.", labels=["model"]
         )
+        crashes = CounterMetricFamily(
+            "asyncnnfw_crashes", "Worker processes that died or were killed.", labels=["model"]
+        )
         for model, stats in models.items():
             outcomes = {
                 "completed": stats.completed,
@@ -48,8 +51,8 @@ class Collector(registry.Collector):
             for outcome, count in outcomes.items():
                 requests.add_metric([model, outcome], count)
             depth.add_metric([model], stats.queued)
-        yield requests
-        yield depth
+            crashes.add_metric([model], stats.crashes)
+        yield from (requests, depth, crashes)
 
         for field, (name, text) in _HISTOGRAMS.items():
             family = HistogramMetricFamily(name, text, labels=["model", "device"])

@@ -127,6 +127,7 @@ std::shared_ptr<Model> with_empty_axes_tried(std::shared_ptr<Model> model,
                                              Launch launch) {
   auto is_static = [](const TensorSpec& input) { return input.shape.is_static(); };
   if (std::ranges::all_of(model->inputs, is_static)) return model;
+  launch.label = "the model";  // A server's clients read these errors, and need not see its path.
   launch.idle_limit = kIdleSeconds;
   launch.trial_limit = kNoLimit;  // These are callers' requests, which they can cancel.
   try {

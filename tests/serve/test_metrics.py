@@ -5,6 +5,7 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from support import onnx_models
+from support.crashes import DEADLY, fragile
 
 from asyncnnfw import DeadlineError, InferenceError, QueueFullError, open_session
 from asyncnnfw.serve import Collector
@@ -40,6 +41,14 @@ async def test_histograms_count_batches_and_requests():
     for name in ("queue_time_seconds", "compute_time_seconds"):
         assert samples[f"{name}_count", "cpu"] == samples[f"{name}_bucket", "cpu", "+Inf"] == 3
         assert samples[f"{name}_sum", "cpu"] > 0
+
+
+async def test_crashes_are_counted():
+    async with open_session(fragile(), isolation="process") as session:
+        assert scrape(session)["crashes_total",] == 0
+        with pytest.raises(InferenceError):
+            await session.run(DEADLY)
+        assert scrape(session)["crashes_total",] == session.stats().crashes > 0
 
 
 async def test_each_request_has_one_outcome():

@@ -52,8 +52,9 @@ async def test_silero_refuses_an_empty_batch():
         return [np.zeros((rows, 576), "f"), np.zeros((2, rows, 128), "f"), np.array(16000)]
 
     async with open_session(corpus("models", "silero_vad.onnx")) as session:
-        with pytest.raises(InputError, match=r"'input' of shape \(0, 576\) and 'state'"):
+        with pytest.raises(InputError, match=r"'input' of shape \(0, 576\) and 'state'") as caught:
             await session.run(request(0))
+        assert "silero_vad" not in str(caught.value)
         assert (await session.run(request(1)))[0].shape == (1, 1)
 
 
