@@ -15,18 +15,15 @@ import contextlib
 import gc
 import random
 import sys
-from pathlib import Path
 
 import numpy as np
 import psutil
-
-import asyncnnfw
-from benchmarks.harness import Row, WrongResultError, print_table
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import onnx_models, tflite_models
 from support.crashes import DEADLY, fragile
 from support.dense_reference import dense_reference
+
+import asyncnnfw
+from benchmarks.harness import Row, WrongResultError, print_table
 
 STAGES = 10
 WARM_UP = 2  # Stages.
