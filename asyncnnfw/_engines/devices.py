@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from asyncnnfw._engines.base import DEVICE_KINDS, Device
+from asyncnnfw._engines.forks import refuse_after_fork
 from asyncnnfw._engines.registry import NAMES, engine_named
-from asyncnnfw._engines.selection import refuse_after_fork
 from asyncnnfw._errors import UnsupportedError
 
 _MOST_OF_A_KIND = 16  # A provider that cannot count its devices accepts any index.

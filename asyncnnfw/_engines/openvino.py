@@ -18,6 +18,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from asyncnnfw._engines.base import Device, Engine, Wheel
+from asyncnnfw._engines.forks import claim
 from asyncnnfw._engines.model import backends
 from asyncnnfw._engines.options import choice, flag
 from asyncnnfw._errors import UnsupportedError
@@ -42,8 +43,10 @@ class OpenVino(Engine):
         if "int8_kernels" in options:
             settings["int8_kernels"] = "yes" if flag(options, "int8_kernels") else "no"
         # The CPU is not looked up, because a search for devices loads every plug-in and driver.
-        settings["device"] = "CPU" if device == Device("cpu") else self._find(device)[0]
-        return settings
+        if device == Device("cpu"):
+            return settings | {"device": "CPU"}
+        claim(self)
+        return settings | {"device": self._find(device)[0]}
 
     def describe(self, device: Device) -> str:
         name, hardware = self._find(device)

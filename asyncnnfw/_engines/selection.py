@@ -1,7 +1,6 @@
 """Chooses the engine for a model, trying each candidate in turn."""
 
 import logging
-import os
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -13,23 +12,6 @@ from asyncnnfw._options import require
 
 T = TypeVar("T")
 log = logging.getLogger("asyncnnfw")
-
-_first_used_in: dict[str, int] = {}  # The process id, by engine.
-
-
-def claim(engine: Engine) -> None:
-    """Notes that this process uses the engine. Raises in a forked child, where it would hang."""
-    _first_used_in.setdefault(engine.name, os.getpid())
-    refuse_after_fork(engine)
-
-
-def refuse_after_fork(engine: Engine) -> None:
-    forked = _first_used_in.get(engine.name, os.getpid()) != os.getpid()
-    if forked and not engine.survives_fork:
-        raise UnsupportedError(
-            f"{engine.name} was used before this process was forked, and would hang here; "
-            "open sessions only after forking, or use the 'spawn' start method"
-        )
 
 
 def first_that_loads(
@@ -50,7 +32,6 @@ def first_that_loads(
                 raise ModelError(f"{engine.name} does not read {source.format} models; use {able}")
             engine.locate()
             installed = True
-            claim(engine)
             return load(engine)
         except (ModelError, UnsupportedError) as error:
             if name != "auto":

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from asyncnnfw._engines.base import Device, Engine
+from asyncnnfw._engines.forks import claim
 from asyncnnfw._engines.isolated import IsolatedModel, IsolatedRunner, guard_empty_axes
 from asyncnnfw._engines.limits import TimeLimits
 from asyncnnfw._engines.model import Model, Runner
@@ -62,6 +63,7 @@ def host(
         if options.isolation == "process":
             yield Hosted(clean_up.enter_context(closing(in_child(workers))), None, clean_up)
             return
+        claim(engine)
         preflight = IsolatedRunner(in_child(1)) if options.preflight else None
         model = Model(
             engine.name,

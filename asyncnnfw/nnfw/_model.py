@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from asyncnnfw._engines.base import Device
+from asyncnnfw._engines.forks import claim
 from asyncnnfw._engines.isolated import IsolatedModel, IsolatedRunner
 from asyncnnfw._engines.limits import TimeLimits
 from asyncnnfw._engines.onert import ENGINE
-from asyncnnfw._engines.selection import claim
 from asyncnnfw._errors import Crash, Error, ModelError, Overrun, UnsupportedError
 from asyncnnfw._graphs.blob import Blob
 from asyncnnfw._graphs.folders import PrivateFolder

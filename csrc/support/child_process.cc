@@ -3,14 +3,13 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <spawn.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 
 #include <cstring>
 #include <future>
 #include <memory>
 #include <system_error>
-
-#include "support/platform.h"
 
 namespace asyncnnfw {
 namespace {
@@ -26,13 +25,20 @@ std::vector<char*> c_strings(const std::vector<std::string>& strings) {
   return pointers;
 }
 
-pid_t spawn(const Command& command) {
+std::pair<Descriptor, Descriptor> socket_pair() {
+  int ends[2] = {-1, -1};
+  socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends);
+  return {Descriptor(ends[0], "socketpair"), Descriptor(ends[1], "socketpair")};
+}
+
+pid_t spawn(const Command& command, const Descriptor& input) {
   const std::string& program = command.arguments.at(0);
   posix_spawn_file_actions_t files;
   check(posix_spawn_file_actions_init(&files), program);
   std::unique_ptr<posix_spawn_file_actions_t, int (*)(posix_spawn_file_actions_t*)> owner(
       &files, posix_spawn_file_actions_destroy);
-  for (int standard : {0, 1, 2}) {
+  check(posix_spawn_file_actions_adddup2(&files, input.fd(), 0), program);
+  for (int standard : {1, 2}) {
     check(posix_spawn_file_actions_addopen(&files, standard, "/dev/null", O_RDWR, 0), program);
   }
   for (int fd : command.descriptors) {
@@ -85,7 +91,9 @@ ChildProcess::ChildProcess(const Command& command, std::function<void(ExitStatus
   parent_ = std::thread([this, &command, promise = std::move(promise), on_end]() mutable {
     name_this_thread("asyncnnfw-wait");
     try {
-      pid_ = spawn(command);
+      auto [ours, theirs] = socket_pair();
+      lifeline_.emplace(std::move(ours));
+      pid_ = spawn(command, theirs);
     } catch (...) {
       return promise.set_exception(std::current_exception());
     }
@@ -108,6 +116,7 @@ ChildProcess::~ChildProcess() {
 void ChildProcess::kill() {
   std::lock_guard lock(mutex_);
   if (!ended_) ::kill(pid_, SIGKILL);
+  shutdown(lifeline_->fd(), SHUT_RDWR);
 }
 
 ExitStatus ChildProcess::collect() {

@@ -4,9 +4,12 @@
 
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
+
+#include "support/platform.h"
 
 namespace asyncnnfw {
 
@@ -28,7 +31,10 @@ struct ExitStatus {
 //
 // A thread of its own starts the child and then waits for its end. The kernel takes that thread for
 // the child's parent, so `die_with_parent` in the child takes effect when this process ends, and
-// never earlier. No descriptor is involved, so forks of this process change nothing.
+// never earlier. Forks of this process change nothing about that.
+//
+// A process that has given up root can no longer signal its child, not even by dying. So the child
+// also ends with its standard input, which is a socket that we hold.
 class ChildProcess {
  public:
   // Calls `on_end` on that thread, once none of the child's threads will run again. Throws
@@ -42,6 +48,7 @@ class ChildProcess {
   ExitStatus collect();
 
   pid_t pid_ = 0;
+  std::optional<Descriptor> lifeline_;
   std::mutex mutex_;  // Keeps `kill` from using the id after it has been given up.
   bool ended_ = false;
   std::thread parent_;

@@ -17,6 +17,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <system_error>
+#include <thread>
 #include <vector>
 
 namespace asyncnnfw {
@@ -129,6 +130,14 @@ void name_this_thread(const char* name) { pthread_setname_np(pthread_self(), nam
 void die_with_parent(int parent_id) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent_id) _exit(1);  // It had died already.
+  try {
+    std::thread([] {
+      for (char byte; read(STDIN_FILENO, &byte, 1) < 0 && errno == EINTR;) continue;
+      raise(SIGKILL);
+    }).detach();
+  } catch (const std::exception&) {
+    _exit(1);
+  }
 }
 
 void close_descriptors_except(std::span<const int> kept) {

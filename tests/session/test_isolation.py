@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from contextlib import suppress
 
 import anyio
 import numpy as np
@@ -182,6 +183,11 @@ async def test_isolation_is_checked():
         await open_session(onnx_models.identity(), isolation=True)
 
 
+def ends(pidfd):
+    with os.fdopen(pidfd, "rb") as process:
+        return select.select([process], [], [], 30)[0]
+
+
 PARENT = """
     import asyncio, os, sys, asyncnnfw
     from support.pools import FOREVER, open_slow, until
@@ -208,8 +214,58 @@ def test_the_child_goes_with_a_killed_parent_that_has_forked():
             end = os.pidfd_open(child)
         finally:
             parent.kill()
-        assert select.select([end], [], [], 30)[0]
-        os.close(end)
+        assert ends(end)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+@pytest.mark.parametrize("ending", ["await session.aclose()", "os._exit(0)"])
+def test_the_child_goes_with_a_parent_that_has_given_up_root(ending):
+    done = in_new_process(
+        f"""
+        import asyncio, os, asyncnnfw
+        from support import onnx_models
+        from support.crashes import worker_processes
+        async def main():
+            session = await asyncnnfw.open_session(onnx_models.identity(), isolation="process")
+            print(*worker_processes(), flush=True)
+            os.setuid(65534)
+            {ending}
+        asyncio.run(main())
+        """,
+        timeout=60,
+    )
+    with suppress(ProcessLookupError):
+        assert ends(os.pidfd_open(int(done.stdout)))
+
+
+@pytest.mark.parametrize("engine", ["onert", "openvino"])
+@pytest.mark.parametrize("modes", [("thread", "process"), ("process", "thread")])
+def test_a_fork_is_no_obstacle_unless_both_sides_run_the_engine_themselves(engine, modes):
+    require(engine)
+    in_new_process(
+        f"""
+        import asyncio, os, asyncnnfw
+        from support import tflite_models
+        async def use(isolation):
+            model, x = tflite_models.dense(), rows(1, 16)
+            async with asyncnnfw.open_session(model, engine={engine!r}, isolation=isolation) as s:
+                assert np.allclose((await s.run(x))[0], tflite_models.dense_reference(x), atol=1e-4)
+        asyncio.run(use({modes[0]!r}))
+        if os.fork():
+            assert os.wait()[1] == 0
+        else:
+            asyncio.run(use({modes[1]!r}))
+        """
+    )
+
+
+@pytest.mark.asyncio
+async def test_the_child_outlives_the_thread_that_opened_it():
+    session = await asyncio.to_thread(asyncio.run, isolated(onnx_models.slow()))
+    await asyncio.get_running_loop().shutdown_default_executor()
+    async with session:
+        assert (await session.run(quick(1)))[0] == quick(1)
+        assert session.stats().crashes == 0
 
 
 @pytest.mark.asyncio
