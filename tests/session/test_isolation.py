@@ -65,7 +65,7 @@ def test_the_engine_is_never_loaded_in_the_callers_process():
 @pytest.mark.anyio
 async def test_only_the_requests_that_kill_the_engine_fail():
     requests = [DEADLY if i in (17, 60, 61) else quick(i) for i in range(100)]
-    async with isolated(fragile()) as session:
+    async with isolated(fragile(onnx_models.identity(shape=("n", 1)))) as session:
         assert session.batching.enabled
         results = await outcomes(session, requests)
     for request, result in zip(requests, results, strict=True):
