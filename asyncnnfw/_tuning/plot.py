@@ -20,7 +20,11 @@ def check_format(file: Path) -> None:
 
 
 def plot(panels: Mapping[str, Mapping[str, Curve]], file: Path) -> None:
-    """Draw one panel for each title, with one line for each label in it."""
+    draw(panels).savefig(file, dpi=110)
+
+
+def draw(panels: Mapping[str, Mapping[str, Curve]]) -> Figure:
+    """One panel for each title, with one line for each label in it."""
     figure = Figure(figsize=(5.5 * len(panels), 4.2), layout="constrained")
     for column, (title, curves) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(1, len(panels), column, yscale="log")
@@ -29,12 +33,15 @@ def plot(panels: Mapping[str, Mapping[str, Curve]], file: Path) -> None:
             axes.plot(*zip(*points.values(), strict=True), marker="o", markersize=4, label=label)
             for callers, point in points.items():
                 axes.annotate(str(callers), point, (4, -9), textcoords="offset points", size=7)
-        axes.set_title(title, parse_math=False)
-        axes.set(xlabel="requests/s (points show callers)", ylabel="p99 latency", xlim=(0, None))
+        axes.set_title(title if len(title) <= 45 else f"…{title[-44:]}", parse_math=False)
+        axes.margins(0.1)  # Room for the labels of the outermost points.
+        axes.set(xlabel="requests/s (points show callers)", ylabel="p99 latency")
+        fastest = max(load[0] for curve in curves.values() for load in curve.values())
+        axes.set_xlim(0, 1.15 * fastest)
         axes.xaxis.set_major_formatter(EngFormatter())
         axes.yaxis.set_major_formatter(EngFormatter(unit="s"))
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)
         axes.legend()
-    figure.savefig(file, dpi=110)
+    return figure

@@ -10,6 +10,7 @@ import anyio
 
 from asyncnnfw._engines.devices import devices
 from asyncnnfw._engines.registry import engine_named
+from asyncnnfw._engines.selection import log
 from asyncnnfw._errors import Error, InferenceError, InputError
 from asyncnnfw._graphs.source import ModelLike, read_model
 from asyncnnfw._opening.agreement import disagreement, largest
@@ -19,6 +20,7 @@ from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw._session import Session, open_session
 from asyncnnfw._tensors.made_up import made_up_requests
 from asyncnnfw._tensors.outputs import Outputs
+from asyncnnfw._tuning.budget import Budget
 from asyncnnfw._tuning.measuring import measure
 from asyncnnfw._tuning.results import Trial, Tuning
 
@@ -27,6 +29,7 @@ Setup = dict[str, Any]
 _BATCH_SIZES = (4, 16, 64, 256)
 _QUANTIZED_STEPS = 10  # By which sound engines' results differ.
 _CHECKED = 32  # Requests whose answers are compared.
+_NO_TIME = "the time budget ran out"
 
 
 async def tune(
@@ -43,6 +46,7 @@ async def tune(
     It takes about `budget` seconds, with `callers` closed-loop callers, or as many fewer as keep
     the 99th percentile of latency under `max_p99` seconds. `examples` are the requests to send,
     and to verify batching with. Any other option is for `open_session`, and is not raced.
+    If the budget is too small to compare the likeliest rivals, the result is `inconclusive`.
     """
     return await Race(model, budget, max_p99, examples, callers, options).run()
 
@@ -59,7 +63,7 @@ class Race:
     ) -> None:
         require(is_duration(budget) and budget > 0, "budget", budget, "seconds, more than 0")
         require(max_p99 is None or is_duration(max_p99), "max_p99", max_p99, "seconds or None")
-        self._end = time.monotonic() + budget
+        self._budget = Budget(budget)
         self._model, self._max_p99, self._callers = model, max_p99, whole("callers", callers)
         self._fixed = dict(fixed)
         batching = fixed.get("batching", True)
@@ -86,13 +90,29 @@ class Race:
                 ) from error
         places = await in_thread(self._places, session.engine)
         splits = await in_thread(_splits)
-        await self._round(places, len(splits) + len(_BATCH_SIZES) + 1)
-        if not self._fixed.keys() & {"workers", "threads"}:
-            await self._round(splits, len(_BATCH_SIZES) + 1)
+        if self._fixed.keys() & {"workers", "threads"}:
+            splits = []
+        sizes = [replace(self._policy, max_size=n) for n in _BATCH_SIZES if n <= self._callers]
+        batchings = [{"batching": batching} for batching in (False, *sizes)]
+        # Engines and devices differ the most. A session already measures the other two for itself.
+        await self._round(places, len(splits) + len(batchings))
+        rivals = len(self._trials)
+        await self._round(splits, len(batchings))
         if self._leader() in self._can_batch and self._policy.max_size is None:
-            sizes = [replace(self._policy, max_size=n) for n in _BATCH_SIZES if n <= self._callers]
-            await self._round([{"batching": batching} for batching in (*sizes, False)], 0)
-        return Tuning(tuple(self._trials))
+            await self._round(batchings, 0)
+        return Tuning(tuple(self._trials), self._doubt(max(rivals, 2)))
+
+    def _doubt(self, likeliest: int) -> str | None:
+        """Why the race is inconclusive, if any of the first so many set-ups was not raced."""
+        if all(trial.dropped != _NO_TIME for trial in self._trials[:likeliest]):
+            return None
+        raced = sum(trial.dropped != _NO_TIME for trial in self._trials)
+        doubt = (
+            f"only {raced} of {len(self._trials)} set-ups could be raced in time; "
+            f"a budget of about {self._budget.needed()} seconds would race them all"
+        )
+        log.warning("tuning is inconclusive: %s", doubt)
+        return doubt
 
     def _places(self, usual: str) -> list[Setup]:
         """Each engine and device that could run the model, the usual one first."""
@@ -116,26 +136,34 @@ class Race:
 
     async def _round(self, changes: Sequence[Setup], trials_after: int) -> None:
         leader = self._leader()
-        for number, change in enumerate(changes):
+        for number, change in enumerate(changes, 1):
             setup = leader | change
-            left = self._end - time.monotonic()
             if any(setup == trial.options for trial in self._trials):
                 continue
-            share = left / (len(changes) - number + trials_after)
+            start, trial = time.monotonic(), None
             # The first trial always finishes, so that there is a result.
-            with anyio.move_on_after(left if self._trials else None) as scope:
-                self._trials.append(await self._try(setup, time.monotonic() + share))
-            if scope.cancelled_caught:
-                self._trials.append(_dropped(setup, "the time budget ran out"))
+            if not self._trials or self._budget.affords(_kind(setup)):
+                with anyio.move_on_after(self._budget.left if self._trials else None) as scope:
+                    trial = await self._try(setup, len(changes) - number + trials_after, scope)
+            if trial is None:
+                self._budget.note_missed(_kind(setup), time.monotonic() - start)
+            self._trials.append(trial or _dropped(setup, _NO_TIME))
 
-    async def _try(self, setup: Setup, end: float) -> Trial:
+    async def _try(self, setup: Setup, trials_after: int, scope: anyio.CancelScope) -> Trial:
+        start = time.monotonic()
         try:
             async with open_session(self._model, **setup) as session:
                 if session.batching.enabled:
                     self._can_batch.append(setup)
                 if problem := await self._check(session):
                     return _dropped(setup, problem)
-                return await self._measure(session, setup, max(end - time.monotonic(), 0.03))
+                scope.deadline = math.inf  # Having paid for the open, it may as well be measured.
+                self._budget.note_overhead(_kind(setup), time.monotonic() - start)
+                seconds = self._budget.measuring_seconds(trials_after)
+                trial = await self._measure(session, setup, seconds)
+            # Measuring lasts until every caller has an answer, which may be far longer than asked.
+            self._budget.note_overhead(_kind(setup), time.monotonic() - start - seconds)
+            return trial
         except Error as error:
             return _dropped(setup, str(error))
 
@@ -173,6 +201,11 @@ def _splits() -> list[Setup]:
     workers = sorted({1, cpus // 4, cpus // 2} - {0, cpus})
     splits = [{"workers": n, "threads": cpus // n} for n in workers]
     return [*splits, {"workers": cpus - 1, "threads": 1}] if cpus > 1 else splits
+
+
+def _kind(setup: Setup) -> str:
+    """Set-ups of one kind take about as long to open."""
+    return f"{setup.get('engine')} {setup.get('device')}"
 
 
 def _dropped(setup: Setup, reason: str) -> Trial:

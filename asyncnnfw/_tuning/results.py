@@ -28,6 +28,11 @@ class Tuning:
     __module__ = "asyncnnfw"
 
     trials: tuple[Trial, ...]
+    inconclusive: str | None = None
+    """If the likeliest rivals were not all raced, says so and what budget would do.
+
+    `best` is then no winner, but only the best of those that were measured.
+    """
 
     @property
     def best(self) -> Trial | None:

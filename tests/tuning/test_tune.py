@@ -1,5 +1,7 @@
 """Racing set-ups on this machine."""
 
+import re
+
 import numpy as np
 import pytest
 from support import onnx_models, tflite_models
@@ -15,6 +17,7 @@ async def test_the_winner_is_the_fastest_trial_and_its_options_open_a_session():
     tuning = await tune(model, budget=6)
     kept = [trial for trial in tuning.trials if not trial.dropped]
     assert {"litert", "onert"} <= {trial.options["engine"] for trial in tuning.trials}
+    assert tuning.inconclusive is None
     assert any("batching" in trial.options for trial in tuning.trials)
     assert tuning.best.requests_per_second == max(trial.requests_per_second for trial in kept)
     async with open_session(model, **tuning.options) as session:
@@ -40,3 +43,11 @@ async def test_a_model_with_a_scalar_input_needs_examples():
     with pytest.raises(InputError, match="examples"):
         await tune(model, budget=1)
     assert (await tune(model, budget=0.5, examples=[[3], [4]])).best.requests_per_second > 0
+
+
+async def test_a_race_that_compared_nothing_is_inconclusive_and_says_what_budget_would_do():
+    tuning = await tune(tflite_models.dense(), budget=1e-3)
+    assert sum(not trial.dropped for trial in tuning.trials) == 1
+    assert re.fullmatch(
+        r"only 1 of \d+ set-ups .* budget of about \d+ seconds .*", tuning.inconclusive
+    )
