@@ -79,9 +79,7 @@ def silero(path: Path, settings: Settings) -> Row:
     steps = [[frames[1], alone([frames[0], zeros, RATE])[1], RATE] for frames in audio]
     expected = list(map(alone, steps))
     workload = Workload(path.stem, path, steps, expected)
-    axis = {"state": 1, "stateN": 1, "sr": None}
-    policy = asyncnnfw.BatchPolicy(axis=axis, examples=steps[:8])
-    with opened(path, state={"stateN": "state"}, batching=policy) as session:
+    with opened(path, state={"stateN": "state"}, examples=steps[:1]) as session:
         steppers = [steps_of_sequence(session)] + [
             steps_on_executor(peers.stock_onnxruntime(workload, threads)) for threads in (0, 1)
         ]

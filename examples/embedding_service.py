@@ -32,9 +32,8 @@ def create_app(model: Path, vocabulary: Path, max_queue: int = 256, timeout: flo
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        policy = asyncnnfw.BatchPolicy(pad=0)
         async with asyncnnfw.open_session(
-            model, batching=policy, max_queue=max_queue, overflow="reject"
+            model, max_queue=max_queue, overflow="reject"
         ) as app.state.session:
             yield
 

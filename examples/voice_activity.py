@@ -24,15 +24,9 @@ FILES_AT_ONCE = 64
 
 
 def open_silero(model: str) -> asyncnnfw.SessionOpener:
-    # The rate cannot be made up, so batching is verified on examples. All rows share the rate,
-    # and the state keeps its rows on axis 1.
-    noise = np.random.default_rng(0).normal
-    examples = [
-        {"input": noise(0, 0.1, (1, CONTEXT + STEP)), "state": noise(0, 1, (2, 1, 128)), "sr": RATE}
-        for _ in range(8)
-    ]
-    policy = asyncnnfw.BatchPolicy(axis={"state": 1, "stateN": 1, "sr": None}, examples=examples)
-    return asyncnnfw.open_session(model, state={"stateN": "state"}, batching=policy)
+    # The rate cannot be made up, so the session needs one request to verify batching with.
+    example = {"input": np.zeros((1, CONTEXT + STEP)), "state": np.zeros((2, 1, 128)), "sr": RATE}
+    return asyncnnfw.open_session(model, state={"stateN": "state"}, examples=[example])
 
 
 def read_audio(path: str) -> np.ndarray:
