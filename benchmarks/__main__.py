@@ -1,9 +1,9 @@
 """Measure asyncnnfw beside its peers, and print Markdown tables.
 
 A filter picks rows by section, by the start of a model's name, by callers, or by several of
-these: `headline`, `corpus/resnet8`, `ad01/128`. The sections are headline, onert, corpus,
-poisson, streams, million, isolation, idle, import, crowd and depth. Notes on what was left out
-go to standard error.
+these: `headline`, `corpus/resnet8`, `ad01/128`. The sections are headline, opening, sharing,
+onert, corpus, poisson, streams, million, isolation, idle, import, crowd and depth. Notes on what
+was left out go to standard error.
 """
 
 import argparse
@@ -13,12 +13,14 @@ from pathlib import Path
 
 from support.corpus import CORPUS
 
-from benchmarks import costs, isolation, latency, streaming, throughput
+from benchmarks import costs, isolation, latency, opening, streaming, throughput
 from benchmarks.field import Settings
 from benchmarks.harness import print_table
 
 TABLES = [
     throughput.headline,
+    opening.opening,
+    throughput.sharing,
     throughput.onert,
     throughput.corpus,
     latency.poisson,

@@ -42,8 +42,8 @@ class Settings:
         return self.models()[name]
 
     def workload(self, name: str) -> Workload:
-        if name == workloads.MINILM:
-            return workloads.minilm()
+        if name in workloads.LARGE:
+            return workloads.LARGE[name]()
         return workloads.from_corpus(self.model(name))
 
 
@@ -61,9 +61,7 @@ class Field:
     def __init__(self, workload: Workload, settings: Settings, stack: ExitStack, **options: Any):
         self.workload = workload
         self.settings = settings
-        self.session = stack.enter_context(
-            workloads.opened(workload.path, **workload.options, **options)
-        )
+        self.session = stack.enter_context(workloads.opened(workload.path, **options))
         self.ours = self.checked(lambda: self.session.run)
 
     def checked(self, contender: Contender) -> Contender:

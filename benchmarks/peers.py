@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncnnfw._runtime.cpus import usable_cpus
 from asyncnnfw._tensors.dtypes import Array
 from benchmarks.harness import in_child
 from benchmarks.runners import (
@@ -26,7 +27,7 @@ from benchmarks.runners import (
 )
 from benchmarks.workloads import Workload
 
-THREADS = 2
+THREADS = usable_cpus()
 MAX_BATCH = 32
 
 Call = Callable[[Arrays], Awaitable[Iterable[Array]]]
@@ -56,8 +57,9 @@ def on_executor(workload: Workload, runners: list[Runner]) -> Contender:
     return start
 
 
-def stock_litert(workload: Workload) -> Contender:
-    return on_executor(workload, [litert_runner(workload.path) for _ in range(THREADS)])
+def stock_litert(workload: Workload, threads: int) -> Contender:
+    runners = [litert_runner(workload.path, threads=threads) for _ in range(THREADS // threads)]
+    return on_executor(workload, runners)
 
 
 def stock_onert(workload: Workload) -> Contender:
@@ -78,7 +80,9 @@ def stock_onnxruntime(workload: Workload, threads: int) -> Contender:
 
 
 def stock_openvino(workload: Workload) -> Contender:
-    model = openvino_model(workload.path)
+    model = openvino_model(
+        workload.path, INFERENCE_NUM_THREADS=THREADS, ENABLE_HYPER_THREADING=True
+    )
 
     def runner(slot: Any) -> Runner:
         return lambda request: list(slot.infer(request, share_inputs=True).to_tuple())
@@ -120,17 +124,25 @@ def openvino_queue(workload: Workload) -> Contender:
 
 
 def stock(path: Path) -> dict[str, Callable[[Workload], Contender]]:
-    """The stock ways to run a file of this format."""
+    """The stock ways to run a file of this format: all cores for a run, and one core for each."""
     openvino = {"OpenVINO": stock_openvino, "AsyncInferQueue": openvino_queue}
     if path.suffix == ".circle":
         return {"onert": stock_onert}
     if path.suffix == ".onnx":
         return {
             "ONNX Runtime": functools.partial(stock_onnxruntime, threads=0),
+            "ONNX Runtime, all threads a run": functools.partial(
+                stock_onnxruntime, threads=THREADS
+            ),
             "ONNX Runtime, 1 thread a run": functools.partial(stock_onnxruntime, threads=1),
             **openvino,
         }
-    return {"LiteRT": stock_litert, "onert": stock_onert, **openvino}
+    return {
+        "LiteRT, all threads a run": functools.partial(stock_litert, threads=THREADS),
+        "LiteRT, 1 thread a run": functools.partial(stock_litert, threads=1),
+        "onert": stock_onert,
+        **openvino,
+    }
 
 
 def batch_runner(path: Path) -> Callable[[list[Arrays]], list[Arrays]]:
@@ -146,7 +158,7 @@ def batch_runner(path: Path) -> Callable[[list[Arrays]], list[Arrays]]:
 
 
 def hand_batcher(workload: Workload) -> Contender:
-    """Two tasks drain a queue into batches, which run on LiteRT in an executor."""
+    """A task for each core drains a queue into batches, which run on LiteRT in an executor."""
     runners = [batch_runner(workload.path) for _ in range(THREADS)]
     executor = ThreadPoolExecutor(THREADS)
     tasks: list[asyncio.Task[None]] = []
@@ -189,7 +201,7 @@ def batched_package(workload: Workload, timeout_ms: float) -> Contender:
 
 
 def engine_alone(workload: Workload, rows: int) -> Callable[[float], float]:
-    """Two plain threads loop over a ready batch. Gives rows a second, over the given seconds."""
+    """A plain thread on each core loops over a ready batch. Gives rows a second."""
     runners = [litert_runner(workload.path, rows) for _ in range(THREADS)]
     batch = [np.concatenate([array] * rows) for array in workload.requests[0]]
 

@@ -10,10 +10,10 @@ Arrays = list[NDArray[Any]]
 Runner = Callable[[Arrays], Arrays]
 
 
-def litert_runner(path: Path, rows: int = 1) -> Runner:
+def litert_runner(path: Path, rows: int = 1, threads: int = 1) -> Runner:
     from ai_edge_litert.interpreter import Interpreter
 
-    interpreter = Interpreter(str(model_file(path)), num_threads=1)
+    interpreter = Interpreter(str(model_file(path)), num_threads=threads)
     if rows > 1:
         for tensor in interpreter.get_input_details():
             interpreter.resize_tensor_input(tensor["index"], [rows, *tensor["shape"][1:]])

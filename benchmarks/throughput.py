@@ -1,16 +1,18 @@
 """Requests a second from closed-loop callers, against the peers."""
 
+import asyncio
 import functools
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import asyncnnfw
-from asyncnnfw._tuning.measuring import Load
+from asyncnnfw._tuning.measuring import Load, measure
 from benchmarks import peers
 from benchmarks.field import Field, Settings, Variants, field_for
-from benchmarks.harness import Row, interleave
-from benchmarks.workloads import MINILM
+from benchmarks.harness import Row, interleave, medians
+from benchmarks.workloads import MINILM, RERANKER, RESNET, opened
 
 OURS, STOCK, HAND, BATCHED, ALONE = (
     "asyncnnfw",
@@ -20,14 +22,15 @@ OURS, STOCK, HAND, BATCHED, ALONE = (
     "Engine alone",
 )
 
-# Model, callers, and the peers.
-HEADLINE = [
-    ("hello_world_float", 128, [STOCK, HAND, BATCHED]),
-    ("hello_world_float", 1, [STOCK]),
-    ("ad01_float", 128, [STOCK, HAND, BATCHED]),
-    ("resnet8_float", 128, [STOCK, HAND, BATCHED, ALONE]),
-    (MINILM, 64, [STOCK]),
-]
+# Model, and the peers at each number of callers.
+HEADLINE = {
+    "hello_world_float": {128: [STOCK, HAND, BATCHED], 1: [STOCK]},
+    "ad01_float": {128: [STOCK, HAND, BATCHED]},
+    "resnet8_float": {128: [STOCK, HAND, BATCHED, ALONE]},
+    "blazeface_fp16": {1: [STOCK]},
+    MINILM: {callers: [STOCK] for callers in (1, 2, 8, 64, 128)},
+    RESNET: {callers: [STOCK] for callers in (1, 2, 8, 128)},
+}
 
 
 def variants(field: Field, group: str, callers: int) -> Variants:
@@ -56,11 +59,12 @@ def compare(field: Field, callers: int, groups: list[str], share: float = 1) -> 
 
 def headline(settings: Settings) -> Iterator[Row]:
     """Requests a second with no options set, and our ratio to each peer"""
-    for model, callers, groups in HEADLINE:
-        if settings.wants("headline", model, callers):
+    for model, rows in HEADLINE.items():
+        if counts := [callers for callers in rows if settings.wants("headline", model, callers)]:
             with field_for(model, settings) as field:
-                row = compare(field, callers, groups)
-            yield row | {group: row.get(group, "") for group in (HAND, BATCHED, ALONE)}
+                for callers in counts:
+                    row = compare(field, callers, rows[callers])
+                    yield row | {group: row.get(group, "") for group in (HAND, BATCHED, ALONE)}
 
 
 def onert(settings: Settings) -> Iterator[Row]:
@@ -75,7 +79,7 @@ def onert(settings: Settings) -> Iterator[Row]:
 def corpus(settings: Settings) -> Iterator[Row]:
     """Requests a second on every corpus model"""
     for model in settings.models():
-        counts = [callers for callers in (1, 8, 128) if settings.wants("corpus", model, callers)]
+        counts = [callers for callers in (1, 2, 8, 128) if settings.wants("corpus", model, callers)]
         if counts:
             try:
                 with field_for(model, settings) as field:
@@ -83,6 +87,42 @@ def corpus(settings: Settings) -> Iterator[Row]:
                         yield compare(field, callers, [STOCK], share=0.3)
             except asyncnnfw.ModelError as error:
                 print(f"{model} is left out: {error}", file=sys.stderr)
+
+
+def sharing(settings: Settings) -> Iterator[Row]:
+    """Requests a second from two busy sessions in one process, against `workers` set by hand"""
+    if not settings.wants("sharing"):
+        return
+    pair = [settings.workload(name) for name in (MINILM, RERANKER)]
+
+    def rate(sessions: list[asyncnnfw.Session], callers: int, seconds: float) -> float:
+        async def both() -> list[Load]:
+            each = zip(sessions, pair, strict=True)
+            return await asyncio.gather(
+                *(measure(s.run, w.requests, callers, seconds) for s, w in each)
+            )
+
+        return sum(load.requests_per_second for load in asyncio.run(both()))
+
+    with ExitStack() as stack:
+        counts = sorted({1, max(1, peers.THREADS // 2), peers.THREADS})
+        setups = {
+            workers: [stack.enter_context(opened(each.path, workers=workers)) for each in pair]
+            for workers in (None, *counts)
+        }
+        for callers in 1, 32:
+            trials = {
+                workers: functools.partial(rate, sessions, callers, 4 * settings.seconds)
+                for workers, sessions in setups.items()
+            }
+            rates = medians(trials, settings.rounds)
+            best = max(counts, key=rates.__getitem__)
+            yield {
+                "Workload": f"`{MINILM}` and `{RERANKER}`",
+                "Callers of each": str(callers),
+                "No options": f"{rates[None]:,.0f}",
+                "By hand": f"{rates[best]:,.0f} (workers={best}): {rates[None] / rates[best]:.2f}x",
+            }
 
 
 def curves(settings: Settings, file: Path) -> None:

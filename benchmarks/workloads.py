@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any
@@ -12,9 +12,10 @@ import numpy as np
 
 import asyncnnfw
 from asyncnnfw._tensors.made_up import made_up_requests
+from benchmarks import exports
 from benchmarks.runners import Arrays, onnxruntime_runner
 
-MINILM = "minilm"
+MINILM, RESNET, RERANKER = "minilm", "resnet50", "reranker"
 RATE = np.array(16000)  # Silero's samples a second.
 
 
@@ -24,7 +25,6 @@ class Workload:
     path: Path
     requests: list[Arrays]
     expected: list[Arrays]  # for the first requests
-    options: dict[str, Any] = field(default_factory=dict)
     slowness: int = 1  # Rounds last this many times longer, to hold enough requests.
 
 
@@ -65,13 +65,29 @@ def from_corpus(path: Path) -> Workload:
 
 
 def minilm() -> Workload:
-    """Texts of log-normal length: median 20 tokens, sigma 0.7, from 4 to 256."""
     from huggingface_hub import try_to_load_from_cache
 
     repository, file = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
     path = Path(str(try_to_load_from_cache(repository, file)))
     if not path.is_file():
         raise SystemExit(f"MiniLM is not cached: run `hf download {repository} {file}`")
+    return _texts(MINILM, path)
+
+
+def reranker() -> Workload:
+    return _texts(RERANKER, exports.exported(exports.RERANKER))
+
+
+def resnet() -> Workload:
+    path = exports.exported(exports.RESNET)
+    images = np.random.default_rng(0).standard_normal((4, 1, 3, 224, 224), np.float32)
+    requests = [[image] for image in images]
+    expected = list(map(onnxruntime_runner(path), requests))
+    return Workload(RESNET, path, requests, expected, slowness=4)
+
+
+def _texts(name: str, path: Path) -> Workload:
+    """Of log-normal length: median 20 tokens, sigma 0.7, from 4 to 256."""
     random = np.random.default_rng(0)
     # Each run of 64 draws once from each 64th of the distribution. Contenders get through
     # different numbers of requests in a round, and must still see the same mix.
@@ -82,5 +98,7 @@ def minilm() -> Workload:
         ids = random.integers(1000, 30000, (1, length))
         requests.append([ids, np.ones_like(ids), np.zeros_like(ids)])
     expected = list(map(onnxruntime_runner(path), requests[:32]))
-    options = {"batching": asyncnnfw.BatchPolicy(pad=0)}
-    return Workload(MINILM, path, requests, expected, options, slowness=4)
+    return Workload(name, path, requests, expected, slowness=4)
+
+
+LARGE = {MINILM: minilm, RESNET: resnet, RERANKER: reranker}
