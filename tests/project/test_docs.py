@@ -1,18 +1,13 @@
 """The documents' Python snippets run, their links lead somewhere, and the reference is whole."""
 
-import os
 import re
 import shutil
-import signal
-import socket
 import subprocess
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
 from support.needs import ROOT
-from support.serving import fenced, held_out
+from support.serving import fenced, held_out, run_shell
 
 import asyncnnfw
 
@@ -55,18 +50,7 @@ def test_the_tutorial_ends_in_a_service_that_answers(tmp_path):
     for code in snippets(page):
         (tmp_path / code.split()[1]).write_text(code)  # Its first line is "# NAME".
     commands = "".join(code for _, code in fenced(page.read_text())) + "wait"
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        commands = commands.replace("8000", str(free.getsockname()[1]))
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    options = {"cwd": tmp_path, "env": os.environ | {"PATH": path, "no_proxy": "127.0.0.1"}}
-    with (tmp_path / "out").open("w") as out:
-        shell = subprocess.Popen(["bash", "-ec", commands], stdout=out, process_group=0, **options)
-    try:
-        assert shell.wait() == 0
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(shell.pid, signal.SIGKILL)
-    printed = (tmp_path / "out").read_text()
+    printed = run_shell(commands, tmp_path)
     assert f"batches: {LABELS[:5]}" in printed and f'{{"digit":{LABELS[0]}}}' in printed
     assert re.search(r"'pixels' needs shape .*64", printed)
 

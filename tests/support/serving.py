@@ -1,11 +1,15 @@
 """Requests in the Open Inference Protocol, and servers to send them to."""
 
 import json
+import os
 import re
+import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -62,3 +66,19 @@ def server(*arguments):
 def fenced(text):
     """The (language, code) of each block of a page that the shell or a script of its own runs."""
     return re.findall(r"^```(sh|py)\n(.*?)^```", text, re.M | re.S)
+
+
+def run_shell(script, folder):
+    """What a page's commands print, with a free port for 8000. It ends all that they start."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        script = script.replace("8000", str(free.getsockname()[1]))
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    options = {"cwd": folder, "env": os.environ | {"PATH": path, "no_proxy": "127.0.0.1"}}
+    with (folder / "out").open("w") as out:
+        shell = subprocess.Popen(["bash", "-ec", script], stdout=out, process_group=0, **options)
+    try:
+        assert shell.wait() == 0
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+    return (folder / "out").read_text()
