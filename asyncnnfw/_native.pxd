@@ -43,12 +43,19 @@ cdef extern from *:
 
 cdef extern from "support/tensor.h" namespace "asyncnnfw" nogil:
     cdef enum class DType:
-        count
+        text, bf16, count
+
+    cdef cppclass Text:
+        Text()
+        Text(const char*, size_t)
+        const char* data()
+        size_t size()
 
     cdef cppclass DTypeFacts:
         const char* name
 
     DTypeFacts facts(DType)
+    size_t item_size(DType)
 
     enum: kMaxRank
     const int kNoAxis
@@ -67,6 +74,7 @@ cdef extern from "support/tensor.h" namespace "asyncnnfw" nogil:
         Shape shape
         double scale
         int64_t zero_point
+        bint has_rank
 
     cdef cppclass TensorView:
         DType dtype
@@ -84,6 +92,8 @@ cdef extern from "support/buffer.h" namespace "asyncnnfw" nogil:
         Shape shape
         Buffer buffer
         byte* allocate(DType, const Shape&) except +raise_native_error
+        void assign(const TensorView&) except +raise_native_error
+        Text keep(Text) except +raise_native_error
         size_t bytes() except +raise_native_error
         TensorView view()
 
@@ -129,6 +139,7 @@ cdef extern from "engines/engine.h" namespace "asyncnnfw" nogil:
     cdef cppclass Model:
         vector[TensorSpec] inputs
         vector[TensorSpec] outputs
+        vector[TensorSpec] optional_inputs
         vector[string] signatures
         vector[string] notes
         Reshaping reshaping

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from asyncnnfw._errors import InputError
 
 Evidence = Literal["proved", "tested", "trusted"]
+WantedShape = Sequence[int | range | None]
 
 
 def whole(name: str, value: object) -> int:
@@ -24,6 +25,15 @@ def require(holds: bool, name: str, value: object, expected: str) -> None:
 
 def is_duration(value: object) -> bool:
     return isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
+
+
+def _is_shape(shape: object) -> bool:
+    def is_size(size: object) -> bool:
+        if isinstance(size, range):
+            return size.step == 1 and 0 <= size.start < size.stop
+        return size is None or (isinstance(size, numbers.Integral) and 0 < int(size) <= 1 << 48)
+
+    return isinstance(shape, list | tuple) and len(shape) <= 8 and all(map(is_size, shape))
 
 
 def _check_examples(examples: object) -> None:
@@ -103,6 +113,8 @@ class Options:
     float_io: bool
     engine_options: Mapping[str, object] | None
     isolation: Literal["thread", "process"] = "thread"
+    outputs: Sequence[str] | None = None
+    input_shapes: Mapping[str, WantedShape] | None = None
 
     @property
     def preflight(self) -> bool:
@@ -131,3 +143,12 @@ class Options:
         ):
             require(isinstance(getattr(self, name), kind), name, getattr(self, name), expected)
         require((self.signature or "").isprintable(), "signature", self.signature, "a name")
+        listed = self.outputs is None or (isinstance(self.outputs, list | tuple) and self.outputs)
+        require(bool(listed), "outputs", self.outputs, "a list of one or more names")
+        shapes = {} if self.input_shapes is None else self.input_shapes
+        require(
+            isinstance(shapes, Mapping) and all(map(_is_shape, shapes.values())),
+            "input_shapes",
+            shapes,
+            "a mapping from names to shapes, whose sizes are numbers from 1 up, ranges or None",
+        )

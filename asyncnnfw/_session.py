@@ -17,7 +17,7 @@ from operator import add
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from asyncnnfw._errors import ClosedError, ModelError
-from asyncnnfw._options import Batching, BatchPolicy, Options
+from asyncnnfw._options import Batching, BatchPolicy, Options, WantedShape
 from asyncnnfw._runtime.threads import NoThreadError, in_thread
 from asyncnnfw._streaming import sequence
 from asyncnnfw._streaming.endpoint import Endpoint
@@ -55,8 +55,13 @@ class Session(Endpoint):
         return self._served.reader.infos
 
     @property
+    def optional_inputs(self) -> tuple[TensorInfo, ...]:
+        """Inputs that a request may give by name, or leave out."""
+        return self._served.reader.optional.infos
+
+    @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return tuple(self._served.layout.outputs)
+        return self._served.outputs
 
     @property
     def engine(self) -> str:
@@ -107,9 +112,9 @@ class Session(Endpoint):
         return streams.of_requests(self, source, ordered, prefetch, return_exceptions)
 
     def sequence(self, initial: object = None) -> sequence.Sequence:
-        """One caller's run of steps through a model opened with `state=`. Use `async with`.
+        """One caller's run of steps through a stateful model. Use `async with`.
 
-        `initial` gives state inputs by name, or all of them in order. The rest start as zeros.
+        `initial` gives `state=` inputs by name, or all of them in order. Others start as zeros.
         """
         return sequence.Sequence(self, initial)
 
@@ -271,6 +276,8 @@ def open_session(
     max_queue_bytes: int = 1 << 30,
     signature: str | None = None,
     state: Mapping[str, str] | None = None,
+    outputs: Sequence[str] | None = None,
+    input_shapes: Mapping[str, WantedShape] | None = None,
     float_io: bool = False,
     engine_options: Mapping[str, object] | None = None,
     isolation: Literal["thread", "process"] = "thread",
@@ -292,6 +299,8 @@ def open_session(
         max_queue_bytes=max_queue_bytes,
         signature=signature,
         state=state,
+        outputs=outputs,
+        input_shapes=input_shapes,
         float_io=float_io,
         engine_options=engine_options,
         isolation=isolation,

@@ -34,6 +34,10 @@ class Session:
         return self._session.inputs
 
     @property
+    def optional_inputs(self) -> tuple[TensorInfo, ...]:
+        return self._session.optional_inputs
+
+    @property
     def outputs(self) -> tuple[TensorInfo, ...]:
         return self._session.outputs
 

@@ -27,7 +27,13 @@ def litert_runner(path: Path, rows: int = 1, threads: int = 1) -> Runner:
         interpreter.invoke()
         return [interpreter.get_tensor(index) for index in outputs]
 
-    return run
+    def run_afresh(request: Arrays) -> Arrays:
+        interpreter.reset_all_variables()
+        return run(request)
+
+    # A fused recurrent layer would otherwise carry one request's state into the next.
+    kinds = [operator["op_name"] for operator in interpreter._get_ops_details()]
+    return run_afresh if any(kind.endswith(("LSTM", "RNN", "SVDF")) for kind in kinds) else run
 
 
 def onert_runner(path: Path) -> Runner:

@@ -74,7 +74,7 @@ def devices(args: Namespace) -> None:
 async def inspect(args: Namespace, session: Session) -> None:
     """Show a model's tensors, signatures, engine and batching verdict."""
     if args.json:
-        fields = ("engine", "signatures", "batching", "inputs", "outputs")
+        fields = ("engine", "signatures", "batching", "inputs", "optional_inputs", "outputs")
         print_json({field: getattr(session, field) for field in fields})
         return
 
@@ -91,7 +91,9 @@ async def inspect(args: Namespace, session: Session) -> None:
     print()
     print_table(
         ["", "Name", "Type", "Shape", "Scale", "Zero point"],
-        [row("input", t) for t in session.inputs] + [row("output", t) for t in session.outputs],
+        [row("input", t) for t in session.inputs]
+        + [row("optional input", t) for t in session.optional_inputs]
+        + [row("output", t) for t in session.outputs],
     )
 
 

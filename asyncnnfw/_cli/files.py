@@ -11,7 +11,8 @@ from typing import BinaryIO
 import numpy as np
 
 from asyncnnfw import InputError, Outputs
-from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.dtypes import Array, is_bfloat16, is_text
+from asyncnnfw._tensors.text import as_strings
 
 Request = list[Array] | dict[str, Array]
 
@@ -58,7 +59,9 @@ def _read(name: str | None, path: Path) -> list[tuple[str | None, Array]]:
                     for member in archive.namelist()
                 }
         except Exception as error:  # A damaged file raises errors of a dozen unrelated types.
-            raise InputError(f"{str(path)!r} is not a .npy or .npz of numbers: {error}") from None
+            raise InputError(
+                f"{str(path)!r} is not a .npy or .npz of numbers or str: {error}"
+            ) from None
     if name is not None:
         raise InputError(f"{str(path)!r} names its own arrays; leave out '{name}='")
     unnamed = list(arrays) == [f"arr_{i}" for i in range(len(arrays))]  # as np.savez(f, a, b) does
@@ -72,12 +75,19 @@ def check_destination(path: Path, outputs: int) -> None:
         raise InputError(f"a .npy file holds one array, and the model has {outputs}; use .npz")
 
 
+def _storable(array: Array) -> Array:
+    """Without pickle, the format holds neither objects nor bfloat16."""
+    if is_text(array.dtype):
+        return np.array(as_strings(array), str).reshape(array.shape)
+    return array.astype(np.float32) if is_bfloat16(array.dtype) else array
+
+
 def write_outputs(path: Path, outputs: Outputs) -> None:
     if path.suffix == ".npy":
-        np.save(path, outputs[0], allow_pickle=False)
+        np.save(path, _storable(outputs[0]), allow_pickle=False)
         return
     # np.savez takes names as keywords, so an output called "file" would clash with its own.
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in outputs.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+                np.lib.format.write_array(member, _storable(array), allow_pickle=False)

@@ -1,5 +1,6 @@
 """The types of flags, and the flags that stand for options of open_session."""
 
+import contextlib
 import json
 import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -61,6 +62,18 @@ def _axes(flags: list[tuple[str, int | None]] | None) -> int | dict[str, int | N
     return axes.get("", axes or None)
 
 
+def _input_shape(text: str) -> tuple[str, list[int | range | None]]:
+    def size(part: str) -> int | range | None:
+        least, dots, most = part.partition("..")
+        return None if part == "n" else range(int(least), int(most) + 1) if dots else int(part)
+
+    name, equals, sizes = text.rpartition("=")
+    with contextlib.suppress(ValueError):
+        if equals:
+            return name, [size(part) for part in sizes.split(",") if part]
+    raise ArgumentTypeError(f"expected such as image=1,3,224,224 or ids=n,1..512, got {text!r}")
+
+
 def add_session_options(command: ArgumentParser) -> None:
     add = command.add_argument_group("session options").add_argument
     add("--engine", help="onert, litert, onnxruntime, openvino or armnn; chosen by default")
@@ -86,6 +99,19 @@ def add_session_options(command: ArgumentParser) -> None:
     )
     add("--max-queue", type=count, metavar="N", help="requests that may wait for a worker")
     add("--signature", metavar="NAME", help="the default is the file's first")
+    add(
+        "--select-output",
+        action="append",
+        metavar="NAME",
+        help="compute only the outputs that are named; may be repeated",
+    )
+    add(
+        "--input-shape",
+        action="append",
+        type=_input_shape,
+        metavar="NAME=SIZES",
+        help="an input's shape, such as n,3,224,224 or n,1..512; may be repeated",
+    )
     add("--float-io", action="store_const", const=True, help="floats in and out if quantized")
     add("--isolation", choices=("thread", "process"), help="process: a crash fails one request")
     add(
@@ -117,6 +143,8 @@ def session_options(args: Namespace) -> dict[str, Any]:
         examples=args.example and [read_request([path]) for path in args.example],
         max_queue=args.max_queue,
         signature=args.signature,
+        outputs=args.select_output,
+        input_shapes=args.input_shape and dict(args.input_shape),
         float_io=args.float_io,
         isolation=args.isolation,
         engine_options=args.engine_option and dict(args.engine_option),

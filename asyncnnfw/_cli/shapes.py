@@ -21,6 +21,8 @@ def declarations(path: str) -> Callable[[str], Declared | None]:
 
 
 def shape_text(tensor: TensorInfo, declared: Declared | None) -> str:
+    if tensor.shape is None:
+        return "any"
     if not tensor.shape or declared is None or len(declared) != len(tensor.shape):
         return str(tensor.shape)
     pairs = zip(tensor.shape, declared, strict=True)

@@ -23,6 +23,7 @@ class ArmNn(Engine):
     name = "armnn"
     formats = frozenset({"tflite"})
     options = frozenset({"backend"})
+    input_shapes = "none"
     checks_late = True
 
     def locate(self) -> Path:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from asyncnnfw._errors import InputError, UnsupportedError
 
@@ -39,6 +39,8 @@ class Engine(ABC):
     """The keys that it takes in ``engine_options``, besides ``preflight``."""
     checks_late: ClassVar[bool] = False
     """Whether it can load a model and only then, in the first run, refuse it or crash."""
+    input_shapes: ClassVar[Literal["any", "narrower", "none"]] = "any"
+    """What `input_shapes=` may do. To change a fixed size, an engine must check every operator."""
     survives_fork: ClassVar[bool] = False
     """Whether a forked child can load a model after its parent has used the engine."""
 

@@ -7,7 +7,7 @@ from asyncnnfw cimport _native as native
 cdef class Model:
     cdef shared_ptr[native.Model] model
     cdef unsigned generation
-    cdef readonly tuple inputs, outputs, signatures, notes
+    cdef readonly tuple inputs, outputs, optional_inputs, signatures, notes
     cdef readonly tuple stored_inputs, stored_outputs  # As they are behind float_io.
     cdef readonly str reshaping
     cdef object folder  # Only kept alive.

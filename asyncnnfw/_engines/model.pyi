@@ -11,6 +11,7 @@ def release_free_memory() -> None: ...
 class Model:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    optional_inputs: tuple[TensorSpec, ...]
     stored_inputs: tuple[TensorSpec, ...]
     stored_outputs: tuple[TensorSpec, ...]
     signatures: tuple[str, ...]

@@ -1,7 +1,6 @@
 """Blocking access to the engines, for the thread that opens a session."""
 
 from cpython.pylifecycle cimport Py_AtExit
-from libc.string cimport memcpy
 from libcpp.memory cimport shared_ptr, unique_ptr
 from libcpp.string cimport string
 from libcpp.vector cimport vector
@@ -9,7 +8,7 @@ from libcpp.vector cimport vector
 from asyncnnfw cimport _native as native
 from asyncnnfw._graphs.blob cimport Blob
 from asyncnnfw._native cimport raise_native_error
-from asyncnnfw._tensors.arrays cimport describe, take_array, text, to_view
+from asyncnnfw._tensors.arrays cimport copy_array, describe, take_array, text
 
 import os
 
@@ -104,6 +103,7 @@ cdef class Model:
         self.stored_outputs = tuple([describe(tensor) for tensor in outputs])
         self.inputs = tuple([describe(tensor) for tensor in model.inputs])
         self.outputs = tuple([describe(tensor) for tensor in model.outputs])
+        self.optional_inputs = tuple([describe(tensor) for tensor in model.optional_inputs])
         self.signatures = tuple([text(key) for key in model.signatures])
         self.notes = tuple([text(note) for note in model.notes])
         self.reshaping = name_of(model.reshaping)
@@ -145,18 +145,12 @@ cdef class Runner:
 
     def run(self, arrays):
         """Takes arrays of the model's dtypes and ranks. Leaves the engine's time in `seconds`."""
-        cdef native.TensorView view
         cdef vector[native.TensorView] views
-        cdef void* data
-        cdef size_t i, size
+        cdef size_t i
         if not self.runner or <size_t>len(arrays) != self.inputs.size():
             raise ValueError("the runner is closed or in a pool, or the number of inputs is wrong")
         for i in range(self.inputs.size()):
-            array = np.asarray(arrays[i], order="C")
-            view = to_view(array)
-            data = self.inputs[i].allocate(view.dtype, view.shape)
-            size = self.inputs[i].bytes()
-            memcpy(data, view.data, size)
+            copy_array(np.asarray(arrays[i], order="C"), self.inputs[i])
             views.push_back(self.inputs[i].view())
         with nogil:
             self.seconds = self.run_on(views)

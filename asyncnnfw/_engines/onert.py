@@ -49,6 +49,7 @@ class Onert(Engine):
     formats = frozenset({"tflite", "circle", "nnpackage"})
     options = frozenset({"backends", "dispatch"})
     checks_late = True
+    input_shapes = "narrower"  # It runs a dense layer on an input of any width.
 
     def locate(self) -> Path:
         if chosen := os.environ.get(LIBRARY_VARIABLE):

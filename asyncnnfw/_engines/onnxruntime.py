@@ -1,6 +1,7 @@
 """ONNX Runtime, from any of its makers' wheels."""
 
-from collections.abc import Mapping
+import sysconfig
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from asyncnnfw._engines.base import Device, Engine, Wheel
 from asyncnnfw._engines.gpus import cuda_device, webgpu_adapter
 from asyncnnfw._engines.model import backends
-from asyncnnfw._engines.options import choice, entries, flag
+from asyncnnfw._engines.options import choice, entries, files, flag
 from asyncnnfw._errors import UnsupportedError
 
 # These builds install into the plain wheel's folder. Where both are installed, they come first.
@@ -36,6 +37,7 @@ class OnnxRuntime(Engine):
     options = frozenset(
         {
             "cpu_fallback",
+            "custom_op_libraries",
             "optimization",
             "provider",
             "provider_options",
@@ -57,6 +59,10 @@ class OnnxRuntime(Engine):
             "hardware": "CPU provider",
             **_prefixed("session_config", entries(options, "session_config")),
         }
+        if libraries := files(options, "custom_op_libraries"):
+            settings |= _in_order("custom_op_library", libraries)
+            folder, version = sysconfig.get_config_vars("LIBDIR", "LDVERSION")
+            settings["python_library"] = f"{folder}/libpython{version}.so.1.0"
         wanted = choice(options, "provider", "auto", *sorted(set().union(*_PROVIDERS.values())))
         software, own = flag(options, "software_gpu"), entries(options, "provider_options")
         if flag(options, "cpu_fallback"):
@@ -83,6 +89,11 @@ def _wheel() -> Wheel:
 
 def _prefixed(prefix: str, values: Mapping[str, str]) -> dict[str, str]:
     return {f"{prefix}:{key}": value for key, value in values.items()}
+
+
+def _in_order(prefix: str, paths: Iterable[Path]) -> dict[str, str]:
+    """Settings are kept in the order of their keys."""
+    return _prefixed(prefix, {f"{i:04}": str(path) for i, path in enumerate(paths)})
 
 
 def _choose(device: Device, wanted: str, software: bool, library: str) -> _Provider:
@@ -134,10 +145,10 @@ def _built_in(name: str, device: Device) -> _Provider:
 
 
 def _cuda_libraries() -> dict[str, str]:
-    """Those of NVIDIA's wheels, which are not on the loader's path. They load in key order."""
+    """Those of NVIDIA's wheels, which are not on the loader's path."""
     root = _wheel().root
     paths = [path for n in _CUDA_LIBRARIES for path in root.glob(f"nvidia/*/lib/lib{n}.so.*")]
-    return _prefixed("preload", {f"{i:02}": str(path) for i, path in enumerate(paths)})
+    return _in_order("preload", paths)
 
 
 ENGINE = OnnxRuntime()

@@ -1,6 +1,9 @@
 """Checked values from ``engine_options``."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from asyncnnfw._errors import InputError
 
@@ -17,6 +20,16 @@ def flag(options: Mapping[str, object], key: str) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{key} must be True or False, got {value!r}")
     return value
+
+
+def files(options: Mapping[str, object], key: str) -> list[Path]:
+    """Whole paths, from one path or a list."""
+    value = options.get(key, ())
+    listed: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
+    for path in listed:
+        if not isinstance(path, str | os.PathLike) or not os.path.isfile(path):  # noqa: PTH113
+            raise InputError(f"{key} must be a list of files' paths, but {path!r} is not a file")
+    return [Path(path).absolute() for path in listed]
 
 
 def entries(options: Mapping[str, object], key: str) -> dict[str, str]:

@@ -94,7 +94,7 @@ class _Scope:
         outer: "_Scope | None",
         attributes: Mapping[str, Any],
     ) -> None:
-        self._follower, self._graph, self._values, self._outer = follower, graph, values, outer
+        self._follower, self.graph, self._values, self._outer = follower, graph, values, outer
         self.attributes = attributes
         self.fixed_rows = follower.fixed_rows
         self.wanted_sizes = follower.wanted_sizes
@@ -109,9 +109,9 @@ class _Scope:
     def find(self, name: str) -> Value:
         """Raises KeyError for a tensor that nothing makes."""
         if name not in self._values:
-            if name not in self._graph.constants and self._outer:
+            if name not in self.graph.constants and self._outer:
                 return self._outer.find(name)
-            self._values[name] = Value.of_constant(self._graph.constants[name])
+            self._values[name] = Value.of_constant(self.graph.constants[name])
         return self._values[name]
 
     def advance(self, node: Node) -> list["_Scope"]:
@@ -126,7 +126,7 @@ class _Scope:
 
     def _fork(self) -> "_Scope":
         self._follower.spend(len(self._values) // 256)
-        return _Scope(self._follower, self._graph, dict(self._values), self._outer, self.attributes)
+        return _Scope(self._follower, self.graph, dict(self._values), self._outer, self.attributes)
 
     def _call(self, operation: Operation) -> list[list[Value]]:
         body = self.function(operation.node.kind)
@@ -172,7 +172,7 @@ class _Scope:
         source = next((value for value in given if value.rows), None)
         outputs = []
         for name in operation.node.outputs:
-            declared = self._graph.declared(name)
+            declared = self.graph.declared(name)
             if declared is None:
                 declared = (None,) * (source or next(iter(given), Value(()))).rank
             shape: list[Size] = [n if isinstance(n, int) else unknown() for n in declared]

@@ -23,6 +23,10 @@ class Constant(NamedTuple):
     """Gives None where the values are not plain numbers, or are stored elsewhere."""
 
 
+ABSENT = Constant((), lambda: None)
+"""An optional input. Only requests that leave it out can share a batch."""
+
+
 def values_of(raw: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> Array | None:
     """None if the bytes are not all there, as when they are stored in another file."""
     whole = memoryview(raw).nbytes == math.prod(shape) * np.dtype(dtype).itemsize
@@ -74,7 +78,7 @@ class Graph:
         """The nodes, each after those that it reads from. Engines take files in any order."""
         makers = {name: node for node in self.nodes for name in node.outputs if name}
         needs = {
-            node: [makers[name] for name in _reads(node) if name in makers] for node in self.nodes
+            node: [makers[name] for name in reads(node) if name in makers] for node in self.nodes
         }
         if all(maker.place < node.place for node in needs for maker in needs[node]):
             return self.nodes
@@ -84,10 +88,11 @@ class Graph:
     def outer_names(self) -> set[str]:
         """The tensors that it reads from the graphs around it."""
         own = {*self.inputs, *self.constants, *(n for node in self.nodes for n in node.outputs)}
-        return {*self.outputs, *(name for node in self.nodes for name in _reads(node))} - own
+        return {*self.outputs, *(name for node in self.nodes for name in reads(node))} - own
 
 
-def _reads(node: Node) -> Sequence[str]:
+def reads(node: Node) -> Sequence[str]:
+    """Its operands, and the tensors around it that its bodies use."""
     if not node.bodies:
         return node.inputs
     return [*node.inputs, *(name for body in node.bodies for name in body.outer_names)]

@@ -41,6 +41,7 @@ class Edit(NamedTuple):
 class Surroundings(Protocol):
     """What an operation needs of the graph that it is in."""
 
+    graph: Graph
     fixed_rows: int | None
     edits: list[Edit] | None
     attributes: Mapping[str, Any]

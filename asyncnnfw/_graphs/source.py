@@ -1,19 +1,21 @@
 """Reads a model from a file, a folder or bytes, and tells its format. All of it blocks."""
 
 import json
+import mmap
 import os
 import re
 import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._graphs.blob import Blob, weight_files
 from asyncnnfw._graphs.folders import PrivateFolder
+from asyncnnfw._tensors.interface import Interface
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -48,6 +50,7 @@ class ModelSource:
     """Holds the weight files that the model names, or the whole of an nnpackage."""
     weights: Blob | None = None
     """The .bin file of OpenVINO IR."""
+    interface: Interface = field(default_factory=Interface)
 
     @property
     def path(self) -> str:
@@ -64,6 +67,16 @@ class ModelSource:
         """Empties the blobs now, whatever still refers to this. Engines keep what they need."""
         for blob in filter(None, (self.blob, self.weights)):
             blob.release()
+
+
+def mapped(blob: Blob | None) -> memoryview:
+    return memoryview(
+        mmap.mmap(blob.fileno(), 0, prot=mmap.PROT_READ) if blob and blob.size else b""
+    )
+
+
+def is_ort(file: memoryview) -> bool:
+    return bytes(file[4:8]) == b"ORTM"
 
 
 def read_model(model: ModelLike) -> ModelSource:

@@ -1,18 +1,17 @@
 """What a model's file says about its rows. The way in to the rest of this package's analysis."""
 
 import json
-import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from asyncnnfw._errors import UnsupportedError
 from asyncnnfw._graphs.analysis import Analysis, analyse
 from asyncnnfw._graphs.blob import Blob
+from asyncnnfw._graphs.categories import Categories, find_categories
 from asyncnnfw._graphs.graph import Declared, ModelGraph
 from asyncnnfw._graphs.lifting import lift
 from asyncnnfw._graphs.readers import onnx
-from asyncnnfw._graphs.source import ModelSource
+from asyncnnfw._graphs.source import ModelSource, is_ort, mapped
 from asyncnnfw._tensors.info import TensorInfo
 
 
@@ -21,6 +20,9 @@ class Survey:
     shapes: Sequence[Declared]
     """Of each input. Dynamic sizes that have the same name are declared to be equal."""
     analysis: Analysis = field(default_factory=Analysis)
+    undeclared: Collection[str] = ()
+    """The ONNX inputs and outputs that the file gives no rank."""
+    categories: Categories = field(default_factory=dict)
 
 
 def survey(
@@ -29,52 +31,47 @@ def survey(
     inputs: Sequence[TensorInfo],
     outputs: Sequence[TensorInfo],
     axes: Mapping[int, int | None] | None,
+    may_lift: bool = True,
 ) -> Survey:
     """For a model that an engine has loaded. `axes` has the inputs' that the user chose.
 
     With None for `axes`, it reads the shapes alone.
     """
     shapes: list[Declared] = [info.shape for info in inputs]
+    undeclared: set[str] = set()
     try:
         if len(members := _members(source)) > 1:
             return Survey(shapes, _analyse_chain(members) if axes is not None else Analysis())
-        file = _mapped(source.blob)
+        file = mapped(source.blob)
         model = _read(file, source, signature, inputs, outputs)
         if model.operators == "onnx":
+            names = *model.main.inputs, *model.main.outputs
+            undeclared = {name for name in names if model.main.declared(name) is None}
             pairs = zip(model.main.inputs, inputs, strict=True)
-            shapes = [_named(model.main.declared(name), info, source) for name, info in pairs]
+            shapes = [_named(model.main.declared(name), info) for name, info in pairs]
         if axes is None:
-            return Survey(shapes)
+            return Survey(shapes, undeclared=undeclared)
         if (len(model.main.inputs), len(model.main.outputs)) != (len(inputs), len(outputs)):
             raise ValueError("the engine gives it other inputs or outputs")
-        may_lift = source.format == "onnx" and not _is_ort(file)
-        return Survey(shapes, analyse(model, shapes, [o.name for o in outputs], axes, may_lift))
-    except (UnsupportedError, MemoryError):
+        may_lift &= source.format == "onnx" and not is_ort(file)
+        analysis = analyse(model, shapes, [info.name for info in outputs], axes, may_lift)
+        return Survey(shapes, analysis, undeclared, find_categories(model.main))
+    except MemoryError:
         raise
     except Exception as error:  # A damaged file raises errors of a dozen unrelated types.
         cause = f"{type(error).__name__}: {error}"[:200]
-        return Survey(shapes, Analysis(doubt=f"the graph cannot be read ({cause})"))
+        return Survey(shapes, Analysis(doubt=f"the graph cannot be read ({cause})"), undeclared)
 
 
 def lifted(source: ModelSource, analysis: Analysis) -> ModelSource:
     """A copy of an ONNX model that takes any number of rows, by an analysis that has edits."""
     assert analysis.input_axes is not None and analysis.edits is not None
-    file = _mapped(source.blob)
+    file = mapped(source.blob)
     graph = onnx.read(file).main
     pairs = zip(graph.inputs, analysis.input_axes, strict=True)
     axes = {name: axis for name, axis in pairs if axis is not None}
     axes |= {name: analysis.output_axes.get(i, 0) for i, name in enumerate(graph.outputs)}
     return replace(source, blob=Blob(lift(file, axes, analysis.edits)))
-
-
-def _mapped(blob: Blob | None) -> memoryview:
-    return memoryview(
-        mmap.mmap(blob.fileno(), 0, prot=mmap.PROT_READ) if blob and blob.size else b""
-    )
-
-
-def _is_ort(file: memoryview) -> bool:
-    return bytes(file[4:8]) == b"ORTM"
 
 
 def _read(
@@ -89,10 +86,10 @@ def _read(
         from asyncnnfw._graphs.readers import ir
 
         names = ([info.name for info in infos] for infos in (inputs, outputs))
-        return ir.read(file, _mapped(source.weights), *names)
+        return ir.read(file, mapped(source.weights), *names)
     if source.format != "onnx":
         return _read_tflite(file, signature)
-    if _is_ort(file):
+    if is_ort(file):
         from asyncnnfw._graphs.readers import ort
 
         return ort.read(file)
@@ -107,13 +104,8 @@ def _read_tflite(file: memoryview, signature: str) -> ModelGraph:
     return tflite.read(file, signature)
 
 
-def _named(declared: Declared | None, info: TensorInfo, source: ModelSource) -> Declared:
-    if declared is None:
-        raise UnsupportedError(
-            f"input {info.name!r} of {source.label} has no declared rank; "
-            "export the model with a shape for it, in which any size may be dynamic"
-        )
-    pairs = zip(info.shape, declared, strict=True)
+def _named(declared: Declared | None, info: TensorInfo) -> Declared:
+    pairs = zip(info.shape, declared or (), strict=True)
     return tuple(
         name if size is None and name not in ("?", "None") else size for size, name in pairs
     )

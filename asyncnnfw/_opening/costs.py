@@ -9,6 +9,7 @@ import numpy as np
 
 from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner
 from asyncnnfw._opening.verify import run_together
+from asyncnnfw._tensors.dtypes import is_float
 
 _SCHEDULING = 50e-6  # What a batch costs outside the engine, mostly in waking the loop.
 _WORTH_IT = 1.03  # A larger batch must be this much cheaper for each row.
@@ -93,7 +94,7 @@ def _caches(trials: TrialRunner, sample: Sample) -> set[int]:
             for output in sample.outputs
         )
 
-    floats = [i for i, array in varying.items() if array.dtype.kind == "f" and array.ndim > 2]
+    floats = [i for i, array in varying.items() if is_float(array.dtype) and array.ndim > 2]
     caches = {i for i in floats if has_tokens or comes_back_longer(i)}
     # A lone input that comes back longer is being stretched, which is work.
     return caches | masks if caches and varying.keys() - caches - masks else set()

@@ -7,8 +7,9 @@ from asyncnnfw._engines.model import Model
 from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._graphs.analysis import Analysis
 from asyncnnfw._graphs.source import ModelSource
-from asyncnnfw._graphs.survey import survey
+from asyncnnfw._graphs.survey import Survey, survey
 from asyncnnfw._opening.axes import Axes, chosen_axes
+from asyncnnfw._opening.exposure import Exposure, engine_outputs
 from asyncnnfw._opening.padding import default_mask, pad_values
 from asyncnnfw._opening.samples import Samples
 from asyncnnfw._opening.trials import Request
@@ -16,7 +17,6 @@ from asyncnnfw._options import BatchPolicy, Options
 from asyncnnfw._runtime.layout import BatchLayout
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.info import TensorInfo
-from asyncnnfw._tensors.inputs import InputReader
 from asyncnnfw._tensors.lists import TensorList, list_tensors
 
 
@@ -24,6 +24,7 @@ from asyncnnfw._tensors.lists import TensorList, list_tensors
 class Description:
     inputs: TensorList
     outputs: TensorList
+    exposure: Exposure
     stored_outputs: tuple[TensorInfo, ...]
     """With their quantization, even under float_io."""
     signatures: tuple[str, ...]
@@ -39,27 +40,48 @@ class Description:
     def of(cls, model: Model, source: ModelSource, options: Options) -> Self:
         if not model.outputs:
             raise ModelError(f"{source.label} has no outputs")
-        inputs, outputs = list_tensors("input", model.inputs), list_tensors("output", model.outputs)
+        inputs = list_tensors("input", model.inputs)
+        outputs = engine_outputs(model.outputs, source.interface)
         asked = BatchPolicy() if options.batching is True else options.batching or None
         axis = asked.axis if asked else 0
         chosen = chosen_axes(inputs, outputs, axis)[0] if asked else None
         found = survey(source, options.signature or "", inputs.infos, outputs.infos, chosen)
+        if model.optional_inputs and any(e.how == "replace" for e in found.analysis.edits or ()):
+            # The operand that lifting would replace may be one that a request overrides.
+            found = survey(source, "", inputs.infos, outputs.infos, chosen, may_lift=False)
+        exposure = Exposure.of(model, source.interface, found)
+        if unranked := [info.name for info in exposure.inputs.infos if info.shape is None]:
+            found = Survey(found.shapes)
         axes, analysis = Axes.find(inputs, outputs, axis, found), found.analysis
+        if unranked:
+            obstacle = f"input {unranked[0]!r} has no declared rank; to batch, set input_shapes="
+            axes = replace(axes, obstacle=obstacle, row_by_row=False)
         samples = Samples(
             list_tensors("input", model.stored_inputs).infos,
             [info.dtype for info in inputs.infos],
             axes,
             _read_examples(
-                [*(options.examples or ()), *((asked and asked.examples) or ())], inputs, axes
+                [*(options.examples or ()), *((asked and asked.examples) or ())], exposure, axes
             ),
             analysis.wanted_sizes,
+            found.categories,
             rows_hold_no_sizes=analysis.proves,
         )
         mask = default_mask(inputs, axes, asked)
         pad = pad_values(inputs, axes, 0 if mask is not None else asked.pad if asked else None)
-        stored = list_tensors("output", model.stored_outputs).infos
+        stored = engine_outputs(model.stored_outputs, source.interface).infos
         return cls(
-            inputs, outputs, stored, model.signatures, asked, analysis, axes, samples, pad, mask
+            inputs,
+            outputs,
+            exposure,
+            stored,
+            model.signatures,
+            asked,
+            analysis,
+            axes,
+            samples,
+            pad,
+            mask,
         )
 
     @property
@@ -75,14 +97,16 @@ class Description:
         return replace(self, analysis=found.analysis)
 
 
-def _read_examples(given: list[object], inputs: TensorList, axes: Axes) -> list[Request]:
-    reader = InputReader(inputs, axes.of_requests, any_rows=not axes.obstacle)
+def _read_examples(given: list[object], exposure: Exposure, axes: Axes) -> list[Request]:
+    """Without their optional inputs, which no request that shares a batch has."""
+    reader = exposure.reader(axes, any_rows=not axes.obstacle)
     examples: list[Request] = []
     for number, example in enumerate(given):
         try:
             arrays = [reader.array(*item) for item in enumerate(reader.by_position(example))]
         except InputError as error:
             raise InputError(f"examples[{number}] is not a request: {error}") from None
+        arrays = reader.with_state(arrays)
         pairs = zip(arrays, axes.inputs, strict=True)
         if any(axis is not None and not array.shape[axis] for array, axis in pairs):
             raise InputError(f"examples[{number}] has no rows; give a request with data in it")

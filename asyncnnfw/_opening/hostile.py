@@ -13,7 +13,7 @@ import numpy as np
 from asyncnnfw._errors import Crash
 from asyncnnfw._opening.samples import ASK_FOR_EXAMPLES
 from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe, Untestable
-from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.dtypes import Array, is_float, is_text
 from asyncnnfw._tensors.info import TensorInfo
 
 _ROWS = 3
@@ -51,6 +51,22 @@ _FLOATS: dict[str, Change] = {
     "infinite": _all(np.inf),
     "negatively infinite": _all(-np.inf),
     "NaN": _all(np.nan),
+}
+
+
+def _edited(edit: Callable[[str], str]) -> Change:
+    def change(x: Array, _: np.random.Generator) -> Array:
+        texts = (t if isinstance(t, str) else t.decode(errors="replace") for t in x.flat)
+        return np.array(list(map(edit, texts)), object).reshape(x.shape)
+
+    return change
+
+
+_TEXTS: dict[str, Change] = {
+    "nearly equal": _edited(lambda text: text[:-1]),
+    "empty": _edited(lambda _: ""),
+    "long": _edited(lambda text: " ".join([text, *map(str, range(200))])),
+    "foreign": _edited(lambda text: f"ÄÖ 東京 {text.upper()}!"),
 }
 
 
@@ -99,11 +115,11 @@ def _neighbours(
     for other in others:
         yield "ordinary", lambda other=other: other  # type: ignore[misc]
     own = [i for i, axis in enumerate(trials.axes.inputs) if axis is not None]
-    if floats := [i for i in own if row[i].dtype.kind == "f"]:
+    if floats := [i for i in own if is_float(row[i].dtype)]:
         yield from ((name, maker(change, floats)) for name, change in _FLOATS.items())
     # One at a time, since a value that one input refuses would hide what the others do.
     for i in (i for i in own if i not in floats):
-        changes = _integer_changes(row[i].dtype)
+        changes = _TEXTS if is_text(row[i].dtype) else _integer_changes(row[i].dtype)
         yield from ((name, maker(change, [i])) for name, change in changes.items())
 
 
@@ -150,7 +166,7 @@ class _Trial:
     def note_responses(self, usual: Request, results: Sequence[Request]) -> None:
         for i in set(range(len(usual))) - self.responsive:
             arrays = (result[i] for result in results)
-            if any(np.isfinite(a).all() and not np.array_equal(a, usual[i]) for a in arrays):
+            if any(_is_finite(a) and not np.array_equal(a, usual[i]) for a in arrays):
                 self.responsive.add(i)
 
     def surround(self, row: Request, place: int, others: Sequence[Request]) -> None:
@@ -183,6 +199,10 @@ class _Trial:
             self.note_responses(usual, results)
 
 
+def _is_finite(array: Array) -> bool:
+    return is_text(array.dtype) or bool(np.isfinite(array).all())
+
+
 def _changed(before: Request, after: Request) -> list[int]:
     pairs = enumerate(zip(before, after, strict=True))
-    return [i for i, (a, b) in pairs if not np.array_equal(a, b, equal_nan=True)]
+    return [i for i, (a, b) in pairs if not np.array_equal(a, b, equal_nan=is_float(a.dtype))]

@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager, ExitStack
 from asyncnnfw._engines.base import Device, Engine
 from asyncnnfw._engines.model import release_free_memory
 from asyncnnfw._engines.selection import first_that_loads, log
-from asyncnnfw._errors import InputError
+from asyncnnfw._errors import InputError, UnsupportedError
+from asyncnnfw._graphs.adapting import adapt
 from asyncnnfw._graphs.source import ModelLike, ModelSource, read_model
 from asyncnnfw._opening.hosting import Hosted, host
 from asyncnnfw._opening.policy import shared_layout
@@ -17,7 +18,6 @@ from asyncnnfw._runtime.cpus import usable_cpus
 from asyncnnfw._runtime.pool import Pool
 from asyncnnfw._runtime.served import ServedModel
 from asyncnnfw._runtime.stats import DeviceSetup
-from asyncnnfw._tensors.inputs import InputReader
 from asyncnnfw._tensors.lists import TensorList
 
 
@@ -35,6 +35,7 @@ def load(model: ModelLike, options: Options, abandoned: threading.Event) -> Serv
             return _load_on(source, options, devices, abandoned, engine, clean_up)
 
     try:
+        source = adapt(source, options)
         return first_that_loads(options.engine, source, options.engine_options or {}, load_on)
     except BaseException:
         if source.folder:
@@ -60,6 +61,12 @@ def _load_on(
     engine: Engine,
     clean_up: ExitStack,
 ) -> ServedModel:
+    refused = {"any": False, "narrower": source.interface.resized, "none": options.input_shapes}
+    if refused[engine.input_shapes]:
+        raise UnsupportedError(
+            f"{engine.name} runs only the shapes that the file stores; "
+            "leave input_shapes out, or use another engine"
+        )
     cpus = usable_cpus()
     own = {
         key: value for key, value in (options.engine_options or {}).items() if key != "preflight"
@@ -77,8 +84,8 @@ def _load_on(
     replicas = [replicate(*share) for share in share_cpus(cpus, devices, options).items()]
     first = replicas[0].model
     layout = shared_layout(first.layout, [replica.decision for replica in replicas], first.axes)
-    reader = InputReader(first.inputs, first.axes.of_requests, layout.splittable)
-    state = _state(options.state or {}, first.inputs, first.outputs)
+    reader, outputs = first.exposure.reader(first.axes, layout.splittable), first.exposure.outputs
+    state = _state(options.state or {}, reader, outputs)
     setups = {
         str(device): DeviceSetup(
             len(replica.runners), int(options.threads or 1), replica.decision.batching
@@ -91,7 +98,7 @@ def _load_on(
         )
     pool = Pool(
         reader,
-        first.outputs,
+        outputs,
         layout,
         [(replica.decision.policy, replica.runners) for replica in replicas],
         max_queue=whole("max_queue", options.max_queue),
@@ -101,7 +108,9 @@ def _load_on(
         folder=source.folder,
     )
     capacity = min(_capacity(replicas), options.max_queue)
-    return ServedModel(pool, engine.name, first.signatures, reader, layout, state, setups, capacity)
+    return ServedModel(
+        pool, engine.name, first.signatures, reader, outputs.infos, layout, state, setups, capacity
+    )
 
 
 def _state(names: Mapping[str, str], inputs: TensorList, outputs: TensorList) -> dict[int, int]:
@@ -109,8 +118,12 @@ def _state(names: Mapping[str, str], inputs: TensorList, outputs: TensorList) ->
     require(len(set(state.values())) == len(names), "state", names, "one output to each input")
     for output, position in state.items():
         a, b = outputs.infos[output], inputs.infos[position]
-        fits = a.rank == b.rank and all(
-            None in sizes or sizes[0] == sizes[1] for sizes in zip(a.shape, b.shape, strict=True)
+        fits = None in (a.rank, b.rank) or (
+            a.rank == b.rank
+            and all(
+                None in sizes or sizes[0] == sizes[1]
+                for sizes in zip(a.shape, b.shape, strict=True)
+            )
         )
         if not (fits and a.matches_type(b)):
             raise InputError(f"state cannot carry the output {a!r} into the input {b!r}")

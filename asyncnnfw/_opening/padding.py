@@ -9,9 +9,10 @@ from asyncnnfw._opening.axes import Axes
 from asyncnnfw._opening.samples import ASK_FOR_EXAMPLES, Samples
 from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
 from asyncnnfw._options import BatchPolicy
-from asyncnnfw._runtime.layout import Padding, TensorAxis
-from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._runtime.layout import Padding
+from asyncnnfw._tensors.dtypes import Array, is_text
 from asyncnnfw._tensors.inputs import as_array, convert
+from asyncnnfw._tensors.interface import TensorAxis
 from asyncnnfw._tensors.lists import TensorList
 
 _LONG_SECONDS = 0.05
@@ -38,7 +39,9 @@ def pad_values(
     values = {}
     for i, value in wanted.items():
         info = inputs.infos[i]
-        if axes.lengths[i]:
+        if is_text(info.dtype) and isinstance(pad, Mapping):
+            raise InputError(f"input {info.name!r} holds text, which cannot be padded")
+        if axes.lengths[i] and not is_text(info.dtype):
             whole = isinstance(value, float) and value.is_integer() and info.dtype.kind != "f"
             try:
                 values[i] = convert(as_array(int(value) if whole else value, info), info, True)

@@ -123,7 +123,7 @@ def _batched(
         # verify=False vouches for the values alone. With no trial to show that every output has
         # the batch axis, the declared shapes must show it.
         pairs = zip(trials.outputs, trials.axes.outputs, strict=True)
-        carried = all(at is not None and info.shape[at] == fixed for info, at in pairs)
+        carried = all(at is not None and info.shape[at : at + 1] == (fixed,) for info, at in pairs)
         if verified or trials.axes.rows == 1 or not carried:
             raise
         return Decision(

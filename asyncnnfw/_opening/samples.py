@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from asyncnnfw._graphs.categories import Categories
 from asyncnnfw._opening.axes import Axes
 from asyncnnfw._opening.trials import Request, Unsafe, Untestable
 from asyncnnfw._tensors import made_up
-from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.dtypes import Array, is_float, is_text
 from asyncnnfw._tensors.info import TensorInfo
 
 ROWS = 4
@@ -19,6 +20,10 @@ _MOST_GROUPS = 4
 # For the dynamic axes of a made-up row, by how many it has: each is tried if the last was refused.
 _LENGTHS = {1: (16, 512, 16_000), 2: (16, 224)}
 ASK_FOR_EXAMPLES = "give real, varied requests that it accepts with examples=[...]"
+
+
+def _contents(array: Array) -> object:
+    return tuple(array.flat) if is_text(array.dtype) else array.tobytes()
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Samples:
     examples: Sequence[Request]
     wanted_sizes: Mapping[tuple[int, int], int]
     """For an input's dynamic axis, the size that the model's weights need."""
+    categories: Categories
     rows_hold_no_sizes: bool
     """Whether the graph shows that no shape depends on the values of the inputs that have rows."""
 
@@ -78,11 +84,11 @@ class Samples:
         ]
 
     def _groups_of_examples(self) -> list[list[Request]]:
-        groups: dict[object, dict[bytes, Request]] = {}
+        groups: dict[object, dict[object, Request]] = {}
         for row in itertools.chain.from_iterable(map(self._rows, self.examples)):
             group = groups.setdefault((self.shared(row), *(array.shape for array in row)), {})
             if len(group) < _MOST_ROWS:
-                group[b"".join(array.tobytes() for array in row)] = row
+                group[tuple(map(_contents, row))] = row
         # Two examples may be much alike, so each group gets variations of its first as well.
         return [
             [*rows, *(self._vary(rows[0], variant) for variant in range(1, ROWS))]
@@ -91,7 +97,7 @@ class Samples:
 
     def shared(self, row: Request) -> tuple[object, ...]:
         pairs = zip(row, self.axes.inputs, strict=True)
-        return tuple((array.shape, array.tobytes()) for array, axis in pairs if axis is None)
+        return tuple((array.shape, _contents(array)) for array, axis in pairs if axis is None)
 
     def other_lengths(self, rows: Sequence[Request], padded: Collection[int]) -> list[Request]:
         """Rows like these at other lengths, down to 1 where that is sure to be a sound request."""
@@ -123,6 +129,10 @@ class Samples:
             if one_row and axis is not None:
                 shape[axis] = 1
             array = made_up.values(info, tuple(shape), 0 if axis is None else variant, i)
+            for (position, column), known in self.categories.items():
+                columns = array if array.ndim > 1 else array[..., None]
+                if position == i and column < columns.shape[-1]:
+                    columns[..., column] = known[(0 if axis is None else variant) % len(known)]
             request.append(array if array.dtype == self.dtypes[i] else info.dequantize(array))
         return request
 
@@ -145,9 +155,9 @@ class Samples:
 
     def _vary(self, row: Request, variant: int) -> Request:
         def vary(i: int, array: Array) -> Array:
-            if self.axes.inputs[i] is None:
+            if self.axes.inputs[i] is None or is_text(array.dtype):
                 return array
-            if array.dtype.kind != "f":
+            if not is_float(array.dtype):
                 # The values may be indices or lengths. They stay in range if they move towards zero
                 # without reaching it.
                 nearer = array // (1, 1, 2, 16)[variant] if array.dtype.kind != "b" else array

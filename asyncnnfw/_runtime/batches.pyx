@@ -8,7 +8,7 @@ from libcpp.vector cimport vector
 from asyncnnfw cimport _native as native
 from asyncnnfw._runtime cimport scheduler
 from asyncnnfw._runtime.calls cimport exception_for
-from asyncnnfw._tensors.arrays cimport take_array, to_dtype, to_shape, to_view
+from asyncnnfw._tensors.arrays cimport take_array, to_dtype, to_shape, view_or_copy
 
 import numpy as np
 
@@ -72,7 +72,7 @@ cdef class Batch:
             self.slices[i].request = make_shared[scheduler.Request]()
             request = self.slices[i].request.get()
             for array in self.borrowed[i]:
-                request.inputs.push_back(to_view(array))
+                request.inputs.push_back(view_or_copy(array, request.texts))
             if not (
                 request.inputs.size() == self.layout.inputs.size()
                 and self.layout.measure(request[0])
@@ -89,10 +89,11 @@ cdef class Batch:
     def split(self, outputs):
         """Each request's own outputs. Raises InferenceError if they cannot be told apart."""
         cdef vector[native.TensorView] views
+        cdef vector[native.Tensor] texts
         cdef scheduler.Request* request
         cdef size_t i
         for array in outputs:
-            views.push_back(to_view(array))
+            views.push_back(view_or_copy(array, texts))
         scheduler.split(self.layout, self.slices, self.rows, self.merged, views)
         results = []
         for i in range(self.slices.size()):

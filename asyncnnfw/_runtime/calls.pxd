@@ -10,6 +10,7 @@ cdef class PoolHandle:
     cdef shared_ptr[scheduler.Pool] pool
     cdef unsigned generation
     cdef object reader
+    cdef object present  # Makes the outputs and the hidden state, or None if that takes nothing.
     cdef Names names
 
 
@@ -35,6 +36,7 @@ cdef class Call:
     cdef tuple arrays
     cdef object timer, waiter, error, result
     cdef readonly bint done
+    cdef readonly tuple state  # The hidden state after the request, once `outputs` has returned.
     cdef bint cancelled, expired
     cdef public object on_done
 
@@ -49,4 +51,4 @@ cdef class Call:
 cpdef running_loop()
 cdef CompletionPort current_port()
 cdef exception_for(native.Error& error)
-cdef void lend(scheduler.Request* request, tuple arrays) noexcept
+cdef int lend(scheduler.Request* request, tuple arrays) except -1

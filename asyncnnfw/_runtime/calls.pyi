@@ -2,6 +2,7 @@ from asyncio import AbstractEventLoop
 from collections.abc import Callable, Generator
 from typing import Any
 
+from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.outputs import Outputs
 
 def running_loop() -> AbstractEventLoop | None: ...
@@ -17,6 +18,8 @@ class CompletionPort:
 class Call:
     @property
     def done(self) -> bool: ...
+    @property
+    def state(self) -> tuple[Array, ...] | None: ...
     on_done: Callable[[Call], object] | None
     def cancel(self) -> None: ...
     def outputs(self) -> Outputs: ...

@@ -12,7 +12,7 @@ from libcpp.memory cimport make_shared
 
 from asyncnnfw cimport _native as native
 from asyncnnfw._runtime cimport scheduler
-from asyncnnfw._tensors.arrays cimport take_array
+from asyncnnfw._tensors.arrays cimport take_array, view_or_copy
 from asyncnnfw._tensors.outputs cimport Outputs
 
 import copy
@@ -92,9 +92,13 @@ def run_blocking(pool, inputs, timeout, priority, bint spare_cpu):
     return call.outputs()
 
 
-cdef void lend(scheduler.Request* request, tuple arrays) noexcept:
+cdef int lend(scheduler.Request* request, tuple arrays) except -1:
     for i in range(request.inputs.size()):
-        request.inputs[i].data = <native.byte*>cnp.PyArray_DATA(<cnp.ndarray>arrays[i])
+        if request.inputs[i].dtype == native.DType.text:
+            request.inputs[i].data = view_or_copy(<cnp.ndarray>arrays[i], request.texts).data
+        else:
+            request.inputs[i].data = <native.byte*>cnp.PyArray_DATA(<cnp.ndarray>arrays[i])
+    return 0
 
 
 cdef exception_for(native.Error& error):
@@ -195,10 +199,10 @@ cdef class Call:
         """Converts the inputs, now that there is room for them."""
         try:
             self.arrays = self.handle.reader.convert(self.arrays)
+            lend(self.request.get(), self.arrays)
         except BaseException:
             self.withdraw(scheduler.Ending.refused)
             raise
-        lend(self.request.get(), self.arrays)
         self.request.get().deferred = False
         self.handle.pool.get().supply(self.request.get()[0])
 
@@ -276,6 +280,8 @@ cdef class Call:
             array = take_array(request.outputs[i])
             Py_INCREF(array)
             PyTuple_SET_ITEM(arrays, i, array)
+        if self.handle.present is not None:
+            arrays, self.state = self.handle.present(arrays)
         cdef Outputs outputs = Outputs.__new__(Outputs)
         outputs.arrays = arrays
         outputs.names = self.handle.names

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.info import TensorInfo
+from asyncnnfw._tensors.interface import TensorAxis
 
 Axis = int | None
-TensorAxis = tuple[int, int]  # A tensor's position, and one of its axes.
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from asyncnnfw._graphs.folders import PrivateFolder
 from asyncnnfw._runtime.calls import Call
 from asyncnnfw._runtime.counters import Counters
 from asyncnnfw._runtime.layout import BatchLayout, DevicePolicy
-from asyncnnfw._tensors.inputs import InputReader
 from asyncnnfw._tensors.lists import TensorList
+from asyncnnfw._tensors.requests import RequestReader
 
 class Pool:
     successor: Pool | None
     def __init__(
         self,
-        reader: InputReader,
+        reader: RequestReader,
         outputs: TensorList,
         layout: BatchLayout,
         devices: Sequence[tuple[DevicePolicy, Sequence[Runner]]],

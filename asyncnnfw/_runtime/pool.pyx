@@ -15,12 +15,15 @@ from asyncnnfw._runtime.calls cimport Call, CompletionPort, PoolHandle, current_
 from asyncnnfw._engines.model cimport Runner
 from asyncnnfw._runtime.batches cimport set_layout
 from asyncnnfw._runtime.counters cimport Counters
+from asyncnnfw._tensors.arrays cimport text_size, to_dtype
 from asyncnnfw._tensors.outputs cimport Names, Outputs
 from asyncnnfw._runtime.scheduler cimport Verdict
 
+import functools
 import operator
 
 from asyncnnfw._errors import ClosedError, InputError, QueueFullError, StateError
+from asyncnnfw._tensors.results import present
 
 cnp.import_array()
 
@@ -55,6 +58,7 @@ cdef class Pool(PoolHandle):
     """A queue and its workers. They stop when the last reference to this goes."""
 
     cdef tuple input_names, dtypes
+    cdef bint is_plain, has_text
     cdef vector[native.TensorView] blank_inputs
     cdef scheduler.Limits limits
     cdef object folder
@@ -66,12 +70,22 @@ cdef class Pool(PoolHandle):
     ):
         """`devices` has the DevicePolicy and the runners of each. `join` removes `folder`."""
         cdef scheduler.PoolConfig config
+        cdef scheduler.Bound bound
         self.reader = reader
         self.folder = folder
         self.names = Names([info.name for info in outputs.infos], outputs.positions)
         self.input_names = tuple([info.name for info in reader.infos])
-        self.dtypes = tuple([info.dtype for info in reader.infos])
+        self.dtypes = tuple([info.dtype for info in layout.inputs])
+        self.has_text = any([dtype.hasobject for dtype in self.dtypes])
+        self.is_plain = not (self.has_text or reader.interface.state)
+        if reader.interface.state or reader.interface.map_keys:
+            self.present = functools.partial(present, reader.interface)
         set_layout(config.layout, layout)
+        for i, info in enumerate(reader.infos):
+            config.layout.inputs[i].any_rank = info.shape is None
+        for (bound.at.input, bound.at.axis), sizes in reader.interface.bounds.items():
+            bound.least, bound.most = sizes[0], min(sizes[-1], 1 << 62)
+            config.layout.bounds.push_back(bound)
         self.blank_inputs.resize(len(self.dtypes))
         for i in range(self.blank_inputs.size()):
             self.blank_inputs[i].dtype = config.layout.inputs[i].dtype
@@ -150,10 +164,10 @@ cdef class Pool(PoolHandle):
             ) from None
 
         cdef tuple arrays = self.in_order(inputs)
-        cdef bint usable = self.usable(arrays)
+        cdef bint usable = self.is_plain and self.usable(arrays)
         if not usable:
             arrays = self.reader.arrays(inputs)
-            usable = self.usable(arrays)
+            usable = not self.has_text and self.usable(arrays)
 
         cdef Call call = Call.__new__(Call)
         call.request = make_shared[scheduler.Request]()
@@ -161,19 +175,27 @@ cdef class Pool(PoolHandle):
         cdef cnp.ndarray array
         cdef double size = 0
         request.inputs = self.blank_inputs
+        if <size_t>len(arrays) > request.inputs.size():
+            for dtype in self.reader.optional_dtypes(arrays):
+                request.inputs.resize(request.inputs.size() + 1)
+                request.inputs.back().dtype = to_dtype(dtype)
         for i in range(request.inputs.size()):
             array = <cnp.ndarray>arrays[i]
+            request.inputs[i].shape.rank = array.ndim
             for axis in range(array.ndim):
                 request.inputs[i].shape[axis] = array.shape[axis]
+            if request.inputs[i].dtype == native.DType.text:
+                request.text_bytes += text_size(array, self.limits.bytes)
             if copy:
-                size += <double>cnp.PyArray_SIZE(array) * (<cnp.dtype>self.dtypes[i]).itemsize
-        if copy and size <= self.limits.bytes:
+                size += <double>cnp.PyArray_SIZE(array) * native.item_size(request.inputs[i].dtype)
+        if copy and size + request.text_bytes <= self.limits.bytes:
             if usable:
                 arrays = tuple([copy_of(array) for array in arrays])
             else:
                 arrays = self.reader.convert(arrays, copy=True)
                 usable = True
-        lend(request, arrays)
+        if usable:
+            lend(request, arrays)
         request.deferred = not usable
         request.priority = level
         request.port = port.port
@@ -185,7 +207,7 @@ cdef class Pool(PoolHandle):
         cdef bint in_burst = port.draining or (copy and len(port.pending) > 0)
         cdef Verdict verdict = self.pool.get().submit(call.request, seconds, in_burst)
         if verdict == Verdict.closed and self.successor is not None:
-            return self.successor.submit(arrays, timeout, priority, False, port)
+            return self.successor.submit(inputs, timeout, priority, copy, port)
         if verdict in (Verdict.wrong_shape, Verdict.too_large, Verdict.full, Verdict.closed):
             raise self.refusal(verdict, arrays, request.bytes)
         if verdict == Verdict.invited:

@@ -15,6 +15,8 @@ from asyncnnfw._native cimport (
 cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
     cdef cppclass Request:
         vector[TensorView] inputs
+        vector[Tensor] texts
+        size_t text_bytes
         int64_t priority
         bool deferred
         shared_ptr[CompletionPort] port
@@ -51,6 +53,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         int axis
         int same_rows
         bool per_row
+        bool any_rank
         bool padded
         PadValue pad_value
 
@@ -68,10 +71,15 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         InputAxis first
         InputAxis second
 
+    cdef cppclass Bound:
+        InputAxis at
+        int64_t least, most
+
     cdef cppclass BatchLayout:
         vector[InputLayout] inputs
         vector[OutputLayout] outputs
         vector[Tie] ties
+        vector[Bound] bounds
         bool splittable
         optional[int] mask
         bool measure(Request&)

@@ -7,7 +7,8 @@ from asyncnnfw._errors import ModelError
 from asyncnnfw._runtime.layout import BatchLayout
 from asyncnnfw._runtime.pool import Pool
 from asyncnnfw._runtime.stats import DeviceSetup
-from asyncnnfw._tensors.inputs import InputReader
+from asyncnnfw._tensors.info import TensorInfo
+from asyncnnfw._tensors.requests import RequestReader
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,9 @@ class ServedModel:
     pool: Pool
     engine: str
     signatures: tuple[str, ...]
-    reader: InputReader
+    reader: RequestReader
+    outputs: tuple[TensorInfo, ...]
+    """As callers get them. The layout has the engine's."""
     layout: BatchLayout
     state: Mapping[int, int]
     """The input that each output is carried to, by position."""
@@ -25,14 +28,22 @@ class ServedModel:
 
     def check_replaces(self, old: "ServedModel") -> None:
         """Raises ModelError unless this takes every request that `old` does."""
-        before, after = ((*each.layout.inputs, *each.layout.outputs) for each in (old, self))
-        if before != after or len(old.layout.inputs) != len(self.layout.inputs):
+        before, after = ((*each.reader.infos, *each.outputs) for each in (old, self))
+        if before != after or len(old.reader.infos) != len(self.reader.infos):
             fault = f"the same inputs and outputs, {before}, got {after}"
+        elif old._hidden != self._hidden:
+            fault = f"the same hidden state, {old._hidden}, got {self._hidden}"
+        elif lost := set(old.reader.optional.infos) - set(self.reader.optional.infos):
+            fault = f"the same optional inputs, but this model lacks {min(lost, key=repr)}"
         elif loss := self._loss_from(old):
             fault = f"a model that takes every request that the old one does, but {loss}"
         else:
             return
         raise ModelError(f"reload needs {fault}; open a new session for this model")
+
+    @property
+    def _hidden(self) -> tuple[TensorInfo, ...]:
+        return tuple(self.layout.inputs[len(self.reader.infos) :])
 
     def _loss_from(self, old: "ServedModel") -> str | None:
         was, now = old.layout, self.layout

@@ -10,8 +10,9 @@ import numpy as np
 
 from asyncnnfw._errors import ClosedError, DeadlineError, InputError, StateError
 from asyncnnfw._streaming.endpoint import Endpoint
-from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.dtypes import Array, is_text
 from asyncnnfw._tensors.outputs import Outputs
+from asyncnnfw._tensors.values import Values
 
 if TYPE_CHECKING:
     from asyncnnfw._runtime.served import ServedModel
@@ -27,16 +28,17 @@ class Sequence:
     def __init__(self, endpoint: Endpoint, initial: object) -> None:
         self._endpoint = endpoint
         self._given = initial
-        self._open = False
+        self._entered = self._open = False
         self._initial: dict[int, Array] = {}
         # By input position. A step replaces the dict, and nothing ever writes to its arrays.
         self._state: dict[int, Array] = {}
+        self._hidden: tuple[Array, ...] = ()  # Empty until a step has ended.
         self._integers: dict[int, tuple[int, Array]] = {}
 
     async def __aenter__(self) -> Self:
         import anyio
 
-        if self._initial:
+        if self._entered:
             raise StateError("a sequence is entered once; call session.sequence() for another")
         if self._endpoint.closed:
             raise ClosedError("the session is closed")
@@ -46,7 +48,7 @@ class Sequence:
         self._fed = {info.name: i for i, info in inputs if i not in self._initial}
         self._carried = tuple(served.state.items())
         self._turn = anyio.Semaphore(1)
-        self._open = True
+        self._entered = self._open = True
         self.reset()
         return self
 
@@ -80,7 +82,7 @@ class Sequence:
 
     def reset(self) -> None:
         """Goes back to the initial state. A step that is running now will not change it."""
-        self._state = dict(self._initial)
+        self._state, self._hidden = dict(self._initial), ()
 
     def _request(self, inputs: Any, copy: bool = False) -> list[Any]:
         """The inputs in the model's order, with None in the state's places."""
@@ -93,6 +95,10 @@ class Sequence:
         if copy:
             for i in self._fed.values():
                 request[i] = reader.array(i, request[i])
+            if isinstance(request, Values):
+                request.optional = {
+                    i: reader.optional.array(i, v) for i, v in request.optional.items()
+                }
         return request
 
     def _usual_request(self, inputs: Any, copy: bool) -> list[Any] | None:
@@ -127,11 +133,15 @@ class Sequence:
             before = self._state
             for position, array in before.items():
                 request[position] = array
+            if self._hidden:
+                request = request if isinstance(request, Values) else Values(request)
+                request.state = self._hidden
             call = self._endpoint._served.pool.submit(request, timeout, priority, False)
             await call
             outputs = call.outputs()
             if self._state is before:
                 self._state = {position: outputs[i].copy() for i, position in self._carried}
+                self._hidden = call.state or ()
             return outputs
         finally:
             self._turn.release()
@@ -149,7 +159,7 @@ class Sequence:
 
 def _initial_state(served: "ServedModel", initial: object) -> dict[int, Array]:
     reader, positions = served.reader, sorted(served.state.values())
-    if not positions:
+    if not positions and not reader.interface.state:
         raise StateError(
             "the session carries no state; open it with state={'output name': 'input name'}"
         )
@@ -160,6 +170,8 @@ def _initial_state(served: "ServedModel", initial: object) -> dict[int, Array]:
         values = initial if isinstance(initial, list | tuple) else [initial]
         given = dict(zip(positions, values, strict=False))
         fits = len(values) == len(positions)
+    if not fits and not positions:
+        raise InputError("the model's state is hidden, so it cannot be given; leave initial out")
     if not fits:
         raise InputError(
             f"initial holds only the state, {reader.names(positions)}: "
@@ -177,10 +189,19 @@ def _zeros(served: "ServedModel", position: int) -> Array:
         axis is None or tensor.shape[axis] == 1
         for tensor, axis in zip(served.layout.inputs, axes, strict=True)
     )
-    if len(dynamic) > 1 or (dynamic and one_row and axes[position] is not None):
+    info = served.reader.infos[position]
+    if (
+        info.shape is None
+        or len(dynamic) > 1
+        or (dynamic and one_row and axes[position] is not None)
+    ):
         raise InputError(
             f"state {info.name!r} has shape {info.shape}, so the size of its zeros is unknown; "
             f"give it as sequence(initial={{{info.name!r}: ...}})"
         )
     zero = info.zero_point if info.is_quantized and info.dtype.kind != "f" else 0
-    return np.full([1 if size is None else size for size in info.shape], zero, info.dtype)
+    return np.full(
+        [1 if size is None else size for size in info.shape],
+        "" if is_text(info.dtype) else zero,
+        info.dtype,
+    )

@@ -12,7 +12,9 @@ class TensorSpec(NamedTuple):
     shape: tuple[int | None, ...]
     scale: float
     zero_point: int
+    has_rank: bool = True
 
+def dtype_named(name: str) -> np.dtype[Any]: ...
 def admits(
     declared: Sequence[int | None], shape: Sequence[int], free_axis: int | None = None
 ) -> bool: ...

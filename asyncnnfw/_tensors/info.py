@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from asyncnnfw._errors import InputError
-from asyncnnfw._tensors.dtypes import DATATYPES, DTYPES, Array
+from asyncnnfw._tensors.dtypes import (
+    DATATYPES,
+    DTYPES,
+    OTHER_DATATYPES,
+    Array,
+    dtype_named,
+    is_text,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
@@ -19,6 +26,8 @@ if TYPE_CHECKING:
 class TensorInfo:
     """The shape, type and quantization of a tensor. A dynamic dimension is ``None``.
 
+    ``shape`` and ``rank`` are themselves ``None`` if the rank is unknown. Text has dtype object.
+
     ``scale`` and ``zero_point`` are ``None`` unless the tensor is quantized, in which case the
     integer ``q`` stands for ``(q - zero_point) * scale``.
     """
@@ -26,7 +35,8 @@ class TensorInfo:
     __module__ = "asyncnnfw"
 
     name: str
-    shape: tuple[int | None, ...]
+    # As in typeshed, Any stands for a None that is too rare to make every caller check for it.
+    shape: tuple[int | None, ...] | Any
     dtype: np.dtype[Any]
     scale: float | None
     zero_point: int | None
@@ -35,7 +45,7 @@ class TensorInfo:
     def __init__(
         self,
         *,
-        shape: Iterable[int | None],
+        shape: Iterable[int | None] | None,
         dtype: "DTypeLike",
         name: str = "",
         scale: float | None = None,
@@ -50,20 +60,20 @@ class TensorInfo:
             object.__setattr__(self, field, value)
 
     @property
-    def rank(self) -> int:
-        return len(self.shape)
+    def rank(self) -> int | Any:
+        return None if self.shape is None else len(self.shape)
 
     @property
     def num_elements(self) -> int | None:
         """``None`` if a dimension is dynamic."""
-        sizes = [size for size in self.shape if size is not None]
+        sizes = [size for size in self.shape or () if size is not None]
         return math.prod(sizes) if len(sizes) == self.rank else None
 
     @property
     def num_bytes(self) -> int | None:
-        """``None`` if a dimension is dynamic."""
+        """``None`` if a dimension is dynamic, and for text."""
         count = self.num_elements
-        return None if count is None else count * self.dtype.itemsize
+        return None if count is None or is_text(self.dtype) else count * self.dtype.itemsize
 
     @property
     def is_quantized(self) -> bool:
@@ -119,7 +129,9 @@ class TensorInfo:
         return f"TensorInfo({', '.join(parts)})"
 
 
-def _shape(shape: Iterable[int | None]) -> tuple[int | None, ...]:
+def _shape(shape: Iterable[int | None] | None) -> tuple[int | None, ...] | None:
+    if shape is None:
+        return None
     problem = f"shape must be a sequence of sizes, with None for a dynamic one, got {shape!r}"
     try:
         sizes = [-1 if size is None else operator.index(size) for size in shape]
@@ -133,12 +145,17 @@ def _shape(shape: Iterable[int | None]) -> tuple[int | None, ...]:
 def _dtype(dtype: "DTypeLike") -> np.dtype[Any]:
     if isinstance(dtype, str) and dtype in DATATYPES:
         return DATATYPES[dtype]
+    others = OTHER_DATATYPES.values()
     try:
+        if isinstance(dtype, str):
+            dtype = dtype_named(OTHER_DATATYPES.get(dtype, dtype))
         if dtype is not None:  # NumPy would read None as float64.
-            return DTYPES[DTYPES.index(np.dtype(dtype))]
+            found = np.dtype(dtype)
+            return found if found.name in others else DTYPES[DTYPES.index(found)]
     except (TypeError, ValueError):
         pass
-    raise InputError(f"dtype must be one of {', '.join(map(str, DTYPES))}, got {dtype!r}")
+    known = ", ".join([*map(str, DTYPES), *others])
+    raise InputError(f"dtype must be one of {known}, got {dtype!r}")
 
 
 def _quantization(scale: float | None, zero_point: int | None) -> tuple[float | None, int | None]:

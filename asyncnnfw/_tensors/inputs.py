@@ -12,11 +12,14 @@ import numpy as np
 from asyncnnfw._errors import InputError
 from asyncnnfw._tensors import frames
 from asyncnnfw._tensors.arrays import admits
-from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.dtypes import Array, is_bfloat16, is_float, is_text
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.lists import TensorList
 from asyncnnfw._tensors.outputs import Outputs
 from asyncnnfw._tensors.tensor import Tensor
+from asyncnnfw._tensors.text import as_text, convert_text
+
+_MAX_RANK = 8
 
 
 class InputReader(TensorList):
@@ -61,7 +64,7 @@ class InputReader(TensorList):
 
     def arrays(self, inputs: object) -> tuple[Array, ...]:
         """Arrays of the right rank and kind, which share the caller's memory where they can."""
-        return tuple(self._view(i, value) for i, value in enumerate(self.by_position(inputs)))
+        return tuple(self.view(i, value) for i, value in enumerate(self.by_position(inputs)))
 
     def convert(self, arrays: Sequence[Array], copy: bool = False) -> tuple[Array, ...]:
         """The same values, contiguous and in the model's dtypes."""
@@ -71,15 +74,15 @@ class InputReader(TensorList):
 
     def array(self, position: int, value: object) -> Array:
         """A checked and private copy of one input."""
-        array = self._view(position, value)
-        if error := self._shape_error(position, array.shape):
+        array = self.view(position, value)
+        if error := self.misfit(position, array.shape):
             raise error
         return convert(array, self.infos[position], copy=True)
 
     def shape_error(self, arrays: Sequence[Array]) -> InputError:
         """Why BatchLayout::measure refused these arrays."""
         for i, array in enumerate(arrays):
-            if error := self._shape_error(i, array.shape):
+            if error := self.misfit(i, array.shape):
                 return error
         rows = ", ".join(
             f"{info.name!r} has {array.shape[axis]}"
@@ -95,17 +98,20 @@ class InputReader(TensorList):
         ranks = {name: self.infos[i].rank for name, i in self.positions.items()}
         return frames.named_inputs(frame, ranks)
 
-    def _view(self, position: int, value: object) -> Array:
+    def view(self, position: int, value: object) -> Array:
         info = self.infos[position]
         array = as_array(value, info)
-        if array.ndim != info.rank and (error := self._shape_error(position, array.shape)):
-            if isinstance(value, list | int | float) and array.ndim < info.rank:
+        if array.ndim != info.rank and (error := self.misfit(position, array.shape)):
+            if isinstance(value, list | int | float) and array.ndim < (info.rank or 0):
                 raise InputError(f"{error}; {_LIST_HINT}")
             raise error
         return array
 
-    def _shape_error(self, position: int, shape: tuple[int, ...]) -> InputError | None:
+    def misfit(self, position: int, shape: tuple[int, ...]) -> InputError | None:
         info, axis = self.infos[position], self._axes[position]
+        if info.shape is None:
+            problem = f"input {info.name!r} can have up to {_MAX_RANK} axes, got shape {shape}"
+            return InputError(problem) if len(shape) > _MAX_RANK else None
         free_axis = axis if self._any_rows else None
         needed = [None if i == free_axis else n for i, n in enumerate(info.shape)]
 
@@ -134,7 +140,9 @@ _LIST_HINT = "a top-level list is the list of inputs, so nested lists go inside 
 
 
 def as_array(value: object, info: TensorInfo) -> Array:
-    """A view of the value, if it holds a kind of number that the input can take."""
+    """A view of the value, if it holds a kind of element that the input can take."""
+    if is_text(info.dtype):
+        return as_text(value, info)
     if frames.is_frame(value):
         value = frames.matrix(value)
     try:
@@ -156,10 +164,10 @@ def as_array(value: object, info: TensorInfo) -> Array:
             f"input {info.name!r} needs an array in CPU memory, and this {type(value).__name__} "
             f"cannot be read as one: {error}"
         ) from error
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biuf" and not is_bfloat16(array.dtype):
         got = "None" if value is None else f"{type(value).__name__} of {array.dtype}"
         raise InputError(f"input {info.name!r} needs {info.dtype} numbers, got {got}")
-    if array.dtype.kind == "f" and info.dtype.kind != "f" and array.size:
+    if is_float(array.dtype) and not is_float(info.dtype) and array.size:
         hint = (
             "quantize it with session.inputs[i].quantize(x), or open with float_io=True"
             if info.is_quantized
@@ -172,19 +180,23 @@ def as_array(value: object, info: TensorInfo) -> Array:
 def convert(array: Array, info: TensorInfo, copy: bool) -> Array:
     """Rounds floats and converts integers, unless a value would not survive."""
     dtype = info.dtype
+    if is_text(dtype):
+        return convert_text(array, info)
+    if is_bfloat16(array.dtype) and array.dtype != dtype:
+        array = array.astype(np.float32)
     # NumPy calls int64 to float64 safe, though it rounds.
     widening = np.can_cast(array.dtype, dtype) and not (
-        array.dtype.kind in "iu" and dtype.kind == "f" and array.itemsize >= dtype.itemsize
+        array.dtype.kind in "iu" and is_float(dtype) and array.itemsize >= dtype.itemsize
     )
     if widening:
         return array.astype(dtype, order="C", copy=copy)
     with np.errstate(all="ignore"):
         result = array.astype(dtype, order="C")
-        if array.dtype.kind == "f":
+        if is_float(array.dtype):
             lost = np.isinf(result)
             if lost.any():
                 lost &= np.isfinite(array)
-        elif dtype.kind == "f":
+        elif is_float(dtype):
             # A float just past an integer type's range converts back differently on each CPU.
             beyond = result >= np.float64(np.iinfo(array.dtype).max) + 1
             lost = (result.astype(array.dtype) != array) | beyond | np.isinf(result)

@@ -1,7 +1,7 @@
 """A model's inputs, or its outputs, by position and by name."""
 
 import difflib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from asyncnnfw._errors import InputError
 from asyncnnfw._tensors.arrays import TensorSpec
@@ -20,15 +20,20 @@ class TensorList:
         self.positions |= {info.name: i for i, info in enumerate(infos)}
 
     def position(self, name: object) -> int:
-        if isinstance(name, str) and name in self.positions:
-            return self.positions[name]
-        close = difflib.get_close_matches(str(name), self.positions, 1)
-        hint = f"; did you mean {close[0]!r}?" if close else ""
-        raise InputError(f"the model has no {self.kind} {name!r}, only {self.names()}{hint}")
+        return find_name(self.kind, name, self.positions, (info.name for info in self.infos))
 
     def names(self, positions: Collection[int] | None = None) -> str:
         chosen = range(len(self.infos)) if positions is None else positions
         return ", ".join(repr(self.infos[i].name) for i in chosen)
+
+
+def find_name(kind: str, name: object, positions: Mapping[str, int], listed: Iterable[str]) -> int:
+    """The position of an input or output. An error lists the names in `listed`."""
+    if isinstance(name, str) and name in positions:
+        return positions[name]
+    close = difflib.get_close_matches(str(name), positions, 1)
+    hint = f"; did you mean {close[0]!r}?" if close else ""
+    raise InputError(f"the model has no {kind} {name!r}, only {', '.join(map(repr, listed))}{hint}")
 
 
 def list_tensors(kind: str, specs: Sequence[TensorSpec]) -> TensorList:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from asyncnnfw._errors import InputError
-from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.dtypes import Array, is_float, is_text
 from asyncnnfw._tensors.info import TensorInfo
 
 _LENGTH = 16  # Of each dynamic axis but the batch axis.
@@ -14,13 +14,16 @@ _MAX_BYTES = 256 << 20
 
 # Rows of unlike range and sign show up a model that scales by its batch, or pools over padding.
 _RANGES = ((0.0, 1.0), (-4.0, 4.0), (-1.0, -0.05), (0.01, 0.25))
+_WORDS = ("a", "The", "good", "bad", "not", "day", "very", "and", "is", "42", "café")
 
 
 def obstacle(inputs: Sequence[TensorInfo]) -> str | None:
     """Why no request should be made up for these inputs, if there is a reason."""
     for info in inputs:
         # A made-up size or rate can kill the process: a frame length of 0 is SIGFPE.
-        if info.rank == 0:
+        if info.shape is None:
+            return f"input {info.name!r} has no declared rank"
+        if info.rank == 0 and not is_text(info.dtype):
             return f"input {info.name!r} is a scalar"
         if info.rank == 1 and info.dtype.kind in "iu" and not info.is_quantized:
             return f"input {info.name!r} may hold sizes"
@@ -45,7 +48,12 @@ def shape_of(info: TensorInfo, batch_axis: int | None) -> tuple[int, ...]:
 def values(info: TensorInfo, shape: tuple[int, ...], variant: int, seed: int = 0) -> Array:
     """Values that differ from one variant or seed to the next, and are always the same for it."""
     random = np.random.default_rng([variant, seed])
-    if info.dtype.kind == "f":
+    if is_text(info.dtype):
+        texts = [
+            " ".join(random.choice(_WORDS, 1 + 3 * (variant % 4))) for _ in range(math.prod(shape))
+        ]
+        return np.array(texts, object).reshape(shape)
+    if is_float(info.dtype):
         return random.uniform(*_RANGES[variant % len(_RANGES)], shape).astype(info.dtype)
     if info.is_quantized or (info.dtype.itemsize == 1 and info.dtype.kind != "b" and info.rank > 2):
         low, high = np.iinfo(info.dtype).min, np.iinfo(info.dtype).max

@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import re
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -16,12 +17,22 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from asyncnnfw import InputError, Outputs, TensorInfo
-from asyncnnfw._tensors.dtypes import DATATYPES, Array
+from asyncnnfw._tensors.dtypes import (
+    DATATYPES,
+    OTHER_DATATYPES,
+    Array,
+    dtype_named,
+    is_bfloat16,
+    is_text,
+)
+from asyncnnfw._tensors.text import as_strings
 
 EXTENSIONS = ["binary_tensor_data", "schedule_policy"]
 VERSION = "1"  # A name stands for one model, but many clients always ask for a version.
 
-_DATATYPE_NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+_NUMPY_NAMES = {name: dtype.name for name, dtype in DATATYPES.items()} | OTHER_DATATYPES
+_DATATYPE_NAMES = {own: name for name, own in _NUMPY_NAMES.items()}
+_LENGTH = struct.Struct("<I")  # Before each element of binary BYTES data.
 _TOP_PRIORITY = 2**31 - 1
 # No data vouches for an empty tensor's sizes, yet a model may be run once for each of its rows.
 _MAX_EMPTY_SPAN = 2**20
@@ -79,8 +90,19 @@ class Inference:
 
 
 def describe(tensor: TensorInfo) -> dict[str, object]:
-    shape = [-1 if size is None else size for size in tensor.shape]
-    return {"name": tensor.name, "datatype": _DATATYPE_NAMES[tensor.dtype], "shape": shape}
+    # The protocol has no way to say that a rank is unknown.
+    shape = [-1] if tensor.shape is None else [-1 if n is None else n for n in tensor.shape]
+    return {"name": tensor.name, "datatype": _datatype(tensor.dtype), "shape": shape}
+
+
+@functools.cache
+def _datatype(dtype: np.dtype[Any]) -> str:
+    return _DATATYPE_NAMES[dtype.name]
+
+
+@functools.cache
+def _dtype(datatype: str) -> np.dtype[Any]:
+    return dtype_named(_NUMPY_NAMES[datatype])
 
 
 def read_request(text: memoryview, binary: memoryview, outputs: Sequence[TensorInfo]) -> Inference:
@@ -109,9 +131,9 @@ def _inputs(tensors: list[_Input], binary: memoryview) -> dict[str, Array]:
         try:
             if tensor.name in arrays:
                 raise ValueError("it is given twice")
-            if tensor.datatype not in DATATYPES:
+            if tensor.datatype not in _NUMPY_NAMES:
                 raise ValueError(
-                    f"datatype must be one of {', '.join(DATATYPES)}, got {tensor.datatype!r}"
+                    f"datatype must be one of {', '.join(_NUMPY_NAMES)}, got {tensor.datatype!r}"
                 )
             if 0 in tensor.shape and math.prod(filter(None, tensor.shape)) > _MAX_EMPTY_SPAN:
                 raise ValueError(
@@ -133,27 +155,45 @@ def _inputs(tensors: list[_Input], binary: memoryview) -> dict[str, Array]:
 
 
 def _from_binary(tensor: _Input, size: int, binary: memoryview) -> Array:
-    dtype = DATATYPES[tensor.datatype].newbyteorder("<")
-    needed = math.prod(tensor.shape) * dtype.itemsize
+    dtype = _dtype(tensor.datatype)
+    needed = size if is_text(dtype) else math.prod(tensor.shape) * dtype.itemsize
     if size != needed:
         raise ValueError(f"shape {tensor.shape} needs {needed} bytes, got binary_data_size {size}")
     if size > len(binary):
         raise ValueError(f"binary_data_size is {size}, but the body has {len(binary)} bytes left")
-    array = np.frombuffer(binary[:size], dtype)
+    if is_text(dtype):
+        return _split_bytes(binary[:size], tensor.shape)
+    array = np.frombuffer(binary[:size], dtype)  # The native code runs only little-endian.
     if dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
         raise ValueError("each byte of BOOL data must be 0 or 1")
     return array.reshape(tensor.shape)
 
 
+def _split_bytes(data: memoryview, shape: list[int]) -> Array:
+    items, end = [], 0
+    while end + _LENGTH.size <= len(data):
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(data, end)[0]
+        items.append(bytes(data[start:end]))
+    if end != len(data) or len(items) != math.prod(shape):
+        raise ValueError(
+            f"shape {shape} needs {math.prod(shape)} elements of BYTES data, "
+            "each after its length in 4 bytes, and nothing else"
+        )
+    return np.array(items, object).reshape(shape)
+
+
 def _from_json(tensor: _Input) -> Array:
     """The array is sized by the data that came, never by the shape that was declared."""
-    dtype, shape = DATATYPES[tensor.datatype], tuple(tensor.shape)
+    dtype, shape = _dtype(tensor.datatype), tuple(tensor.shape)
     opening = _OPENING_BRACKETS.match(memoryview(tensor.data))
     depth = opening[0].count(b"[") if opening else 0
     if depth not in (1, len(shape)):
         raise ValueError(f"data must be a flat array, or nested as shape {tensor.shape} is")
     with np.errstate(over="raise"):
-        array = np.array(_data_decoder(dtype, depth).decode(tensor.data), dtype)
+        # The session rounds to bfloat16, because it checks for overflow.
+        read_as = np.float64 if is_bfloat16(dtype) else dtype
+        array = np.array(_data_decoder(dtype, depth).decode(tensor.data), read_as)
     if array.shape not in (shape, (math.prod(shape),)):
         raise ValueError(f"data of shape {list(array.shape)} does not fill shape {tensor.shape}")
     return array.reshape(shape)
@@ -162,7 +202,7 @@ def _from_json(tensor: _Input) -> Array:
 @functools.cache
 def _data_decoder(dtype: np.dtype[Any], depth: int) -> msgspec.json.Decoder[Any]:
     """It refuses what NumPy would convert in silence: fractions, strings, null, and wrap-around."""
-    kind: Any = bool if dtype.kind == "b" else float
+    kind: Any = {"b": bool, "O": str}.get(dtype.kind, float)
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
         # msgspec takes no bound past int64, where NumPy raises by itself.
@@ -190,6 +230,11 @@ def _wanted(
     return wanted
 
 
+def _join_bytes(array: Array) -> bytes:
+    items = (text.encode("utf-8", "surrogateescape") for text in as_strings(array))
+    return b"".join(_LENGTH.pack(len(item)) + item for item in items)
+
+
 def write_response(model: str, request: Inference, outputs: Outputs) -> tuple[bytes, list[bytes]]:
     """The JSON part of the body, and the binary data of each output that has some."""
     tensors, binary = [], []
@@ -197,12 +242,14 @@ def write_response(model: str, request: Inference, outputs: Outputs) -> tuple[by
         array = outputs[name]
         tensor: dict[str, object] = {
             "name": name,
-            "datatype": _DATATYPE_NAMES[array.dtype],
+            "datatype": _datatype(array.dtype),
             "shape": array.shape,
         }
         if as_binary:
-            binary.append(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
-            tensor["parameters"] = {"binary_data_size": array.nbytes}
+            binary.append(_join_bytes(array) if is_text(array.dtype) else array.tobytes())
+            tensor["parameters"] = {"binary_data_size": len(binary[-1])}
+        elif is_text(array.dtype):  # msgspec would refuse text that was not UTF-8.
+            tensor["data"] = msgspec.Raw(json.dumps(as_strings(array)))
         elif np.isfinite(array).all():
             tensor["data"] = array.ravel().tolist()
         else:  # msgspec would write null for NaN and both infinities alike.

@@ -47,6 +47,9 @@ class Runner {
   // shapes may differ from run to run, and from the declared shapes along the batch axis even
   // where that is static: an engine that cannot do that throws. Addresses tend to repeat.
   //
+  // If the request gives optional inputs, more tensors follow: an int32 vector of their places in
+  // Model::optional_inputs, and then each of them.
+  //
   // The runner calls `allocate` on each of `outputs` with the true shape, before the run if the
   // engine can write straight into that memory, and must not touch it after returning.
   //
@@ -81,6 +84,7 @@ class Model : public std::enable_shared_from_this<Model> {
 
   // In the file's graph order, and the same on every engine.
   std::vector<TensorSpec> inputs, outputs;
+  std::vector<TensorSpec> optional_inputs;
   std::vector<std::string> signatures;  // All that the file names, in its order.
   Reshaping reshaping = Reshaping::cheap;
   std::vector<std::string> notes;  // What the engine said while loading, for the log.

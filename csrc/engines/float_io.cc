@@ -61,7 +61,7 @@ class FloatRunner : public Runner {
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
            std::stop_token stop) override {
     views_.assign(inputs.begin(), inputs.end());
-    for (size_t i = 0; i < inputs.size(); ++i) {
+    for (size_t i = 0; i < quantized_.size(); ++i) {
       const TensorSpec& spec = model_->inputs[i];
       if_quantized(spec, [&]<class Int>(Int) {
         quantize<Int>(spec, inputs[i], quantized_[i]);

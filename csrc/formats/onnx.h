@@ -11,10 +11,10 @@
 
 namespace asyncnnfw::onnx {
 
-inline constexpr TypeCode kTypeCodes[] = {{DType::f32, 1},  {DType::u8, 2},      {DType::i8, 3},
-                                          {DType::u16, 4},  {DType::i16, 5},     {DType::i32, 6},
-                                          {DType::i64, 7},  {DType::boolean, 9}, {DType::f16, 10},
-                                          {DType::f64, 11}, {DType::u32, 12},    {DType::u64, 13}};
+inline constexpr TypeCode kTypeCodes[] = {
+    {DType::f32, 1},  {DType::u8, 2},   {DType::i8, 3},      {DType::u16, 4},  {DType::i16, 5},
+    {DType::i32, 6},  {DType::i64, 7},  {DType::boolean, 9}, {DType::f16, 10}, {DType::f64, 11},
+    {DType::u32, 12}, {DType::u64, 13}, {DType::bf16, 16}};
 
 struct Value {
   std::string name;

@@ -20,9 +20,9 @@ using std::to_string;
 
 std::optional<DType> dtype_of(Table tensor) {
   using enum DType;
-  static constexpr TypeCode codes[] = {{f32, 0},  {f16, 1},     {i32, 2},  {u8, 3},
-                                       {i64, 4},  {boolean, 6}, {i16, 7},  {i8, 9},
-                                       {f64, 10}, {u64, 12},    {u32, 15}, {u16, 16}};
+  static constexpr TypeCode codes[] = {{f32, 0},     {f16, 1},  {i32, 2},  {u8, 3},   {i64, 4},
+                                       {boolean, 6}, {i16, 7},  {i8, 9},   {f64, 10}, {u64, 12},
+                                       {u32, 15},    {u16, 16}, {bf16, 18}};
   return asyncnnfw::dtype_of(codes, tensor.number<uint8_t>(tensor::type));
 }
 
@@ -35,7 +35,6 @@ std::string type_name(Table tensor) {
     case 13: return "resource";
     case 14: return "variant";
     case 17: return "int4";
-    case 18: return "bfloat16";
     default: return "number " + to_string(type);
       // clang-format on
   }
@@ -52,7 +51,7 @@ void check_index(const Vector<T>& list, int64_t index, const char* what) {
 [[noreturn]] void refuse_hidden_state(const std::string& where) {
   throw Error(ErrorKind::model,
               "the model keeps state between runs in " + where +
-                  ", so one caller would see another's; export the state as inputs and outputs, "
+                  " that cannot be given to each caller; export the state as inputs and outputs, "
                   "and carry it with open_session(..., state={output: input})");
 }
 
@@ -70,12 +69,17 @@ class Reader {
         subgraphs_(root_.vector<Table>(model::subgraphs)),
         buffers_(root_.vector<Table>(model::buffers)) {}
 
-  Graph describe(const std::string& wanted) {
+  Graph describe(const std::string& wanted, bool runs_variables) {
     check_structure();
     Table signature = choose_signature(wanted);
     graph_.subgraph = signature.number<int32_t>(signature::subgraph);
     survey_operators();
     Table chosen = subgraphs_[graph_.subgraph];
+    if (!runs_variables && !graph_.variable_inputs.empty()) {
+      throw Error(ErrorKind::model,
+                  "the model keeps state in variable tensors, which only a session on LiteRT's CPU "
+                  "runs; elsewhere, export it as inputs and outputs, and use state=");
+    }
     graph_.inputs = specs(chosen, subgraph::inputs, signature.vector<Table>(signature::inputs));
     graph_.outputs = specs(chosen, subgraph::outputs, signature.vector<Table>(signature::outputs));
     if (graph_.outputs.empty()) throw Error(ErrorKind::model, "the model has no outputs");
@@ -136,6 +140,7 @@ class Reader {
     tensor.table(tensor::quantization).vector<int64_t>(quantization::zero_point);
 
     auto shape = tensor.vector<int32_t>(tensor::shape);
+    marks_ranks_ |= tensor.number<uint8_t>(tensor::has_rank);
     graph_.max_rank = std::max<size_t>(graph_.max_rank, shape.size());
     double elements = 1;
     for (int32_t dim : shape) {
@@ -184,16 +189,27 @@ class Reader {
     return index == 0 || stored_bytes(buffers_[index]) == 0;
   }
 
+  // Returns false if the tensor is not an input.
+  bool note_variable(Table graph, int32_t tensor) {
+    for (size_t position = 0; int32_t input : graph.vector<int32_t>(subgraph::inputs)) {
+      if (input == tensor) return graph_.variable_inputs.insert(position).second;
+      ++position;
+    }
+    return false;
+  }
+
   // Covers the subgraphs that a run can enter. A CALL_ONCE subgraph only sets first values.
   void survey_operators() {
     std::set<int32_t> seen{graph_.subgraph};
     for (std::vector<int32_t> pending{graph_.subgraph}; !pending.empty();) {
       Table graph = subgraphs_[pending.back()];
+      bool is_main = pending.back() == graph_.subgraph;
       pending.pop_back();
       std::set<int32_t> computed_integers;
       for (int32_t index = 0; Table tensor : graph.vector<Table>(subgraph::tensors)) {
-        if (tensor.number<uint8_t>(tensor::is_variable)) {
-          refuse_hidden_state("the variable tensor '" + tensor.string(tensor::name) + "'");
+        if (tensor.number<uint8_t>(tensor::is_variable) &&
+            !(is_main && note_variable(graph, index))) {
+          refuse_hidden_state("a variable tensor, '" + tensor.string(tensor::name) + "',");
         }
         if (is_computed_integer(tensor)) computed_integers.insert(index);
         ++index;
@@ -237,7 +253,7 @@ class Reader {
     return result;
   }
 
-  static TensorSpec spec_of(Table tensor, int field) {
+  TensorSpec spec_of(Table tensor, int field) {
     TensorSpec spec;
     spec.name = tensor.string(tensor::name);
     auto dtype = dtype_of(tensor);
@@ -249,6 +265,8 @@ class Reader {
     spec.dtype = *dtype;
     auto dims = dims_of(tensor);
     spec.shape = Shape(dims.data(), dims.size());
+    // An older file does not tell a scalar from a tensor of unknown rank.
+    spec.has_rank = !dims.empty() || !marks_ranks_ || tensor.number<uint8_t>(tensor::has_rank);
     Table parameters = tensor.table(tensor::quantization);
     auto scale = parameters.vector<float>(quantization::scale);
     auto zero_point = parameters.vector<int64_t>(quantization::zero_point);
@@ -303,12 +321,13 @@ class Reader {
   Table root_;
   Vector<Table> codes_, subgraphs_, buffers_;
   Graph graph_;
+  bool marks_ranks_ = false;
 };
 
 }  // namespace
 
-Graph describe(std::span<const std::byte> file, const std::string& signature) {
-  return Reader(file).describe(signature);
+Graph describe(std::span<const std::byte> file, const std::string& signature, bool runs_variables) {
+  return Reader(file).describe(signature, runs_variables);
 }
 
 void move_to_front(std::span<std::byte> bytes, int subgraph) {

@@ -1,6 +1,7 @@
 // Reads what engines do not tell from a TFLite or circle file. Every access is bounds-checked.
 #pragma once
 
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -25,6 +26,7 @@ struct Graph {
   // tensor's own; with no signature, `name` is the tensor's own and `alias` is empty.
   std::vector<TensorSpec> inputs, outputs;
   std::vector<IndexInput> index_inputs;
+  std::set<size_t> variable_inputs;  // Those that an operator overwrites with its new state.
   bool has_dense_layer = false, has_convolution = false;
   // It branches, or an operator takes integers that are not constant, and may be sizes or axes.
   bool shapes_may_follow_data = false;
@@ -35,9 +37,11 @@ struct Graph {
 };
 
 // Describes the graph behind `signature`, or the file's first if that is empty.
-// Throws ErrorKind::model for a damaged file, an unknown signature or variable tensors, and
-// ErrorKind::unsupported for an input or output that is not numeric.
-Graph describe(std::span<const std::byte> file, const std::string& signature);
+// Throws ErrorKind::model for a damaged file, an unknown signature or hidden state, and
+// ErrorKind::unsupported for an input or output that is not numeric. A variable tensor that is an
+// input hides nothing, and is accepted if the engine `runs_variables`.
+Graph describe(std::span<const std::byte> file, const std::string& signature,
+               bool runs_variables = false);
 
 // Exchanges a subgraph with the first, for engines that can run only that one.
 void move_to_front(std::span<std::byte> file, int subgraph);

@@ -12,7 +12,7 @@ namespace model { enum { version, codes, subgraphs, buffers = 4, metadata = 6, s
                          last_field = 9 }; }
 namespace subgraph { enum { tensors, inputs, outputs, operators, name }; }
 namespace tensor { enum { shape, type, buffer, name, quantization, is_variable, sparsity,
-                          shape_signature, stored_otherwise = 10 }; }
+                          shape_signature, has_rank, stored_otherwise = 10 }; }
 namespace quantization { enum { scale = 2, zero_point }; }
 namespace op { enum { code, inputs, outputs, options = 4, custom_options,
                       large_options_offset = 9 }; }

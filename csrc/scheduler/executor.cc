@@ -18,8 +18,7 @@ void hand_over(std::span<Tensor> outputs, Request& request) {
     if (bytes >= kHandOverBytes && output.buffer.capacity() <= 2 * bytes) {
       request.outputs[i] = std::move(output);
     } else {
-      std::copy_n(output.buffer.data(), bytes,
-                  request.outputs[i].allocate(output.dtype, output.shape));
+      request.outputs[i].assign(output.view());
     }
   }
 }
@@ -89,6 +88,9 @@ bool Executor::attempt(std::span<Slice> slices, Method method, const std::stop_t
     record.elements += slice.rows * slice.request->row_elements;
   }
   int64_t rows = slices[0].request->as_is ? record.rows : policy_.filled(record.rows);
+  // Only a request that runs alone can have optional inputs.
+  inputs_.resize(slices[0].request->inputs.size());
+  input_views_.resize(inputs_.size());
   if (!merge(layout_, slices, rows, inputs_)) return false;
   for (size_t i = 0; i < inputs_.size(); ++i) input_views_[i] = inputs_[i].view();
   record.padding = rows * row_elements(layout_, input_views_) - record.elements;

@@ -22,7 +22,7 @@ int64_t product(const Shape& shape, int except_axis, int64_t least_size = 0) {
 
 int64_t row_elements(const BatchLayout& layout, const std::vector<TensorView>& inputs) {
   int64_t count = 0;
-  for (size_t i = 0; i < inputs.size(); ++i) {
+  for (size_t i = 0; i < layout.inputs.size(); ++i) {
     int axis = layout.inputs[i].axis;
     if (axis != kNoAxis) count += product(inputs[i].shape, axis);
   }
@@ -50,15 +50,17 @@ void widen(std::vector<TensorView>& shapes, const Request& request) {
 bool BatchLayout::measure(Request& request) const {
   int64_t rows = kDynamic;
   bool as_declared = true, unequal = false;
-  request.bytes = 0;
+  request.bytes = request.text_bytes;
   request.paddable = true;
   request.row_by_row = false;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const InputLayout& input = inputs[i];
     const Shape& shape = request.inputs[i].shape;
     int axis = input.per_row && shape[0] != 1 ? 0 : input.axis;
-    if (!input.shape.admits(shape, axis)) return false;
-    as_declared = as_declared && input.shape.admits(shape);
+    if (!input.shape.admits(shape) && !input.any_rank) {
+      if (!input.shape.admits(shape, axis)) return false;
+      as_declared = false;
+    }
     // An empty input is never padded: that would turn an error or an empty result into an answer.
     if (std::ranges::count(shape, 0) > 0) request.paddable = false;
     request.bytes += product(shape, kNoAxis, 1) * item_size(input.dtype);
@@ -73,10 +75,17 @@ bool BatchLayout::measure(Request& request) const {
     rows = own;
   }
   auto length = [&](InputAxis at) { return request.inputs[at.input].shape[at.axis]; };
+  for (const Bound& bound : bounds) {
+    if (length(bound.at) < bound.least || length(bound.at) > bound.most) return false;
+  }
+  auto optional = std::span(request.inputs).subspan(inputs.size());
+  for (const TensorView& input : optional) {
+    request.bytes += product(input.shape, kNoAxis, 1) * item_size(input.dtype);
+  }
   for (const Tie& tie : ties) {
     if (length(tie.first) != length(tie.second)) request.paddable = false;
   }
-  request.as_is = unequal || rows == 0 || rows == kDynamic;
+  request.as_is = unequal || rows == 0 || rows == kDynamic || !optional.empty();
   request.rows = request.as_is ? 1 : rows;
   request.row_elements = row_elements(*this, request.inputs);
   if (!request.deferred) read_mask(request);
@@ -109,7 +118,11 @@ bool BatchLayout::compatible(const Request& a, const Request& b, bool pad) const
       if (axis != input.axis && x.shape[axis] != y.shape[axis]) return false;
     }
     if (input.axis != kNoAxis || x.data == y.data) continue;
-    if (x.bytes() > kCompareBytes || std::memcmp(x.data, y.data, x.bytes()) != 0) return false;
+    if (x.bytes() + std::min(a.text_bytes, b.text_bytes) * (x.dtype == DType::text) > kCompareBytes)
+      return false;
+    bool equal = x.dtype == DType::text ? std::ranges::equal(x.texts(), y.texts())
+                                        : std::memcmp(x.data, y.data, x.bytes()) == 0;
+    if (!equal) return false;
   }
   return true;
 }

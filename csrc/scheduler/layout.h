@@ -22,6 +22,7 @@ struct InputLayout {
   int same_rows = 0;   // The first input that is declared to have as many rows as this one.
   // For a shared input that leads with 1: whether a request may give one for each of its rows.
   bool per_row = false;
+  bool any_rank = false;  // Then it has no axis, and the model does not batch.
   bool padded = false;
   std::array<std::byte, 8> pad_value{};
 };
@@ -44,10 +45,17 @@ struct Tie {
   InputAxis first, second;
 };
 
+// The sizes that a dynamic axis may have.
+struct Bound {
+  InputAxis at;
+  int64_t least = 0, most = 0;
+};
+
 struct BatchLayout {
   std::vector<InputLayout> inputs;
   std::vector<OutputLayout> outputs;
   std::vector<Tie> ties;
+  std::vector<Bound> bounds;
   // Whether one request's rows may run apart. If so it may have any number, whatever is declared.
   bool splittable = false;
   // An input whose rows must each begin with a value other than 0, for a request to be padded.

@@ -29,6 +29,9 @@ struct Request {
 
   // The caller's own memory. Once the request has left the queue, read it only under a Reading.
   std::vector<TensorView> inputs;
+  // Text cannot be borrowed, so its inputs are views of these copies. A batch points into them.
+  std::vector<Tensor> texts;
+  size_t text_bytes = 0;  // Known before the copies are made.
   int64_t priority = 0;
   // Whether `inputs` has only shapes so far. The caller converts its data once there is room, so
   // that requests waiting for room hold no copies. See Pool::supply.
@@ -41,7 +44,8 @@ struct Request {
   int64_t row_elements = 0;
   size_t bytes = 0;  // An empty axis counts as 1, because the others may still cost time.
   bool paddable = false;
-  // Whether it must run just as it came: no batch axis, no rows, or unequal numbers.
+  // Whether it must run just as it came: no batch axis, no rows, unequal numbers of them, or
+  // optional inputs, which no analysis or trial has seen.
   bool as_is = false;
   // Whether it has a value of a shared input for each row, so that each row is a run of its own.
   bool row_by_row = false;

@@ -13,6 +13,12 @@ void copy_bytes(std::byte* to, const std::byte* from, size_t bytes, const Reques
   }
 }
 
+void copy_texts(std::byte* to, const std::byte* from, size_t bytes, Tensor& keeper) {
+  std::span texts(reinterpret_cast<const Text*>(from), bytes / sizeof(Text));
+  std::ranges::transform(texts, reinterpret_cast<Text*>(to),
+                         [&](Text text) { return keeper.keep(text); });
+}
+
 struct Strided {
   std::byte* data;
   std::array<size_t, kMaxRank> strides;
@@ -29,9 +35,11 @@ struct Strided {
 };
 
 // Copies the corner of shape `extent` that starts at the given row of each tensor.
-// Gives up if the request ends.
+// Gives up if the request ends. Text still points at the same characters, unless there is a
+// `keeper`.
 void copy_rows(const TensorView& from, int64_t from_row, const TensorView& to, int64_t to_row,
-               int row_axis, const Shape& extent, const Request& request) {
+               int row_axis, const Shape& extent, const Request& request,
+               Tensor* keeper = nullptr) {
   Strided source(from, row_axis, from_row), target(to, row_axis, to_row);
   // Trailing axes that both tensors hold whole, and one more, make a single run of bytes.
   int outer = extent.rank;
@@ -41,6 +49,7 @@ void copy_rows(const TensorView& from, int64_t from_row, const TensorView& to, i
     if (extent[outer] != from.shape[outer] || extent[outer] != to.shape[outer]) break;
   }
   auto copy = [&](auto& self, int axis, const std::byte* in, std::byte* out) -> void {
+    if (axis == outer && keeper) return copy_texts(out, in, run, *keeper);
     if (axis == outer) return copy_bytes(out, in, run, request);
     for (int64_t i = 0; i < extent[axis] && !request.ended; ++i) {
       self(self, axis + 1, in + i * source.strides[axis], out + i * target.strides[axis]);
@@ -144,7 +153,8 @@ void copy_out(const BatchLayout& layout, std::span<const TensorView> outputs, in
                                             "cannot be joined; send one row in each request");
     }
     shape[output.axis] = slice.rows;
-    copy_rows(outputs[i], row, own.view(), slice.first_row, output.axis, shape, request);
+    copy_rows(outputs[i], row, own.view(), slice.first_row, output.axis, shape, request,
+              own.dtype == DType::text ? &own : nullptr);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstdlib>
+#include <forward_list>
 #include <memory>
 #include <new>
 #include <utility>
@@ -57,11 +58,22 @@ struct Tensor {
   DType dtype = DType::f32;
   Shape shape;
   Buffer buffer;
+  std::forward_list<std::string> kept;
 
   std::byte* allocate(DType new_dtype, const Shape& new_shape) {
+    kept.clear();
     dtype = new_dtype;
     shape = new_shape;
     return buffer.reserve(bytes());
+  }
+  // A copy of the characters, which lasts until the next `allocate`.
+  Text keep(Text text) { return kept.emplace_front(text); }
+  // Becomes a copy that needs nothing of the original's memory.
+  void assign(const TensorView& original) {
+    std::byte* data = allocate(original.dtype, original.shape);
+    std::copy_n(original.data, bytes(), data);
+    if (dtype != DType::text) return;
+    for (Text& text : view().texts()) text = keep(text);
   }
   size_t bytes() const { return shape.elements() * item_size(dtype); }
   TensorView view() const { return {dtype, shape, buffer.data()}; }

@@ -8,11 +8,19 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace asyncnnfw {
 
-enum class DType : int { boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, f32, f64, count };
+// clang-format off
+enum class DType : int { boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, f32, f64, text, bf16,
+                         count };
+// clang-format on
+
+// An element of DType::text. Its size is fixed, so rows of text are merged like rows of numbers.
+// The characters are UTF-8, and belong to a Tensor: see Tensor::keep.
+using Text = std::string_view;
 
 struct DTypeFacts {
   const char* name;  // As NumPy spells it. Python's list of types is made from these.
@@ -35,6 +43,8 @@ constexpr DTypeFacts facts(DType dtype) {
     case DType::f16: return {"float16", 2, false};
     case DType::f32: return {"float32", 4, false};
     case DType::f64: return {"float64", 8, false};
+    case DType::text: return {"object", sizeof(Text), false};
+    case DType::bf16: return {"bfloat16", 2, false};
     case DType::count: break;
       // clang-format on
   }
@@ -106,6 +116,7 @@ struct TensorSpec {
   Shape shape;
   double scale = 0;  // 0 unless quantized per tensor.
   int64_t zero_point = 0;
+  bool has_rank = true;  // If not, `shape` is empty and says nothing.
 };
 
 // Borrowed, contiguous, row-major memory.
@@ -115,6 +126,8 @@ struct TensorView {
   std::byte* data = nullptr;
 
   size_t bytes() const { return shape.elements() * item_size(dtype); }
+  // Only for DType::text.
+  std::span<Text> texts() const { return {reinterpret_cast<Text*>(data), shape.elements()}; }
 };
 
 }  // namespace asyncnnfw

@@ -83,8 +83,8 @@ class GuardedModel final : public Model {
     std::string shapes;
     for (size_t i = 0; i < given.size(); ++i) {
       if (!empty_axes(given[i].shape)) continue;
-      shapes += (shapes.empty() ? "'" : " and '") + inputs[i].name + "' of shape " +
-                given[i].shape.text();
+      std::string name = i < inputs.size() ? "'" + inputs[i].name + "'" : "an optional input";
+      shapes += (shapes.empty() ? "" : " and ") + name + " of shape " + given[i].shape.text();
     }
     throw Error(ErrorKind::input, "this model cannot take an empty input such as " + shapes + ": " +
                                       cause + "; give each axis at least one element");
@@ -125,8 +125,12 @@ std::unique_ptr<Runner> GuardedModel::make_runner() {
 std::shared_ptr<Model> with_empty_axes_tried(std::shared_ptr<Model> model,
                                              const std::string& engine, const ModelSpec& spec,
                                              Launch launch) {
-  auto is_static = [](const TensorSpec& input) { return input.shape.is_static(); };
-  if (std::ranges::all_of(model->inputs, is_static)) return model;
+  auto is_static = [](const TensorSpec& input) {
+    return input.has_rank && input.shape.is_static();
+  };
+  if (std::ranges::all_of(model->inputs, is_static) &&
+      std::ranges::all_of(model->optional_inputs, is_static))
+    return model;
   launch.label = "the model";  // A server's clients read these errors, and need not see its path.
   launch.idle_limit = kIdleSeconds;
   launch.trial_limit = kNoLimit;  // These are callers' requests, which they can cancel.

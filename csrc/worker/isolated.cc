@@ -106,9 +106,7 @@ IsolatedRunner::Outcome IsolatedRunner::ask_to_run(Turn& turn, std::span<const T
   return ask(turn, limit, stop, [&](Reader& read) {
     read(results_);
     if (results_.size() != outputs.size()) throw Garbled();
-    for (size_t i = 0; const TensorView& result : results_) {
-      std::copy_n(result.data, result.bytes(), outputs[i++].allocate(result.dtype, result.shape));
-    }
+    for (size_t i = 0; const TensorView& result : results_) outputs[i++].assign(result);
     supervisor_->record_success();
   });
 }
@@ -213,6 +211,7 @@ IsolatedModel::IsolatedModel(const std::string& engine, const ModelSpec& spec, c
   Description description = IsolatedRunner(supervisor_).prepare();
   inputs = std::move(description.inputs);
   outputs = std::move(description.outputs);
+  optional_inputs = std::move(description.optional_inputs);
   stored_inputs = std::move(description.stored_inputs);
   stored_outputs = std::move(description.stored_outputs);
   signatures = std::move(description.signatures);

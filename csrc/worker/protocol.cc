@@ -11,7 +11,7 @@ size_t padding_after(size_t position) { return -position % Buffer::kAlignment; }
 
 }  // namespace
 
-void Writer::put(const std::string& text) {
+void Writer::put(Text text) {
   put(text.size());
   append(text.data(), text.size());
 }
@@ -29,6 +29,10 @@ void Writer::put(const Shape& shape) {
 void Writer::put(const TensorView& tensor) {
   put(tensor.dtype);
   put(tensor.shape);
+  if (tensor.dtype == DType::text) {
+    for (Text text : tensor.texts()) put(text);
+    return;
+  }
   size_ += padding_after(size_);
   append(tensor.data, tensor.bytes());
 }
@@ -78,11 +82,23 @@ void Reader::get(Shape& shape) {
 void Reader::get(TensorView& tensor) {
   get(tensor.dtype);
   get(tensor.shape);
-  take(padding_after(taken_));
   try {
+    if (tensor.dtype == DType::text) return get_texts(tensor);
+    take(padding_after(taken_));
     tensor.data = take(tensor.bytes());
   } catch (const Error&) {
     throw Garbled();
+  }
+}
+
+// The elements are pointers, so they stay out of the memory that the other process can write to.
+void Reader::get_texts(TensorView& tensor) {
+  if (tensor.shape.elements() > message_.size()) throw Garbled();
+  Tensor& own = texts_.emplace_back();
+  tensor.data = own.allocate(DType::text, tensor.shape);
+  for (Text& text : tensor.texts()) {
+    auto size = next<size_t>();
+    text = {reinterpret_cast<const char*>(take(size)), size};
   }
 }
 

@@ -38,6 +38,7 @@ struct Description {
   std::vector<TensorSpec> stored_inputs, stored_outputs;  // As they are behind float_io.
   std::vector<std::string> signatures, notes;
   Reshaping reshaping = Reshaping::cheap;
+  std::vector<TensorSpec> optional_inputs;
 };
 
 // The message makes no sense, so the process that wrote it has corrupted its memory.
@@ -54,9 +55,10 @@ void each_field(Io& io, T& value) {
        value.channels);
   } else if constexpr (std::is_same_v<Plain, Description>) {
     io(value.inputs, value.outputs, value.stored_inputs, value.stored_outputs, value.signatures,
-       value.notes, value.reshaping);
+       value.notes, value.reshaping, value.optional_inputs);
   } else {
-    io(value.name, value.alias, value.dtype, value.shape, value.scale, value.zero_point);
+    io(value.name, value.alias, value.dtype, value.shape, value.scale, value.zero_point,
+       value.has_rank);
   }
 }
 
@@ -80,7 +82,7 @@ class Writer {
  private:
   void put(const Number auto& number) { append(&number, sizeof number); }
   void put(const Record auto& record) { each_field(*this, record); }
-  void put(const std::string& text);
+  void put(Text text);
   void put(const Settings& settings);
   void put(const Shape& shape);
   void put(const TensorView& tensor);
@@ -125,7 +127,8 @@ class Reader {
   void get(std::string& text);
   void get(Settings& settings);
   void get(Shape& shape);
-  void get(TensorView& tensor);  // It points into the channel.
+  void get(TensorView& tensor);  // It points into the channel, or for text into this reader.
+  void get_texts(TensorView& tensor);
   template <class T>
   void get(std::vector<T>& items) {
     items.clear();
@@ -135,6 +138,7 @@ class Reader {
 
   std::span<std::byte> message_;
   size_t taken_ = 0;
+  std::vector<Tensor> texts_;
 };
 
 }  // namespace asyncnnfw::worker

@@ -23,8 +23,8 @@ struct Loaded {
       if (job.weights_fd >= 0) job.spec.weights = std::make_shared<Blob>(job.weights_fd);
       auto stored = load(job.engine, job.spec);
       model = job.float_io ? with_float_io(stored) : stored;
-      description = {model->inputs,     model->outputs, stored->inputs,  stored->outputs,
-                     model->signatures, model->notes,   model->reshaping};
+      description = {model->inputs,     model->outputs, stored->inputs,   stored->outputs,
+                     model->signatures, model->notes,   model->reshaping, model->optional_inputs};
     } catch (...) {
       error = current_error(ErrorKind::model);
     }

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import onnx_models, tflite_models
+from support import ml_models, onnx_models, tflite_models
 from support.needs import ROOT
 from support.serving import DIGITS, fenced
 
@@ -228,3 +228,22 @@ def test_the_commands_in_the_docs_run(page, shown, tmp_path):
         with suppress(ProcessLookupError):
             os.killpg(shell.pid, signal.SIGKILL)
     assert shown in (tmp_path / "out").read_text()
+
+
+def test_text_and_maps_go_through_files_with_no_pickle(command, as_json):
+    Path("people.onnx").write_bytes(ml_models.classifier())
+    np.savez("in.npz", city=[["Köln"], ["Rome"]], age=[[1.0], [2.0]])
+    printed = as_json("run people.onnx in.npz -o out.npz")
+    with np.load("out.npz") as saved:
+        assert saved["label"].tolist() == printed["label"]
+        assert list(map(json.loads, saved["scores"])) == printed["scores"]
+    assert printed["label"][0] in command("run people.onnx in.npz")[1]
+
+
+def test_outputs_and_shapes_can_be_chosen(command, as_json):
+    flags = "--select-output product --select-output sum --input-shape a=n,1..3 --input-shape b=n,2"
+    found = as_json(f"inspect fan.tflite {flags}")
+    assert [tensor["name"] for tensor in found["outputs"]] == ["product", "sum"]
+    assert [tensor["shape"] for tensor in found["inputs"]] == [[None, 2], [None, None]]
+    assert "from 1 to 3" in command("run fan.tflite a.npy b.npy --input-shape a=1,1..3")[2]
+    assert "expected such as" in command("inspect fan.tflite --input-shape a=1x4")[2]

@@ -214,7 +214,7 @@ async def test_only_the_request_with_an_id_past_the_table_fails(target):
             assert isinstance(result, InputError | InferenceError)
 
 
-@each()
+@each(but=["onnxruntime"])
 async def test_strings_are_unsupported(target):
     with pytest.raises(UnsupportedError, match=r"input '.*x.*string"):
         await target.open(target.models.string_input())
@@ -226,8 +226,8 @@ async def test_sequences_are_unsupported(target):
         await target.open(onnx_models.sequence_input())
 
 
-@each(TFLITE)
-async def test_hidden_state_is_refused_with_the_way_out(target):
+@each(TFLITE, but=["litert"])
+async def test_variable_tensors_are_refused_with_the_way_out(target):
     with pytest.raises(ModelError, match="state="):
         await target.open(tflite_models.hidden_variable())
 

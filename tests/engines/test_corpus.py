@@ -92,7 +92,7 @@ async def test_a_circle_file_runs_on_onert():
     [
         ("kws_int8.tflite", "onert", "(?i)FullyConnected.*unsupported"),
         ("while_000.circle", "auto", "onert.*crashed"),
-        ("mnist_lstm_float.tflite", "auto", "state="),
+        ("mnist_lstm_float.tflite", "onert", "state="),
     ],
 )
 async def test_a_model_that_cannot_run_is_a_clear_error_at_open(name, engine, words):

@@ -65,12 +65,11 @@ def map_output():
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (models.string_input, "input 'x' has type string"),
         (models.sequence_input, "input 'x' is a sequence"),
         (map_output, "output 'y' is a sequence"),
     ],
 )
-def test_values_that_are_not_numeric_tensors_are_unsupported(make, words):
+def test_values_that_are_not_tensors_are_unsupported(make, words):
     with pytest.raises(UnsupportedError, match=words):
         load("onnxruntime", make())
 

@@ -54,15 +54,6 @@ async def test_ir_with_short_or_missing_weights_is_refused(ir):
         await open_session(ir)
 
 
-async def test_ir_with_hidden_state_is_refused(stock, tmp_path):
-    x = stock.opset13.parameter([1, 4], np.float32)
-    total = stock.opset13.add(stock.opset13.read_value(x, "total", np.float32, [1, 4]), x)
-    model = stock.Model([stock.opset13.result(total)], [stock.opset13.assign(total, "total")], [x])
-    stock.save_model(model, tmp_path / "sum.xml")
-    with pytest.raises(ModelError, match="state="):
-        await open_session(tmp_path / "sum.xml")
-
-
 def quantized_convolutions(format):
     """Three convolutions with int8 weights, on (n, 16, 16, 16)."""
     shape = (None, 16, 16, 16)

@@ -7,7 +7,7 @@ from support.dense_reference import dense_reference
 from support.onnx_models import build, node
 from support.pools import outcomes
 
-from asyncnnfw import BatchPolicy, InferenceError, InputError, UnsupportedError, open_session
+from asyncnnfw import BatchPolicy, InferenceError, InputError, open_session
 
 pytestmark = pytest.mark.asyncio
 random = np.random.default_rng(0)
@@ -128,11 +128,6 @@ async def test_rows_may_differ_between_inputs_unless_the_file_declares_them_equa
     async with open_session(towers("n", "n")) as session:
         with pytest.raises(InputError, match="'a' has 3, 'b' has 2"):
             await session.run(request)
-
-
-async def test_an_input_of_unknown_rank_is_refused_at_open():
-    with pytest.raises(UnsupportedError, match="no declared rank"):
-        await open_session(one_op("Neg", (np.float32, None), (np.float32, None)))
 
 
 @pytest.mark.parametrize("example", [None, [[5, 900, 30, 7]]])

@@ -18,10 +18,11 @@ def benchmark(folder, *filters):
 
 
 def test_the_benchmark_command_runs_every_kind_of_peer_with_right_answers():
-    for model in "resnet8_float", "mnist_lstm_float", "hello_world_float":
+    for model in "resnet8_float", "hello_world_float":
         corpus("models", f"{model}.tflite")
     corpus("models", "silero_vad.onnx")
-    filters = "headline/resnet8", "corpus/mnist_l", "poisson/hello", "import"
+    corpus("models", "while_000.circle")
+    filters = "headline/resnet8", "corpus/while", "poisson/hello", "import"
     done = benchmark(corpus(), *filters, "streams/silero", "streams/hello")
     assert re.findall(r"^\| `(.+?)`", done.stdout, re.M) == [
         "resnet8_float",
@@ -31,7 +32,7 @@ def test_the_benchmark_command_runs_every_kind_of_peer_with_right_answers():
         "import asyncnnfw",
     ]
     assert len(re.findall(r": \d+\.\d\dx", done.stdout)) == 6
-    assert re.findall(r"(\S+) is left out", done.stderr) == ["mnist_lstm_float"]
+    assert re.findall(r"(\S+) is left out", done.stderr) == ["while_000"]
 
 
 def test_a_corpus_with_no_recorded_cases_is_measured_on_made_up_inputs(tmp_path):

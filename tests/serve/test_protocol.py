@@ -147,7 +147,7 @@ def test_the_ends_of_every_type_survive_json(dtype):
         (tensor("x", X, datatype="INT32", data=[1, 2, 3, 4.5]), b"", "got `float`"),
         (tensor("x", X, datatype="UINT8", data=[1, 2, 3, 256]), b"", "<= 255"),
         (tensor("x", X, datatype="INT64", data=[1, 2, 3, 2**63]), b"", "input 'x'"),
-        (tensor("x", X, datatype="BYTES"), b"", "datatype must be one of"),
+        (tensor("x", X, datatype="FP8"), b"", "datatype must be one of"),
         (binary_input(16, shape=[2**40, 4]), bytes(16), "needs 17592186044416 bytes"),
         (binary_input(16), bytes(15), "has 15 bytes left"),
         (binary_input(16), bytes(17), "no input claims"),

@@ -89,7 +89,8 @@ def _signature(graph, index):
     )
 
 
-def build(*graphs):
+def build(*graphs, custom=None):
+    """`custom` is the name of the CUSTOM operator, if there is one."""
     codes = sorted({code for graph in graphs for code, _ in graph.operators})
     model = schema.ModelT(
         version=3,
@@ -101,6 +102,8 @@ def build(*graphs):
         buffers=[schema.BufferT()],
         signatureDefs=[_signature(g, i) for i, g in enumerate(graphs) if g.signature] or None,
     )
+    if custom:
+        model.operatorCodes[codes.index(schema.BuiltinOperator.CUSTOM)].customCode = custom
     for graph in graphs:
         for index, array in graph.constants.items():
             graph.tensors[index].buffer = len(model.buffers)

@@ -9,6 +9,7 @@ import numpy as np
 
 from asyncnnfw._errors import ModelError
 from asyncnnfw._graphs.graph import (
+    ABSENT,
     MAX_NESTING,
     Constant,
     Declared,
@@ -73,6 +74,9 @@ def _graph(graph: Message, versions: Mapping[str, int], depth: int) -> Graph:
     for sparse in graph.children(GraphField.SPARSE_INITIALIZER):
         constants[sparse.child(1).text(8)] = _sparse_constant(sparse)
     inputs, outputs = graph.children(GraphField.INPUT), graph.children(GraphField.OUTPUT)
+    if depth == 0:
+        optional = (each.text(1) for each in inputs if each.child(2).children(9))
+        constants = dict.fromkeys(optional, ABSENT) | constants
 
     @functools.cache
     def described() -> dict[str, Message]:

@@ -17,6 +17,8 @@ _CAST_KINDS = {_TYPES.FLOAT32: "f", _TYPES.INT32: "i", _TYPES.INT64: "i", _TYPES
 _WEIGHTED = {
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL"), (0, 1)),
     "TRANSPOSE_CONV": (2, 1),
+    **dict.fromkeys(("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", "SVDF"), (0, 1)),
+    **dict.fromkeys(("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"), (0, 2)),
 }
 
 
@@ -60,17 +62,34 @@ def _graph(model: Any, graph: Any, kinds: list[str]) -> Graph:
     tensors = [graph.Tensors(i) for i in range(graph.TensorsLength())]
     nodes = [_node(graph.Operators(i), kinds, tensors) for i in range(graph.OperatorsLength())]
     inputs = _names(graph.InputsAsNumpy())
+    latest = _follow_variables(nodes, [name for name in inputs if tensors[int(name)].IsVariable()])
+    outputs = [latest.get(name, name) for name in _names(graph.OutputsAsNumpy())]
     made = {*inputs, *(name for node in nodes for name in node.outputs)}
     constants = {
         str(i): _constant(model, each) for i, each in enumerate(tensors) if str(i) not in made
     }
 
     def declared(name: str) -> Declared:
-        tensor = tensors[int(name)]
+        tensor = tensors[int(name.rstrip("'"))]
         shape = _listed(tensor.ShapeSignatureAsNumpy()) or _listed(tensor.ShapeAsNumpy())
         return tuple(size if size >= 0 else None for size in shape)
 
-    return Graph(inputs, _names(graph.OutputsAsNumpy()), nodes, constants, declared)
+    return Graph(inputs, outputs, nodes, constants, declared)
+
+
+def _follow_variables(nodes: list[Node], variables: list[str]) -> dict[str, str]:
+    """An operator may overwrite a variable operand, so each is made a further result of it.
+
+    Returns the name of each variable's last value.
+    """
+    latest = {name: name for name in variables}
+    for node in nodes if variables else ():
+        used = [name for name in node.inputs if name in latest]
+        node.inputs = [latest.get(name, name) for name in node.inputs]
+        for name in used:
+            latest[name] += "'"
+            node.outputs = [*node.outputs, latest[name]]
+    return latest
 
 
 def _constant(model: Any, tensor: Any) -> Constant:

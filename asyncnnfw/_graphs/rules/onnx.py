@@ -10,6 +10,7 @@ from asyncnnfw._graphs.rules import combining, indexing, layers, moving, slicing
 from asyncnnfw._graphs.rules import onnx_control as control
 from asyncnnfw._graphs.rules import onnx_extensions as extensions
 from asyncnnfw._graphs.rules import onnx_layers as network
+from asyncnnfw._graphs.rules import onnx_text as text
 from asyncnnfw._graphs.rules.arithmetic import arithmetic, cast, cast_like
 from asyncnnfw._graphs.values import Value, objects
 
@@ -240,5 +241,6 @@ RULES: dict[str, Rule] = {
     ),
     **network.RULES,
     **control.RULES,
+    **text.RULES,
     **extensions.RULES,
 }

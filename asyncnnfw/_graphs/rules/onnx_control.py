@@ -7,6 +7,7 @@ import functools
 
 from asyncnnfw._graphs import sizes
 from asyncnnfw._graphs.follow import Paths, Rule, table
+from asyncnnfw._graphs.graph import ABSENT
 from asyncnnfw._graphs.operation import Operation, UnfollowedError
 from asyncnnfw._graphs.rules import combining, control, moving
 from asyncnnfw._graphs.values import Value
@@ -87,8 +88,15 @@ def _sequence_length(op: Operation) -> Value:
     return Value(())
 
 
+def _has_element(op: Operation) -> Value:
+    if op.has(0) and op.parameter(0).constant is not ABSENT:
+        raise UnfollowedError
+    return Value.of(False)
+
+
 RULES: dict[str, Rule] = table(
     ("If", _if),
+    ("OptionalHasElement", _has_element),
     ("Loop", _loop),
     ("Scan", _scan),
     ("SplitToSequence", _split_to_sequence),

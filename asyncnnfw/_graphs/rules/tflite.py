@@ -67,6 +67,23 @@ def _batch_matmul(op: Operation) -> Value:
     return combining.matmul(op, op.data(0), op.data(1), op.attribute("adjX"), op.attribute("adjY"))
 
 
+def _recurrent(*states: int) -> Rule:
+    """The reader makes each variable operand, at these positions, a further result."""
+
+    def rule(op: Operation) -> list[Value]:
+        if op.attribute("hybrid") or len(op.node.outputs) != 1 + len(states):
+            raise UnfollowedError
+        x, axis = op.data(0), int(op.attribute("timeMajor", False))
+        batch = layers.batched(op, {0: axis} | dict.fromkeys(states, 0))
+        after = [layers.around(batch, (), op.data(i).shape[1:]) for i in states]
+        width = after[0].shape[1]
+        if op.node.kind == "SVDF":
+            width = op.parameter(1).shape[0] // op.attribute("rank")
+        return [layers.around(batch, x.shape[:axis], (*x.shape[axis + 1 : -1], width)), *after]
+
+    return rule
+
+
 def _reshape(op: Operation) -> Value:
     x = op.data(0)
     by_operand = op.has(1) and op.parameter(1).rank == 1
@@ -291,6 +308,8 @@ RULES: dict[str, Rule] = {
         ("GATHER_ND", lambda op: indexing.gather_nd(op, op.data(0), op.data(1))),
         ("EMBEDDING_LOOKUP", lambda op: indexing.gather(op, op.data(1), op.data(0), 0)),
         ("ONE_HOT", lambda op: indexing.one_hot(op, op.data(0), op.attribute("axis", 0))),
+        ("LSTM UNIDIRECTIONAL_SEQUENCE_LSTM", _recurrent(18, 19)),
+        ("RNN UNIDIRECTIONAL_SEQUENCE_RNN SVDF", _recurrent(4)),
         ("IF", _if),
         ("WHILE", _while),
         ("UNIQUE WHERE", layers.sized_by_values),

@@ -36,7 +36,8 @@ std::shared_ptr<void> make_environment(const Api& api, const Settings& settings,
 class LitertModel : public Model {
  public:
   explicit LitertModel(const ModelSpec& spec) : settings_(spec.settings), threads_(spec.threads) {
-    tflite::Graph graph = tflite::describe(spec.blob->bytes(), spec.signature);
+    bool on_cpu = spec.settings.at("device") == "cpu";
+    tflite::Graph graph = tflite::describe(spec.blob->bytes(), spec.signature, on_cpu);
     if (graph.max_rank > kMaxRank) {
       throw Error(ErrorKind::model, "LiteRT takes tensors of up to 8 dimensions, not " +
                                         std::to_string(graph.max_rank));
@@ -45,6 +46,7 @@ class LitertModel : public Model {
     outputs = graph.outputs;
     signatures = graph.signatures;
     subgraph_ = graph.subgraph;
+    recipe_.variable_inputs = graph.variable_inputs;
     recipe_.api = &Api::get(spec.settings.at("library"));
     // LiteRT looks for a weight file in the working directory, unless the name is a whole path.
     auto bytes = spec.blob->bytes();
@@ -55,7 +57,7 @@ class LitertModel : public Model {
     recipe_.options["runtime_options_string"] = "error_reporter_mode = 2\n";  // Buffers errors.
     set_cpu_options();
     if (!recipe_.weight_cache) notes.push_back("each worker needs its own copy of the weights");
-    if (spec.settings.at("device") == "cpu") {
+    if (on_cpu) {
       compile_for_cpu();
     } else {
       compile_for_accelerator(spec.settings.at("device"));

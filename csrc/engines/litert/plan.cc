@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "engines/litert/variables.h"
+
 namespace asyncnnfw::litert {
 namespace {
 
@@ -20,9 +22,12 @@ Plan::Plan(Recipe recipe, const Model& model)
       buffers_(input_count_ + model.outputs.size()),
       output_dims_(model.outputs.size()) {
   // Not shared between plans, because an NPU's compiler rewrites it. It copies no weights.
-  auto bytes = recipe_.blob->bytes();
-  model_ = create("read the model", api_.CreateModelFromBuffer, api_.DestroyModel,
-                  recipe_.environment.get(), bytes.data(), bytes.size());
+  {
+    VariablesHidden hidden(recipe_.blob);
+    auto bytes = recipe_.blob->bytes();
+    model_ = create("read the model", api_.CreateModelFromBuffer, api_.DestroyModel,
+                    recipe_.environment.get(), bytes.data(), bytes.size());
+  }
 
   Handle signature;
   check(api_.GetModelSignature(model_.get(), recipe_.signature, &signature), "find the signature");
@@ -101,7 +106,12 @@ void Plan::run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
   for (;;) {
     if (!fits(inputs)) resize(inputs);
     for (size_t i = 0; i < inputs.size(); ++i) {
-      bind(i, inputs[i].shape, inputs[i].data, inputs[i].bytes());
+      std::byte* data = inputs[i].data;
+      if (recipe_.variable_inputs.contains(i)) {
+        bindings_[i].variable.assign(inputs[i]);
+        data = bindings_[i].variable.buffer.data();
+      }
+      bind(i, inputs[i].shape, data, inputs[i].bytes());
     }
     bind_outputs(outputs);
     Status status = api_.RunCompiledModel(compiled_.get(), recipe_.signature, input_count_,
@@ -121,6 +131,10 @@ void Plan::run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
 }
 
 void Plan::resize(std::span<const TensorView> inputs) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    // An input of any rank starts as a scalar, and LiteRT 2.4 cannot resize it back to one.
+    if (sized_ && inputs[i].shape.rank == 0 && bindings_[i].shape.rank > 0) compile();
+  }
   for (size_t i = 0; i < inputs.size(); ++i) {
     Dimensions dimensions(inputs[i].shape);
     if (dimensions.rank > 0 &&

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 
 #include "engines/engine.h"
 #include "engines/litert/api.h"
@@ -13,6 +14,7 @@ struct Recipe {
   std::shared_ptr<void> environment;
   std::shared_ptr<const Blob> blob;
   size_t signature = 0;
+  std::set<size_t> variable_inputs;
   int32_t accelerators = kCpu;  // With another bit set, the CPU takes only what that one cannot.
   std::map<std::string, std::string> options;  // TOML, by the name of the part that reads it.
   std::shared_ptr<MemoryFile> weight_cache;    // Named in `options`.
@@ -47,6 +49,7 @@ class Plan {
     Owned buffer{nullptr, nullptr};
     size_t room = 0;               // For an output that has outgrown what LiteRT predicted.
     std::optional<size_t> origin;  // An earlier binding that is the same tensor.
+    Tensor variable;               // What an operator may write to, in place of our input.
   };
 
   void compile();

@@ -1,32 +1,11 @@
 #include "engines/onnxruntime/adapter.h"
 
-#include <cstring>
-
 #include "engines/onnxruntime/session.h"
+#include "engines/onnxruntime/values.h"
 #include "engines/turn.h"
-#include "formats/onnx.h"
 
 namespace asyncnnfw::onnxruntime {
 namespace {
-
-Shape shape_of(const Api& api, Handle info) {
-  std::array<int64_t, kMaxRank> dims;
-  auto rank = api.fetch<size_t>(kGetDimensionsCount, info);
-  api.call(kGetDimensions, info, dims.data(), std::min(rank, dims.size()));
-  return {dims.data(), rank};
-}
-
-std::string element_name(int element) {
-  switch (element) {
-      // clang-format off
-    case 8: return "string";
-    case 14: return "complex64";
-    case 15: return "complex128";
-    case 16: return "bfloat16";
-    default: return "number " + std::to_string(element);
-      // clang-format on
-  }
-}
 
 class OnnxModel : public Model {
  public:
@@ -40,10 +19,7 @@ class OnnxModel : public Model {
     }
     auto turn = take_turn(takes_turns);
     Owned opened = open_session(api, spec, notes);
-    inputs = describe(opened.get(), "input", kSessionGetInputCount, kSessionGetInputName,
-                      kSessionGetInputTypeInfo);
-    outputs = describe(opened.get(), "output", kSessionGetOutputCount, kSessionGetOutputName,
-                       kSessionGetOutputTypeInfo);
+    describe(api, opened.get(), *this);
     if (outputs.empty()) throw Error(ErrorKind::model, "the model has no outputs");
     session = std::move(opened);
   }
@@ -58,40 +34,6 @@ class OnnxModel : public Model {
   const Api& api;
   Owned session{nullptr, nullptr};
   bool takes_turns = false;
-
- private:
-  std::vector<TensorSpec> describe(Handle opened, const std::string& role, Function get_count,
-                                   Function get_name, Function get_type) const {
-    auto allocator = api.fetch<Handle>(kGetAllocatorWithDefaultOptions);
-    std::vector<TensorSpec> specs(api.fetch<size_t>(get_count, opened));
-    for (size_t i = 0; i < specs.size(); ++i) {
-      auto name = api.fetch<char*>(get_name, opened, i, allocator);
-      specs[i].name = name;
-      api.call(kAllocatorFree, allocator, name);
-      auto refuse = [&](const std::string& kind) {
-        throw Error(ErrorKind::unsupported, role + " '" + specs[i].name + "' " + kind +
-                                                "; only tensors of booleans, integers and floats "
-                                                "are supported");
-      };
-      Owned type = api.create(get_type, kReleaseTypeInfo, opened, i);
-      switch (api.fetch<int>(kGetOnnxTypeFromTypeInfo, type.get())) {
-          // clang-format off
-        case 1: break;
-        case 2: refuse("is a sequence"); break;
-        case 3: refuse("is a map"); break;
-        default: refuse("is not a plain tensor");
-          // clang-format on
-      }
-      auto info = api.fetch<Handle>(kCastTypeInfoToTensorInfo, type.get());
-      int element = api.fetch<int>(kGetTensorElementType, info);
-      auto known = dtype_of(onnx::kTypeCodes, element);
-      if (!known) refuse("has type " + element_name(element));
-      specs[i].dtype = *known;
-      specs[i].shape = shape_of(api, info);
-      for (int64_t& size : specs[i].shape.dims) size = std::max(size, kDynamic);
-    }
-    return specs;
-  }
 };
 
 class OnnxRunner : public Runner {
@@ -110,7 +52,8 @@ class OnnxRunner : public Runner {
 
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
            std::stop_token stop) override {
-    for (size_t i = 0; i < inputs.size(); ++i) bind(i, inputs[i]);
+    for (size_t i = 0; i < bound_.size(); ++i) bind(i, inputs[i]);
+    std::vector<Owned> optional = bind_optional(inputs.subspan(bound_.size()));
     api_.call(kRunOptionsUnsetTerminate, options_.get());
     std::stop_callback terminate(
         stop, [this] { api_.ask<Handle>(kRunOptionsSetTerminate, options_.get()); });
@@ -119,18 +62,13 @@ class OnnxRunner : public Runner {
     auto turn = take_turn(model_->takes_turns);
     output_values_.assign(outputs.size(), nullptr);
     api_.call(kRun, model_->session.get(), options_.get(), input_names_.data(),
-              input_values_.data(), inputs.size(), output_names_.data(), outputs.size(),
+              input_values_.data(), input_values_.size(), output_names_.data(), outputs.size(),
               output_values_.data());
     std::vector<Owned> results;
     results.reserve(outputs.size());
     for (Handle value : output_values_) results.push_back(api_.own(value, kReleaseValue));
     for (size_t i = 0; i < outputs.size(); ++i) {
-      Handle value = results[i].get();
-      Owned info = api_.create(kGetTensorTypeAndShape, kReleaseTensorTypeAndShapeInfo, value);
-      std::byte* data = outputs[i].allocate(model_->outputs[i].dtype, shape_of(api_, info.get()));
-      if (size_t bytes = outputs[i].bytes()) {
-        std::memcpy(data, api_.fetch<void*>(kGetTensorMutableData, value), bytes);
-      }
+      copy_value(api_, results[i].get(), model_->outputs[i].dtype, outputs[i]);
     }
   }
 
@@ -143,12 +81,24 @@ class OnnxRunner : public Runner {
 
   void bind(size_t i, const TensorView& input) {
     Bound& bound = bound_[i];
-    if (bound.view.data == input.data && bound.view.shape == input.shape) return;
-    bound.value = api_.create(kCreateTensorWithData, kReleaseValue, memory_.get(), input.data,
-                              input.bytes(), input.shape.begin(), size_t(input.shape.rank),
-                              code_of(onnx::kTypeCodes, input.dtype).value());
+    bool same_memory = bound.view.data == input.data && bound.view.shape == input.shape;
+    if (same_memory && input.dtype != DType::text) return;
+    bound.value = to_value(api_, memory_.get(), input);
     bound.view = input;
     input_values_[i] = bound.value.get();
+  }
+
+  // Takes what follows the required inputs. The values that it returns must outlive the run.
+  std::vector<Owned> bind_optional(std::span<const TensorView> given) {
+    input_names_.resize(bound_.size());
+    input_values_.resize(bound_.size());
+    std::vector<Owned> values;
+    for (size_t i = 1; i < given.size(); ++i) {
+      int32_t place = reinterpret_cast<const int32_t*>(given[0].data)[i - 1];
+      input_names_.push_back(model_->optional_inputs.at(place).name.c_str());
+      input_values_.push_back(values.emplace_back(to_value(api_, memory_.get(), given[i])).get());
+    }
+    return values;
   }
 
   std::shared_ptr<OnnxModel> model_;

@@ -1,5 +1,7 @@
 #include "engines/onnxruntime/session.h"
 
+#include <dlfcn.h>
+
 #include "support/library.h"
 
 namespace asyncnnfw::onnxruntime {
@@ -46,6 +48,30 @@ void append_provider(const Api& api, Handle options, const Settings& settings) {
   }
 }
 
+bool mentions(const Error& error, const char* words) {
+  return std::string_view(error.what()).find(words) != std::string_view::npos;
+}
+
+void register_operators(const Api& api, Handle options, const char* library,
+                        const Settings& settings) {
+  // The library in onnxruntime-extensions' wheel is also a Python module. It needs Python's symbols
+  // in order to load, though its own operators use none, and a worker process has no Python.
+  if (!dlsym(RTLD_DEFAULT, "Py_IsInitialized")) {
+    dlopen(settings.at("python_library").c_str(), RTLD_NOW | RTLD_GLOBAL);
+  }
+  try {
+    api.fetch<Handle>(kRegisterCustomOpsLibrary, options, library);  // It stays loaded.
+  } catch (const Error& error) {
+    std::string message = std::string("cannot load the custom operators: ") + error.what();
+    if (mentions(error, "symbol: Py") || mentions(error, "symbol: _Py")) {
+      message += "; it needs " + settings.at("python_library") +
+                 " in a worker process, so install that, or use "
+                 "isolation='thread' and engine_options={'preflight': False}";
+    }
+    throw Error(ErrorKind::unsupported, message);
+  }
+}
+
 Owned make_options(const Api& api, const ModelSpec& spec) {
   Owned options = api.create(kCreateSessionOptions, kReleaseSessionOptions);
   auto set = [&](const char* key, const char* value) {
@@ -72,13 +98,12 @@ Owned make_options(const Api& api, const ModelSpec& spec) {
                                               " provider: " + error.what());
     }
   }
+  for (const char* library : Entries(spec.settings, "custom_op_library:").values) {
+    register_operators(api, options.get(), library, spec.settings);
+  }
   auto [keys, values] = Entries(spec.settings, "session_config:");
   for (size_t i = 0; i < keys.size(); ++i) set(keys[i], values[i]);
   return options;
-}
-
-bool mentions(const Error& error, const char* words) {
-  return std::string_view(error.what()).find(words) != std::string_view::npos;
 }
 
 Owned load(const Api& api, const ModelSpec& spec) {
@@ -107,6 +132,11 @@ Owned open_session(const Api& api, const ModelSpec& spec, std::vector<std::strin
     if (error.kind() != ErrorKind::inference) throw;
     if (mentions(error, "rotobuf parsing failed")) {
       throw Error(ErrorKind::model, "the model file is truncated or corrupt: it does not parse");
+    }
+    if (mentions(error, "is not a registered function/op")) {
+      throw Error(ErrorKind::model,
+                  error.what() + std::string("; name the library that has it with "
+                                             "engine_options={'custom_op_libraries': [path]}"));
     }
     if (!mentions(error, "fallback to CPU EP")) throw Error(ErrorKind::model, error.what());
     throw Error(ErrorKind::unsupported,

@@ -6,9 +6,9 @@ namespace asyncnnfw::openvino {
 namespace {
 
 using enum DType;
-constexpr TypeCode kTypeCodes[] = {{boolean, 1}, {f16, 3},  {f32, 4},  {f64, 5},
-                                   {i8, 7},      {i16, 8},  {i32, 9},  {i64, 10},
-                                   {u8, 16},     {u16, 17}, {u32, 18}, {u64, 19}};
+constexpr TypeCode kTypeCodes[] = {{boolean, 1}, {f16, 3},  {f32, 4},  {f64, 5}, {i8, 7},
+                                   {i16, 8},     {i32, 9},  {i64, 10}, {u8, 16}, {u16, 17},
+                                   {u32, 18},    {u64, 19}, {bf16, 2}};
 
 // Messages come with a trail of source lines, which helps no user.
 std::string without_trail(const std::string& message) {

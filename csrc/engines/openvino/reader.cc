@@ -100,6 +100,7 @@ class Reader {
     source_.graph = tflite::describe(bytes_, spec_.signature);
     tflite::refuse_weight_files(bytes_, "OpenVINO");
     require_distinct_names();
+    for (TensorSpec& input : source_.graph.inputs) input.has_rank = true;  // It takes a scalar.
     if (source_.graph.subgraph == 0) return read_tflite_from(spec_.blob->file());
     // OpenVINO always converts the first subgraph.
     std::vector<std::byte> copy(bytes_.begin(), bytes_.end());
@@ -149,9 +150,10 @@ class Reader {
   void read_ir() {
     std::string_view text(reinterpret_cast<const char*>(bytes_.data()), bytes_.size());
     if (text.find("type=\"Assign\"") != text.npos) {
-      throw Error(kBadModel,
-                  "the model keeps hidden state in variables, which callers would share; "
-                  "export the state as inputs and outputs, and use state=");
+      throw Error(
+          kBadModel,
+          "the model keeps state between runs in a variable that cannot be given to each caller; "
+          "export the state as inputs and outputs, and use state=");
     }
     for (auto sign :
          {"type=\"Fake", "element_type=\"u", "element_type=\"i4", "element_type=\"i8",
@@ -171,8 +173,8 @@ class Reader {
                   Dims{1, &size}, bytes.data());
   }
 
-  static Shape merge(std::optional<Shape> declared, std::optional<Shape> inferred) {
-    if (!inferred) return declared.value_or(Shape());
+  static std::optional<Shape> merge(std::optional<Shape> declared, std::optional<Shape> inferred) {
+    if (!inferred) return declared;
     for (int axis = 0; declared && declared->rank == inferred->rank && axis < declared->rank;
          ++axis) {
       if ((*inferred)[axis] == kDynamic) (*inferred)[axis] = (*declared)[axis];
@@ -181,11 +183,13 @@ class Reader {
   }
 
   static TensorSpec spec_of(const std::string& role, const Inferred& port) {
-    if (port.dtype && port.shape) return {port.name, "", *port.dtype, *port.shape};
+    if (port.dtype && (port.shape || role == "output")) {
+      return {port.name, "", *port.dtype, port.shape.value_or(Shape()), 0, 0, bool(port.shape)};
+    }
     throw Error(ErrorKind::unsupported,
                 role + " '" + port.name + "' " +
-                    (port.dtype ? "has no known rank; export the model with its shape"
-                                : "has a type that NumPy lacks, such as string or bfloat16; "
+                    (port.dtype ? "has no known rank; give its shape with input_shapes="
+                                : "has a type such as string, which OpenVINO cannot be given here; "
                                   "export the model with numeric inputs and outputs"));
   }
 

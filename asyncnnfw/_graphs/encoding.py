@@ -1,0 +1,60 @@
+"""Writes pieces of an ONNX file. A field's key is its number in onnx.proto."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from asyncnnfw._graphs.protobuf import Message
+from asyncnnfw._graphs.readers.onnx import AttributeType, GraphField
+
+Part = bytes | memoryview
+
+_INT64 = 7
+
+
+def constant(name: str, values: Sequence[int]) -> list[Part]:
+    raw = np.array(values, "<i8").tobytes()
+    tensor = [*number(1, len(values)), *number(2, _INT64), *field(9, [raw])]
+    value = [*text(1, "value"), *field(5, tensor), *number(20, AttributeType.TENSOR)]
+    return node("Constant", [], name, value)
+
+
+def node(
+    kind: str, inputs: Sequence[str], output: str, attribute: Sequence[Part] = ()
+) -> list[Part]:
+    parts = [part for name in inputs for part in text(1, name)]
+    parts += [*text(2, output), *text(3, output), *text(4, kind)]
+    return field(GraphField.NODE, parts + (field(5, attribute) if attribute else []))
+
+
+def changed(
+    message: Message, key: int, change: Callable[[int, Message], Sequence[Part]]
+) -> list[Part]:
+    """The message, with new contents for each field with that key, given its place among them."""
+    parts: list[Part] = []
+    seen = 0
+    for found, inner, whole in message.fields():
+        parts += field(key, change(seen, inner)) if found == key else [whole]
+        seen += found == key
+    return parts
+
+
+def field(key: int, parts: Sequence[Part]) -> list[Part]:
+    return [_varint(key << 3 | 2) + _varint(sum(map(len, parts))), *parts]
+
+
+def text(key: int, value: str) -> list[Part]:
+    return field(key, [encode(value)])
+
+
+def number(key: int, value: int) -> list[Part]:
+    return [_varint(key << 3) + _varint(value)]
+
+
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def _varint(value: int) -> bytes:
+    groups = [value >> shift & 0x7F for shift in range(0, max(value.bit_length(), 1), 7)]
+    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
