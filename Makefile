@@ -18,14 +18,17 @@ editable := $(install) --no-build-isolation --editable
 demo: $(VENV)/.demo
 	$(python) examples/digits/demo.py
 
-test: $(VENV)/.test
+# TORCH=1 adds PyTorch and its companions, without which their tests and benchmarks are skipped.
+torch := $(if $(TORCH),$(VENV)/.torch)
+
+test: $(VENV)/.test $(torch)
 	$(if $(ARGS),,tests/native/run)
 	$(python) -m pytest $(ARGS)
 
 corpus: | $(python)
 	$(python) -P tests/support/corpus.py $(ARGS)
 
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench $(torch)
 	$(VENV)/bin/hf download --quiet Xenova/all-MiniLM-L6-v2 onnx/model.onnx
 	$(python) -m benchmarks $(ARGS)
 
@@ -39,6 +42,13 @@ $(VENV)/.build: pyproject.toml | $(python)
 
 $(VENV)/.demo: $(VENV)/.build
 	$(editable) .
+	touch $@
+
+$(VENV)/.torch: $(VENV)/.build
+	$(install) --group torch
+	$(editable) '.[torch]'
+	$(VENV)/bin/hf download --quiet sentence-transformers/all-MiniLM-L6-v2 \
+	  config.json model.safetensors tokenizer.json tokenizer_config.json
 	touch $@
 
 $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.build

@@ -25,6 +25,7 @@ foreach module : [
   '_graphs/protobuf',
   '_engines/isolated',
   '_engines/model',
+  '_python/runner',
   '_runtime/batches',
   '_runtime/calls',
   '_runtime/counters',

@@ -2,8 +2,8 @@
 
 A filter picks rows by section, by the start of a model's name, by callers, or by several of
 these: `headline`, `corpus/resnet8`, `ad01/128`. The sections are headline, opening, sharing,
-onert, corpus, poisson, streams, million, isolation, idle, import, crowd and depth. Notes on what
-was left out go to standard error.
+onert, corpus, poisson, streams, million, isolation, sync, pytorch, idle, import, crowd and depth.
+Notes on what was left out go to standard error.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 
 from support.corpus import CORPUS
 
-from benchmarks import costs, isolation, latency, opening, streaming, throughput
+from benchmarks import blocking, costs, isolation, latency, opening, pytorch, streaming, throughput
 from benchmarks.field import Settings
 from benchmarks.harness import print_table
 
@@ -26,6 +26,8 @@ TABLES = [
     latency.poisson,
     streaming.streams,
     isolation.isolation,
+    blocking.blocking,
+    pytorch.pytorch,
     costs.costs,
 ]
 

@@ -22,7 +22,7 @@ RATE = np.array(16000)  # Silero's samples a second.
 @dataclass
 class Workload:
     name: str
-    path: Path
+    path: Any  # Or a PyTorch module.
     requests: list[Arrays]
     expected: list[Arrays]  # for the first requests
     slowness: int = 1  # Rounds last this many times longer, to hold enough requests.
@@ -86,7 +86,7 @@ def resnet() -> Workload:
     return Workload(RESNET, path, requests, expected, slowness=4)
 
 
-def _texts(name: str, path: Path) -> Workload:
+def texts() -> list[Arrays]:
     """Of log-normal length: median 20 tokens, sigma 0.7, from 4 to 256."""
     random = np.random.default_rng(0)
     # Each run of 64 draws once from each 64th of the distribution. Contenders get through
@@ -97,6 +97,11 @@ def _texts(name: str, path: Path) -> Workload:
         length = np.clip(round(20 * np.exp(0.7 * NormalDist().inv_cdf(share))), 4, 256)
         ids = random.integers(1000, 30000, (1, length))
         requests.append([ids, np.ones_like(ids), np.zeros_like(ids)])
+    return requests
+
+
+def _texts(name: str, path: Path) -> Workload:
+    requests = texts()
     expected = list(map(onnxruntime_runner(path), requests[:32]))
     return Workload(name, path, requests, expected, slowness=4)
 

@@ -76,7 +76,7 @@ def _input_shape(text: str) -> tuple[str, list[int | range | None]]:
 
 def add_session_options(command: ArgumentParser) -> None:
     add = command.add_argument_group("session options").add_argument
-    add("--engine", help="onert, litert, onnxruntime, openvino or armnn; chosen by default")
+    add("--engine", help="onert, litert, onnxruntime, openvino, armnn or torch; chosen by default")
     add("--device", action="append", help="cpu (the default), gpu, npu or gpu:1; may be repeated")
     add("--workers", type=count, metavar="N", help="replicas on each device")
     add("--threads", type=count, metavar="N", help="engine threads for each worker")

@@ -17,7 +17,8 @@ log = logging.getLogger("asyncnnfw")
 def first_that_loads(
     name: str, source: ModelSource, options: Mapping[str, object], load: Callable[[Engine], T]
 ) -> T:
-    require(name in ("auto", *NAMES), "engine", name, f"'auto' or one of {', '.join(NAMES)}")
+    expected = f"'auto' or one of {', '.join(NAMES)}, python, torch"
+    require(name in ("auto", *NAMES), "engine", name, expected)
     names = AUTO[source.format] if name == "auto" else [name]
     keys = options.keys() - {"preflight"}
     reasons: dict[str, Exception] = {}

@@ -6,18 +6,28 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._graphs.blob import Blob, weight_files
 from asyncnnfw._graphs.folders import PrivateFolder
+from asyncnnfw._graphs.foreign import file_advice, folder_advice
 from asyncnnfw._tensors.interface import Interface
 
-ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+class _ExportedProgram(Protocol):
+    @property
+    def graph_signature(self) -> object: ...
+
+
+ModelFile: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
+ModelLike: TypeAlias = ModelFile | Callable[..., object] | _ExportedProgram
+
+CODE = "code"  # The format of a function or a PyTorch model, whose source holds no bytes.
 
 _HEAD = 4096  # Every format shows itself within this many bytes.
 _IDENTIFIERS = {b"TFL3": "tflite", b"CIR0": "circle", b"ORTM": "onnx"}
@@ -87,8 +97,12 @@ def read_model(model: ModelLike) -> ModelSource:
     # Links stay unresolved, because weight files sit beside the link and not beside its target.
     path, label = Path(name).absolute(), repr(name)
     if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises where it may not look)
+        if advice := folder_advice(name):
+            raise ModelError(f"{label} {advice}")
         return _read_package(path, label)
     data = read_file(path, label)
+    if advice := file_advice(data[:_HEAD], name):
+        raise ModelError(f"{label} {advice}")
     source = ModelSource(_format(data[:_HEAD], path.suffix, label), Blob(data), label)
     if source.format == "ir" and _IR_CONSTANT in data:
         upper = path.with_suffix(".BIN")
@@ -99,15 +113,18 @@ def read_model(model: ModelLike) -> ModelSource:
     return source
 
 
-def _read_bytes(model: bytes | bytearray | memoryview) -> ModelSource:
+def _read_bytes(model: Any) -> ModelSource:
     try:
         view = memoryview(model)
     except TypeError:
         raise InputError(
-            f"model must be a path or the file's bytes, got {type(model).__name__}"
+            f"model must be a path or the file's bytes, got {type(model).__name__}; a PyTorch "
+            "model or a function will do too, such as an estimator's method model.predict"
         ) from None
     data = view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
     label = "the model given as bytes"
+    if advice := file_advice(bytes(data[:_HEAD]), None):
+        raise ModelError(f"{label} {advice}")
     source = ModelSource(_format(bytes(data[:_HEAD]), "", label), Blob(data), label)
     if _weight_files(source) or (source.format == "ir" and _IR_CONSTANT in bytes(data)):
         raise ModelError(f"{label} keeps its weights in other files; open it by its path")

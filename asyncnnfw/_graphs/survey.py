@@ -11,7 +11,7 @@ from asyncnnfw._graphs.categories import Categories, find_categories
 from asyncnnfw._graphs.graph import Declared, ModelGraph
 from asyncnnfw._graphs.lifting import lift
 from asyncnnfw._graphs.readers import onnx
-from asyncnnfw._graphs.source import ModelSource, is_ort, mapped
+from asyncnnfw._graphs.source import CODE, ModelSource, is_ort, mapped
 from asyncnnfw._tensors.info import TensorInfo
 
 
@@ -38,6 +38,8 @@ def survey(
     With None for `axes`, it reads the shapes alone.
     """
     shapes: list[Declared] = [info.shape for info in inputs]
+    if source.format == CODE:
+        return Survey(shapes, Analysis(doubt="the model is Python code"))
     undeclared: set[str] = set()
     try:
         if len(members := _members(source)) > 1:

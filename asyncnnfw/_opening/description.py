@@ -6,7 +6,7 @@ from typing import Self
 from asyncnnfw._engines.model import Model
 from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._graphs.analysis import Analysis
-from asyncnnfw._graphs.source import ModelSource
+from asyncnnfw._graphs.source import CODE, ModelSource
 from asyncnnfw._graphs.survey import Survey, survey
 from asyncnnfw._opening.axes import Axes, chosen_axes
 from asyncnnfw._opening.exposure import Exposure, engine_outputs
@@ -66,6 +66,7 @@ class Description:
             analysis.wanted_sizes,
             found.categories,
             rows_hold_no_sizes=analysis.proves,
+            examples_only=source.format == CODE and not (asked and asked.verify),
         )
         mask = default_mask(inputs, axes, asked)
         pad = pad_values(inputs, axes, 0 if mask is not None else asked.pad if asked else None)

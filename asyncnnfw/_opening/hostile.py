@@ -96,6 +96,16 @@ def _integer_changes(dtype: np.dtype[np.generic]) -> dict[str, Change]:
     }
 
 
+def _within(reach: int, change: Change) -> Change:
+    def clipped(x: Array, random: np.random.Generator) -> Array:
+        limits = np.iinfo(x.dtype.name)
+        low = min(int(x.min(initial=0)), max(-reach, limits.min))
+        high = max(int(x.max(initial=0)), min(reach, limits.max))
+        return np.asarray(change(x, random)).astype(x.dtype).clip(low, high)
+
+    return clipped
+
+
 def _neighbours(
     trials: TrialRunner, row: Request, others: Sequence[Request]
 ) -> Iterator[tuple[str, Callable[[], Request]]]:
@@ -120,6 +130,8 @@ def _neighbours(
     # One at a time, since a value that one input refuses would hide what the others do.
     for i in (i for i in own if i not in floats):
         changes = _TEXTS if is_text(row[i].dtype) else _integer_changes(row[i].dtype)
+        if trials.integer_reach is not None and row[i].dtype.kind in "iu":
+            changes = {name: _within(trials.integer_reach, c) for name, c in changes.items()}
         yield from ((name, maker(change, [i])) for name, change in changes.items())
 
 
@@ -129,7 +141,7 @@ def try_hostile_neighbours(
     """Raises Unsafe unless rows keep their very results, and each output responds to an input."""
     if trials.isolated:
         trials = replace(trials, runner=trials.isolated, preflight=None)
-    else:
+    elif trials.integer_reach is None:
         _require_harmless(inputs, trials)
     size = fixed if (fixed := trials.axes.rows or 1) > 1 else min(_ROWS, most)
     trial = _Trial(trials, size)

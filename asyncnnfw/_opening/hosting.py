@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from asyncnnfw._engines.base import Device, Engine
 from asyncnnfw._engines.forks import claim
@@ -20,6 +20,8 @@ class Hosted:
     model: Model
     preflight: IsolatedRunner | None
     """A runner in a second process, for a model that is loaded in this one."""
+    integer_reach: int | None = field(default=None, kw_only=True)
+    """See TrialRunner."""
     _clean_up: ExitStack
 
     def runner(self) -> Runner:

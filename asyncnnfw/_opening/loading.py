@@ -4,16 +4,22 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 
+import numpy as np
+
 from asyncnnfw._engines.base import Device, Engine
 from asyncnnfw._engines.model import release_free_memory
 from asyncnnfw._engines.selection import first_that_loads, log
 from asyncnnfw._errors import InputError, UnsupportedError
 from asyncnnfw._graphs.adapting import adapt
 from asyncnnfw._graphs.source import ModelLike, ModelSource, read_model
+from asyncnnfw._opening.code import CodeEngine, read_code, staffed
+from asyncnnfw._opening.exports import Exportable
 from asyncnnfw._opening.hosting import Hosted, host
 from asyncnnfw._opening.policy import shared_layout
 from asyncnnfw._opening.replicas import Replicas, Replicator
 from asyncnnfw._options import Options, require, whole
+from asyncnnfw._python.runner import RunningCode
+from asyncnnfw._python.selection import EXPORT_ENGINES, is_code
 from asyncnnfw._runtime.cpus import usable_cpus
 from asyncnnfw._runtime.pool import Pool
 from asyncnnfw._runtime.served import ServedModel
@@ -21,14 +27,31 @@ from asyncnnfw._runtime.stats import DeviceSetup
 from asyncnnfw._tensors.lists import TensorList
 
 
-def load(model: ModelLike, options: Options, abandoned: threading.Event) -> ServedModel:
+def load(
+    model: ModelLike | Exportable, options: Options, abandoned: threading.Event
+) -> ServedModel:
     """Stops early, with an error, once `abandoned` is set."""
     options.check()
     names = options.device if isinstance(options.device, list | tuple) else [options.device]
     devices = [Device.parse(name) for name in names]
     require(0 < len(devices) == len(set(devices)), "device", names, "a list of different devices")
-    source = read_model(model)
+    if not (isinstance(model, Exportable) or is_code(model, options.engine)):
+        return _load_file(read_model(model), options, devices, abandoned)
+    # NumPy would warn of the infinities and NaNs that trials give a function.
+    with RunningCode(), np.errstate(all="ignore"), ExitStack() as clean_up:
+        if not isinstance(model, Exportable):
+            clean_up.callback((model := Exportable(model)).close)
+        code, options = read_code(model.model, options)
+        if options.engine in EXPORT_ENGINES:
+            return _load_file(*model.source(code, options), devices, abandoned)
+        options = staffed(code, options, devices)
+        engine = CodeEngine(code, options.threads or 1, options.workers or 1)
+        return _load_on(engine.source(), options, devices, abandoned, engine, clean_up)
 
+
+def _load_file(
+    source: ModelSource, options: Options, devices: Sequence[Device], abandoned: threading.Event
+) -> ServedModel:
     # A traceback or a cycle may keep these frames for long, so what they hold is released by hand.
     def load_on(engine: Engine) -> ServedModel:
         with ExitStack() as clean_up:
@@ -75,6 +98,8 @@ def _load_on(
 
     def replicate(device: Device, workers: int) -> Replicas:
         def host_on(source: ModelSource, closer: ExitStack) -> AbstractContextManager[Hosted]:
+            if isinstance(engine, CodeEngine):
+                return engine.host(device, closer)
             return host(engine, source, options, device, settings[device], workers, closer)
 
         full_precision = device.kind == "cpu" and own.get("precision", "float32") == "float32"

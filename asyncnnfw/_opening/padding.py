@@ -120,6 +120,8 @@ def _long_samples(
     trials: TrialRunner, source: Samples, sample: Sample, padded: Mapping[int, Array]
 ) -> Iterator[Sample]:
     """Much longer rows that the model takes, longest first. Short ones may fit in one stride."""
+    if trials.integer_reach == 0:
+        return
     trials.run(trials.merge([sample.inputs]).inputs, tried=True)
     growth = min(
         _LONG_SECONDS / trials.runner.seconds,

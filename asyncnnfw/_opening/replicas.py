@@ -109,6 +109,7 @@ class Replicator:
             model.layout,
             self.abandoned,
             self.full_precision,
+            hosted.integer_reach,
         )
 
     def _decide(

@@ -39,6 +39,8 @@ class Samples:
     categories: Categories
     rows_hold_no_sizes: bool
     """Whether the graph shows that no shape depends on the values of the inputs that have rows."""
+    examples_only: bool = False
+    """Whether the model must see no values but those of the examples."""
 
     def whole_request(self) -> Request | None:
         """One request as a caller might send it, if that is safe to run."""
@@ -56,7 +58,8 @@ class Samples:
     def attempts(self) -> Iterator[list[list[Request]]]:
         """Groups of distinct rows that could share a batch. Later ones are in case those fail."""
         if self.examples:
-            yield self._with_flags_turned(self._groups_of_examples())
+            groups = self._groups_of_examples()
+            yield groups if self.examples_only else self._with_flags_turned(groups)
             return
         for info, axis in zip(self.inputs, self.axes.inputs, strict=True):
             harmless = info.dtype == bool or (axis is not None and self.rows_hold_no_sizes)
@@ -155,7 +158,7 @@ class Samples:
 
     def _vary(self, row: Request, variant: int) -> Request:
         def vary(i: int, array: Array) -> Array:
-            if self.axes.inputs[i] is None or is_text(array.dtype):
+            if self.examples_only or self.axes.inputs[i] is None or is_text(array.dtype):
                 return array
             if not is_float(array.dtype):
                 # The values may be indices or lengths. They stay in range if they move towards zero

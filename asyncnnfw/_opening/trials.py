@@ -58,6 +58,11 @@ class TrialRunner:
     abandoned: threading.Event
     full_precision: bool = True
     """Whether the engine computes in float32 at least, so that small results can be compared."""
+    integer_reach: int | None = None
+    """For Python code, which has no other process: how far from 0 a made-up integer may be.
+
+    At 0, trials keep to the examples' own range of integers, and near to their lengths.
+    """
 
     @property
     def isolated(self) -> Runner | None:

@@ -101,8 +101,22 @@ cdef int lend(scheduler.Request* request, tuple arrays) except -1:
     return 0
 
 
+cdef extern from *:
+    """
+    #include <utility>
+    static PyObject* take_cause(const asyncnnfw::Error& error) {
+        void* cause = error.cause ? std::exchange(*error.cause, nullptr) : nullptr;
+        return cause ? static_cast<PyObject*>(cause) : Py_NewRef(Py_None);
+    }
+    """
+    object take_cause(native.Error& error)
+
+
 cdef exception_for(native.Error& error):
-    return error_from(native.exception_name(error.kind()), error.what())
+    exception = error_from(native.exception_name(error.kind()), error.what())
+    if (cause := take_cause(error)) is not None:
+        exception.__cause__ = cause
+    return exception
 
 
 cdef class PoolHandle:

@@ -18,6 +18,10 @@ class Budget:
     def left(self) -> float:
         return self._start + self._seconds - self._clock()
 
+    def leave_out(self, seconds: float) -> None:
+        """This much of the time so far does not count."""
+        self._start += seconds
+
     def note_overhead(self, kind: object, seconds: float) -> None:
         """What a set-up of this kind took apart from its measuring, mostly to open."""
         self._overheads[kind] = seconds

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +15,15 @@ from asyncnnfw._engines.selection import log
 from asyncnnfw._errors import Error, InferenceError, InputError
 from asyncnnfw._graphs.source import ModelLike, read_model
 from asyncnnfw._opening.agreement import disagreement, largest
+from asyncnnfw._opening.exports import Exportable
 from asyncnnfw._options import BatchPolicy, is_duration, require, whole
+from asyncnnfw._python.selection import is_code
 from asyncnnfw._runtime.cpus import usable_cpus
 from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw._session import Session, open_session
 from asyncnnfw._tensors.made_up import made_up_requests
 from asyncnnfw._tensors.outputs import Outputs
+from asyncnnfw._tuning import code
 from asyncnnfw._tuning.budget import Budget
 from asyncnnfw._tuning.measuring import measure
 from asyncnnfw._tuning.results import Trial, Tuning
@@ -48,13 +52,16 @@ async def tune(
     and to verify batching with. Any other option is for `open_session`, and is not raced.
     If the budget is too small to compare the likeliest rivals, the result is `inconclusive`.
     """
-    return await Race(model, budget, max_p99, examples, callers, options).run()
+    if not is_code(model, options.get("engine")):
+        return await Race(model, budget, max_p99, examples, callers, options).run()
+    with closing(Exportable(model)) as exportable:
+        return await Race(exportable, budget, max_p99, examples, callers, options).run()
 
 
 class Race:
     def __init__(
         self,
-        model: ModelLike,
+        model: Any,
         budget: float,
         max_p99: float | None,
         examples: Sequence[object] | None,
@@ -73,6 +80,11 @@ class Race:
             if batching is True or isinstance(batching, BatchPolicy):
                 self._fixed["batching"] = self._policy
         self._requests: Sequence[object] = self._policy.examples or ()
+        if isinstance(model, Exportable):  # It cannot be opened without them, even unbatched.
+            self._fixed = {**fixed, "examples": self._policy.examples}
+            self._policy = replace(self._policy, examples=None)
+            if isinstance(batching, BatchPolicy):
+                self._fixed["batching"] = self._policy
         self._expected: list[Outputs] = []
         self._trials: list[Trial] = []
         self._can_batch: list[Setup] = []
@@ -89,6 +101,8 @@ class Race:
                     f"the model rejected a trial request ({error}); give examples that it accepts"
                 ) from error
         places = await in_thread(self._places, session.engine)
+        if isinstance(self._model, Exportable):
+            self._budget.leave_out(await code.export_ahead(self._model, places))
         splits = await in_thread(_splits)
         if self._fixed.keys() & {"workers", "threads"}:
             splits = []
@@ -97,7 +111,7 @@ class Race:
         # Engines and devices differ the most. A session already measures the other two for itself.
         await self._round(places, len(splits) + len(batchings))
         rivals = len(self._trials)
-        await self._round(splits, len(batchings))
+        await self._round(code.safe_splits(self._leader().get("engine"), splits), len(batchings))
         if self._leader() in self._can_batch and self._policy.max_size is None:
             await self._round(batchings, 0)
         return Tuning(tuple(self._trials), self._doubt(max(rivals, 2)))
@@ -116,8 +130,12 @@ class Race:
 
     def _places(self, usual: str) -> list[Setup]:
         """Each engine and device that could run the model, the usual one first."""
-        kind = read_model(self._model).format
         places: list[Setup] = [{"engine": usual, "device": "cpu"}]
+        if isinstance(self._model, Exportable):
+            kind = "" if usual == "python" else "onnx"
+            places += code.gpus(usual)
+        else:
+            kind = read_model(self._model).format
         for found in devices():
             if found.usable and kind in engine_named(found.engine).formats:
                 places.append({"engine": found.engine, "device": found.device})

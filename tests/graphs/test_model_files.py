@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -165,3 +166,24 @@ def test_the_copy_of_a_package_goes_at_exit_but_not_with_a_forked_child(tmp_path
     survived, copy = output.split()
     assert survived == "True"
     assert not Path(copy).exists()
+
+
+@pytest.mark.parametrize(
+    ("data", "line"),
+    [
+        (b"\x02\0\0\0\0\0\0\0" + b'{"', "safetensors.torch.load_file('m')"),
+        (b"PK\x03\x04" + bytes(26) + b"archive/data.pkl", "torch.load('m')"),
+        (b"PK\x03\x04" + bytes(26) + b"metadata.json", "keras.saving.load_model('m')"),
+        (pickle.dumps({}), "joblib.load('m')"),
+        (None, "transformers.AutoModel.from_pretrained('m')"),
+    ],
+)
+def test_a_librarys_own_file_gets_the_two_lines_that_load_it(tmp_path, monkeypatch, data, line):
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path / ("m" if data else "m/config.json")
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(data or b"{}")
+    with pytest.raises(ModelError) as caught:
+        read_model("m")
+    _, load, opening = str(caught.value).splitlines()
+    assert line in load and "open_session(model" in opening

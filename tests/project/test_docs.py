@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support.needs import ROOT
+from support.needs import ROOT, installed, minilm
 from support.serving import fenced, held_out, run_shell
 
 import asyncnnfw
@@ -30,10 +30,18 @@ def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda p: p.name)
 def test_snippets_run(page, tmp_path):
+    script = RUN_BLOCKS
+    if page.name == "models.md":
+        for name in "torch", "transformers", "skl2onnx", "keras":
+            installed(name)
+        minilm("model.safetensors", "sentence-transformers")
+        # PyTorch's exporter uses parts of PyTorch that are deprecated.
+        script = f"import warnings; warnings.simplefilter('ignore', FutureWarning){script}"
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    command = [sys.executable, "-W", "error::ResourceWarning", "-c", RUN_BLOCKS, *snippets(page)]
+    command = [sys.executable, "-W", "error::ResourceWarning", "-c", script, *snippets(page)]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
 

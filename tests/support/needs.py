@@ -17,11 +17,15 @@ def missing(reason):
     pytest.skip(reason, allow_module_level=True)
 
 
+def installed(name):
+    """The name, if that package is there. At the top of a file, its absence skips the file."""
+    if not importlib.util.find_spec(top := name.partition(".")[0]):
+        missing(f"{top} is not installed; `make test TORCH=1` runs this")
+    return name
+
+
 def package(name):
-    """The module, imported. At the top of a file, its absence skips the whole file."""
-    if not importlib.util.find_spec(name):
-        missing(f"{name} is not installed; CONTRIBUTING.md says how to run its tests")
-    return importlib.import_module(name)
+    return importlib.import_module(installed(name))
 
 
 def corpus(*parts):
@@ -57,11 +61,11 @@ def corpus_cases(model):
     ]
 
 
-def minilm(file="onnx/model.onnx"):
-    """A file of Xenova/all-MiniLM-L6-v2. Only CI downloads it; elsewhere it must be cached."""
+def minilm(file="onnx/model.onnx", owner="Xenova"):
+    """A file of all-MiniLM-L6-v2. Only CI downloads it; elsewhere it must be cached."""
     from huggingface_hub import try_to_load_from_cache
 
-    path = try_to_load_from_cache("Xenova/all-MiniLM-L6-v2", file)
+    path = try_to_load_from_cache(f"{owner}/all-MiniLM-L6-v2", file)
     if not isinstance(path, str):
-        missing(f"not cached: run `hf download Xenova/all-MiniLM-L6-v2 {file}`")
+        missing(f"not cached: run `hf download {owner}/all-MiniLM-L6-v2 {file}`")
     return Path(path)

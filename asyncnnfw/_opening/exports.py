@@ -1,0 +1,127 @@
+"""A PyTorch model as an ONNX file that is known to give the model's answers."""
+
+import importlib.util
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from asyncnnfw._engines.base import Device
+from asyncnnfw._engines.forks import claim
+from asyncnnfw._engines.model import Model, Runner
+from asyncnnfw._engines.registry import engine_named
+from asyncnnfw._errors import Error, ModelError, UnsupportedError
+from asyncnnfw._graphs.folders import PrivateFolder
+from asyncnnfw._graphs.source import ModelSource, read_model
+from asyncnnfw._opening.agreement import disagreement, largest
+from asyncnnfw._options import Options, WantedShape
+from asyncnnfw._python.code import Code
+from asyncnnfw._python.examples import Request
+from asyncnnfw._runtime.cpus import usable_cpus
+from asyncnnfw._tensors.interface import TensorAxis
+from asyncnnfw._tensors.lists import list_tensors
+
+_CPU = Device("cpu")
+_MOST_ROWS = 4096  # No batch is larger by default.
+
+
+class Exportable:
+    """A model that is exported once, however often it is opened, as `tune` does."""
+
+    def __init__(self, model: object) -> None:
+        self.model = model
+        self._folder: PrivateFolder | None = None
+        self._ranges: dict[TensorAxis, range] = {}
+        self._failure: str | None = None
+
+    def source(self, code: Code, options: Options) -> tuple[ModelSource, Options]:
+        """The options that come back refuse the sizes for which the export does not hold.
+
+        Raises ModelError if the export fails, or gives other answers than the model.
+        """
+        if self._failure:
+            raise ModelError(self._failure)
+        if self._folder is None:
+            folder = PrivateFolder()
+            try:
+                self._ranges = _export(code, folder)
+            except BaseException as error:
+                folder.remove()
+                self._failure = str(error) if isinstance(error, ModelError) else None
+                raise
+            self._folder = folder
+        return _read(self._folder, code), replace(options, input_shapes=self._shapes(code))
+
+    def close(self) -> None:
+        if self._folder:
+            self._folder.remove()
+
+    def _shapes(self, code: Code) -> dict[str, WantedShape]:
+        bounds = dict(code.inputs.bounds)
+        for place, sizes in self._ranges.items():
+            asked = bounds.get(place, sizes)
+            bounds[place] = range(max(asked.start, sizes.start), min(asked.stop, sizes.stop))
+        return {
+            spec.name: [bounds.get((i, axis), size) for axis, size in enumerate(spec.shape)]
+            for i, spec in enumerate(code.inputs.specs)
+            if any(i == position for position, _ in bounds)
+        }
+
+
+def _read(folder: PrivateFolder, code: Code) -> ModelSource:
+    return replace(read_model(folder.path / "model.onnx"), label=f"the export of {code.label}")
+
+
+def _export(code: Code, folder: PrivateFolder) -> dict[TensorAxis, range]:
+    for name in ("onnxruntime", "onnxscript"):  # Before a long trace, and not after it.
+        if not importlib.util.find_spec(name):
+            raise UnsupportedError(f"exporting needs {name}; install asyncnnfw's 'torch' extra")
+    from asyncnnfw._python import export
+
+    forward = code.forward(_CPU, code.threads(None, usable_cpus()))
+    answers = code.answers(forward)
+    cases = list(zip(code.inputs.examples, zip(*answers.values(), strict=True), strict=True))
+    ranges = export.export(code, list(answers), folder.path / "model.onnx")
+    # The exporter saw one request. Others show whether it fixed a size or a branch by mistake.
+    for change in (lambda _: 1, lambda size: max(size, 2), lambda size: max(size, 2) + 1):
+        request = code.inputs.resized(change)
+        if all(request[i].shape[axis] in sizes for (i, axis), sizes in ranges.items()):
+            with suppress(ModelError):  # The model itself does not take those sizes.
+                cases.append((request, tuple(code.answer(forward, request, "a trial").values())))
+    source = _read(folder, code)
+    try:
+        problem = _limit_on_rows(code, ranges) or _difference(source, cases)
+    except Error as error:
+        problem = f"fails in ONNX Runtime ({error})"
+    finally:
+        source.release()
+    if problem:
+        raise ModelError(f"{source.label} {problem}; {export.INSTEAD}")
+    return ranges
+
+
+def _limit_on_rows(code: Code, ranges: Mapping[TensorAxis, range]) -> str | None:
+    for (i, axis), sizes in ranges.items():
+        spec = code.inputs.specs[i]
+        is_rows = code.given.batch_axis(spec.name, len(spec.shape)) == axis
+        if is_rows and (1 not in sizes or _MOST_ROWS not in sizes):
+            return f"holds only for {sizes[0]} to {sizes[-1]} rows of {spec.name!r}"
+    return None
+
+
+def _difference(source: ModelSource, cases: Sequence[tuple[Request, Request]]) -> str | None:
+    """Each case is a request, and the model's own outputs for it."""
+    engine = engine_named("onnxruntime")
+    claim(engine)
+    with (
+        closing(Model(engine.name, source, engine.settings(_CPU, {}))) as model,
+        closing(Runner(model)) as runner,
+    ):
+        if len(model.inputs) != len(cases[0][0]):
+            return f"takes only the inputs {[spec.name for spec in model.inputs]}"
+        infos = list_tensors("output", model.outputs).infos
+        for request, wanted in cases:
+            for i, (info, got) in enumerate(zip(infos, runner.run(request), strict=True)):
+                floor = max(largest(outputs[i]) for _, outputs in cases) / 100
+                if difference := disagreement(wanted[i], got, info, floor):
+                    return f"disagrees with it on output {info.name!r}: {difference}"
+    return None

@@ -1,0 +1,112 @@
+"""A model that is Python code, and how it is loaded for a device."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from asyncnnfw._engines.base import Device
+from asyncnnfw._errors import InputError, ModelError, UnsupportedError
+from asyncnnfw._python.examples import Declarations, Inputs, Request
+from asyncnnfw._python.results import WrongResult, as_output, conforming, named, summary
+from asyncnnfw._python.runner import FunctionModel
+from asyncnnfw._tensors.arrays import TensorSpec
+from asyncnnfw._tensors.dtypes import Array
+
+Forward = Callable[[Request], Mapping[str, Any]]
+
+_STACK = "a list of arrays counts as several outputs, so join rows with np.stack"
+
+
+class Code:
+    """A function over NumPy arrays. `modules` has the subclasses for PyTorch."""
+
+    engine = "python"
+
+    def __init__(self, function: Any, examples: Sequence[object], given: Declarations) -> None:
+        self.label = f"the function {getattr(function, '__qualname__', type(function).__name__)}"
+        if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
+            raise InputError(f"{self.label} is async, but it runs on a worker; give a plain one")
+        self._function, self.given = function, given
+        inputs = Inputs.of(function, required(examples, self.label), given)
+        self.inputs = inputs.read_as(inputs.specs, given)
+
+    def workers(self, devices: Sequence[Device], cpus: int) -> int:
+        """By default. A function may not be safe to call from two threads."""
+        return 1
+
+    def threads(self, asked: int | None, cpus: int) -> int:
+        """The threads of each worker, which has `cpus` to itself."""
+        if asked not in (None, 1):
+            raise InputError(
+                "threads= cannot reach into a function; set those of the libraries that it calls, "
+                "or raise workers= if it is safe to call from several threads"
+            )
+        return 1
+
+    def forward(self, device: Device, threads: int, workers: int = 1) -> Forward:
+        if device.kind != "cpu":
+            raise UnsupportedError(
+                f"a function chooses its own device, so device={str(device)!r} cannot move it; "
+                "leave that option out"
+            )
+        return lambda arrays: named(self.inputs.call(self._function, arrays))
+
+    def answer(self, forward: Forward, request: Request, which: str) -> dict[str, Array]:
+        """The wanted outputs, as copies. `which` names the request in an error."""
+        try:
+            values = forward([array.copy() for array in request])
+        except BaseException as error:
+            raise ModelError(f"on {which}, {summary(error)}") from error
+        names = list(values)
+        wanted = [names[i] for i in self.given.wishes.chosen_outputs([[name] for name in names])]
+        try:
+            return {name: as_output(name, values[name]).copy() for name in wanted}
+        except WrongResult as error:
+            raise ModelError(f"on {which}, {error}") from None
+
+    def answers(self, forward: Forward) -> dict[str, list[Array]]:
+        """Each wanted output's value for each example."""
+        results: list[dict[str, Array]] = []
+        for number, example in enumerate(self.inputs.examples):
+            results.append(result := self.answer(forward, example, f"examples[{number}]"))
+            if not result or result.keys() != results[0].keys():
+                raise ModelError(
+                    f"{self.label} must return the same arrays every time, one at least, but gave "
+                    f"{list(result)} for examples[{number}]; {_STACK}"
+                )
+        return {name: [result[name] for result in results] for name in results[0]}
+
+    def load(self, device: Device, threads: int, workers: int) -> FunctionModel:
+        """Runs the examples, to learn the outputs."""
+        forward = self.forward(device, threads, workers)
+        outputs = [self.inputs.output(*x, self.given) for x in self.answers(forward).items()]
+        checked = functools.partial(_checked, forward, outputs, self.given.outputs is None)
+        return FunctionModel(checked, self.inputs.specs, outputs)
+
+
+def _checked(
+    forward: Forward, outputs: Sequence[TensorSpec], all_wanted: bool, arrays: Request
+) -> list[Array]:
+    values = forward(arrays)
+    if all_wanted and len(values) > len(outputs):
+        raise WrongResult(
+            f"the model returned {len(values)} outputs, and earlier {len(outputs)}; {_STACK}"
+        )
+    return conforming(values, outputs)
+
+
+def required(examples: Sequence[object], label: str) -> Sequence[object]:
+    if not examples:
+        raise InputError(
+            f"{label} does not declare its inputs; give requests like those it will serve, "
+            "with the batch axis: open_session(model, examples=[x])"
+        )
+    return examples
+
+
+def uses_cuda() -> bool:
+    """On CUDA, one index out of range makes every later call in the process fail."""
+    cuda = sys.modules.get("torch.cuda")
+    return bool(cuda and cuda.is_initialized())

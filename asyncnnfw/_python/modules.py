@@ -1,0 +1,161 @@
+"""PyTorch's modules, run as they are."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from asyncnnfw._engines.base import Device
+from asyncnnfw._errors import InputError, ModelError, UnsupportedError
+from asyncnnfw._python.code import Code, Forward, required
+from asyncnnfw._python.examples import Declarations, Inputs, Request
+from asyncnnfw._python.results import WrongResult, named
+from asyncnnfw._python.threads import use_threads, usual_threads
+from asyncnnfw._python.tracing import TRACING
+from asyncnnfw._python.twins import may_have_twin, twin
+from asyncnnfw._tensors.arrays import TensorSpec
+from asyncnnfw._tensors.dtypes import Array, dtype_named, is_bfloat16, is_text
+
+TRAINING = "is in training mode, where dropout is random and batch norm mixes rows"
+_CPU = Device("cpu")
+
+
+class Module(Code):
+    engine = "torch"
+
+    def __init__(self, module: torch.nn.Module, examples: Sequence[object], given: Declarations):
+        self.label = f"the module {type(module).__name__}"
+        self._module, self.given = module, given
+        for name, part in module.named_modules():
+            if _is_training(part):
+                which = f"part {name!r} of {self.label}" if name else self.label
+                raise ModelError(f"{which} {TRAINING}; call model.eval() first")
+            if isinstance(part, torch.fx.GraphModule) and was_training(part.graph):
+                raise ModelError(f"{self.label} {TRAINING}; call model.eval() before exporting")
+        inputs = Inputs.of(module.forward, required(examples, self.label), given)
+        floats = {t.dtype for t in _tensors(module) if t.is_floating_point()}
+        self.inputs = inputs.read_as([_for_weights(spec, floats) for spec in inputs.specs], given)
+
+    def workers(self, devices: Sequence[Device], cpus: int) -> int:
+        """Two that share the CPUs do more than one, whose threads wait for each other at each step.
+
+        More would queue for the GIL.
+        """
+        return 2 if cpus > 1 and list(devices) == [_CPU] and self._runs_side_by_side else 1
+
+    @functools.cached_property
+    def _runs_side_by_side(self) -> bool:
+        return may_have_twin(self._module, self._run_example)
+
+    def _run_example(self) -> None:
+        self.answer(self.forward(_CPU, 1), self.inputs.examples[0], "examples[0]")
+
+    def _for_another_worker(self, module: torch.nn.Module) -> torch.nn.Module:
+        return twin(module) if self._runs_side_by_side else module
+
+    def threads(self, asked: int | None, cpus: int) -> int:
+        return asked or max(1, min(cpus, usual_threads()))
+
+    def placed(self, target: torch.device) -> torch.nn.Module:
+        """The user's module itself if it is on that device, or else a copy."""
+        places = {tensor.device for tensor in _tensors(self._module)}
+        if places <= {target}:
+            return self._module
+        if places != {torch.device("cpu")}:
+            found = ", ".join(sorted(map(str, places)))
+            raise ModelError(
+                f"{self.label} has weights on {found}, but would run on {target}; "
+                "name its GPU with device='gpu', or move it with model.cpu()"
+            )
+        return copy.deepcopy(self._module).to(target)
+
+    def call(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+        """The tensors that it returns. Other objects, such as a decoder's cache, are left out."""
+        values = named(self._returned(module, tensors))
+        return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+
+    def forward(self, device: Device, threads: int, workers: int = 1) -> Forward:
+        target = torch_device(device)
+        module = self.placed(target)
+        idle = [
+            self._for_another_worker(module) if device == _CPU else module
+            for _ in range(workers - 1)
+        ]
+        idle.append(module)
+
+        def forward(arrays: Request) -> dict[str, Any]:
+            if torch.get_num_threads() != threads:
+                use_threads(threads)
+            if _is_training(module):
+                raise WrongResult(f"{self.label} {TRAINING}; train a copy, and reload that")
+            own = idle.pop()
+            try:
+                with TRACING, torch.inference_mode():
+                    return self.call(own, [to_tensor(array).to(target) for array in arrays])
+            finally:
+                idle.append(own)
+
+        return forward
+
+    def _returned(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> object:
+        return self.inputs.call(module, tensors)
+
+
+def torch_device(device: Device) -> torch.device:
+    if device.kind == "cpu":
+        return torch.device("cpu")
+    count = torch.cuda.device_count() if device.kind == "gpu" else 0
+    if device.index >= count:
+        raise UnsupportedError(
+            f"PyTorch {torch.__version__} has no device {str(device)!r} here, where it finds "
+            f"{torch.cuda.device_count()} CUDA devices; install a CUDA build, or use device='cpu'"
+        )
+    return torch.device("cuda", device.index)
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    if is_bfloat16(array.dtype):
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _tensors(module: torch.nn.Module) -> list[torch.Tensor]:
+    return list(itertools.chain(module.parameters(), module.buffers()))
+
+
+def _is_training(module: torch.nn.Module) -> bool:
+    # The modules of an exported program have modes that mean nothing, and an `eval` that raises.
+    kind = type(module)
+    exported = kind is torch.nn.Module or kind.__module__.startswith(("torch.fx.", "torch.export."))
+    return not exported and bool(getattr(module, "training", False))
+
+
+def was_training(graph: torch.fx.Graph) -> bool:
+    for node in graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        if schema and ("dropout" in schema.name or "batch_norm" in schema.name):
+            names = (argument.name for argument in schema.arguments)
+            given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+            if (given.get("train") or given.get("training")) and given.get("p") != 0:
+                return True
+    return False
+
+
+def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
+    return dtype_named(str(dtype).removeprefix("torch."))
+
+
+def _for_weights(spec: TensorSpec, floats: set[torch.dtype]) -> TensorSpec:
+    """NumPy and Python make float64 by default, which a module of narrower weights would refuse."""
+    if is_text(spec.dtype):
+        raise InputError(
+            f"input {spec.name!r} is text, but a module takes tensors; "
+            "give the tokenizer's output, or open a function that calls both"
+        )
+    if spec.dtype == np.float64 and len(floats) == 1:
+        return spec._replace(dtype=numpy_type(*floats))
+    return spec

@@ -1,0 +1,87 @@
+"""What a Python model returns, as named arrays."""
+
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from asyncnnfw._python.values import plain_array
+from asyncnnfw._tensors.arrays import TensorSpec
+from asyncnnfw._tensors.dtypes import Array, is_text
+
+
+class WrongResult(Exception):
+    """The model returned something that cannot be passed on."""
+
+
+def summary(error: BaseException) -> str:
+    if isinstance(error, WrongResult):
+        return str(error)
+    return f"the model raised {''.join(traceback.format_exception_only(error)).strip()}"
+
+
+def named(result: object) -> dict[str, Any]:
+    """Each output by name. Nested ones get names such as "states.0", and None is left out."""
+    if not _holds_outputs(result):
+        result = (result,)
+    return dict(_leaves(result, ""))
+
+
+def _holds_outputs(value: object) -> bool:
+    """A list of arrays is several outputs, as it is several inputs. Any other list is one array."""
+    if isinstance(value, list):
+        return bool(value) and all(getattr(v, "ndim", 0) or isinstance(v, tuple) for v in value)
+    return isinstance(value, tuple | Mapping)
+
+
+def _leaves(value: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        numbers = (i if prefix else f"output_{i}" for i in range(len(value)))
+        pairs = list(zip(getattr(value, "_fields", numbers), value, strict=True))
+    for key, item in pairs:
+        if _holds_outputs(item):
+            yield from _leaves(item, f"{prefix}{key}.")
+        elif item is not None:
+            yield f"{prefix}{key}", item
+
+
+def as_output(name: str, value: object) -> Array:
+    try:
+        return np.asarray(plain_array(value), order="C")
+    except ValueError as error:
+        raise WrongResult(
+            f"output {name!r} must be an array, and the {type(value).__name__} that the model "
+            f"returned is not one: {error}"
+        ) from None
+
+
+def conforming(values: Mapping[str, Any], specs: Sequence[TensorSpec]) -> list[Array]:
+    """The outputs in order, if they have the types and ranks that they had for the examples."""
+    arrays = []
+    for spec in specs:
+        if spec.name not in values:
+            raise WrongResult(
+                f"the model returned {list(values)}, without output {spec.name!r}; "
+                "return the same outputs for every batch"
+            )
+        array = as_output(spec.name, values[spec.name])
+        if array.dtype != spec.dtype and (not array.size or _widens(array, spec)):
+            array = array.astype(spec.dtype)
+        if array.dtype != spec.dtype or array.ndim != len(spec.shape):
+            raise WrongResult(
+                f"output {spec.name!r} was {spec.dtype} of rank {len(spec.shape)} for the "
+                f"examples, but is now {array.dtype} of shape {array.shape}; return one type and "
+                "rank for every batch, and beware that squeeze() drops the axis of a lone row"
+            )
+        arrays.append(array)
+    return arrays
+
+
+def _widens(array: Array, spec: TensorSpec) -> bool:
+    """Whether the output's type holds these very values."""
+    if is_text(spec.dtype) or not np.can_cast(array.dtype, spec.dtype):
+        return False
+    return np.array_equal(array.astype(spec.dtype).astype(array.dtype), array, equal_nan=True)
