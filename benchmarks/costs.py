@@ -1,4 +1,4 @@
-"""What a session costs when it is idle, crowded or backed up, and what the import costs."""
+"""What a session costs when it is idle, crowded or backed up, and to import and to prove."""
 
 import asyncio
 import functools
@@ -10,7 +10,12 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+from support.onnx_models import build, node
+
 import asyncnnfw
+from asyncnnfw._graphs.analysis import analyse
+from asyncnnfw._graphs.readers import onnx
 from benchmarks.field import Settings, field_for
 from benchmarks.harness import Row, in_child, medians
 from benchmarks.runners import Arrays
@@ -66,6 +71,30 @@ def queueing_seconds(session: asyncnnfw.Session, requests: list[Arrays], depth: 
     return asyncio.run(run())  # It cancels the queued requests.
 
 
+def chain_of_layers(count: int) -> bytes:
+    """Each layer has five nodes: it folds heads into the batch, and unfolds them again."""
+    nodes = []
+    for i in range(count):
+        nodes += [
+            node("Shape", f"x{i}", f"shape{i}"),
+            node("MatMul", f"x{i} weights", f"product{i}"),
+            node("Reshape", f"product{i} heads", f"heads{i}"),
+            node("Softmax", f"heads{i}", f"scores{i}"),
+            node("Reshape", f"scores{i} shape{i}", f"x{i + 1}"),
+        ]
+    constants = {"weights": np.ones((16, 16), np.float32), "heads": [-1, 4]}
+    return build(nodes, {"x0": ["n", 16]}, {f"x{count}": ["n", 16]}, constants)
+
+
+def analysis_seconds(file: bytes) -> float:
+    start = time.perf_counter()
+    model = onnx.read(memoryview(file))
+    shapes = [model.main.declared(name) or () for name in model.main.inputs]
+    if not analyse(model, shapes, model.main.outputs, {}).proves:
+        raise RuntimeError("the analysis must run to its end for its time to mean anything")
+    return time.perf_counter() - start
+
+
 def costs(settings: Settings) -> Iterator[Row]:
     """Other costs"""
     if settings.wants("idle"):
@@ -77,6 +106,15 @@ def costs(settings: Settings) -> Iterator[Row]:
         trial = {"": lambda: 1e3 * float(subprocess.check_output(command))}
         ms = medians(trial, settings.rounds)[""]
         yield row("`import asyncnnfw` after NumPy", f"{ms:.1f} ms")
+
+    if settings.wants("analysis", MINILM):
+        file = settings.workload(MINILM).path.read_bytes()
+        seconds = medians({"": functools.partial(analysis_seconds, file)}, settings.rounds)[""]
+        yield row("Reading MiniLM's graph and following its rows", f"{seconds * 1e3:.0f} ms")
+        trials = {n: functools.partial(analysis_seconds, chain_of_layers(n)) for n in (200, 2_000)}
+        short, long = medians(trials, settings.rounds).values()
+        result = f"{long * 1e3:.0f} ms against {short * 1e3:.0f} ms: {long / short:.1f}x"
+        yield row("The same for 10,000 nodes against 1,000", result)
 
     for model in ("hello_world_float", "ad01_float", "resnet8_float"):
         if settings.wants("crowd", model):

@@ -33,8 +33,11 @@ def candidates(
     shape = shapes[lead]
     # A model whose inputs all lead with 1 has always taken several rows on that axis.
     settled = lead in given or all(each[:1] == (1,) for each in shapes)
+    settled |= "batch" in str(shape[0]).lower()
     others = [axis for axis in range(1, len(shape)) if _is_dynamic(shape[axis])]
-    others += [axis for axis in range(1, len(shape)) if shape[axis] == 1]
+    # After a dynamic axis a 1 is a feature or a channel, except in (steps, 1, features).
+    if len(shape) == 3 or not _is_dynamic(shape[0]):
+        others += [axis for axis in range(1, len(shape)) if shape[axis] == 1][:1]
     for axis in [given.get(lead) or 0, *([] if settled else others)]:
         options: list[list[int | None]] = [
             [given[i]]

@@ -118,7 +118,9 @@ class _Scope:
         """The scope after the node: none if it cannot run, and several if paths part there."""
         self._follower.spend(1 + (len(node.inputs) + len(node.outputs)) // 8)
         operation = Operation(node, [self.find(n) if n else None for n in node.inputs], self)
-        paths = self._call(operation) if self.function(node.kind) else self._apply(operation)
+        # An engine prefers its own operator to a function of the same name.
+        is_call = node.kind not in self._follower.rules and self.function(node.kind)
+        paths = self._call(operation) if is_call else self._apply(operation)
         scopes = [self._fork() for _ in paths[1:]] + [self] * bool(paths)
         for scope, outputs in zip(scopes, paths, strict=True):
             scope._values.update(zip(node.outputs, outputs, strict=False))
@@ -149,7 +151,7 @@ class _Scope:
             ):
                 raise UnfollowedError
         except ImpossibleError:
-            if not (operation.guessed or any(v and v.fault for v in operation.inputs)):
+            if not (operation.guessed or any(v and (v.fault or v.doubt) for v in operation.inputs)):
                 return []
             return [self._guess(operation, known=True)]
         except _UNFOLLOWED:
@@ -238,7 +240,7 @@ def _marked(operation: Operation, outputs: Sequence[Value], guessed: bool) -> li
             fault = fault or value.fault
             in_shape |= value.fault.in_shape or use != "data"
     fault, doubt = fault or operation.fault, doubt or operation.doubt
-    if fault and in_shape:
+    if fault and (in_shape or _has_new_sizes(operation, outputs)):
         fault = fault._replace(in_shape=True)
     marked = []
     for output in outputs:
@@ -253,6 +255,12 @@ def _marked(operation: Operation, outputs: Sequence[Value], guessed: bool) -> li
                 output.rows = output.index = output.numbers = None
         marked.append(output)
     return marked
+
+
+def _has_new_sizes(operation: Operation, outputs: Sequence[Value]) -> bool:
+    """Once the rows are lost, a rule cannot tell whether a size that it makes up follows them."""
+    given = {size for value in operation.inputs if value for size in value.shape}
+    return any(not isinstance(n, int) and n not in given for v in outputs for n in v.shape)
 
 
 def table(*groups: tuple[str, Rule], prefix: str = "") -> dict[str, Rule]:

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from asyncnnfw._errors import Crash
+from asyncnnfw._opening.agreement import disagreement, largest
 from asyncnnfw._opening.samples import ASK_FOR_EXAMPLES
 from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe, Untestable
 from asyncnnfw._tensors.dtypes import Array, is_float, is_text
@@ -18,6 +19,7 @@ from asyncnnfw._tensors.info import TensorInfo
 
 _ROWS = 3
 _MOST_CRASHES = 3
+_MODERATE = 1e7
 _MORE_TRIALS = 0.5  # Seconds, after which only the first and the last place are tried.
 
 Change = Callable[[Array, np.random.Generator], object]
@@ -182,33 +184,58 @@ class _Trial:
                 self.responsive.add(i)
 
     def surround(self, row: Request, place: int, others: Sequence[Request]) -> None:
-        trials = self._trials
-
-        def among(make: Callable[[], Request]) -> list[list[Array]]:
-            rows = [row if i == place else make() for i in range(self._size)]
-            return trials.results(trials.merge(rows))
-
         try:
-            usual = among(lambda: row)[place]
-            deterministic = not _changed(usual, among(lambda: row)[place])
+            usual = self._run([row] * self._size)[place]
+            exact = not _changed(usual, self._run([row] * self._size)[place])
         except RUN_FAILURES as error:
             raise Unsafe(f"the engine cannot run a batch of {self._size} rows: {error}") from None
-        for name, make in _neighbours(trials, row, others):
-            try:
-                results = among(make)
-            except Crash as crash:
-                self._crashes += 1
-                if crash.timed_out or self._crashes == _MOST_CRASHES:
-                    raise Untestable(f"{name} values could not be tried: {crash}") from None
+        beside = (place + 1) % self._size
+        for name, make in _neighbours(self._trials, row, others):
+            rows = [row if i == place else make() for i in range(self._size)]
+            if not (results := self._attempt(name, rows)):
                 continue
-            except RUN_FAILURES:
-                continue  # Such a request fails alone, and harms nobody.
             cause = f"sharing a batch with {name} rows"
-            if not deterministic:
-                trials.compare([Sample(row, usual)], [results[place]], cause)
-            elif changed := _changed(usual, results[place]):
-                raise Unsafe(f"{cause} changes output {trials.outputs[changed[0]].name!r}")
+            self._require_same(Sample(row, usual), results[place], exact, cause)
             self.note_responses(usual, results)
+            self._isolate(name, Sample(rows[beside], results[beside]), beside, exact)
+
+    def _isolate(self, name: str, neighbour: Sample, place: int, exact: bool) -> None:
+        """The odd row may be the one that changes, as when the batch's mean fills a gap."""
+        # An engine's vector and scalar code, which different places get, differ on extreme values.
+        moderate = all(_is_finite(x) and largest(x) < _MODERATE for x in neighbour.inputs)
+        moderate &= all(map(_is_finite, neighbour.outputs))
+        results = self._attempt(name, [neighbour.inputs] * self._size) if exact or moderate else []
+        if not results:
+            return
+        self._require_same(neighbour, results[place], exact, f"for {name} rows, sharing a batch")
+        for result in results if moderate else ():
+            for info, own, got in zip(self._trials.outputs, neighbour.outputs, result, strict=True):
+                if disagreement(own, got, info):
+                    raise Unsafe(
+                        f"for {name} rows, the place in a batch changes output {info.name!r}"
+                    )
+
+    def _require_same(self, before: Sample, after: Request, exact: bool, cause: str) -> None:
+        """`exact` tells whether the engine gives the very same results each time."""
+        if not exact:
+            self._trials.compare([before], [after], cause)
+        elif changed := _changed(before.outputs, after):
+            raise Unsafe(f"{cause} changes output {self._trials.outputs[changed[0]].name!r}")
+
+    def _attempt(self, name: str, rows: Sequence[Request]) -> list[list[Array]]:
+        """No results if the run fails. Such a request fails alone, and harms nobody."""
+        try:
+            return self._run(rows)
+        except Crash as crash:
+            self._crashes += 1
+            if crash.timed_out or self._crashes == _MOST_CRASHES:
+                raise Untestable(f"{name} values could not be tried: {crash}") from None
+        except RUN_FAILURES:
+            pass
+        return []
+
+    def _run(self, rows: Sequence[Request]) -> list[list[Array]]:
+        return self._trials.results(self._trials.merge(rows))
 
 
 def _is_finite(array: Array) -> bool:

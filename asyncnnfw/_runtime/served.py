@@ -50,16 +50,30 @@ class ServedModel:
         for name, position in old.reader.positions.items():
             if self.reader.positions.get(name) != position:
                 return f"its input {now.inputs[position].name!r} is not also called {name!r}"
-        for i, (info, axis) in enumerate(zip(was.inputs, was.input_axes, strict=True)):
-            if axis is None:
-                continue
-            if was.splittable and not now.splittable and info.shape[axis] is not None:
-                reasons = (setup.batching.reason for setup in self.devices.values())
-                return (
-                    f"{info.name!r} would need exactly {info.shape[axis]} rows, "
-                    f"because batching is off: {next(filter(None, reasons), 'on some device')}"
-                )
+        for i, info in enumerate(was.inputs):
+            axis = _free_axis(was, i)
+            if axis not in (None, _free_axis(now, i)) and (size := info.shape[axis or 0]):
+                return f"{info.name!r} would need exactly {size} rows, because {self._why_fixed}"
             partner = now.same_rows[i]
-            if now.has_rows and was.same_rows[i] != was.same_rows[partner]:
+            moved = any(was.input_axes[k] != now.input_axes[k] for k in (i, partner))
+            if (
+                now.has_rows
+                and partner != i
+                and (moved or was.same_rows[i] != was.same_rows[partner])
+            ):
                 return f"{info.name!r} would need as many rows as {now.inputs[partner].name!r}"
         return None
+
+    @property
+    def _why_fixed(self) -> str:
+        if self.layout.splittable:
+            return "this model keeps its rows elsewhere"
+        reasons = (setup.batching.reason for setup in self.devices.values())
+        return f"batching is off: {next(filter(None, reasons), 'on some device')}"
+
+
+def _free_axis(layout: BatchLayout, position: int) -> int | None:
+    """Where a request may give this input any size, whatever the model declares."""
+    if not layout.splittable:
+        return None
+    return 0 if position in layout.per_row else layout.input_axes[position]

@@ -247,3 +247,27 @@ def test_outputs_and_shapes_can_be_chosen(command, as_json):
     assert [tensor["shape"] for tensor in found["inputs"]] == [[None, 2], [None, None]]
     assert "from 1 to 3" in command("run fan.tflite a.npy b.npy --input-shape a=1,1..3")[2]
     assert "expected such as" in command("inspect fan.tflite --input-shape a=1x4")[2]
+
+
+def test_inspect_gives_the_evidence_or_the_reason(command, as_json):
+    nodes = [onnx_models.node("Softmax", "x", "y", axis=0)]
+    Path("mixing.onnx").write_bytes(onnx_models.build(nodes, {"x": ["n", 4]}, {"y": ["n", 4]}))
+    Path("dense.onnx").write_bytes(onnx_models.dense())
+    assert "proved" in command("inspect dense.onnx")[1]
+    assert "Softmax ('y') normalizes across the rows" in command("inspect mixing.onnx")[1]
+    assert as_json("inspect mixing.onnx")["batching"]["evidence"] is None
+
+
+def test_an_example_lets_a_model_with_a_scalar_batch(as_json):
+    nodes, inputs = [onnx_models.node("Mul", "x gain", "y")], {"x": ["n", 4], "gain": []}
+    Path("gain.onnx").write_bytes(onnx_models.build(nodes, inputs, {"y": ["n", 4]}))
+    np.savez("example.npz", x=A, gain=np.float32(2))
+    assert "example" in as_json("inspect gain.onnx")["batching"]["reason"]
+    assert as_json("inspect gain.onnx --example example.npz")["batching"]["evidence"] == "proved"
+
+
+def test_axis_says_where_the_rows_are(as_json):
+    nodes, shape = [onnx_models.node("Softmax", "x", "y", axis=0)], ["batch", "columns"]
+    Path("columns.onnx").write_bytes(onnx_models.build(nodes, {"x": shape}, {"y": shape}))
+    assert not as_json("inspect columns.onnx")["batching"]["enabled"]
+    assert as_json("inspect columns.onnx --axis x=1")["batching"]["evidence"] == "proved"

@@ -26,6 +26,11 @@ def open_slow(batching=True, **options):
     return asyncnnfw.open_session(onnx_models.slow(), **options)
 
 
+def gathering(size, **policy):
+    """Options under which the next `size` rows all wait for each other."""
+    return {"workers": 1, "batching": asyncnnfw.BatchPolicy(max_size=size, max_delay=20, **policy)}
+
+
 async def until(condition):
     with anyio.fail_after(30):
         while not condition():

@@ -14,12 +14,16 @@ from asyncnnfw._graphs.sizes import Product
 from asyncnnfw._graphs.values import Index, Value, is_small, objects
 
 
+def _remainder(a: Any, b: Any) -> Any:
+    if a % b and min(a, b) < 0:  # Formats differ on which way that division rounds.
+        raise ArithmeticError
+    return a % b
+
+
 def _divide(a: Any, b: Any) -> Any:
     if isinstance(a, float) or isinstance(b, float):
         return a / b
-    if a % b and min(a, b) < 0:  # Formats differ on which way that rounds.
-        raise ArithmeticError
-    return a // b
+    return (a - _remainder(a, b)) // b
 
 
 _CALCULATIONS: dict[str, Callable[..., Any]] = {
@@ -28,6 +32,8 @@ _CALCULATIONS: dict[str, Callable[..., Any]] = {
         for name in ["add", "sub", "mul", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge"]
     },
     "div": _divide,
+    "floordiv": operator.floordiv,
+    "mod": _remainder,
     "min": min,
     "max": max,
     "floor": lambda a: type(a)(math.floor(a)),
@@ -62,7 +68,9 @@ def _calculate_on_sizes(name: str, operands: Sequence[Any]) -> Any:
     a, b = operands[0], operands[-1]
     if name == "add" or (name == "sub" and isinstance(b, int)):
         return sizes.total(a, b if name == "add" else -b)
-    if name in ("mul", "div"):
+    if name == "mod" and sizes.quotient(a, b) is not None:
+        return 0
+    if name in ("mul", "div", "floordiv"):
         return sizes.product(a, b) if name == "mul" else sizes.quotient(a, b)
     if name in ("floor", "ceil") and sizes.per_row(a):
         return a
@@ -121,7 +129,14 @@ def _shifted(a: Value, b: Value) -> Index | None:
         return a.index
     if a.index.stride == 0:
         return None
-    limit = b.index.limit if b.index and a.index.limit == 1 else None
+    limit = b.index.limit if b.index else None
+    offsets = [] if b.numbers is None else list(b.numbers.flat)
+    if offsets and all(isinstance(offset, int) for offset in offsets):
+        if min(offsets) < 0:
+            return None
+        limit = max(offsets) + 1
+    if a.index.limit != 1:
+        limit = None
     return Index(a.index.stride, limit, a.index.from_values or b.rows is not None)
 
 

@@ -1,5 +1,6 @@
 """Operators that line up their operands' axes: elementwise ones, reductions and contractions."""
 
+import string
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 
 from asyncnnfw._graphs import sizes
@@ -58,7 +59,8 @@ def _pair(op: Operation, value: Value, axis: int, rows: Rows, broadcasts: bool) 
         return rows
     if fixed and size == sizes.product(rows.outer, fixed, rows.inner):
         if fixed == 1 and rows.outer == 1 and value in op.inputs:
-            op.lift(op.inputs.index(value), "repeat", axis, value.rank)
+            for position in (i for i, operand in enumerate(op.inputs) if operand is value):
+                op.lift(position, "repeat", axis, value.rank)
             return rows._replace(uniform=False)
         array = value.constant.read() if value.constant and fixed > 1 else None
         if array is not None and (array == array.take([0], axis)).all():
@@ -152,8 +154,9 @@ def einsum(op: Operation, equation: str) -> Value:
     terms = left.split(",")
     spare = [v.rank - len(t.replace("...", "")) for v, t in zip(values, terms, strict=True)]
     if not arrow:
-        once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
-        right = "..." + "".join(once)
+        right = "..." + "".join(
+            c for c in string.ascii_uppercase + string.ascii_lowercase if left.count(c) == 1
+        )
 
     def labels(term: str, count: int) -> list[Hashable]:
         before, dots, after = term.partition("...")

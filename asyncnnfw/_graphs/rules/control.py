@@ -1,6 +1,7 @@
 """Branches and loops."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from asyncnnfw._graphs.follow import Paths
 from asyncnnfw._graphs.graph import Graph
 from asyncnnfw._graphs.operation import Operation, UnfollowedError
 from asyncnnfw._graphs.values import Value
+
+_Body = TypeVar("_Body")
 
 _MOST_TURNS = 8  # What is known of a loop's tensors settles in two or three.
 
@@ -63,11 +66,17 @@ def _all_either(a: Sequence[Value], b: Sequence[Value]) -> list[Value] | None:
 
 
 def branch(op: Operation, then: Graph, otherwise: Graph, arguments: Sequence[Value] = ()) -> Paths:
+    return choose(op, then, otherwise, lambda body: op.around.run(body, arguments))
+
+
+def choose(
+    op: Operation, then: _Body, otherwise: _Body, run: Callable[[_Body], list[list[Value]]]
+) -> Paths:
     """The first operand is the condition. Both branches are followed unless it is known."""
     taken = decide(op, op.use(0, "passed"))
     paths = Paths()
     for body in (then, otherwise) if taken is None else (then if taken else otherwise,):
-        for outputs in op.around.run(body, arguments):
+        for outputs in run(body):
             for i, earlier in enumerate(paths):
                 if merged := _all_either(earlier, outputs):
                     paths[i] = merged
@@ -82,7 +91,7 @@ def run_once(op: Operation, body: Graph, arguments: Sequence[Value]) -> list[Val
     outputs, *others = op.around.run(body, arguments)
     for other in others:
         if (merged := _all_either(outputs, other)) is None:
-            raise UnfollowedError
+            raise _lost(op, [*outputs, *other])
         outputs = merged
     return outputs
 
@@ -100,8 +109,7 @@ def loop(
         outputs = turn(state)
         after = _all_either(state, outputs[: len(state)])
         if after is None:
-            op.fault = op.fault or next((value.fault for value in outputs if value.fault), None)
-            raise UnfollowedError
+            raise _lost(op, outputs)
         changed = {
             (i, axis)
             for i, (old, new) in enumerate(zip(state, after, strict=True))
@@ -112,7 +120,13 @@ def loop(
         if settled:
             return [*after, *outputs[len(state) :]]
         state, varying = after, varying | changed
-    raise UnfollowedError
+    raise _lost(op, outputs)
+
+
+def _lost(op: Operation, outputs: Sequence[Value]) -> UnfollowedError:
+    """A fault in a body still refuses, though the node around it cannot be followed."""
+    op.fault = op.fault or next((value.fault for value in outputs if value.fault), None)
+    return UnfollowedError()
 
 
 def _facts(value: Value) -> tuple[object, ...]:

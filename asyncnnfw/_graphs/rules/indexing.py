@@ -13,16 +13,19 @@ def _picks_own_row(op: Operation, data: Value, indices: Value, column: bool = Fa
     """For data that is indexed along its rows: each row's indices must stay within that row."""
     assert data.rows
     index, inner = indices.index, data.rows.inner
+    limit = index and index.limit
+    known = isinstance(limit, int) and isinstance(inner, int)
+    within = limit <= inner if known else limit in (1, inner)  # type: ignore[operator]
     if (
         not index
         or index.stride != inner
         or data.rows.outer != 1
         or index.first_column > column
-        or (index.from_values and index.limit != inner)
+        or (not within and (known or index.from_values))
     ):
         op.mixes("picks among the rows")
         return
-    if index.limit != inner:
+    if not within:
         op.doubts("has indices that may reach into another row")
     op.indices_followed.append(indices)
 
@@ -103,7 +106,7 @@ def scatter_nd(op: Operation, data: Value, indices: Value, updates: Value) -> Va
 
 
 def scatter_elements(op: Operation, axis: int) -> Value:
-    data, indices, updates = op.all_data()
+    data, indices, updates = op.all_data(0, 1, 2)
     for value in data, indices, updates:
         op.along(value, [axis], "writes across")
     labels = range(data.rank)
@@ -112,6 +115,14 @@ def scatter_elements(op: Operation, axis: int) -> Value:
     if not rows:
         return Value(data.shape)
     return Value((*data.shape[: rows.axis], rows.size, *data.shape[rows.axis + 1 :]), rows)
+
+
+def reverse_sequence(op: Operation, time_axis: int, batch_axis: int) -> Value:
+    """The second operand has a length for each place on `batch_axis`."""
+    x = op.data(0)
+    op.along(x, [time_axis], "reverses")
+    labels = range(x.rank)
+    return combine(op, [(x, labels), (op.data(1), [x.axis(batch_axis)])], labels, broadcasts=False)
 
 
 def one_hot(op: Operation, indices: Value, axis: int) -> Value:

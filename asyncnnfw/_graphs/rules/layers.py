@@ -6,6 +6,7 @@ from typing import Any
 from asyncnnfw._graphs import sizes
 from asyncnnfw._graphs.operation import ImpossibleError, Operation, UnfollowedError
 from asyncnnfw._graphs.rules.combining import combine
+from asyncnnfw._graphs.rules.moving import spells_rows
 from asyncnnfw._graphs.sizes import Size
 from asyncnnfw._graphs.values import Finding, Value
 
@@ -43,6 +44,33 @@ def around(batch: Value, before: Sequence[Size], after: Sequence[Size]) -> Value
     return Value((*before, *batch.shape, *after), batch.rows and batch.rows.on(len(before)))
 
 
+def resize(
+    op: Operation, axes: Sequence[int], given: Sequence[Any], sizes_at: int | None, blends: object
+) -> Value:
+    """`given` has a scale for each of the axes, or their sizes from the operand `sizes_at`."""
+    x = op.data(0)
+    shape = list(x.shape)
+    for i, (axis, number) in enumerate(zip(map(x.axis, axes), given, strict=True)):
+        if x.rows and x.rows.axis == axis:
+            if not (spells_rows(op, x.rows, number, sizes_at, i) if sizes_at else number == 1):
+                op.mixes("interpolates across the rows")
+            # A neighbour that is weighted by zero still spreads NaN.
+            if blends and (axis != 0 or x.rank < 4):
+                op.doubts("may blend neighbouring rows")
+        elif sizes_at:
+            shape[axis] = number
+        elif isinstance(number, float) and number.is_integer():
+            shape[axis] = sizes.product(shape[axis], int(number))
+        else:
+            shape[axis] = sizes.derived("resize", shape[axis], number)
+    return Value(tuple(shape), x.rows)
+
+
+def grid_sample(op: Operation) -> Value:
+    batch = batched(op, {0: 0, 1: 0})
+    return around(batch, (), (op.data(0).shape[1], *op.data(1).shape[1:-1]))
+
+
 def window(
     size: Size, kernel: Any, stride: int, dilation: int, padding: int | None, ceil: object = False
 ) -> Size:
@@ -52,8 +80,8 @@ def window(
     reach = (kernel - 1) * dilation + 1
     if stride == 1 and padding in (None, reach - 1):
         return size
-    # Engines disagree on whether a last window that starts in the padding counts.
-    if not isinstance(size, int) or (ceil and padding):
+    # Engines disagree on whether a last window that starts beyond the input counts.
+    if not isinstance(size, int) or (ceil and (padding or stride > reach)):
         return sizes.derived("window", size, reach, stride, padding, ceil)
     if padding is None:
         return -(-size // stride)

@@ -68,6 +68,8 @@ def squeeze(op: Operation, x: Value, axes: Sequence[int] | None) -> Value:
             op.doubts("drops an axis or not according to its size")
     op.along(x, axes, "drops the axis of")
     gone = {x.axis(axis) for axis in axes}
+    if any(isinstance(x.shape[axis], int) and x.shape[axis] != 1 for axis in gone):
+        raise UnfollowedError  # OpenVINO keeps such an axis.
     kept = [axis for axis in range(x.rank) if axis not in gone]
     rows = x.rows.on(kept.index(x.rows.axis)) if x.rows and x.rows.axis in kept else None
     return moved(op, x, [x.shape[axis] for axis in kept], rows)
@@ -207,6 +209,8 @@ def count_up(op: Operation) -> Value:
         result = Value.of(objects(values)) if is_small([len(values)]) else Value((len(values),))
     elif start == 0 and step == 1 and not isinstance(end, float):
         result = Value((end,))
+    elif start == 0 and not isinstance(step, float) and step == per_row(end):
+        return Value((ROWS,), Rows(0), index=Index(step, 1))
     else:
         return Value((sizes.derived("range", start, end, step),))
     if result.shape == (ROWS,):

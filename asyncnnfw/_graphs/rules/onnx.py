@@ -101,35 +101,20 @@ def _resize(op: Operation) -> Value:
     if op.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
         op.doubts("may crop the rows")
     axes = [x.axis(axis) for axis in op.attribute("axes", range(x.rank))]
-    shape = list(x.shape)
     by_size = op.has(3) and op.inputs[3] is not None and op.inputs[3].shape != (0,)
     if by_size and op.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
         op.along(x, axes, "takes its scale from the number of")
         raise UnfollowedError
     place = 3 if by_size else 1 if op.node.version < 11 or op.node.kind == "Upsample" else 2
     given = op.sizes(place) if op.has(place) else op.attribute("scales")
-    for i, (axis, number) in enumerate(zip(axes, given, strict=True)):
-        if x.rows and x.rows.axis == axis:
-            if not (moving.spells_rows(op, x.rows, number, 3, i) if by_size else number == 1):
-                op.mixes("interpolates across the rows")
-            # A neighbour that is weighted by zero still spreads NaN.
-            blended = op.attribute("mode", "nearest") != "nearest" or op.attribute("antialias")
-            if blended and (axis != 0 or x.rank < 4):
-                op.doubts("may blend neighbouring rows")
-        elif by_size:
-            shape[axis] = number
-        elif isinstance(number, float) and number.is_integer():
-            shape[axis] = sizes.product(shape[axis], int(number))
-        else:
-            shape[axis] = sizes.derived("resize", shape[axis], number)
-    return Value(tuple(shape), x.rows)
+    blends = op.attribute("mode", "nearest") != "nearest" or op.attribute("antialias")
+    return layers.resize(op, axes, given, place if by_size else None, blends)
 
 
 def _reverse_sequence(op: Operation) -> Value:
-    x, axis = op.data(0), op.attribute("batch_axis", 1)
-    op.along(x, [op.attribute("time_axis", 0)], "reverses")
-    labels = range(x.rank)
-    return combining.combine(op, [(x, labels), (op.data(1), [axis])], labels, broadcasts=False)
+    return indexing.reverse_sequence(
+        op, op.attribute("time_axis", 0), op.attribute("batch_axis", 1)
+    )
 
 
 def _compress(op: Operation) -> Value:
@@ -205,7 +190,7 @@ RULES: dict[str, Rule] = {
         ("ArgMax ArgMin", _find_extreme),
         ("TopK", _top),
         (
-            "CumSum CumProd",
+            "CumSum CumProd LogCumSumExp",
             lambda op: combining.across(op, op.data(0), op.integers(1), "accumulates across"),
         ),
         ("Det", lambda op: combining.reduce(op, op.data(0), [-2, -1], False)),

@@ -82,6 +82,11 @@ def _join_sequence(op: Operation) -> Value:
     return combining.reduce(op, x, [axis], True, sizes.unknown())
 
 
+def _map_sequence(op: Operation) -> list[Value]:
+    arguments = [op.use(position, "passed") for position in range(len(op.inputs))]
+    return control.run_once(op, op.attribute("body"), arguments)
+
+
 def _sequence_length(op: Operation) -> Value:
     if fault := op.use(0, "shape").fault:
         op.fault = fault
@@ -103,5 +108,6 @@ RULES: dict[str, Rule] = table(
     ("SequenceConstruct SequenceInsert", _collect),
     ("SequenceAt SequenceErase", combining.unary),
     ("ConcatFromSequence", _join_sequence),
+    ("SequenceMap", _map_sequence),
     ("SequenceLength", _sequence_length),
 )

@@ -119,6 +119,8 @@ def _attention(op: Operation) -> list[Value]:
 
 def _multi_head_attention(op: Operation) -> list[Value]:
     batch = layers.batched(op, dict.fromkeys((0, 1, 2, 4, 5, 6, 7), 0), may_share=[5])
+    if op.has(9):
+        op.along(batch, [0], "reads its cache from among")
     plain = op.has(2) and op.data(2).rank == 3
     width = op.data(2).shape[2] if plain else sizes.unknown()
     return [layers.around(batch, (), (op.data(0).shape[1], width)), *network.caches(batch, 3)]
@@ -126,6 +128,10 @@ def _multi_head_attention(op: Operation) -> list[Value]:
 
 def _group_query_attention(op: Operation) -> list[Value]:
     batch = layers.batched(op, dict.fromkeys((0, 1, 2, 3, 4, 5, 9, 10), 0), may_share=[10])
+    positions = op.has(9) and op.data(9).rows
+    if positions and not positions.uniform and op.attribute("do_rotary"):
+        # ONNX Runtime 1.32 counts on from the very first of them, unless there is a past.
+        op.mixes("gives every prompt the first row's positions", "export it without position_ids")
     _, length, width = op.data(0).shape
     if not op.has(1):  # The query, key and value are packed in one tensor.
         heads = op.attribute("num_heads")
@@ -152,6 +158,10 @@ def _quantized_concat(op: Operation) -> Value:
     return moving.concatenate(op, parts, op.attribute("axis"))
 
 
+def _expand_dimensions(op: Operation) -> Value:
+    return moving.unsqueeze(op, op.data(0), op.integers(1))
+
+
 def _reorder_channels(op: Operation) -> Value:
     x = op.data(0)
     if op.attribute("channels_last"):
@@ -173,7 +183,7 @@ RULES: dict[str, Rule] = {
         prefix="ai.onnx.ml:",
     ),
     **table(
-        ("Gelu QuickGelu QLinearLeakyRelu QLinearSigmoid", combining.unary),
+        ("Gelu MurmurHash3 QuickGelu QLinearLeakyRelu QLinearSigmoid", combining.unary),
         ("BiasAdd BiasGelu FastGelu", combining.elementwise),
         ("QLinearAdd QLinearMul", combining.on_operands(0, 3)),
         ("QLinearWhere", combining.on_operands(0, 1, 4)),
@@ -200,6 +210,14 @@ RULES: dict[str, Rule] = {
         ("RotaryEmbedding", _rotary_embedding),
         ("GatherBlockQuantized", _gather_blocks),
         ("CDist", lambda op: combining.matmul(op, op.data(0), op.data(1), False, True)),
+        ("MatMulInteger16", network.matmul),
+        ("Inverse", lambda op: combining.across(op, op.data(0), [-2, -1], "works across")),
+        ("Trilu", lambda op: combining.across(op, op.data(0), [-2, -1], "works across")),
+        ("ExpandDims", _expand_dimensions),
+        ("GatherND", lambda op: indexing.gather_nd(op, op.data(0), op.data(1))),
+        ("GridSample", layers.grid_sample),
+        ("Range", moving.count_up),
+        ("CropAndResize", layers.refuses("picks among the rows")),
         ("Unique", layers.sized_by_values),
         prefix="com.microsoft:",
     ),
@@ -208,6 +226,7 @@ RULES: dict[str, Rule] = {
         ("AveragePool MaxPool", network.pool),
         ("GlobalAveragePool GlobalMaxPool", network.global_pool),
         ("ReorderInput ReorderOutput", _reorder_channels),
+        ("Upsample", lambda op: network.resample(op, op.data(0).shape[1], 2)),
         prefix="com.microsoft.nchwc:",
     ),
 }

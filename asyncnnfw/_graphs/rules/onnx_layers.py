@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from asyncnnfw._graphs import sizes
 from asyncnnfw._graphs.follow import Rule, table
-from asyncnnfw._graphs.operation import Operation
-from asyncnnfw._graphs.rules import combining, layers
+from asyncnnfw._graphs.operation import Operation, UnfollowedError
+from asyncnnfw._graphs.rules import combining, layers, moving
 from asyncnnfw._graphs.sizes import Size
 from asyncnnfw._graphs.values import Value
 
@@ -76,9 +76,42 @@ def _rearrange_blocks(op: Operation) -> Value:
     return layers.each_row(op, x, sizes.product(channels, block**2), *shrunk)
 
 
-def _grid_sample(op: Operation) -> Value:
-    batch = layers.batched(op, {0: 0, 1: 0})
-    return layers.around(batch, (), (op.data(0).shape[1], *op.data(1).shape[1:-1]))
+def _affine_grid(op: Operation) -> Value:
+    x, (batch, _, *spatial) = op.data(0), op.sizes(1)
+    if x.rows and not moving.spells_rows(op, x.rows, batch, 1, 0):
+        op.misaligns("has a fixed number of rows")
+    elif batch != x.shape[0] and not x.rows:
+        raise UnfollowedError
+    return layers.each_row(op, x, *spatial, len(spatial))
+
+
+def resample(op: Operation, channels: Size, spatial_axes: int) -> Value:
+    """A layer whose result has new spatial sizes, which are not followed."""
+    return layers.each_row(
+        op, op.data(0), channels, *(sizes.unknown() for _ in range(spatial_axes))
+    )
+
+
+def _columns_to_image(op: Operation) -> Value:
+    channels = sizes.quotient(op.data(0).shape[1], sizes.product(*op.integers(2)))
+    return layers.each_row(op, op.data(0), channels or sizes.unknown(), *op.sizes(1))
+
+
+def _deformable_convolution(op: Operation) -> Value:
+    batch = layers.batched(op, {0: 0, 2: 0, 4: 0})
+    return layers.around(batch, (), (op.parameter(1).shape[0], *op.data(2).shape[2:]))
+
+
+def _crop_or_pad(op: Operation) -> Value:
+    x = op.data(0)
+    for axis, size in zip(op.attribute("axes", range(x.rank)), op.sizes(1), strict=True):
+        if size != x.shape[axis]:
+            x = combining.reduce(op, x, [axis], True, size)
+    return Value(x.shape, x.rows)
+
+
+def _mel_weights(op: Operation) -> Value:
+    return Value((sizes.unknown(), *op.sizes(0)))
 
 
 def _short_time_fourier(op: Operation) -> Value:
@@ -88,16 +121,23 @@ def _short_time_fourier(op: Operation) -> Value:
 def gemm(op: Operation, b: int = 1, c: int = 2) -> Value:
     flips = op.attribute("transA"), op.attribute("transB")
     result = combining.matmul(op, op.data(0), op.data(b), *flips)
-    return combining.broadcast(op, [result, *op.all_data(c)])
+    result = combining.broadcast(op, [result, *op.all_data(c)])
+    _doubt_scales(op, (), b)
+    return result
 
 
 def matmul(op: Operation, b: int = 1, scales_of_a: Sequence[int] = ()) -> Value:
     """`scales_of_a` are the operands that may have one entry for each row of the matrix."""
-    a = op.data(0)
-    for position in filter(op.has, scales_of_a):
+    _doubt_scales(op, scales_of_a, b)
+    return combining.matmul(op, op.data(0), op.data(b))
+
+
+def _doubt_scales(op: Operation, scales_of_a: Sequence[int], b: int) -> None:
+    """Scales that go by a matrix's rows or columns may go by the places in the batch."""
+    others = (i for i in range(1, len(op.inputs)) if i not in op.uses and i != b)
+    for position in filter(op.has, others if op.parameter(b).rows else scales_of_a):
         if sizes.product(*op.parameter(position).shape) != 1:
             op.doubts("has a scale for each place in the batch")
-    return combining.matmul(op, a, op.data(b))
 
 
 def softmax(op: Operation, version: int | None = None) -> Value:
@@ -195,8 +235,17 @@ RULES: dict[str, Rule] = table(
     ("AveragePool LpPool MaxPool", pool),
     ("GlobalAveragePool GlobalLpPool GlobalMaxPool", global_pool),
     ("DepthToSpace SpaceToDepth", _rearrange_blocks),
-    ("GridSample", _grid_sample),
+    ("GridSample", layers.grid_sample),
+    ("AffineGrid", _affine_grid),
+    ("Col2Im", _columns_to_image),
+    ("DeformConv", _deformable_convolution),
+    ("CenterCropPad", _crop_or_pad),
+    ("Crop", lambda op: resample(op, op.data(0).shape[1], 2)),
+    ("ImageScaler", lambda op: combining.per_channel(op, op.data(0), 1)),
+    ("Affine ParametricSoftplus Scale ScaledTanh", combining.unary),
     ("STFT", _short_time_fourier),
+    ("BlackmanWindow HammingWindow HannWindow", lambda op: Value(tuple(op.sizes(0)))),
+    ("MelWeightMatrix", _mel_weights),
     ("Gemm", gemm),
     ("MatMul", matmul),
     ("MatMulInteger", lambda op: matmul(op, 1, [2])),

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from asyncnnfw._graphs import sizes
 from asyncnnfw._graphs.follow import Rule, table
 from asyncnnfw._graphs.operation import Operation, UnfollowedError
-from asyncnnfw._graphs.rules import combining, control, indexing, layers, moving, slicing
+from asyncnnfw._graphs.rules import combining, indexing, layers, moving, slicing
+from asyncnnfw._graphs.rules import openvino_control as control
 from asyncnnfw._graphs.rules.arithmetic import arithmetic, cast, cast_like
 from asyncnnfw._graphs.values import Value
 
@@ -119,21 +120,91 @@ def _parametric_relu(op: Operation) -> Value:
     return combining.broadcast(op, [x, slope])
 
 
-def _decides_by(*positions: int) -> Rule:
-    """Bodies are not read, but a condition or a count of turns can still show a fault."""
-
-    def rule(op: Operation) -> Value:
-        for position in positions:
-            control.decide(op, op.parameter(position))
+def _interpolate(op: Operation) -> Value:
+    x, by_size = op.data(0), op.attribute("shape_calculation_mode") == "sizes"
+    # Version 4 takes both sizes and scales, and version 11 only those that it uses.
+    both = op.node.version == 4
+    axes = op.integers(2 + both) if op.has(2 + both) else range(x.rank)
+    if both:
+        op.use(2 if by_size else 1, "shape")
+    given = op.sizes(2 if both and not by_size else 1)
+    if any(_numbers(op, "pads_begin") + _numbers(op, "pads_end")):
         raise UnfollowedError
+    return layers.resize(op, axes, given, 1 if by_size else None, op.attribute("mode") != "nearest")
+
+
+def _transposed_convolution(op: Operation) -> Value:
+    x, shape = op.data(0), op.parameter(1).shape
+    channels = shape[1] if len(shape) == x.rank else sizes.product(shape[0], shape[2])
+    return layers.each_row(op, x, channels, *(sizes.unknown() for _ in x.shape[2:]))
+
+
+def _adaptive_pool(op: Operation) -> list[Value]:
+    """The places of maxima count from the start of their own channel."""
+    x = op.data(0)
+    return [layers.each_row(op, x, x.shape[1], *op.sizes(1))] * 2
+
+
+def _recurrent(states: int) -> Rule:
+    def rule(op: Operation) -> list[Value]:
+        batch = layers.batched(op, dict.fromkeys(range(states + 2), 0))
+        (_, length, _), (_, directions, hidden) = op.data(0).shape, op.data(1).shape
+        state = layers.around(batch, (), (directions, hidden))
+        return [layers.around(batch, (), (directions, length, hidden)), state, state]
 
     return rule
 
 
+def _attention(op: Operation) -> Value:
+    scores = combining.matmul(op, op.data(0), op.data(1), False, True)
+    weights = combining.across(op, combining.broadcast(op, [scores, *op.all_data(3)]), [-1])
+    if _flag(op, "causal"):
+        combining.per_channel(op, weights, -2)
+    return combining.matmul(op, weights, op.data(2))
+
+
+def _fourier(op: Operation) -> Value:
+    """A last axis of 2 holds complex numbers, and the axes are counted without it."""
+    x = op.data(0)
+    real = x if op.node.kind == "RDFT" else combining.reduce(op, x, [-1], False)
+    for axis in op.integers(1):
+        real = combining.reduce(op, real, [axis], True, sizes.unknown())
+    return real if op.node.kind == "IRDFT" else Value((*real.shape, 2), real.rows)
+
+
+def _reverse(op: Operation) -> Value:
+    axes = op.integers(1)
+    if op.attribute("mode") == "mask":
+        axes = [axis for axis, reverses in enumerate(axes) if reverses]
+    return combining.across(op, op.data(0), axes, "reverses")
+
+
+def _reverse_sequence(op: Operation) -> Value:
+    axes = int(op.attribute("seq_axis", 1)), int(op.attribute("batch_axis", 0))
+    return indexing.reverse_sequence(op, *axes)
+
+
+def _scatter_update(op: Operation) -> Value:
+    data, indices, updates = op.data(0), op.parameter(1), op.data(2)
+    axis = data.axis(*op.integers(3))
+    op.along(data, [axis], "writes across")
+    labels = [*range(axis), *range(-indices.rank, 0), *range(axis + 1, data.rank)]
+    operands = [(data, range(data.rank)), (updates, labels)]
+    result = combining.combine(op, operands, range(data.rank), broadcasts=False)
+    return Value(result.shape, result.rows)
+
+
+def _gather_nd(op: Operation) -> Value:
+    batch_axes = int(op.attribute("batch_dims", 0))
+    if batch_axes > 1:  # One version folds them into one.
+        raise UnfollowedError
+    return indexing.gather_nd(op, op.data(0), op.data(1), batch_axes)
+
+
 _UNARY = """
-    Acos Acosh Asin Asinh Atan Atanh BitwiseNot Clamp Cos Cosh Elu Erf Exp Gelu HSigmoid HSwish
-    HardSigmoid IsFinite IsInf IsNaN Log Mish ReLU Relu Round Selu Sigmoid Sign Sin Sinh SoftPlus
-    SoftSign Sqrt Swish Tan Tanh
+    Acos Acosh Asin Asinh Atan Atanh BitwiseNot Bucketize Clamp Cos Cosh Elu Erf Exp Gelu HSigmoid
+    HSwish HardSigmoid IsFinite IsInf IsNaN Log Mish ReLU Relu Round Selu Sigmoid Sign Sin Sinh
+    SoftPlus SoftSign Sqrt Swish Tan Tanh
 """
 _ELEMENTWISE = "BitwiseAnd BitwiseOr BitwiseXor FakeQuantize LogicalXor Power SquaredDifference Xor"
 _REDUCTIONS = (
@@ -213,10 +284,36 @@ RULES: dict[str, Rule] = {
             "GatherElements",
             lambda op: indexing.gather_elements(op, op.data(0), op.data(1), _axis(op)),
         ),
-        ("If", _decides_by(0)),
-        ("Loop", _decides_by(0, 1)),
+        ("GatherND", _gather_nd),
+        ("ScatterUpdate", _scatter_update),
+        ("DFT IDFT IRDFT RDFT", _fourier),
+        ("Reverse", _reverse),
+        ("ReverseSequence", _reverse_sequence),
+        (
+            "ShuffleChannels",
+            lambda op: combining.across(op, op.data(0), [_axis(op, 1)], "shuffles"),
+        ),
+        ("Inverse", lambda op: combining.across(op, op.data(0), [-2, -1], "works across")),
+        ("GridSample", layers.grid_sample),
+        ("ScatterNDUpdate", lambda op: indexing.scatter_nd(op, *op.all_data())),
+        ("ScatterElementsUpdate", lambda op: indexing.scatter_elements(op, *op.integers(3))),
+        ("OneHot", lambda op: indexing.one_hot(op, op.data(0), _axis(op))),
+        ("Interpolate", _interpolate),
+        ("ConvolutionBackpropData GroupConvolutionBackpropData", _transposed_convolution),
+        ("AdaptiveAvgPool AdaptiveMaxPool", _adaptive_pool),
+        ("GroupNormalization", lambda op: layers.each_row(op, op.data(0), *op.data(0).shape[1:])),
+        (
+            "DepthToSpace SpaceToDepth",
+            lambda op: layers.each_row(
+                op, op.data(0), *(sizes.unknown() for _ in op.data(0).shape[1:])
+            ),
+        ),
+        ("GRUSequence RNNSequence", _recurrent(1)),
+        ("LSTMSequence", _recurrent(2)),
+        ("ScaledDotProductAttention", _attention),
         ("NonZero Unique", layers.sized_by_values),
         (_SUPPRESSION, layers.refuses("gives one list of boxes for all the rows")),
         ("ROIAlign ROIPooling", layers.refuses("picks among the rows")),
     ),
+    **control.RULES,
 }

@@ -104,6 +104,8 @@ def strided_slice(op: Operation, masks: Sequence[int]) -> Value:
             start = 0 if from_start else start
             end = WHOLE if start == -1 else sizes.total(start, 1)
             op.along(x, [axis], "picks among")
+            if sizes.uses_rows(start):
+                op.mixes("depends on the number of rows")
             x = squeeze(op, cut(op, x, axis, start, end), [axis])
         else:
             start = (0 if step > 0 else -1) if from_start else start

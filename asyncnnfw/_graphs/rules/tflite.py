@@ -51,6 +51,8 @@ def _transposed_convolution(op: Operation) -> Value:
     _note_hybrid(op)
     if batch != x.shape[0] and not isinstance(batch, int):
         raise UnfollowedError
+    if x.rows and not moving.spells_rows(op, x.rows, batch, 0, 0):
+        op.doubts("has a fixed number of rows, which only some engines overlook")
     return layers.each_row(op, x, *rest)
 
 
@@ -194,6 +196,31 @@ def _fourier(op: Operation) -> Value:
     return combining.reduce(op, x, [-1], True, sizes.unknown())
 
 
+def _reverse_sequence(op: Operation) -> Value:
+    return indexing.reverse_sequence(op, op.attribute("seqDim", 0), op.attribute("batchDim", 0))
+
+
+def _diagonal_matrix(op: Operation) -> Value:
+    x = combining.across(op, op.data(0), [-1], "works across")
+    return Value((*x.shape, x.shape[-1]), x.rows)
+
+
+def _set_diagonal(op: Operation) -> Value:
+    x = combining.across(op, op.data(0), [-2, -1], "works across")
+    labels = range(x.rank)
+    operands = [(x, labels), (op.data(1), [*labels[:-2], "diagonal"])]
+    return combining.combine(op, operands, labels, broadcasts=False)
+
+
+def _update_slice(op: Operation) -> Value:
+    """An update that is as long as its axis starts at 0 there, whatever start it is given."""
+    x, update = op.all_data(0, 1)
+    labels = range(x.rank)
+    operands = [(x, labels), (update, labels)]
+    rows = combining.combine(op, operands, labels, broadcasts=False).rows
+    return Value(x.shape, rows and rows._replace(uniform=False))
+
+
 def _subgraph(op: Operation, attribute: str) -> Graph:
     if (graph := op.around.function(str(op.attribute(attribute, 0)))) is None:
         raise UnfollowedError
@@ -223,7 +250,7 @@ _ELEMENTWISE = "ADD_N ATAN2 BITWISE_XOR POW PRELU RIGHT_SHIFT SQUARED_DIFFERENCE
 _ARITHMETIC = {
     **{name: name.lower() for name in ["ABS", "ADD", "CEIL", "DIV", "FLOOR", "MUL", "NEG", "SUB"]},
     **{f"LOGICAL_{name}": name.lower() for name in ("AND", "NOT", "OR")},
-    "FLOOR_DIV": "div",
+    "FLOOR_DIV": "floordiv",
     "FLOOR_MOD": "mod",
     "MAXIMUM": "max",
     "MINIMUM": "min",
@@ -278,6 +305,10 @@ RULES: dict[str, Rule] = {
             lambda op: combining.across(op, op.data(0), op.integers(1), "accumulates across"),
         ),
         ("REVERSE_V2", lambda op: combining.across(op, op.data(0), op.integers(1), "reverses")),
+        ("REVERSE_SEQUENCE", _reverse_sequence),
+        ("MATRIX_DIAG", _diagonal_matrix),
+        ("MATRIX_SET_DIAG", _set_diagonal),
+        ("DYNAMIC_UPDATE_SLICE", _update_slice),
         ("RFFT2D", _fourier),
         ("SHAPE", moving.shape_of),
         ("RANK", lambda op: Value.of(op.use(0, "shape").rank)),
