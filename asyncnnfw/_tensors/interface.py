@@ -1,14 +1,27 @@
 """How the tensors that callers see differ from those of the model that an engine runs."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from asyncnnfw._errors import UnsupportedError
 from asyncnnfw._tensors.dtypes import Array
 
 Sizes = tuple[int | None, ...]
 TensorAxis = tuple[int, int]  # A tensor's position, and one of its axes.
+
+
+def filled(shape: Sequence[int], value: Array | int, dtype: np.dtype[Any]) -> Array:
+    """An initial value. A small file can ask for one of any size, so there is a limit."""
+    if math.prod(map(int, shape)) * dtype.itemsize > 1 << 30:
+        raise UnsupportedError(
+            f"the model has hidden state of shape {tuple(map(int, shape))}, and each request would "
+            "need a copy; at most 1 GiB is supported"
+        )
+    return np.full(shape, value, dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,9 @@ import openvino
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 from openvino import opset13 as ops
+from openvino._offline_transformations import apply_low_latency_transformation
 from openvino.op.util import Variable, VariableInfo
-from support import engines, tflite_models
+from support import engines, onnx_models, tflite_models
 from support.needs import corpus
 from support.tflite_models import Graph, build
 
@@ -101,6 +102,49 @@ async def test_variable_tensors(isolation):
         await check_callers(session, lambda steps: interpreted(model, steps), random_steps(1, 4))
 
 
+def recurrent(kind, mixed_state=False):
+    """One layer with a variable tensor. With `mixed_state`, only the state sees other rows."""
+    graph, random = Graph(), np.random.default_rng(0)
+
+    def weights(*shape):
+        return graph.constant(random.normal(size=shape).astype(np.float32))
+
+    shape = (
+        (1, 4) if kind in ("SVDF", "RNN") else (3, None, 4) if kind == "time first" else (1, 3, 4)
+    )
+    x, y = graph.input("x", shape), graph.output("y", shape)
+    rows = None if kind == "time first" else 1
+    state = graph.tensor((rows, 24 if kind == "SVDF" else 4), variable=True)
+    if mixed_state:
+        graph.op("NEG", [x], [y])
+        x, y, given = graph.tensor(shape), graph.tensor(shape), x
+        graph.op("CUMSUM", [given, graph.constant(np.array(0, np.int32))], [x], "CumsumOptions")
+    if kind == "SVDF":
+        graph.op(kind, [x, weights(8, 4), weights(8, 3), -1, state], [y], "SVDFOptions", rank=2)
+        return build(graph)
+    operands = [x, weights(4, 4), weights(4, 4), weights(4), state]
+    if kind == "RNN":
+        graph.op(kind, operands, [y], "RNNOptions")
+    else:
+        options = {"timeMajor": kind == "time first", "fusedActivationFunction": 4}
+        graph.op("UNIDIRECTIONAL_SEQUENCE_RNN", operands, [y], "SequenceRNNOptions", **options)
+    return build(graph)
+
+
+@pytest.mark.parametrize("kind", ["SVDF", "rows first", "time first"])
+async def test_recurrent_layers_are_proved_to_keep_rows_apart(kind):
+    model = recurrent(kind)
+    async with open_session(model) as session:
+        assert session.batching.evidence == "proved"
+        steps = random_steps(*(size or 1 for size in session.inputs[0].shape))
+        await check_callers(session, lambda steps: interpreted(model, steps), steps)
+
+
+async def test_rows_that_meet_only_in_the_state_do_not_batch():
+    async with open_session(recurrent("RNN", mixed_state=True)) as session:
+        assert "CUMSUM" in session.batching.reason
+
+
 async def test_a_keras_lstm():
     model = corpus("models", "mnist_lstm_float.tflite").read_bytes()
     async with open_session(model) as session:
@@ -150,6 +194,11 @@ async def test_the_state_is_out_of_a_callers_reach_and_survives_a_reload():
 async def test_state_that_cannot_be_given_to_each_caller_is_refused():
     with pytest.raises(UnsupportedError, match=r"'total', which has no constant initial .*state="):
         await open_session(running_total(initialized=False))
+    graph = Graph()
+    state = graph.tensor((1 << 20, 1 << 20), variable=True)
+    graph.op("RNN", [graph.input("x", (1, 4)), state], [graph.output("y", (1, 4))], "RNNOptions")
+    with pytest.raises(UnsupportedError, match="at most 1 GiB"):
+        await open_session(build(graph))
     body, main = Graph(None), Graph()
     body.op("ASSIGN_VARIABLE", [handle(body, "total"), body.input("x", (1, 4))], [])
     body.op("NEG", [body.inputs["x"]], [body.output("y", (1, 4))])
@@ -158,6 +207,18 @@ async def test_state_that_cannot_be_given_to_each_caller_is_refused():
     main.op("IF", operands, [main.output("y", (1, 4))], "IfOptions", **branches)
     with pytest.raises(ModelError, match="cannot be given to each caller"):
         await open_session(build(main, body))
+
+
+def low_latency_lstm(folder, rows):
+    """Made stateful by OpenVINO's own transformation."""
+    random = np.random.default_rng(0)
+    weights = {name: random.random((1, 12, n), np.float32) for name, n in (("w", 4), ("r", 3))}
+    nodes = [onnx_models.node("LSTM", "x w r", "y", hidden_size=3)]
+    file = onnx_models.build(nodes, {"x": [1, rows, 4]}, {"y": [1, 1, rows, 3]}, weights)
+    model = openvino.Core().read_model(file)
+    apply_low_latency_transformation(model, True)
+    openvino.save_model(model, folder / "model.xml")
+    return folder / "model.xml"
 
 
 def stateful_ir(folder, kind):
@@ -198,6 +259,19 @@ async def test_stateful_ir(tmp_path, kind, isolation):
         assert session.batching.enabled
         await check_callers(session, stock, random_steps(1, 1, 4))
         assert len((await session.run(np.ones((3, 1, 4), np.float32)))["y"]) == 3
+
+
+@pytest.mark.parametrize("rows", [1, "n"])
+async def test_an_lstm_that_openvino_made_stateful(tmp_path, rows):
+    path = low_latency_lstm(tmp_path, rows)
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+
+    def stock(steps):
+        request = compiled.create_infer_request()
+        return [request.infer([step])[0].copy() for step in steps]
+
+    async with open_session(path) as session:
+        await check_callers(session, stock, random_steps(1, 1, 4))
 
 
 async def test_ir_whose_state_starts_from_an_input_is_refused(tmp_path):

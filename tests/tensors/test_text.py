@@ -123,6 +123,24 @@ async def test_splitting_text_to_the_longest_of_all_the_rows_does_not_batch():
         assert session.batching.evidence == "proved"
 
 
+@pytest.mark.parametrize(
+    ("words", "outputs", "proved"),
+    [(["a", "b"], ["counts"], True), (["a", "#"], ["counts"], False), (["a", "b"], None, False)],
+)
+async def test_a_tokenizer_batches_only_if_nothing_sees_its_padding(words, outputs, proved):
+    options = {"mark": 0, "mincharnum": 1, "pad_value": "#", "separators": [" "]}
+    grams = {"min_gram_length": 1, "max_gram_length": 1, "max_skip_count": 0, "mode": "TF"}
+    grams |= {"ngram_counts": [0], "ngram_indexes": [0, 1], "pool_strings": words}
+    nodes = [node("Tokenizer", "x", "tokens", domain="com.microsoft", **options)]
+    nodes.append(node("TfIdfVectorizer", "tokens", "counts", **grams))
+    both = {"counts": ["n", 2], "tokens": (str, ["n", "length"])}
+    model = ml_models.build(nodes, {"x": (str, ["n"])}, both, domains=["com.microsoft"])
+    async with open_session(model, outputs=outputs) as session:
+        assert session.batching.evidence == ("proved" if proved else None)
+        results = await asyncio.gather(*(session.run([["a " * n]]) for n in range(1, 30)))
+    assert [result["counts"].tolist() for result in results] == [[[n, 0]] for n in range(1, 30)]
+
+
 @each_isolation
 @pytest.mark.parametrize("labels", [("yes", "no", "maybe"), (7, -1)])
 async def test_a_zip_map_gives_a_dict_for_each_row_and_batches(labels, isolation):

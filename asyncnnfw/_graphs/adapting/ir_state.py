@@ -1,5 +1,6 @@
 """Turns the variables of OpenVINO IR into its last inputs and outputs."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from asyncnnfw._errors import UnsupportedError
 from asyncnnfw._graphs.adapting.ir_file import EditedNet, Layer, attributes, sizes_of
 from asyncnnfw._graphs.values import objects
 from asyncnnfw._tensors.dtypes import Array, dtype_named
-from asyncnnfw._tensors.interface import Variable
+from asyncnnfw._tensors.interface import Sizes, Variable, filled
 
 _KINDS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
@@ -41,11 +42,18 @@ def expose_state(net: EditedNet, weights: memoryview) -> list[Variable]:
     return [variable for _, _, variable in found]
 
 
-def _type_of(read: Layer) -> tuple[str, str]:
-    """A variable's element type and shape, as a Parameter spells them."""
-    (port,) = read.findall("output/port")
+def _type_of(layer: Layer) -> tuple[str, str]:
+    """The element type and shape of its only output, as a Parameter spells them."""
+    (port,) = layer.findall("output/port")
     element = port.get("precision", "").lower().replace("fp", "f").replace("bool", "boolean")
     return element, ",".join(dim.text or "" for dim in port.iterfind("dim")).replace("-1", "?")
+
+
+def _declared(layer: Layer) -> Sizes:
+    """The shape that the file stores for a layer's only output."""
+    if len(layer.findall("output/port")) != 1:
+        raise _NotConstantError
+    return sizes_of(_type_of(layer)[1]) or ()
 
 
 def _dtype(element: str) -> np.dtype[Any]:
@@ -59,28 +67,52 @@ class _Evaluator:
     def __init__(self, net: EditedNet, weights: memoryview) -> None:
         self._net, self._weights = net, weights
         self._parameters = net.of_kind("Parameter")
+        self._value = functools.cache(self._evaluate)
 
     def variable(self, read: Layer) -> Variable:
-        element, shape = _type_of(read)
-        dtype, sources = _dtype(element), self._net.sources(read)
+        dtype, sources = _dtype(_type_of(read)[0]), self._net.sources(read)
+        declared = _declared(read)
         if not sources:  # OpenVINO starts with zeros, and with nothing on a dynamic axis.
-            return Variable(np.zeros([size or 0 for size in sizes_of(shape) or ()], dtype))
+            return Variable(filled([size or 0 for size in declared], 0, dtype))
         (source,) = sources
-        while source.get("type") == "Convert" and attributes(source)["destination_type"] == element:
-            (source,) = self._net.sources(source)
-        if source.get("type") != "Broadcast" or len(operands := self._net.sources(source)) != 2:
-            return Variable(self._numbers(source).astype(dtype))
-        fill, sizes = self._numbers(operands[0]), self._value(operands[1]).tolist()
+        sizes: Any = self._shape(source) if None in declared else declared
         follows = {axis: size for axis, size in enumerate(sizes) if isinstance(size, tuple)}
         least = [1 if axis in follows else size for axis, size in enumerate(sizes)]
-        return Variable((fill * np.ones(least, fill.dtype)).astype(dtype), follows)
+        return Variable(filled(least, self._repeated(source), dtype), follows)
+
+    def _repeated(self, layer: Layer) -> Array:
+        """The constant that is broadcast to make a tensor."""
+        sources = self._net.sources(layer)
+        if layer.get("type") == "Convert":
+            return self._repeated(sources[0]).astype(_dtype(attributes(layer)["destination_type"]))
+        if layer.get("type") == "Broadcast" and len(sources) == 2:
+            return self._repeated(sources[0])
+        return self._numbers(layer)
+
+    def _shape(self, layer: Layer) -> Array:
+        declared, sources = _declared(layer), self._net.sources(layer)
+        match layer.get("type"):
+            case "Parameter":
+                position = self._parameters.index(layer)
+                return objects([(position, axis) for axis in range(len(declared))])
+            case "Convert":
+                return self._shape(sources[0])
+            case "Transpose":
+                return self._shape(sources[0])[self._numbers(sources[1])]
+            case "Broadcast" if (
+                None in declared and attributes(layer).get("mode") != "bidirectional"
+            ):
+                return self._value(sources[1])
+        if None in declared:
+            raise _NotConstantError
+        return np.array(declared, np.int64)
 
     def _numbers(self, layer: Layer) -> Array:
         if (value := self._value(layer)).dtype == object:
             raise _NotConstantError
         return value
 
-    def _value(self, layer: Layer) -> Array:
+    def _evaluate(self, layer: Layer) -> Array:
         data, sources = attributes(layer), self._net.sources(layer)
         match layer.get("type"):
             case "Const":
@@ -94,10 +126,8 @@ class _Evaluator:
                     if value.dtype == object
                     else value.astype(_dtype(data["destination_type"]))
                 )
-            case "ShapeOf" if sources[0] in self._parameters:
-                position = self._parameters.index(sources[0])
-                rank = len(sizes_of(attributes(sources[0])["shape"]) or ())
-                return objects([(position, axis) for axis in range(rank)])
+            case "ShapeOf":
+                return self._shape(sources[0])
             case "Gather" if (value := self._value(sources[0])).ndim == 1:
                 indices = self._numbers(sources[1])
                 return value[indices.ravel()].reshape(indices.shape)

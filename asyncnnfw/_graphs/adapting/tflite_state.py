@@ -8,7 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 from asyncnnfw._errors import UnsupportedError
 from asyncnnfw._graphs.adapting.tflite_file import KINDS, EditedGraph, Port, listed
 from asyncnnfw._tensors.dtypes import Array
-from asyncnnfw._tensors.interface import Variable
+from asyncnnfw._tensors.interface import Variable, filled
 
 STATEFUL = {
     KINDS.ASSIGN_VARIABLE,
@@ -42,7 +42,7 @@ def _zeros(tensor: Any) -> Array:
     """What LiteRT's interpreter resets a variable tensor to."""
     dtype, scales = np.dtype(_TYPE_NAMES[tensor.type]), tensor.quantization
     points = listed(scales.zeroPoint) if scales and dtype == np.int8 else []
-    return np.full(listed(tensor.shape), points[0] if points else 0, dtype)
+    return filled(listed(tensor.shape), points[0] if points else 0, dtype)
 
 
 def _handles(edited: EditedGraph, graph: Any) -> dict[int, Name]:
@@ -138,7 +138,9 @@ def _initial_values(edited: EditedGraph) -> dict[Name, Array]:
             if kind == KINDS.DEQUANTIZE and value.dtype == np.float16:
                 values[int(operator.outputs[0])] = value.astype(np.float32)
             elif kind == KINDS.FILL and operands[0] in values:
-                values[int(operator.outputs[0])] = np.full(values[operands[0]], value)
+                values[int(operator.outputs[0])] = filled(
+                    listed(values[operands[0]]), value, value.dtype
+                )
             elif kind == KINDS.ASSIGN_VARIABLE:
                 initial[handles[operands[0]]] = value.copy()
     return initial
