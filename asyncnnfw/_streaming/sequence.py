@@ -96,8 +96,10 @@ class Sequence:
             for i in self._fed.values():
                 request[i] = reader.array(i, request[i])
             if isinstance(request, Values):
+                optional = reader.optional
                 request.optional = {
-                    i: reader.optional.array(i, v) for i, v in request.optional.items()
+                    name: optional.array(optional.position(name), value)
+                    for name, value in request.optional.items()
                 }
         return request
 

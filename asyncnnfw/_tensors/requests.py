@@ -42,9 +42,7 @@ class RequestReader(InputReader):
         required = {name: value for name, value in inputs.items() if name not in names}
         values = Values(super().by_position(required, absent))
         values.optional = {
-            names[name]: value
-            for name, value in inputs.items()
-            if name in names and value is not None
+            name: value for name, value in inputs.items() if name in names and value is not None
         }
         return values
 
@@ -52,8 +50,9 @@ class RequestReader(InputReader):
         values = inputs if isinstance(inputs, Values) else self.by_position(inputs)
         arrays = self.with_state([self.view(i, value) for i, value in enumerate(values)], values)
         if isinstance(values, Values) and values.optional:
-            arrays.append(np.array(list(values.optional), np.int32))
-            for i, value in values.optional.items():
+            places = [self.optional.position(name) for name in values.optional]
+            arrays.append(np.array(places, np.int32))
+            for i, value in zip(places, values.optional.values(), strict=True):
                 arrays.append(self.optional.view(i, value))
                 if error := self.optional.misfit(i, arrays[-1].shape):
                     raise error

@@ -10,7 +10,7 @@ from asyncnnfw._tensors.dtypes import Array
 class Values(list[Any]):
     """A request's required inputs in the model's order, and what else it brings."""
 
-    optional: Mapping[int, object] = MappingProxyType({})
-    """By position among the optional inputs."""
+    optional: Mapping[str, object] = MappingProxyType({})
+    """By name, since a reload may put them in another order."""
     state: Sequence[Array] = ()
     """The hidden state that a sequence has reached. Empty for the initial one."""

@@ -99,6 +99,22 @@ async def test_a_step_of_a_sequence_may_give_one():
             assert [outputs[0][0, 0] async for outputs in results] == [11, 111]
 
 
+async def test_a_step_that_was_read_ahead_keeps_its_optional_inputs_across_a_reload():
+    def model(*order):
+        nodes = [node("Mul", "x gain", "a"), node("Add", "a bias", "b"), node("Add", "b past", "y")]
+        inputs = {"x": [1, 4], "past": [1, 4]} | {name: [1] for name in order}
+        return build(nodes, inputs, {"y": [1, 4]}, {name: np.float32([1]) for name in order})
+
+    async with open_session(model("gain", "bias"), state={"y": "past"}) as session:
+        async with (
+            session.sequence() as steps,
+            steps.stream([{"x": X, "gain": [10]}] * 3) as results,
+        ):
+            await anext(results)
+            await session.reload(model("bias", "gain"))
+            assert [y[0, 1] async for (y,) in results] == [42, 63]
+
+
 async def test_reload_keeps_the_optional_inputs():
     async with open_session(scaled_and_shifted()) as session:
         with pytest.raises(ModelError, match="same optional inputs"):

@@ -28,8 +28,11 @@ Name = tuple[bytes, bytes]  # A resource variable's container, and its name in t
 def expose_state(edited: EditedGraph) -> list[Variable] | None:
     """None if the graph is left as it was."""
     resources = _replace_resources(edited)
+    given = {port.tensor for port in edited.inputs}
     carried = (resources or []) + [
-        (i, i, _zeros(tensor)) for i, tensor in enumerate(edited.tensors) if tensor.isVariable
+        (i, i, _zeros(tensor))
+        for i, tensor in enumerate(edited.tensors)
+        if tensor.isVariable and i not in given
     ]
     for number, (before, after, _) in enumerate(carried):
         edited.inputs.append(Port(before, b"hidden state %d" % number))
