@@ -1,5 +1,7 @@
 """Models that a Python library must load, and the lines that do it. We never unpickle a file."""
 
+import contextlib
+import json
 import os
 import re
 from pathlib import Path
@@ -66,9 +68,14 @@ def folder_advice(path: str) -> str | None:
         return None
     exports = sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])
     other = f", or else give the path {str(exports[0])!r}" if exports else ""
+    kind = "AutoModel"  # It would leave out a classifier's head, so the saved class is better.
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        config = folder / "config.json"
+        saved = json.loads(config.read_bytes())["architectures"][0] if config.is_file() else ""
+        kind = saved if saved.isidentifier() else kind
     return _lines(
         f"is a Hugging Face folder; load the model with transformers and open that{other}",
-        f"model = transformers.AutoModel.from_pretrained({path!r})",
+        f"model = transformers.{kind}.from_pretrained({path!r})",
         "session = await asyncnnfw.open_session("
         "model, examples=[tokenizer(['Some text'], return_tensors='np')])",
     )

@@ -41,9 +41,7 @@ def staffed(code: Code, options: Options, devices: Sequence[Device]) -> Options:
     require(options.signature is None, "signature", options.signature, "None for Python code")
     if unknown := (options.engine_options or {}).keys() - {"preflight"}:
         raise InputError(f"engine={code.engine!r} takes no engine_options, got {list(unknown)}")
-    cpus = usable_cpus()
-    workers = int(options.workers or code.workers(devices, cpus // (options.threads or 1)))
-    threads = code.threads(options.threads, cpus // (workers * len(devices)))
+    workers, threads = code.staffing(options, devices, usable_cpus())
     return replace(options, workers=workers, threads=threads)
 
 

@@ -16,7 +16,6 @@ from asyncnnfw._opening.agreement import disagreement, largest
 from asyncnnfw._options import Options, WantedShape
 from asyncnnfw._python.code import Code
 from asyncnnfw._python.examples import Request
-from asyncnnfw._runtime.cpus import usable_cpus
 from asyncnnfw._tensors.interface import TensorAxis
 from asyncnnfw._tensors.lists import list_tensors
 
@@ -77,7 +76,7 @@ def _export(code: Code, folder: PrivateFolder) -> dict[TensorAxis, range]:
             raise UnsupportedError(f"exporting needs {name}; install asyncnnfw's 'torch' extra")
     from asyncnnfw._python import export
 
-    forward = code.forward(_CPU, code.threads(None, usable_cpus()))
+    forward = code.forward(_CPU, 1)
     answers = code.answers(forward)
     cases = list(zip(code.inputs.examples, zip(*answers.values(), strict=True), strict=True))
     ranges = export.export(code, list(answers), folder.path / "model.onnx")

@@ -8,6 +8,7 @@ from typing import Any
 
 from asyncnnfw._engines.base import Device
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
+from asyncnnfw._options import Options
 from asyncnnfw._python.examples import Declarations, Inputs, Request
 from asyncnnfw._python.results import WrongResult, as_output, conforming, named, summary
 from asyncnnfw._python.runner import FunctionModel
@@ -32,18 +33,14 @@ class Code:
         inputs = Inputs.of(function, required(examples, self.label), given)
         self.inputs = inputs.read_as(inputs.specs, given)
 
-    def workers(self, devices: Sequence[Device], cpus: int) -> int:
-        """By default. A function may not be safe to call from two threads."""
-        return 1
-
-    def threads(self, asked: int | None, cpus: int) -> int:
-        """The threads of each worker, which has `cpus` to itself."""
-        if asked not in (None, 1):
+    def staffing(self, options: Options, devices: Sequence[Device], cpus: int) -> tuple[int, int]:
+        """The workers, and each one's threads. A function may not be safe to call from two."""
+        if options.threads not in (None, 1):
             raise InputError(
                 "threads= cannot reach into a function; set those of the libraries that it calls, "
                 "or raise workers= if it is safe to call from several threads"
             )
-        return 1
+        return int(options.workers or 1), 1
 
     def forward(self, device: Device, threads: int, workers: int = 1) -> Forward:
         if device.kind != "cpu":

@@ -21,6 +21,7 @@ from asyncnnfw._tensors.outputs import Outputs
 
 Request = Sequence[Array]
 
+_BY_COLUMN = "; or open `lambda **columns: function(pandas.DataFrame(columns))`"
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -69,8 +70,9 @@ class Inputs:
                 try:
                     column.append(plain_array(value))
                 except ValueError as error:
+                    hint = _BY_COLUMN if frames.is_frame(value) else ""
                     raise InputError(
-                        f"input {name!r} of examples[{number}] is not an array: {error}"
+                        f"input {name!r} of examples[{number}] is not an array: {error}{hint}"
                     ) from None
         specs = [_spec("input", *pair, given) for pair in zip(names, columns, strict=True)]
         return cls(_with_lengths(specs, columns), list(zip(*columns, strict=True)), by_name)

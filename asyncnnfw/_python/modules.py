@@ -1,8 +1,10 @@
 """PyTorch's modules, run as they are."""
 
+import contextlib
 import copy
 import functools
 import itertools
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 
 from asyncnnfw._engines.base import Device
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
+from asyncnnfw._options import Options
 from asyncnnfw._python.code import Code, Forward, required
 from asyncnnfw._python.examples import Declarations, Inputs, Request
 from asyncnnfw._python.results import WrongResult, named
@@ -22,11 +25,13 @@ from asyncnnfw._tensors.dtypes import Array, dtype_named, is_bfloat16, is_text
 
 TRAINING = "is in training mode, where dropout is random and batch norm mixes rows"
 _CPU = Device("cpu")
+_SHORT_STEP = 1e-4  # Seconds for a layer. Passing the GIL to another thread costs about as much.
 
 
 class Module(Code):
     engine = "torch"
 
+    @TRACING
     def __init__(self, module: torch.nn.Module, examples: Sequence[object], given: Declarations):
         self.label = f"the module {type(module).__name__}"
         self._module, self.given = module, given
@@ -40,12 +45,40 @@ class Module(Code):
         floats = {t.dtype for t in _tensors(module) if t.is_floating_point()}
         self.inputs = inputs.read_as([_for_weights(spec, floats) for spec in inputs.specs], given)
 
-    def workers(self, devices: Sequence[Device], cpus: int) -> int:
-        """Two that share the CPUs do more than one, whose threads wait for each other at each step.
+    @TRACING
+    def staffing(self, options: Options, devices: Sequence[Device], cpus: int) -> tuple[int, int]:
+        """Two workers that share the CPUs outdo one, whose threads all meet after each step.
 
-        More would queue for the GIL.
+        More would queue for the GIL, and so would two if the steps are short.
         """
-        return 2 if cpus > 1 and list(devices) == [_CPU] and self._runs_side_by_side else 1
+        workers, threads = options.workers, options.threads
+        if not workers and list(devices) == [_CPU] and cpus >= 2 * (threads or 1):
+            if options.batching and self._has_short_steps():
+                return 1, threads or 1
+            workers = 2 if self._runs_side_by_side else 1
+        workers = int(workers or 1)
+        return workers, threads or max(1, min(cpus // (workers * len(devices)), usual_threads()))
+
+    def _has_short_steps(self) -> bool:
+        forward, example = self.forward(_CPU, 1), self.inputs.examples[0]
+        axes = [self.given.batch_axis(spec.name, len(spec.shape)) for spec in self.inputs.specs]
+        batch = [
+            array if axis is None or spec.shape[axis] else array.take(range(64), axis, mode="wrap")
+            for array, axis, spec in zip(example, axes, self.inputs.specs, strict=True)
+        ]
+        limit = _SHORT_STEP * self._steps()
+
+        def is_quick(request: Request) -> bool:
+            start = time.thread_time()  # Other work on the machine must not count.
+            forward([array.copy() for array in request])
+            return time.thread_time() - start < limit
+
+        with contextlib.suppress(Exception):  # The trials will meet it again, and report it.
+            return all(any(is_quick(request) for _ in range(2)) for request in (example, batch))
+        return False
+
+    def _steps(self) -> int:
+        return sum(not any(True for _ in part.children()) for part in self._module.modules())
 
     @functools.cached_property
     def _runs_side_by_side(self) -> bool:
@@ -56,9 +89,6 @@ class Module(Code):
 
     def _for_another_worker(self, module: torch.nn.Module) -> torch.nn.Module:
         return twin(module) if self._runs_side_by_side else module
-
-    def threads(self, asked: int | None, cpus: int) -> int:
-        return asked or max(1, min(cpus, usual_threads()))
 
     def placed(self, target: torch.device) -> torch.nn.Module:
         """The user's module itself if it is on that device, or else a copy."""
@@ -78,6 +108,7 @@ class Module(Code):
         values = named(self._returned(module, tensors))
         return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
 
+    @TRACING
     def forward(self, device: Device, threads: int, workers: int = 1) -> Forward:
         target = torch_device(device)
         module = self.placed(target)
@@ -90,11 +121,11 @@ class Module(Code):
         def forward(arrays: Request) -> dict[str, Any]:
             if torch.get_num_threads() != threads:
                 use_threads(threads)
-            if _is_training(module):
-                raise WrongResult(f"{self.label} {TRAINING}; train a copy, and reload that")
             own = idle.pop()
             try:
                 with TRACING, torch.inference_mode():
+                    if _is_training(module):
+                        raise WrongResult(f"{self.label} {TRAINING}; train a copy, and reload that")
                     return self.call(own, [to_tensor(array).to(target) for array in arrays])
             finally:
                 idle.append(own)

@@ -24,6 +24,7 @@ from asyncnnfw._tensors.arrays import TensorSpec
 class Program(Module):
     """An ExportedProgram, which declares its own inputs and usually brings an example."""
 
+    @TRACING
     def __init__(
         self, program: torch.export.ExportedProgram, examples: Sequence[object], given: Declarations
     ) -> None:
@@ -54,6 +55,9 @@ class Program(Module):
         if places | {torch.device("cpu")} != {target}:
             program = move_to_device_pass(copy.deepcopy(program), target)
         return program.module()
+
+    def _steps(self) -> int:
+        return sum(node.op == "call_function" for node in self._program.graph.nodes)
 
     @functools.cached_property
     def _runs_side_by_side(self) -> bool:

@@ -7,29 +7,34 @@ weights for fakes. A module that ran on another thread meanwhile would fail, or 
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator, contextmanager
 
 
-class Tracing:
-    """Any number of threads may be inside `with TRACING`, or one inside `TRACING.alone()`."""
+class Tracing(ContextDecorator):
+    """Any number of threads may be inside `with TRACING`, or one inside `TRACING.alone()`.
+
+    A thread that is inside may enter again. As a decorator, it covers a whole function.
+    """
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self._changed = threading.Condition()
-        self._running = 0
+        self._inside: list[int] = []  # A thread's id, for each time that it has entered.
         self._tracing = False
 
     def __enter__(self) -> None:
+        me = threading.get_ident()
         with self._changed:
-            while self._tracing:
+            while self._tracing and me not in self._inside:
                 self._changed.wait()
-            self._running += 1
+            self._inside.append(me)
 
     def __exit__(self, *_: object) -> None:
         with self._changed:
-            self._running -= 1
+            if (me := threading.get_ident()) in self._inside:  # A fork empties the list.
+                self._inside.remove(me)
             if self._tracing:
                 self._changed.notify_all()
 
@@ -38,7 +43,7 @@ class Tracing:
         with self._changed:
             self._changed.wait_for(lambda: not self._tracing)
             self._tracing = True
-            self._changed.wait_for(lambda: self._running <= 0)
+            self._changed.wait_for(lambda: not self._inside)
         try:
             yield
         finally:

@@ -8,7 +8,8 @@ import torch
 
 def twin(module: torch.nn.Module) -> torch.nn.Module:
     """So that whatever `forward` stores in one, however rarely, cannot reach the other's batch."""
-    return copy.deepcopy(module, {id(weights): weights for weights in module.parameters()})
+    weights = (*module.parameters(), *module.buffers())
+    return copy.deepcopy(module, {id(tensor): tensor for tensor in weights})
 
 
 def may_have_twin(module: torch.nn.Module, run: Callable[[], object]) -> bool:

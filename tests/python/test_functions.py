@@ -314,6 +314,8 @@ def test_a_dataframe_example_goes_by_name_or_as_a_matrix():
     frame = pandas.DataFrame({"city": ["Oslo", "Lima"], "size": [2, 3]})
     with sync.open_session(lambda size, city: city * size, examples=[frame]) as session:
         assert session.run(frame[1:])[0].tolist() == ["LimaLimaLima"]
+    with pytest.raises(InputError, match=r"column 'city' has .*lambda \*\*columns"):
+        sync.open_session(lambda x: x, examples=[frame])
     numbers = pandas.DataFrame({"a": [1.0, 2], "b": [3, 5]})
     with sync.open_session(lambda x: x.sum(1), examples=[numbers]) as session:
         assert session.run(numbers)[0].tolist() == [4, 7]

@@ -36,10 +36,10 @@ def program_of(module, dynamic=True, rows=2):
     return torch.export.export(module, (torch.tensor(X[:rows]),), dynamic_shapes=shapes)
 
 
-def assert_serves(session, module):
+def assert_serves(session, module, expected=None):
     with ThreadPoolExecutor(8) as threads:
         results = [outputs[0] for outputs in threads.map(session.run, X[:, None])]
-    expected = module(torch.tensor(X)).detach()
+    expected = module(torch.tensor(X)).detach() if expected is None else expected
     np.testing.assert_allclose(np.vstack(results), expected, atol=1e-5)
 
 
@@ -113,7 +113,7 @@ def test_a_module_that_may_keep_state_gets_one_worker():
     locked.lock = threading.Lock()
 
     def workers(model):
-        with sync.open_session(model, examples=[X]) as session:
+        with sync.open_session(model, examples=[X], batching=False) as session:
             return session.stats().devices["cpu"].workers
 
     assert [workers(m) for m in (counts, in_place, program_of(in_place), hooked, locked)] == [1] * 5
@@ -269,7 +269,7 @@ def test_an_export_keeps_only_the_wanted_outputs_and_can_be_isolated():
             session.run(np.ones((1, 10)))
 
 
-def test_a_module_goes_on_serving_while_it_is_exported():
+def test_a_module_serves_and_opens_while_it_is_exported():
     module, stop = dense(), threading.Event()
     expected = module(torch.tensor(X)).detach()
 
@@ -280,7 +280,12 @@ def test_a_module_goes_on_serving_while_it_is_exported():
     with sync.open_session(module, examples=[X]) as session, ThreadPoolExecutor(1) as thread:
         caller = thread.submit(call)
         try:
-            sync.open_session(module, engine="onnxruntime", examples=[X]).close()
+            with ThreadPoolExecutor(1) as other:
+                export = other.submit(sync.open_session, module, engine="onnxruntime", examples=[X])
+                while not export.done():
+                    with sync.open_session(module, examples=[X], workers=2) as meanwhile:
+                        assert_serves(meanwhile, module, expected)
+            export.result().close()
         finally:
             stop.set()
         caller.result()

@@ -39,6 +39,19 @@ def test_columns_that_do_not_match_are_named(by_name, names, message):
         by_name.run(pd.DataFrame([range(len(names))], columns=list(names)))
 
 
+def test_columns_of_text_go_by_name_or_as_a_matrix():
+    frame = pd.DataFrame({"city": ["Oslo", "Köln"], "size": [2, 3]})
+    specs = {"size": ["n", 1], "city": (str, ["n", 1])}
+    nodes = [node("Identity", name, f"{name}_out") for name in specs]
+    model = build(nodes, specs, {f"{name}_out": spec for name, spec in specs.items()})
+    with sync.open_session(model) as session:
+        assert [y.tolist() for y in session.run(frame)] == [[[2], [3]], [["Oslo"], ["Köln"]]]
+        with pytest.raises(InputError, match="fill any missing values"):
+            session.run(frame.assign(city=["Oslo", None]))
+    with sync.open_session(onnx_models.identity(str, ("n", 2))) as session:
+        assert session.run(frame.astype(str))[0].tolist() == [["Oslo", "2"], ["Köln", "3"]]
+
+
 def test_a_lone_input_takes_the_frame_as_a_matrix(matrix):
     plain = pd.DataFrame(np.arange(6.0).reshape(2, 3))
     assert matrix.run(plain)[0].tolist() == [[0, 1, 2], [3, 4, 5]]
