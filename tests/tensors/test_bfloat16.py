@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from onnx import TensorProto
-from support import engines, onnx_models
+from support import engines, onnx_models, tflite_models
 from support.onnx_models import node
 
-from asyncnnfw import InputError, TensorInfo, open_session
+from asyncnnfw import InputError, ModelError, TensorInfo, UnsupportedError, open_session
 
 pytestmark = pytest.mark.asyncio
 
@@ -33,6 +33,21 @@ async def test_bfloat16_goes_in_and_out_in_batches(target, isolation):
     for x, (y,) in zip(requests, results, strict=True):
         assert y.dtype == bfloat16
         np.testing.assert_allclose(y.astype(float), x.astype(float) / 3, rtol=2**-7)
+
+
+@engines.each(engines.TFLITE)
+async def test_a_tflite_model_takes_it_on_litert_and_is_refused_elsewhere(target):
+    x = np.array([[1.5, -2, 3e38, 0]], bfloat16)
+    for types in (bfloat16, np.float32), (np.float32, bfloat16):
+        opener = target.open(tflite_models.cast(*types))
+        if target.engine != "litert":
+            with pytest.raises((ModelError, UnsupportedError)):
+                await opener
+            continue
+        async with opener as session:
+            np.testing.assert_array_equal(
+                (await session.run(x))[0], x.astype(types[1]), strict=True
+            )
 
 
 async def test_values_are_rounded_to_bfloat16_only_as_to_any_float():

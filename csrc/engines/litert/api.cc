@@ -18,8 +18,9 @@ Dimensions::Dimensions(const Shape& shape) : rank(shape.rank) {
 
 TensorType::TensorType(DType dtype, const Shape& shape) : dimensions(shape) {
   using enum DType;
-  constexpr TypeCode codes[] = {{f32, 1}, {i32, 2},  {u8, 3},   {i64, 4},  {boolean, 6}, {i16, 7},
-                                {i8, 9},  {f16, 10}, {f64, 11}, {u64, 13}, {u32, 16},    {u16, 17}};
+  constexpr TypeCode codes[] = {{f32, 1},  {i32, 2},  {u8, 3},   {i64, 4},  {boolean, 6},
+                                {i16, 7},  {i8, 9},   {f16, 10}, {f64, 11}, {u64, 13},
+                                {u32, 16}, {u16, 17}, {bf16, 19}};
   element = code_of(codes, dtype).value();
 }
 
