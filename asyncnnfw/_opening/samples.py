@@ -69,11 +69,23 @@ class Samples:
             sum((i, axis) not in self.wanted_sizes for axis in axes)
             for i, axes in enumerate(self.axes.lengths)
         ]
+        if step := self._step_lengths(16):
+            rows = [self._made_up(variant, 16, True, step) for variant in range(ROWS)]
+            yield self._with_flags_turned([rows])
         for length in _LENGTHS.get(max(free), (16,)):
             rows = [self._made_up(variant, length, one_row=True) for variant in range(ROWS)]
             yield self._with_flags_turned([rows])
             if sum(array.nbytes for array in rows[0]) > 1 << 16:
                 return
+
+    def _step_lengths(self, past: int) -> dict[int, int]:
+        """For a decoder's inputs: one new token, and a mask that covers it and the past."""
+        varying = {info.name: i for i, info in enumerate(self.inputs) if self.axes.lengths[i]}
+        masks = [name for name in ("decoder_attention_mask", "attention_mask") if name in varying]
+        if not (masks and any("past" in name or "cache" in name for name in varying)):
+            return {}
+        new = {i: 1 for name, i in varying.items() if name.endswith(("_ids", "_embeds"))}
+        return new | {varying[masks[0]]: past + 1}
 
     def _with_flags_turned(self, groups: list[list[Request]]) -> list[list[Request]]:
         pairs = enumerate(zip(self.dtypes, self.axes.inputs, strict=True))
@@ -123,12 +135,14 @@ class Samples:
                 arrays[i] = arrays[i].take(range(length), axis, mode="wrap")
         return arrays
 
-    def _made_up(self, variant: int, length: int, one_row: bool) -> Request:
+    def _made_up(
+        self, variant: int, length: int, one_row: bool, other_lengths: Mapping[int, int] = {}
+    ) -> Request:
         request = []
         for i, (info, axis) in enumerate(zip(self.inputs, self.axes.inputs, strict=True)):
             shape = list(made_up.shape_of(info, axis))
             for at in (at for at, size in enumerate(info.shape) if size is None and at != axis):
-                shape[at] = self.wanted_sizes.get((i, at), length)
+                shape[at] = self.wanted_sizes.get((i, at), other_lengths.get(i, length))
             if one_row and axis is not None:
                 shape[axis] = 1
             array = made_up.values(info, tuple(shape), 0 if axis is None else variant, i)

@@ -77,7 +77,7 @@ GROUPS = {"num_heads": 2, "kv_num_heads": 2, "do_rotary": 1, "results": ("y", "k
 def grouped(length, past, total, *more):
     """Attention in which each row has a length of its own."""
     x, cache = Input("n", length, 32), PAST if past else None
-    lengths = integers("n", values=[total - 1] if length > 1 else range(total))
+    lengths = integers("n", values=range(total))
     operands = x, x, x, cache, cache, lengths, np.int32(total), *ANGLES, *more
     return Case("ms:GroupQueryAttention", *operands, **GROUPS)
 

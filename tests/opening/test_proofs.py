@@ -7,10 +7,10 @@ from onnx import helper
 from support import engines, onnx_models, tflite_models
 from support.needs import corpus, minilm
 from support.onnx_models import build, graph, node
-from support.pools import gathering
+from support.pools import gathering, outcomes
 from support.proofs import as_ir, as_ort, assert_stock_results
 
-from asyncnnfw import BatchPolicy, ModelError, open_session
+from asyncnnfw import BatchPolicy, InferenceError, ModelError, open_session
 
 pytestmark = pytest.mark.asyncio
 random = np.random.default_rng(0)
@@ -220,6 +220,44 @@ async def test_silero_batches_with_one_example_and_no_axis():
 async def test_a_model_of_ids_alone_needs_no_examples(shape):
     async with open_session(onnx_models.embedding(shape)) as session:
         assert session.batching.evidence == "proved"
+
+
+async def test_a_mask_that_is_indexed_flat_is_proved_and_one_too_short_fails_alone():
+    """Transformers' exports read the mask at row * its length + each place of the tokens."""
+    nodes = [
+        *(node("Shape", name, f"{name}_shape") for name in ("x", "mask")),
+        node("Gather", "mask_shape nought", "count"),
+        node("Gather", "mask_shape unit", "stride"),
+        node("Gather", "x_shape unit", "length"),
+        node("Range", "nought count unit", "each"),
+        node("Range", "nought length unit", "offsets"),
+        node("Mul", "each stride", "starts"),
+        node("Unsqueeze", "starts one", "column"),
+        node("Add", "column offsets", "places"),
+        node("Reshape", "mask back", "flat"),
+        node("Gather", "flat places", "own"),
+        node("Mul", "x own", "y"),
+    ]
+    constants = {name: NUMBERS[name] for name in ("nought", "unit", "one", "back")}
+    model = build(nodes, {"x": ["n", "t"], "mask": ["n", "m"]}, {"y": ["n", "t"]}, constants)
+    async with open_session(model, **gathering(2)) as session:
+        assert session.batching.evidence == "proved"
+        await assert_stock_results(session, model, [[rows(1, 3), rows(1, 5)] for _ in "ab"])
+        for result in await outcomes(session, [[rows(1, 5), rows(1, 3)] for _ in "ab"]):
+            assert isinstance(result, InferenceError)
+
+
+async def test_a_decoder_whose_mask_covers_its_past_needs_no_examples():
+    nodes = [
+        node("Concat", "past inputs_embeds", "present", axis=1),
+        node("Mul", "present attention_mask", "y"),
+    ]
+    inputs = {"inputs_embeds": ["n", "new"], "past": ["n", "old"], "attention_mask": ["n", "all"]}
+    model = build(nodes, inputs, {"y": ["n", "all"], "present": ["n", "all"]})
+    async with open_session(model) as session:
+        assert session.batching.evidence == "proved"
+        requests = [[rows(1, 1), rows(1, old), rows(1, old + 1)] for old in (3, 4, 9) * 9]
+        await assert_stock_results(session, model, requests)
 
 
 SWITCHED = build(

@@ -59,7 +59,8 @@ def _calculate(name: str, *operands: Any) -> Any:
     whole = [int(n) if isinstance(n, float) and n.is_integer() else n for n in operands]
     if (result := _calculate_on_sizes(name, whole)) is not None:
         return result
-    return sizes.derived(name, *operands, signed=name == "sub" or any(map(sizes.is_signed, whole)))
+    signed = name in ("neg", "sub") or any(map(sizes.is_signed, whole))
+    return sizes.derived(name, *operands, signed=signed)
 
 
 def _calculate_on_sizes(name: str, operands: Sequence[Any]) -> Any:

@@ -131,7 +131,8 @@ def find_extreme(op: Operation, x: Value, axis: int, keep: object) -> Value:
 def top(op: Operation, x: Value, axis: int, count: Size) -> list[Value]:
     """The largest values along an axis, and their indices."""
     op.along(x, [axis], "sorts")
-    return [reduce(op, x, [axis], True, count)] * 2
+    values = reduce(op, x, [axis], True, count)
+    return [values, Value(values.shape, values.rows, index=Index(0, x.shape[axis], True))]
 
 
 def matmul(

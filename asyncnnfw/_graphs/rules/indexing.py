@@ -6,28 +6,33 @@ import numpy as np
 
 from asyncnnfw._graphs.operation import Operation, UnfollowedError
 from asyncnnfw._graphs.rules.combining import combine
-from asyncnnfw._graphs.values import Value, is_small
+from asyncnnfw._graphs.sizes import Size
+from asyncnnfw._graphs.values import Index, Value, is_small
 
 
 def _picks_own_row(op: Operation, data: Value, indices: Value, column: bool = False) -> None:
     """For data that is indexed along its rows: each row's indices must stay within that row."""
     assert data.rows
     index, inner = indices.index, data.rows.inner
-    limit = index and index.limit
-    known = isinstance(limit, int) and isinstance(inner, int)
-    within = limit <= inner if known else limit in (1, inner)  # type: ignore[operator]
     if (
         not index
         or index.stride != inner
         or data.rows.outer != 1
         or index.first_column > column
-        or (not within and (known or index.from_values))
+        or _may_overrun(index, inner)
     ):
         op.mixes("picks among the rows")
         return
-    if not within:
+    if index.limit is None:
         op.doubts("has indices that may reach into another row")
     op.indices_followed.append(indices)
+
+
+def _may_overrun(index: Index, length: Size) -> bool:
+    if isinstance(index.limit, int) and isinstance(length, int):
+        return index.limit > length
+    # Offsets that all rows share overrun the last row if they overrun any, which is an error.
+    return index.from_values and index.limit not in (1, length)
 
 
 def _without_rows(value: Value) -> Value:
