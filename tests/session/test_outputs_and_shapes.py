@@ -1,10 +1,13 @@
 """`outputs=` and `input_shapes=`, on every engine and format."""
 
 import asyncio
+import functools
 
+import flatbuffers
 import numpy as np
 import openvino
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from flatbuffers import flexbuffers
 from support import engines, onnx_models, tflite_models
@@ -194,6 +197,24 @@ async def test_what_cannot_be_changed_says_so():
     engines.require("armnn")
     with pytest.raises(UnsupportedError, match="armnn runs only the shapes"):
         await open_session(convolution("tflite"), engine="armnn", input_shapes={"x": (1, 9, 9, 1)})
+
+
+async def test_a_small_file_that_unpacks_to_a_huge_one_is_refused():
+    class Repeated:
+        """Every use of it leads to the same place in the file."""
+
+        def __init__(self, table):
+            self.Pack = functools.cache(table.Pack)
+
+    model = schema.ModelT.InitFromPackedBuf(tflite_models.hidden_variable())
+    graph = model.subgraphs[0]
+    graph.tensors += [Repeated(graph.tensors[0])] * 10_000
+    model.subgraphs = [Repeated(graph)] * 10_000
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    for options in {}, {"outputs": ["y"]}:
+        with pytest.raises(ModelError, match="its tables overlap"):
+            await open_session(bytes(builder.Output()), **options)
 
 
 def detector():

@@ -1,5 +1,7 @@
 """One graph of a TFLite file as objects that can be changed, and the file that they make."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -39,7 +41,11 @@ class EditedGraph:
     @classmethod
     def of(cls, file: memoryview, signature: str) -> Self | None:
         """None if the file has no such signature. The weights stay where they are."""
-        model = schema.ModelT.InitFromPackedBuf(file)
+        root = schema.Model.GetRootAs(file)
+        # Many offsets may lead to one object, so a small file could take for ever to unpack.
+        if any(total > 4 * len(file) for total in itertools.accumulate(_sizes(root))):
+            raise ValueError("its tables overlap")
+        model = schema.ModelT.InitFromObj(root)
         for buffer in model.buffers or ():
             if buffer.offset > 1:  # It is stored after the flatbuffer.
                 buffer.data = np.frombuffer(file, np.uint8, buffer.size, buffer.offset)
@@ -120,6 +126,16 @@ class EditedGraph:
             if self.signature:
                 named = [schema.TensorMapT(p.name, number[p.tensor]) for p in ports if p.name]
                 setattr(self.signature, field, named)
+
+
+def _sizes(root: Any) -> Iterator[int]:
+    """About how many bytes each graph, tensor and operator takes when it shares none."""
+    for graph in map(root.Subgraphs, range(root.SubgraphsLength())):
+        yield 16 + graph.InputsLength() + graph.OutputsLength()
+        for tensor in map(graph.Tensors, range(graph.TensorsLength())):
+            yield 16 + tensor.ShapeLength() + len(tensor.Name() or b"")
+        for operator in map(graph.Operators, range(graph.OperatorsLength())):
+            yield 16 + operator.InputsLength() + operator.OutputsLength()
 
 
 def _ports(tensors: Any, entries: Any) -> list[Port]:
