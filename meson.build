@@ -20,6 +20,7 @@ numpy_include = run_command(
 foreach module : [
   '_tensors/arrays',
   '_tensors/outputs',
+  '_tensors/quick',
   '_tensors/tensor',
   '_graphs/blob',
   '_graphs/protobuf',

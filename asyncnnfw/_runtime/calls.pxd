@@ -12,12 +12,16 @@ cdef class PoolHandle:
     cdef object reader
     cdef object present  # Makes the outputs and the hidden state, or None if that takes nothing.
     cdef Names names
+    cdef tuple dtypes
+    cdef bint is_plain  # Whether its inputs are all numbers that a request gives.
+
+    cdef tuple convert(self, tuple arrays)
 
 
 cdef class CompletionPort:
     cdef shared_ptr[scheduler.CompletionPort] port
     cdef unsigned generation
-    cdef object driver, loop
+    cdef object driver, loop, converter
     cdef set pending
     cdef vector[shared_ptr[scheduler.Request]] arrived
     cdef size_t next_arrived
@@ -34,7 +38,7 @@ cdef class Call:
     cdef PoolHandle handle
     cdef CompletionPort port
     cdef tuple arrays
-    cdef object timer, waiter, error, result
+    cdef object timer, waiter, error, result, conversion
     cdef readonly bint done
     cdef readonly tuple state  # The hidden state after the request, once `outputs` has returned.
     cdef bint cancelled, expired
@@ -42,6 +46,9 @@ cdef class Call:
 
     cdef begin(self, timeout)
     cdef supply(self)
+    cdef supply_now(self)
+    cdef bint convert_elsewhere(self) except -1
+    cdef refuse(self, error)
     cdef arrive(self)
     cdef bint withdraw(self, scheduler.Ending ending) except -1
     cdef finish(self)

@@ -14,6 +14,7 @@ from asyncnnfw cimport _native as native
 from asyncnnfw._runtime cimport scheduler
 from asyncnnfw._tensors.arrays cimport take_array, view_or_copy
 from asyncnnfw._tensors.outputs cimport Outputs
+from asyncnnfw._tensors.quick cimport quick_convert
 
 import copy
 import sys
@@ -22,6 +23,7 @@ from time import monotonic
 
 from asyncnnfw._errors import DeadlineError, StateError, error_from
 from asyncnnfw._runtime import loops
+from asyncnnfw._runtime.conversions import Conversion, Converter
 
 cnp.import_array()
 
@@ -30,6 +32,8 @@ cnp.import_array()
 cdef dict ports = {}
 cdef dict modules = sys.modules
 cdef object asyncio_loop = None
+# Converting fewer elements takes less time than handing them to another thread.
+cdef Py_ssize_t LARGE_CONVERSION = 1 << 17
 cdef atomic[int] blocked_threads
 # A signal that the system hands to another thread does not wake the one that must act on it.
 cdef double SIGNAL_CHECK_SECONDS = 0.1
@@ -122,6 +126,16 @@ cdef exception_for(native.Error& error):
 cdef class PoolHandle:
     """What a call needs of the pool that it went to."""
 
+    cdef tuple convert(self, tuple arrays):
+        if not self.is_plain or len(arrays) != len(self.dtypes):
+            return self.reader.convert(arrays)
+        converted = []
+        for array, dtype in zip(arrays, self.dtypes):
+            if (array := quick_convert(array, dtype)) is None:
+                return self.reader.convert(arrays)
+            converted.append(array)
+        return tuple(converted)
+
 
 @cython.final
 cdef class CompletionPort:
@@ -211,14 +225,55 @@ cdef class Call:
 
     cdef supply(self):
         """Converts the inputs, now that there is room for them."""
+        if not self.convert_elsewhere():
+            self.supply_now()
+
+    cdef supply_now(self):
         try:
-            self.arrays = self.handle.reader.convert(self.arrays)
+            if (conversion := self.conversion) is not None:
+                self.conversion = None
+                if conversion.error is not None:
+                    raise copy.copy(conversion.error)
+                self.arrays = tuple(conversion.arrays)
+            self.arrays = self.handle.convert(self.arrays)
             lend(self.request.get(), self.arrays)
         except BaseException:
             self.withdraw(scheduler.Ending.refused)
             raise
         self.request.get().deferred = False
         self.handle.pool.get().supply(self.request.get()[0])
+
+    cdef bint convert_elsewhere(self) except -1:
+        """Hands a large conversion to a thread, which has the loop call `converted`."""
+        cdef Py_ssize_t size = 0
+        cdef cnp.ndarray array
+        for array, dtype in zip(self.arrays, self.handle.dtypes):
+            same_type = cnp.PyArray_EquivTypes(array.descr, dtype)
+            if not (same_type and cnp.PyArray_IS_C_CONTIGUOUS(array)):
+                size += cnp.PyArray_SIZE(array)
+        if size < LARGE_CONVERSION or self.port.driver is None:
+            return False
+        if self.port.converter is None:
+            self.port.converter = Converter(self.port.driver.call_soon_from_any_thread)
+        self.conversion = Conversion(self.arrays, self.handle.reader.infos, self.converted)
+        try:
+            self.port.converter.add(self.conversion)
+        except RuntimeError:
+            self.conversion = None
+        return self.conversion is not None
+
+    def converted(self):
+        try:
+            return self.supply_now()
+        except BaseException as error:
+            self.refuse(error)
+        self.finish()
+
+    cdef refuse(self, error):
+        self.error = copy.copy(error)
+        if not isinstance(error, Exception):
+            self.cancel()
+            raise error
 
     cdef arrive(self):
         cdef scheduler.Request* request = self.request.get()
@@ -228,10 +283,7 @@ cdef class Call:
             try:
                 return self.supply()
             except BaseException as error:
-                self.error = copy.copy(error)
-                if not isinstance(error, Exception):
-                    self.cancel()
-                    raise
+                self.refuse(error)
         self.finish()
 
     cdef bint withdraw(self, scheduler.Ending ending) except -1:
@@ -243,6 +295,10 @@ cdef class Call:
         return withdrawn
 
     cdef finish(self):
+        if (conversion := self.conversion) is not None:
+            self.conversion = None
+            if self.handle.generation == native.fork_generation():
+                conversion.stop()
         waiter, on_done, timer = self.waiter, self.on_done, self.timer
         self.waiter = self.on_done = self.timer = self.arrays = None
         self.done = True

@@ -88,6 +88,7 @@ class _AsyncioDriver:
         import asyncio
 
         self.loop = loop
+        self.call_soon_from_any_thread = loop.call_soon_threadsafe
         # uvloop rounds both its clock and the delay to a millisecond, and could fire early.
         self._margin = 0 if isinstance(loop, asyncio.BaseEventLoop) else 0.0015
         # In an empty context, so as not to keep the first caller's variables alive.
@@ -104,6 +105,7 @@ class _TrioDriver:
         import trio
 
         self._trio = trio
+        self.call_soon_from_any_thread = token.run_sync_soon
         self._token = token  # Keeps its id from being reused while the port is known by it.
         # Ctrl-C between registering a task and suspending it would leave a dead one to be resumed.
         self.wait = trio.lowlevel.enable_ki_protection(_wait_on_trio)

@@ -17,6 +17,7 @@ from asyncnnfw._runtime.batches cimport set_layout
 from asyncnnfw._runtime.counters cimport Counters
 from asyncnnfw._tensors.arrays cimport text_size, to_dtype
 from asyncnnfw._tensors.outputs cimport Names, Outputs
+from asyncnnfw._tensors.quick cimport quick_view
 from asyncnnfw._runtime.scheduler cimport Verdict
 
 import functools
@@ -35,6 +36,7 @@ cdef set_device(scheduler.DeviceWorkers& out, policy, runners):
     out.policy.pad = policy.pad
     out.policy.free_elements = policy.free_elements
     out.policy.max_delay = policy.max_delay
+    out.policy.threads = policy.threads
     # A model that does not batch has made a few cold runs at most, which say little.
     out.policy.seconds = policy.seconds if policy.merge else 0
     if policy.max_rows is not None:
@@ -57,8 +59,8 @@ cdef object copy_of(cnp.ndarray array):
 cdef class Pool(PoolHandle):
     """A queue and its workers. They stop when the last reference to this goes."""
 
-    cdef tuple input_names, dtypes
-    cdef bint is_plain, has_text
+    cdef tuple input_names
+    cdef bint has_text
     cdef vector[native.TensorView] blank_inputs
     cdef scheduler.Limits limits
     cdef object folder
@@ -134,6 +136,18 @@ cdef class Pool(PoolHandle):
                 return False
         return True
 
+    cdef tuple quick_views(self, tuple values):
+        """None unless each is a number, or an array that takes a common conversion at most."""
+        if not self.is_plain or len(values) != len(self.dtypes):
+            return None
+        views = []
+        for i in range(self.blank_inputs.size()):
+            view = quick_view(values[i], self.dtypes[i], self.blank_inputs[i].shape.rank)
+            if view is None:
+                return None
+            views.append(view)
+        return tuple(views)
+
     cdef tuple in_order(self, inputs):
         """The usual forms of request, without the reader's help."""
         if type(inputs) is list or type(inputs) is tuple:
@@ -166,7 +180,7 @@ cdef class Pool(PoolHandle):
         cdef tuple arrays = self.in_order(inputs)
         cdef bint usable = self.is_plain and self.usable(arrays)
         if not usable:
-            arrays = self.reader.arrays(inputs)
+            arrays = self.quick_views(arrays) or self.reader.arrays(inputs)
             usable = not self.has_text and self.usable(arrays)
 
         cdef Call call = Call.__new__(Call)
