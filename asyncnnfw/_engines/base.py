@@ -11,6 +11,7 @@ from typing import ClassVar, Literal, Self
 from asyncnnfw._errors import InputError, UnsupportedError
 
 DEVICE_KINDS = ("cpu", "gpu", "npu")
+_MOST_THREADS = 32  # For one run. Few models gain from more, and each session keeps this many.
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class Engine(ABC):
     survives_fork: ClassVar[bool] = False
     """Whether a forked child can load a model after its parent has used the engine."""
 
+    def thread_steps(self, cpus: int) -> list[int]:
+        """The numbers of threads that it can switch between from one run to the next."""
+        return [1]
+
     @abstractmethod
     def locate(self) -> Path:
         """The runtime's library. Raises UnsupportedError, saying what to install."""
@@ -58,6 +63,12 @@ class Engine(ABC):
     @abstractmethod
     def describe(self, device: Device) -> str:
         """The backend and hardware behind a device. Raises UnsupportedError if it is not there."""
+
+
+def doubling(cpus: int) -> list[int]:
+    """1, 2, 4 and so on, and then all of them."""
+    most = min(cpus, _MOST_THREADS)
+    return [*(2**k for k in range((most - 1).bit_length())), most]
 
 
 @dataclass(frozen=True)

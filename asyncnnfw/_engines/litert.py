@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from asyncnnfw._engines.base import Device, Engine, Wheel
+from asyncnnfw._engines.base import Device, Engine, Wheel, doubling
 from asyncnnfw._engines.gpus import webgpu_adapter
 from asyncnnfw._engines.options import choice, flag
 from asyncnnfw._errors import InputError, UnsupportedError
@@ -18,6 +18,9 @@ class LiteRT(Engine):
     )
     checks_late = True
     survives_fork = True
+
+    def thread_steps(self, cpus: int) -> list[int]:
+        return doubling(cpus)
 
     def locate(self) -> Path:
         wheel = _wheel()

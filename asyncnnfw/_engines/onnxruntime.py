@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from asyncnnfw._engines.base import Device, Engine, Wheel
+from asyncnnfw._engines.base import Device, Engine, Wheel, doubling
 from asyncnnfw._engines.gpus import cuda_device, webgpu_adapter
 from asyncnnfw._engines.model import backends
 from asyncnnfw._engines.options import choice, entries, files, flag
@@ -46,6 +46,9 @@ class OnnxRuntime(Engine):
         }
     )
     survives_fork = True
+
+    def thread_steps(self, cpus: int) -> list[int]:
+        return doubling(cpus)
 
     def locate(self) -> Path:
         wheel = _wheel()

@@ -31,6 +31,9 @@ class OpenVino(Engine):
     formats = frozenset({"ir", "onnx", "tflite"})
     options = frozenset({"int8_kernels", "precision"})
 
+    def thread_steps(self, cpus: int) -> list[int]:
+        return sorted({1, cpus})  # Each step is another compiled model.
+
     def locate(self) -> Path:
         wheel = Wheel.find("openvino", install="run: pip install 'openvino>=2025.4,<2026.6'")
         wheel.require("openvino", "2025.4", "2026.6")

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 
 import numpy as np
 
@@ -76,6 +77,13 @@ def share_cpus(cpus: int, devices: Sequence[Device], options: Options) -> dict[D
     return {d: int(options.workers or (on_cpu if d.kind == "cpu" else 1)) for d in devices}
 
 
+def _thread_steps(engine: Engine, device: Device, workers: int, options: Options) -> list[int]:
+    """By default a run may also have the cores of the workers that are idle."""
+    if device.kind != "cpu" or options.workers or options.threads:
+        return [int(options.threads or 1)]
+    return engine.thread_steps(workers)
+
+
 def _load_on(
     source: ModelSource,
     options: Options,
@@ -94,7 +102,13 @@ def _load_on(
     own = {
         key: value for key, value in (options.engine_options or {}).items() if key != "preflight"
     }
+    workers = share_cpus(cpus, devices, options)
+    threads = {
+        device: _thread_steps(engine, device, workers[device], options) for device in devices
+    }
     settings = {device: engine.settings(device, own) for device in devices}
+    for device in (device for device in devices if len(threads[device]) > 1):
+        settings[device]["most_threads"] = str(threads[device][-1])
 
     def replicate(device: Device, workers: int) -> Replicas:
         def host_on(source: ModelSource, closer: ExitStack) -> AbstractContextManager[Hosted]:
@@ -106,7 +120,7 @@ def _load_on(
         replicator = Replicator(engine, host_on, options, workers, full_precision, abandoned)
         return replicator.replicate(source, clean_up)
 
-    replicas = [replicate(*share) for share in share_cpus(cpus, devices, options).items()]
+    replicas = [replicate(*share) for share in workers.items()]
     first = replicas[0].model
     layout = shared_layout(first.layout, [replica.decision for replica in replicas], first.axes)
     reader, outputs = first.exposure.reader(first.axes, layout.splittable), first.exposure.outputs
@@ -117,15 +131,16 @@ def _load_on(
         )
         for device, replica in zip(devices, replicas, strict=True)
     }
-    for device, (workers, _, batching) in setups.items():
-        log.info(
-            "%s on %s %s: %d workers, %r", source.label, engine.name, device, workers, batching
-        )
+    for name, (count, _, batching) in setups.items():
+        log.info("%s on %s %s: %d workers, %r", source.label, engine.name, name, count, batching)
     pool = Pool(
         reader,
         outputs,
         layout,
-        [(replica.decision.policy, replica.runners) for replica in replicas],
+        [
+            (replace(replica.decision.policy, threads=threads[device]), replica.runners)
+            for device, replica in zip(devices, replicas, strict=True)
+        ],
         max_queue=whole("max_queue", options.max_queue),
         max_queue_bytes=whole("max_queue_bytes", options.max_queue_bytes),
         reject=options.overflow == "reject",

@@ -42,7 +42,9 @@ cdef class Counters:
         devices = {}
         for i, (name, setup) in enumerate(setups.items()):
             total.add(self.stats.devices[i])
-            devices[name] = DeviceStats(**work(self.stats.devices[i]), **setup._asdict())
+            wide = self.stats.devices[i].wide_batches
+            fields = work(self.stats.devices[i]) | setup._asdict()
+            devices[name] = DeviceStats(**fields, wide_batches=wide)
         return Stats(
             **work(total),
             failed=self.stats.failed,

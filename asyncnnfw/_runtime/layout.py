@@ -55,5 +55,6 @@ class DevicePolicy:
     pad: bool = False
     free_elements: int = 0
     max_delay: float = 0
+    threads: Sequence[int] = (1,)
     seconds: float = 0
     """What a lone request took, or 0 if it was not timed. The pool then times it while serving."""

@@ -94,6 +94,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         bool pad
         int64_t free_elements
         double max_delay
+        vector[int] threads
         double seconds
 
     cdef cppclass DeviceWorkers:
@@ -116,7 +117,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         double unit, total
 
     cdef cppclass DeviceStats:
-        uint64_t completed, elements, padding
+        uint64_t completed, elements, padding, wide_batches
         Histogram batch_size, queue_time, compute_time
         void add(const DeviceStats&)
 

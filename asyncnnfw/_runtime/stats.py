@@ -62,7 +62,10 @@ class DeviceStats(_Work):
 
     workers: int
     threads: int
+    """For each worker, under load."""
     batching: Batching
+    wide_batches: int = 0
+    """Those that were given more threads than that, because cores were idle."""
 
 
 @dataclass(frozen=True)

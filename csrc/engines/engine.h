@@ -31,6 +31,12 @@ struct ModelSpec {
   Settings settings;
   int runners = 1;  // How many there will be, for an engine whose runners share their threads.
   std::shared_ptr<const Blob> weights = {};  // The .bin file of "ir".
+
+  // The most that Runner::use_threads will be given, or 1 if it will not be called.
+  int most_threads() const {
+    auto found = settings.find("most_threads");
+    return found == settings.end() ? 1 : std::stoi(found->second);
+  }
 };
 
 using CrashCount = std::atomic<uint64_t>;
@@ -57,6 +63,10 @@ class Runner {
   // failure it must be fit for the next run.
   virtual void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
                    std::stop_token stop) = 0;
+
+  // Lets later runs use so many threads, where the engine can do that without more copies of the
+  // weights. It starts at 1.
+  virtual void use_threads(int) noexcept {}
 
   // A runner in another process throws Crash from `run` if that process dies, which any run in it
   // may have caused. Each request is then given to this by itself. It runs the request where no

@@ -76,6 +76,8 @@ class FloatRunner : public Runner {
     }
   }
 
+  void use_threads(int threads) noexcept override { runner_->use_threads(threads); }
+
  private:
   std::shared_ptr<Model> model_;
   std::unique_ptr<Runner> runner_;

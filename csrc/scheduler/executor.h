@@ -16,6 +16,8 @@ class Executor {
   // has ended. May reorder the slices.
   void execute(std::span<Slice> slices, const std::stop_token& stop) noexcept;
 
+  void use_threads(int threads) { runner_->use_threads(threads); }
+
   std::vector<RunRecord> runs;  // One for each call of the engine, until the owner clears it.
 
  private:

@@ -27,6 +27,8 @@ struct DevicePolicy {
   // bring that much waste to a batch, as padding or as filler.
   int64_t free_elements = 0;
   double max_delay = 0;
+  // The threads that a run may have, ascending. With several, the first is 1: see ThreadChooser.
+  std::vector<int> threads = {1};
   double seconds = 0;  // What a lone request took, or 0 if that is not known. See Ranking.
 
   // The rows that the engine gets for a batch of `rows`.

@@ -56,10 +56,12 @@ void Pool::Section::stop(Worker& worker) noexcept {
 
 Pool::Pool(PoolConfig& config)
     : layout_(config.layout),
+      cpus_(config.cpus),
       admission_(config.limits),
       ranking_(rank(config)),
       wakeups_(quickest_workers(config, ranking_), config.cpus) {
   for (DeviceWorkers& device : config.devices) policies_.push_back(device.policy);
+  for (const DevicePolicy& policy : policies_) choosers_.emplace_back(policy.threads);
   stats_.devices.resize(policies_.size());
   for (size_t device = 0; device < policies_.size(); ++device) {
     if (auto count = config.devices[device].runners.at(0)->crashes()) {

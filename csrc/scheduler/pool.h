@@ -8,6 +8,7 @@
 #include "scheduler/completion_port.h"
 #include "scheduler/executor.h"
 #include "scheduler/ranking.h"
+#include "scheduler/threads.h"
 #include "scheduler/wakeups.h"
 
 namespace asyncnnfw {
@@ -71,6 +72,8 @@ class Pool {
     std::vector<Request*> running;
     std::stop_source stop;
     bool stopped = false;
+    int64_t bytes = 0;                   // In its batch.
+    int spare_threads = 0, threads = 0;  // What that batch could have had, and has.
     // Set under the mutex. A worker that spins watches it without, so it has its own cache line.
     alignas(64) std::atomic<bool> roused{false};
   };
@@ -107,6 +110,8 @@ class Pool {
   void work(Worker& worker) noexcept;
   bool plan(Section& section, Worker& worker, Time now, Choice& choice, Batch& batch);
   void take(Section& section, Worker& worker, const Choice& choice, Time now, Batch& batch);
+  void take_threads(Worker& worker, const Batch& batch);
+  void give_back_threads(Worker& worker, const Batch& batch);
   void settle(Section& section, Worker& worker, Batch& batch);
   void rest(Section& section, Worker& worker, Time until);
   void announce(Section& section);
@@ -115,6 +120,7 @@ class Pool {
   bool finished() const { return closed_ && admission_.size() == 0; }
 
   const BatchLayout layout_;
+  const int cpus_;
   std::vector<DevicePolicy> policies_;
   std::deque<Worker> workers_;
   std::mutex join_mutex_;
@@ -129,6 +135,7 @@ class Pool {
   uint64_t turns_ = 0;
   Ranking ranking_;
   Wakeups wakeups_;
+  std::vector<ThreadChooser> choosers_;  // For each device.
 };
 
 }  // namespace asyncnnfw

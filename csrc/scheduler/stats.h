@@ -34,7 +34,7 @@ struct RunRecord {
 };
 
 struct DeviceStats {
-  uint64_t completed = 0, elements = 0, padding = 0;
+  uint64_t completed = 0, elements = 0, padding = 0, wide_batches = 0;
   Histogram batch_size{1, std::vector<uint64_t>(12)};
   Histogram queue_time{1e-6, std::vector<uint64_t>(27)};
   Histogram compute_time{1e-6, std::vector<uint64_t>(27)};
@@ -50,6 +50,7 @@ struct DeviceStats {
     completed += other.completed;
     elements += other.elements;
     padding += other.padding;
+    wide_batches += other.wide_batches;
     batch_size += other.batch_size;
     queue_time += other.queue_time;
     compute_time += other.compute_time;

@@ -19,9 +19,11 @@ void Pool::work(Worker& worker) noexcept {
       take(section, worker, choice, now, batch);
       if (!batch.empty()) {
         std::stop_token stop = worker.stop.get_token();
+        take_threads(worker, batch);
         section.leave();
         worker.executor->execute(batch, stop);
         section.enter();
+        give_back_threads(worker, batch);
         settle(section, worker, batch);
       } else if (choice.expired.empty()) {
         rest(section, worker, choice.ready_at);
@@ -72,6 +74,32 @@ void Pool::take(Section& section, Worker& worker, const Choice& choice, Time now
   if (!batch.empty()) wakeups_.begin_batch(worker.index);
   if (!choice.expired.empty()) stop_unwanted_runs(section);
   after_change(section);
+}
+
+void Pool::take_threads(Worker& worker, const Batch& batch) {
+  const std::vector<int>& steps = policies_[worker.device].threads;
+  worker.threads = steps[0];
+  if (steps.size() > 1) {
+    worker.bytes = 0;
+    for (const Slice& slice : batch) {
+      worker.bytes += slice.request->bytes / slice.request->rows * slice.rows;
+    }
+    int64_t not_busy = workers_.size() - wakeups_.count(Wakeups::State::busy);
+    int waiting = std::min(admission_.ready.rows(), not_busy);
+    worker.spare_threads = spare_threads(cpus_, cpu_use(), waiting);
+    worker.threads = choosers_[worker.device].choose(worker.bytes, worker.spare_threads);
+    worker.executor->use_threads(worker.threads);
+    if (worker.threads > 1) ++stats_.devices[worker.device].wide_batches;
+  }
+  add_cpu_use({1, worker.threads});
+}
+
+void Pool::give_back_threads(Worker& worker, const Batch& batch) {
+  add_cpu_use({-1, -worker.threads});
+  const std::vector<RunRecord>& runs = worker.executor->runs;
+  if (runs.size() != 1 || batch[0].error || worker.stopped) return;
+  choosers_[worker.device].record(worker.bytes, worker.spare_threads, worker.threads,
+                                  runs[0].seconds);
 }
 
 void Pool::settle(Section& section, Worker& worker, Batch& batch) {

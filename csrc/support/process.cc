@@ -16,11 +16,13 @@ using namespace std::chrono_literals;
 
 std::atomic<unsigned> generation{0};
 std::atomic<int> users{0};
+std::atomic<int> runs{0}, threads{0};
 std::atomic<bool> exiting{false};
 std::atomic<bool> forked_in_use{false};
 
 [[maybe_unused]] const int fork_hook = pthread_atfork(nullptr, nullptr, [] {
   ++generation;
+  runs = threads = 0;
   if (users.exchange(0) > 0) forked_in_use = true;
 });
 
@@ -37,6 +39,13 @@ EngineUse::EngineUse() {
 }
 
 EngineUse::~EngineUse() { --users; }
+
+CpuUse cpu_use() { return {runs, threads}; }
+
+void add_cpu_use(CpuUse change) {
+  runs += change.runs;
+  threads += change.threads;
+}
 
 void prepare_for_exit() {
   exiting = true;

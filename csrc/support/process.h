@@ -1,4 +1,4 @@
-// Process-wide state that keeps fork and exit safe.
+// Process-wide state: what keeps fork and exit safe, and what the workers of all pools are using.
 #pragma once
 
 namespace asyncnnfw {
@@ -15,6 +15,14 @@ class EngineUse {
   EngineUse(const EngineUse&) : EngineUse() {}
   ~EngineUse();
 };
+
+// The runs under way in all of this process's pools, and the threads that they were given.
+struct CpuUse {
+  int runs = 0, threads = 0;
+};
+CpuUse cpu_use();
+// Both are negative at the end of a run.
+void add_cpu_use(CpuUse change);
 
 // Call once the interpreter is finished. Gives engines a moment to come to rest, and otherwise
 // arranges to exit without running their destructors.

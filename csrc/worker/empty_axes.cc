@@ -110,6 +110,8 @@ class GuardedRunner final : public Runner {
     runner_->run(inputs, outputs, std::move(stop));
   }
 
+  void use_threads(int threads) noexcept override { runner_->use_threads(threads); }
+
  private:
   std::shared_ptr<GuardedModel> model_;
   std::unique_ptr<Runner> runner_;

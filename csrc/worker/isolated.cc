@@ -101,7 +101,7 @@ IsolatedRunner::Outcome IsolatedRunner::ask_to_run(Turn& turn, std::span<const T
                                                    const std::stop_token& stop) {
   // Its callers may have left during a wait for the child, and it might cost another one its life.
   if (stop.stop_requested()) throw unwanted_run();
-  Writer{channel_}(Question::run, inputs);
+  Writer{channel_}(Question::run, threads_, inputs);
   turn.count_run();
   return ask(turn, limit, stop, [&](Reader& read) {
     read(results_);

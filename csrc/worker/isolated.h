@@ -25,6 +25,7 @@ class IsolatedRunner final : public Runner {
            std::stop_token stop) override;
   void run_suspect(std::span<const TensorView> inputs, std::span<Tensor> outputs,
                    std::stop_token stop) override;
+  void use_threads(int threads) noexcept override { threads_ = threads; }
   std::shared_ptr<const CrashCount> crashes() const override { return supervisor_->crashes(); }
 
  private:
@@ -51,6 +52,7 @@ class IsolatedRunner final : public Runner {
   const Launch& launch_;
   Channel& channel_;
   Spinner spinner_;
+  int threads_ = 1;
   uint64_t prepared_in_ = 0;  // The number of a child.
   Description description_;
   std::vector<TensorView> results_;

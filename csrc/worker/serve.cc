@@ -88,6 +88,7 @@ class Responder {
       if (!runner_) runner_ = make_runner(*loaded_.model);
       return Writer{channel_}(Answer::done, loaded_.description);
     }
+    runner_->use_threads(read.next<int>());
     read(inputs_);
     outputs_.resize(loaded_.model->outputs.size());
     runner_->run(inputs_, outputs_, stop);

@@ -15,6 +15,7 @@ namespace asyncnnfw::litert {
 namespace {
 
 constexpr size_t kPlansOnAccelerator = 8;
+constexpr size_t kSmallModel = 8 << 20;  // Bytes. One more copy of such weights does not matter.
 
 std::shared_ptr<void> make_environment(const Api& api, const Settings& settings,
                                        int32_t accelerators) {
@@ -35,7 +36,8 @@ std::shared_ptr<void> make_environment(const Api& api, const Settings& settings,
 
 class LitertModel : public Model {
  public:
-  explicit LitertModel(const ModelSpec& spec) : settings_(spec.settings), threads_(spec.threads) {
+  explicit LitertModel(const ModelSpec& spec)
+      : settings_(spec.settings), threads_(spec.threads), most_threads_(spec.most_threads()) {
     bool on_cpu = spec.settings.at("device") == "cpu";
     tflite::Graph graph = tflite::describe(spec.blob->bytes(), spec.signature, on_cpu);
     if (graph.max_rank > kMaxRank) {
@@ -77,6 +79,7 @@ class LitertModel : public Model {
   ~LitertModel() override {
     auto turn = take_turn(accelerated());
     first_.reset();
+    shared_plans_.clear();
     recipe_.environment.reset();
   }
 
@@ -88,6 +91,37 @@ class LitertModel : public Model {
     return first_ ? std::move(first_) : std::make_unique<Plan>(recipe_, *this);
   }
 
+  // A plan has threads of its own, so the runners borrow those with several from a common stock.
+  struct SharedPlan {
+    int threads;
+    const Blob* made_from;
+    std::unique_ptr<Plan> plan;
+  };
+  // Its `plan` is null if the model cannot have one.
+  SharedPlan borrow_plan(int threads) {
+    std::lock_guard lock(mutex_);
+    auto found = std::ranges::find(shared_plans_, threads, &SharedPlan::threads);
+    if (found != shared_plans_.end()) {
+      SharedPlan plan = std::move(*found);
+      shared_plans_.erase(found);
+      return plan;
+    }
+    if (!recipe_.weight_cache && recipe_.blob->bytes().size() > kSmallModel) return {};
+    Recipe recipe = recipe_;
+    recipe.set_threads(threads);
+    return {threads, recipe.blob.get(), std::make_unique<Plan>(recipe, *this)};
+  }
+
+  void return_plan(SharedPlan plan) {
+    std::lock_guard lock(mutex_);
+    if (plan.made_from != recipe_.blob.get()) return;  // See `copy_outputs`.
+    shared_plans_.insert(shared_plans_.begin(), std::move(plan));
+    int threads = 0;
+    std::erase_if(shared_plans_, [&](const SharedPlan& each) {
+      return (threads += each.threads) > 2 * most_threads_;
+    });
+  }
+
   // Makes later plans able to return outputs that their operators allocate.
   void copy_outputs() {
     std::lock_guard lock(mutex_);
@@ -95,21 +129,20 @@ class LitertModel : public Model {
     recipe_.blob = std::make_shared<Blob>(with_copied_outputs(recipe_.blob->bytes(), subgraph_));
     set_cpu_options();
     first_.reset();
+    shared_plans_.clear();
     copies_outputs_ = true;
   }
 
  private:
   void set_cpu_options() {
-    std::string toml = "num_threads = " + std::to_string(threads_) + "\n";
     // A finished cache cannot take new weights. Beside an accelerator XNNPACK gets other operators
     // as shapes change, so only the CPU alone uses one.
     if (settings_.at("device") == "cpu" && fits_weight_cache(recipe_.blob->bytes())) {
-      // XNNPACK packs the weights into this file once, and later plans map them from there.
       recipe_.weight_cache = std::make_shared<MemoryFile>();
-      toml += "weight_cache_file_path = \"" + recipe_.weight_cache->path() + "\"\n";
+    } else {
+      recipe_.weight_cache = nullptr;
     }
-    // The first name is LiteRT 2.3's and the second 2.4's. Each ignores the other.
-    recipe_.options["xnnpack"] = recipe_.options["cpu_options"] = toml;
+    recipe_.set_threads(threads_);
   }
 
   void compile_first(int32_t registered) {
@@ -150,11 +183,12 @@ class LitertModel : public Model {
   }
 
   Settings settings_;
-  int threads_, subgraph_;
+  int threads_, most_threads_, subgraph_;
   std::mutex mutex_;  // Guards the rest.
   Recipe recipe_;
   bool copies_outputs_ = false;
-  std::unique_ptr<Plan> first_;  // Compiled while loading, and kept for the first runner.
+  std::unique_ptr<Plan> first_;           // Compiled while loading, and kept for the first runner.
+  std::vector<SharedPlan> shared_plans_;  // The most recently used comes first.
 };
 
 // On the CPU a resize costs less than running one row, so one plan serves every shape. An
@@ -183,9 +217,12 @@ class LitertRunner : public Runner {
     }
   }
 
+  void use_threads(int threads) noexcept override { threads_ = threads; }
+
  private:
   void attempt(std::span<const TensorView> inputs, std::span<Tensor> outputs,
                const std::stop_token& stop) {
+    if (threads_ > 1 && attempt_with_threads(inputs, outputs, stop)) return;
     Plan& plan = plan_for(inputs);
     try {
       plan.run(inputs, outputs, stop);
@@ -195,6 +232,24 @@ class LitertRunner : public Runner {
     }
   }
 
+  bool attempt_with_threads(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+                            const std::stop_token& stop) {
+    LitertModel::SharedPlan shared{};
+    try {
+      shared = model_->borrow_plan(threads_);
+    } catch (const std::exception&) {  // The runner's own plan needs no more threads or memory.
+    }
+    if (!shared.plan) return false;
+    try {
+      shared.plan->run(inputs, outputs, stop);
+    } catch (...) {
+      if (!shared.plan->broken()) model_->return_plan(std::move(shared));
+      throw;
+    }
+    model_->return_plan(std::move(shared));
+    return true;
+  }
+
   Plan& plan_for(std::span<const TensorView> inputs) {
     return plans_.get(
         [&](const Plan& plan) { return !model_->accelerated() || plan.suits(inputs); },
@@ -202,6 +257,7 @@ class LitertRunner : public Runner {
   }
 
   std::shared_ptr<LitertModel> model_;
+  int threads_ = 1;
   PlanCache<Plan> plans_{kPlansOnAccelerator};
 };
 

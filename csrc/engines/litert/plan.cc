@@ -15,6 +15,13 @@ bool mentions(const std::string& messages, std::initializer_list<const char*> ph
 
 }  // namespace
 
+void Recipe::set_threads(int threads) {
+  std::string toml = "num_threads = " + std::to_string(threads) + "\n";
+  if (weight_cache) toml += "weight_cache_file_path = \"" + weight_cache->path() + "\"\n";
+  // The first name is LiteRT 2.3's and the second 2.4's. Each ignores the other.
+  options["xnnpack"] = options["cpu_options"] = toml;
+}
+
 Plan::Plan(Recipe recipe, const Model& model)
     : recipe_(std::move(recipe)),
       api_(*recipe_.api),

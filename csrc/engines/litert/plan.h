@@ -17,7 +17,11 @@ struct Recipe {
   std::set<size_t> variable_inputs;
   int32_t accelerators = kCpu;  // With another bit set, the CPU takes only what that one cannot.
   std::map<std::string, std::string> options;  // TOML, by the name of the part that reads it.
-  std::shared_ptr<MemoryFile> weight_cache;    // Named in `options`.
+  // XNNPACK packs the weights into this file once, and later plans map them from there.
+  std::shared_ptr<MemoryFile> weight_cache;
+
+  // Writes the options of the CPU, which also name `weight_cache`.
+  void set_threads(int threads);
 };
 
 // The model has an output that its operator allocates, which LiteRT cannot hand over.

@@ -1,5 +1,8 @@
 #include "engines/onnxruntime/adapter.h"
 
+#include <optional>
+
+#include "engines/onnxruntime/helpers.h"
 #include "engines/onnxruntime/session.h"
 #include "engines/onnxruntime/values.h"
 #include "engines/turn.h"
@@ -22,10 +25,12 @@ class OnnxModel : public Model {
     describe(api, opened.get(), *this);
     if (outputs.empty()) throw Error(ErrorKind::model, "the model has no outputs");
     session = std::move(opened);
+    if (int most = spec.most_threads(); most > 1) helpers.emplace(api, session.get(), most - 1);
   }
 
   ~OnnxModel() override {
     auto turn = take_turn(takes_turns);
+    helpers.reset();
     session.reset();
   }
 
@@ -33,6 +38,7 @@ class OnnxModel : public Model {
 
   const Api& api;
   Owned session{nullptr, nullptr};
+  std::optional<Helpers> helpers;
   bool takes_turns = false;
 };
 
@@ -60,6 +66,8 @@ class OnnxRunner : public Runner {
 
     // ONNX Runtime allocates the outputs, since only it can know their shapes.
     auto turn = take_turn(model_->takes_turns);
+    std::optional<Helpers::Share> share;
+    if (model_->helpers) share.emplace(*model_->helpers, threads_);
     output_values_.assign(outputs.size(), nullptr);
     api_.call(kRun, model_->session.get(), options_.get(), input_names_.data(),
               input_values_.data(), input_values_.size(), output_names_.data(), outputs.size(),
@@ -71,6 +79,8 @@ class OnnxRunner : public Runner {
       copy_value(api_, results[i].get(), model_->outputs[i].dtype, outputs[i]);
     }
   }
+
+  void use_threads(int threads) noexcept override { threads_ = threads; }
 
  private:
   // ONNX Runtime's view of our memory for one input, kept for as long as it stays right.
@@ -103,6 +113,7 @@ class OnnxRunner : public Runner {
 
   std::shared_ptr<OnnxModel> model_;
   const Api& api_;
+  int threads_ = 1;
   Owned options_, memory_;
   std::vector<Bound> bound_;
   std::vector<const char*> input_names_, output_names_;

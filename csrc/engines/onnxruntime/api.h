@@ -71,6 +71,7 @@ enum Function {
   kCastTypeInfoToOptionalTypeInfo = 250,
   kGetOptionalContainedTypeInfo = 251,
   kGetResizedStringTensorElementBuffer = 252,
+  kRunAsync = 260,
   // From 1.22 on.
   kRegisterProviderLibrary = 301,
   kGetProviderDevices = 303,

@@ -79,8 +79,11 @@ Owned make_options(const Api& api, const ModelSpec& spec) {
   };
 
   // The session has one pool, of one thread fewer than this, and each runner's thread works too.
-  api.call(kSetIntraOpNumThreads, options.get(), 1 + (spec.threads - 1) * spec.runners);
-  set("session.intra_op.allow_spinning", "0");
+  int threads = std::max(1 + (spec.threads - 1) * spec.runners, spec.most_threads());
+  api.call(kSetIntraOpNumThreads, options.get(), threads);
+  // Only threads that were given idle cores may spin, and only for as long as the run lasts.
+  set("session.intra_op.allow_spinning", spec.most_threads() > 1 ? "1" : "0");
+  set("session.force_spinning_stop", "1");
   // It would keep a memory plan for every shape that it ever sees.
   api.call(kDisableMemPattern, options.get());
   api.call(kSetSessionGraphOptimizationLevel, options.get(),

@@ -2,12 +2,15 @@
 
 #include <chrono>
 #include <cstring>
+#include <filesystem>
 #include <mutex>
 #include <numeric>
+#include <thread>
 
 #include "engines/indices.h"
 #include "engines/openvino/reader.h"
 #include "engines/plan_cache.h"
+#include "support/process.h"
 
 namespace asyncnnfw::openvino {
 namespace {
@@ -18,6 +21,9 @@ constexpr size_t kPlansPerRunner = 12;
 // Only OpenVINO's own threads can be cancelled, and are sure to get a copy of the graph each.
 // Handing a run to them is not worth it below this.
 constexpr Seconds kLongRun{300e-6};
+
+// Bytes. Each compiled model repacks the weights, so a larger one keeps to one thread for a run.
+constexpr size_t kLargestCompiledTwice = 128 << 20;
 
 // The input shapes that a compiled model takes.
 using Pattern = std::vector<Shape>;
@@ -48,10 +54,13 @@ class OpenVinoModel final : public Model {
     outputs = source_.graph.outputs;
     signatures = source_.graph.signatures;
     reshaping = on_cpu_ ? Reshaping::cheap : Reshaping::costly;
-    choose_properties(spec);
+    properties_ = choose_properties(spec, shared_ ? spec.runners : 1, spec.threads);
     for (size_t i : source_.used_inputs) declared_.push_back(inputs[i].shape);
     current_ = declared_;
-    as_declared_ = compile(ErrorKind::model);
+    as_declared_ = compile(ErrorKind::model, properties_);
+    if (spec.most_threads() > 1 && size_of(spec) <= kLargestCompiledTwice) {
+      wide_properties_ = choose_properties(spec, 1, spec.most_threads());
+    }
   }
 
   std::unique_ptr<Runner> make_runner() override;
@@ -93,17 +102,50 @@ class OpenVinoModel final : public Model {
       if (auto compiled = weak.lock(); compiled && known == pattern) return compiled;
     }
     if (pattern != current_) reshape(pattern);
-    auto compiled = compile(ErrorKind::inference);
+    auto compiled = compile(ErrorKind::inference, properties_);
     if (shared_) compiled_.emplace_back(pattern, compiled);
     return compiled;
+  }
+
+  // The model as declared, compiled for one run on all the threads. Null while there is none: it
+  // is made in the background when it is first wanted, since a busy session never needs it.
+  std::shared_ptr<Compiled> wide(const Pattern& pattern) {
+    if (wide_properties_.empty() || pattern != declared_) return nullptr;
+    if (wide_is_ready_) return wide_;
+    if (wide_was_wanted_.exchange(true)) return nullptr;
+    try {
+      compiler_ = std::jthread([this, use = EngineUse()] {
+        try {
+          std::lock_guard lock(mutex_);
+          if (current_ != declared_) reshape(declared_);
+          wide_ = compile(ErrorKind::inference, wide_properties_);
+          wide_is_ready_ = true;
+        } catch (const std::exception&) {  // Runs go on with one thread each.
+        }
+      });
+    } catch (const std::system_error&) {
+    }
+    return nullptr;
   }
 
   const Api& api;
 
  private:
-  void choose_properties(const ModelSpec& spec) {
+  using Properties = std::vector<std::string>;  // Keys and values in turn.
+
+  static size_t size_of(const ModelSpec& spec) {
+    size_t size = spec.blob->bytes().size() + (spec.weights ? spec.weights->bytes().size() : 0);
+    if (spec.folder.empty()) return size;
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(spec.folder)) {
+      if (entry.is_regular_file()) size += entry.file_size();
+    }
+    return size;
+  }
+
+  Properties choose_properties(const ModelSpec& spec, int streams, int threads) const {
+    Properties properties;
     auto set = [&](const char* key, const std::string& value) {
-      properties_.insert(properties_.end(), {key, value});
+      properties.insert(properties.end(), {key, value});
     };
     auto option = [&](const char* key) {
       return spec.settings.contains(key) ? spec.settings.at(key) : "";
@@ -113,11 +155,10 @@ class OpenVinoModel final : public Model {
     // The NPU has no float32 arithmetic. Elsewhere the default may be float16 or bfloat16.
     if (precision.empty() && !device_.starts_with("NPU")) precision = "f32";
     if (!precision.empty()) set("INFERENCE_PRECISION_HINT", precision);
-    if (!on_cpu_) return;
-    int streams = shared_ ? spec.runners : 1;
+    if (!on_cpu_) return properties;
     set("PERFORMANCE_HINT", streams > 1 ? "THROUGHPUT" : "LATENCY");
     set("NUM_STREAMS", std::to_string(streams));
-    set("INFERENCE_NUM_THREADS", std::to_string(streams * spec.threads));
+    set("INFERENCE_NUM_THREADS", std::to_string(streams * threads));
     set("ENABLE_CPU_PINNING", "NO");
     set("ENABLE_HYPER_THREADING", "YES");
     // It keeps the kernels that it made for 5000 shapes of each kind of operator in each stream,
@@ -128,6 +169,7 @@ class OpenVinoModel final : public Model {
     // With its int8 kernels, OpenVINO 2026.5 changes the class that TFLite models give.
     std::string int8 = option("int8_kernels");
     if (int8.empty() ? spec.format == "tflite" : int8 == "no") set("LP_TRANSFORMS_MODE", "NO");
+    return properties;
   }
 
   void refuse_float64() const {
@@ -141,12 +183,12 @@ class OpenVinoModel final : public Model {
     }
   }
 
-  std::shared_ptr<Compiled> compile(ErrorKind kind) const {
+  std::shared_ptr<Compiled> compile(ErrorKind kind, const Properties& properties) const {
     std::array<const char*, 18> words{};
-    for (size_t i = 0; i < properties_.size(); ++i) words.at(i) = properties_[i].c_str();
+    for (size_t i = 0; i < properties.size(); ++i) words.at(i) = properties[i].c_str();
     Compiled* compiled = nullptr;
     auto call = [&](auto... word) {
-      return api.compile(api.core, source_.network.get(), device_.c_str(), properties_.size(),
+      return api.compile(api.core, source_.network.get(), device_.c_str(), properties.size(),
                          &compiled, word...);
     };
     api.check(std::apply(call, words), kind);
@@ -171,21 +213,24 @@ class OpenVinoModel final : public Model {
   Source source_;
   std::string device_;
   bool on_cpu_, negative_indices_, shared_;
-  std::vector<std::string> properties_;  // Keys and values in turn.
+  Properties properties_, wide_properties_;
   Pattern declared_;
   std::mutex mutex_;  // Guards what follows, and the network, which `reshape` changes.
   Pattern current_;
   std::shared_ptr<Compiled> as_declared_;
   std::vector<std::pair<Pattern, std::weak_ptr<Compiled>>> compiled_;
+  std::shared_ptr<Compiled> wide_;  // It does not change once `wide_is_ready_`.
+  std::atomic<bool> wide_was_wanted_{false}, wide_is_ready_{false};
+  std::jthread compiler_;  // Last, so that it has ended before the rest goes.
 };
 
 // One runner's request to a compiled model.
 class Plan {
  public:
-  Plan(OpenVinoModel& model, const Pattern& pattern)
+  Plan(const Api& api, std::shared_ptr<Compiled> compiled, const Pattern& pattern)
       : pattern(pattern),
-        api_(model.api),
-        compiled_(model.compiled_for(pattern)),
+        api_(api),
+        compiled_(std::move(compiled)),
         request_(create(api_, kFailed, api_.free_request, api_.make_request, compiled_.get())),
         bound_(pattern.size()) {}
 
@@ -256,7 +301,9 @@ class OpenVinoRunner final : public Runner {
            std::stop_token stop) override {
     model_->check_values(inputs);
     model_->find_pattern(inputs, pattern_);
-    Plan& plan = plan_for(pattern_);
+    auto wide = threads_ > 1 ? model_->wide(pattern_) : nullptr;
+    if (wide && !wide_plan_) wide_plan_ = std::make_unique<Plan>(model_->api, wide, pattern_);
+    Plan& plan = wide ? *wide_plan_ : plan_for(pattern_);
     const Source& source = model_->source();
     for (size_t port = 0; size_t i : source.used_inputs) plan.bind(port++, inputs[i]);
     plan.infer(stop);
@@ -265,15 +312,22 @@ class OpenVinoRunner final : public Runner {
     }
   }
 
+  void use_threads(int threads) noexcept override { threads_ = threads; }
+
  private:
   Plan& plan_for(const Pattern& pattern) {
     return plans_.get([&](const Plan& plan) { return plan.pattern == pattern; },
-                      [&] { return std::make_unique<Plan>(*model_, pattern); });
+                      [&] {
+                        return std::make_unique<Plan>(model_->api, model_->compiled_for(pattern),
+                                                      pattern);
+                      });
   }
 
   std::shared_ptr<OpenVinoModel> model_;
   Pattern pattern_;  // A member, so that a run need not allocate one.
   PlanCache<Plan> plans_{kPlansPerRunner};
+  int threads_ = 1;
+  std::unique_ptr<Plan> wide_plan_;
 };
 
 std::unique_ptr<Runner> OpenVinoModel::make_runner() {
