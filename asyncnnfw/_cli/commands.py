@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import math
 from argparse import Namespace
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import asyncnnfw
-from asyncnnfw import Session, TensorInfo
+from asyncnnfw import BatchPolicy, Session, TensorInfo
 from asyncnnfw._cli import files, shapes
 from asyncnnfw._cli.options import session_options
 from asyncnnfw._cli.output import print_json, print_line, print_table, progress
@@ -125,21 +126,31 @@ async def bench(args: Namespace, session: Session) -> None:
             from asyncnnfw._tuning.plot import check_format, plot
         check_format(args.plot)
     requests: list[Any] = [args.request] if args.inputs else made_up_requests(session.inputs, 16)
-    curve = {}
+    first, names = requests[0], [info.name for info in session.inputs]
+    pairs = first.items() if isinstance(first, dict) else zip(names, first, strict=False)
+    used = {name: array.shape for name, array in pairs}
+    curve, sizes = {}, {}
     with progress() as bar:
         task = bar.add_task("Measuring", total=len(args.callers))
         for callers in args.callers:
             await measure(session.run, requests, callers, args.seconds / 10)  # to warm up
+            before = session.stats().batch_size
             curve[callers] = await measure(session.run, requests, callers, args.seconds)
+            after = session.stats().batch_size
+            sizes[callers] = (after.total - before.total) / (after.count - before.count)
             bar.advance(task)
     if args.json:
-        loads = [{"callers": callers, **load._asdict()} for callers, load in curve.items()]
-        print_json({"engine": session.engine, "batching": session.batching, "loads": loads})
+        loads = [{"callers": n, **curve[n]._asdict(), "mean_batch_size": sizes[n]} for n in curve]
+        verdict = {"engine": session.engine, "batching": session.batching}
+        print_json(verdict | {"input_shapes": used, "loads": loads})
     else:
         print_line(f"Engine: {session.engine}")
         print_line(f"Batching: {_batching(session)}")
+        listed = ", ".join(f"{name} {shape}" for name, shape in used.items())
+        print_line(f"Inputs{'' if args.inputs else ', made up'}: {listed}")
         print()
-        print_table(["Callers", *_FIGURES], ([n, *_figures(*load)] for n, load in curve.items()))
+        rows = ([n, *_figures(*load), f"{sizes[n]:.1f}"] for n, load in curve.items())
+        print_table(["Callers", *_FIGURES, "Mean batch"], rows)
     if args.plot:
         plot({args.model: {session.engine: curve}}, args.plot)
 
@@ -160,22 +171,43 @@ def tune(args: Namespace) -> None:
         bar.add_task("Tuning", total=None)
         tuning = asyncio.run(race)
 
-    def code(options: dict[str, Any]) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in options.items())
-
     if args.json:
-        print_json({"trials": tuning.trials, "options": tuning.options})
+        fields = ("trials", "options", "inconclusive")
+        print_json({field: getattr(tuning, field) for field in fields})
     else:
-        rows = [
-            [code(t.options), t.callers, *_figures(t.requests_per_second, t.p50, t.p99), t.dropped]
-            for t in tuning.trials
-        ]
-        print_table(["Options", "Callers", *_FIGURES, "Dropped"], rows)
+        raced = [t for t in tuning.trials if not math.isnan(t.requests_per_second)]
+        print_table(
+            ["Options", "Callers", *_FIGURES],
+            (
+                [_code(t.options), t.callers, *_figures(t.requests_per_second, t.p50, t.p99)]
+                for t in raced
+            ),
+        )
+        if dropped := [[_code(t.options), t.dropped] for t in tuning.trials if t.dropped]:
+            print()
+            print_table(["Dropped", "Why"], dropped)
     if tuning.options is None:
         raise asyncnnfw.Error("every set-up was dropped; see the reasons, or raise --max-p99")
-    if not args.json:
-        print()
-        print_line(f"open_session({args.model!r}, {code(tuning.options)})")
+    if args.json:
+        return
+    print()
+    if tuning.inconclusive:
+        print_line(f"The result is inconclusive: {tuning.inconclusive} (--budget).")
+    else:
+        print_line(f"open_session({args.model!r}, {_code(tuning.options)})")
+
+
+def _code(options: dict[str, Any]) -> str:
+    """The options as Python's arguments, without a policy's defaults or any example's values."""
+
+    def code(name: str, value: object) -> str:
+        if not isinstance(value, BatchPolicy):
+            return "[...]" if name == "examples" else repr(value)
+        given = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+        changed = {key: each for key, each in given.items() if each != getattr(BatchPolicy(), key)}
+        return f"BatchPolicy({_code(changed)})"
+
+    return ", ".join(f"{name}={code(name, value)}" for name, value in options.items())
 
 
 def serve(args: Namespace) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -34,12 +35,14 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     """Columns in which every cell is empty are left out."""
     cells = [["" if cell is None else _printable(cell) for cell in row] for row in rows]
     shown = [i for i in range(len(headings)) if any(row[i] for row in cells)]
-    columns = (Column(headings[i], overflow="fold") for i in shown)
+    # In a narrow terminal only the wide columns are folded, so that figures stay whole.
+    widths = [max(len(row[i]) for row in (headings, *cells)) for i in range(len(headings))]
+    columns = (Column(headings[i], overflow="fold", no_wrap=widths[i] <= 10) for i in shown)
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in cells:
         table.add_row(*(row[i] for i in shown))
-    # In a pipe each row stays on one line, for grep.
-    width = None if sys.stdout.isatty() else 10_000
+    # In a pipe each row stays on one line, for grep, unless a width is given.
+    width = None if sys.stdout.isatty() or "COLUMNS" in os.environ else 10_000
     Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
 

@@ -125,7 +125,7 @@ class Race:
             f"only {raced} of {len(self._trials)} set-ups could be raced in time; "
             f"a budget of about {self._budget.needed()} seconds would race them all"
         )
-        log.warning("tuning is inconclusive: %s", doubt)
+        log.info("tuning is inconclusive: %s", doubt)
         return doubt
 
     def _places(self, usual: str) -> list[Setup]:

@@ -3,18 +3,16 @@ import os
 import pickle
 import re
 import shlex
-import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support import ml_models, onnx_models, tflite_models
 from support.needs import ROOT
-from support.serving import DIGITS, fenced
+from support.serving import DIGITS, fenced, run_shell
 
 import asyncnnfw
 from asyncnnfw._cli import main
@@ -103,7 +101,18 @@ def test_bench_measures_each_number_of_callers_and_plots(as_json):
     found = as_json("bench fan.tflite --callers 1,8 --seconds 0.02 --plot curve.svg")
     assert [load["callers"] for load in found["loads"]] == [1, 8]
     assert all(0 < load["p50"] <= load["p99"] for load in found["loads"])
+    assert found["input_shapes"] == {"b": [1, 4], "a": [1, 4]}
+    assert 1 == found["loads"][0]["mean_batch_size"] <= found["loads"][1]["mean_batch_size"] <= 8
     assert "p99 latency" in Path("curve.svg").read_text()
+
+
+def test_tune_names_no_winner_that_it_did_not_race_and_fits_the_terminal(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    status, out, _ = command("tune fan.tflite b.npy a.npy --budget 0.001 --max-batch-size 4")
+    *tables, verdict = out.splitlines()
+    assert status == 0 and "open_session" not in out
+    assert re.search(r"inconclusive: only 1 of .* about \d+ seconds", verdict)
+    assert max(map(len, tables)) <= 60 and re.search(r"Callers +Requests/s +p50 \(ms\)", tables[0])
 
 
 def test_tune_gives_the_options_of_its_best_trial(command, as_json):
@@ -215,19 +224,8 @@ def test_the_commands_in_the_docs_run(page, shown, tmp_path):
         code if language == "sh" else f"python - <<'END'\n{code}END\n"
         for language, code in fenced(text)
     )
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        script = script.replace("8000", str(free.getsockname()[1]))
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    options = {"cwd": tmp_path, "env": os.environ | {"PATH": path, "no_proxy": "127.0.0.1"}}
-    with (tmp_path / "out").open("w") as out:
-        shell = subprocess.Popen(["bash", "-ec", script], stdout=out, process_group=0, **options)
-    try:
-        assert shell.wait() == 0
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(shell.pid, signal.SIGKILL)
-    assert shown in (tmp_path / "out").read_text()
+    assert shown in run_shell(script, tmp_path)
 
 
 def test_text_and_maps_go_through_files_with_no_pickle(command, as_json):
