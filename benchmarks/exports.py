@@ -1,5 +1,8 @@
 """Public models that the hub has only for PyTorch. Each is exported once, into build/models."""
 
+import functools
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.harness import in_child
@@ -8,8 +11,19 @@ FOLDER = Path(__file__).parent.parent / "build" / "models"
 RESNET, RERANKER = "microsoft/resnet-50", "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
+def _path(repository: str) -> Path:
+    return FOLDER / f"{repository.partition('/')[2]}.onnx"
+
+
+@functools.cache
+def can_have(repository: str) -> bool:
+    if not (possible := _path(repository).exists() or bool(find_spec("transformers"))):
+        print(f"{repository} is left out: exporting it needs TORCH=1", file=sys.stderr)
+    return possible
+
+
 def exported(repository: str) -> Path:
-    path = FOLDER / f"{repository.partition('/')[2]}.onnx"
+    path = _path(repository)
     if not path.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
         in_child(_export, repository, unfinished := path.with_suffix(".part"))

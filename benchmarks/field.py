@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from asyncnnfw._tuning.measuring import Load, measure
-from benchmarks import peers, workloads
+from benchmarks import exports, peers, workloads
 from benchmarks.harness import check, medians
 from benchmarks.peers import Contender
 from benchmarks.workloads import Workload
@@ -28,10 +28,12 @@ class Settings:
 
     def wants(self, section: str, model: str = "", callers: int | None = None) -> bool:
         """Whether some filter fits this row with each of its parts, as `corpus/resnet/8` might."""
-        return not self.filters or any(
+        fits = not self.filters or any(
             all(part in (section, str(callers)) or model.startswith(part) for part in f.split("/"))
             for f in self.filters
         )
+        repository = workloads.EXPORTED.get(model)
+        return fits and (repository is None or exports.can_have(repository))
 
     def models(self) -> dict[str, Path]:
         return {path.stem: path for path in sorted((self.corpus / "models").iterdir())}

@@ -91,7 +91,7 @@ def corpus(settings: Settings) -> Iterator[Row]:
 
 def sharing(settings: Settings) -> Iterator[Row]:
     """Requests a second from two busy sessions in one process, against `workers` set by hand"""
-    if not settings.wants("sharing"):
+    if not settings.wants("sharing", RERANKER):
         return
     pair = [settings.workload(name) for name in (MINILM, RERANKER)]
 

@@ -107,3 +107,4 @@ def _texts(name: str, path: Path) -> Workload:
 
 
 LARGE = {MINILM: minilm, RESNET: resnet, RERANKER: reranker}
+EXPORTED = {RESNET: exports.RESNET, RERANKER: exports.RERANKER}
