@@ -27,7 +27,10 @@ PROGRAM = """
         global armed
         async with asyncnnfw.open_session(stuck, examples=[x]) as session:
             armed = True
-            await asyncio.gather(*(session.run(x) for _ in range(100)))
+            calls = asyncio.gather(*(session.run(x) for _ in range(100)), return_exceptions=True)
+            # asyncio misses a signal that comes as its loop goes to sleep, until it next wakes.
+            while not calls.done():
+                await asyncio.wait([calls], timeout=0.1)
 
     def blocking():
         global armed
