@@ -103,7 +103,7 @@ cdef extern from "support/platform.h" namespace "asyncnnfw" nogil:
         int fd()
 
     cdef cppclass Bytes "std::span<std::byte>":
-        pass
+        size_t size()
 
     cdef cppclass Blob:
         Bytes bytes()

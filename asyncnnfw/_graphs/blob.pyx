@@ -12,6 +12,7 @@ import os
 
 cdef extern from "engines/direct.h" namespace "asyncnnfw" nogil:
     shared_ptr[const native.Blob] make_blob(const void*, size_t) except +raise_native_error
+    shared_ptr[const native.Blob] make_blob(int) except +raise_native_error
 
 
 cdef extern from "formats/weight_files.h" namespace "asyncnnfw" nogil:
@@ -31,6 +32,14 @@ cdef class Blob:
         cdef const void* start = &data[0] if self.size else NULL
         with nogil:
             self.blob = make_blob(start, self.size)
+
+    @staticmethod
+    def of_file(int fd):
+        """Keeps the file itself, which nothing else may be able to change."""
+        cdef Blob blob = Blob.__new__(Blob)
+        blob.blob = make_blob(fd)
+        blob.size = blob.blob.get().bytes().size()
+        return blob
 
     def __dealloc__(self):
         with nogil:

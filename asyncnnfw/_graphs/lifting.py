@@ -16,7 +16,7 @@ _PREFIX = "asyncnnfw/"
 _BATCH_NAME = f"{_PREFIX}rows"
 
 
-def lift(file: memoryview, axes: Mapping[str, int], edits: Sequence[Edit]) -> bytes:
+def lift(file: memoryview, axes: Mapping[str, int], edits: Sequence[Edit]) -> list[Part]:
     """`axes` has the batch axis of each input and output that has one, with an input first."""
     by_node: dict[int, list[Edit]] = {}
     for edit in edits:
@@ -38,9 +38,7 @@ def lift(file: memoryview, axes: Mapping[str, int], edits: Sequence[Edit]) -> by
             elif number != GraphField.VALUE_INFO:  # Those shapes were inferred for one row.
                 yield whole
 
-    return b"".join(
-        encoding.changed(Message(file), MODEL_GRAPH, lambda _, old: list(new_graph(old)))
-    )
+    return encoding.changed(Message(file), MODEL_GRAPH, lambda _, old: list(new_graph(old)))
 
 
 def _edited(node: Message, prefix: str, edits: Sequence[Edit]) -> Iterator[Part]:

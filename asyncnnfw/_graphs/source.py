@@ -6,8 +6,9 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
@@ -30,6 +31,7 @@ ModelLike: TypeAlias = ModelFile | Callable[..., object] | _ExportedProgram
 CODE = "code"  # The format of a function or a PyTorch model, whose source holds no bytes.
 
 _HEAD = 4096  # Every format shows itself within this many bytes.
+_LARGE = 8 << 20  # Bytes.
 _IDENTIFIERS = {b"TFL3": "tflite", b"CIR0": "circle", b"ORTM": "onnx"}
 _MARKUP = rb"(?:\xef\xbb\xbf)?\s*<"
 _IR = re.compile(rb"(?=%s).*?<net[\s>]" % _MARKUP, re.DOTALL)
@@ -100,14 +102,16 @@ def read_model(model: ModelLike) -> ModelSource:
         if advice := folder_advice(name):
             raise ModelError(f"{label} {advice}")
         return _read_package(path, label)
-    data = read_file(path, label)
-    if advice := file_advice(data[:_HEAD], name):
+    with _reading(path, label), path.open("rb") as file:
+        head = file.read(_HEAD)
+    if advice := file_advice(head, name):
         raise ModelError(f"{label} {advice}")
-    source = ModelSource(_format(data[:_HEAD], path.suffix, label), Blob(data), label)
-    if source.format == "ir" and _IR_CONSTANT in data:
+    kind = _format(head, path.suffix, label)
+    source = ModelSource(kind, _copy_file(path, label, kind), label)
+    if kind == "ir" and _IR_CONSTANT in bytes(mapped(source.blob)):
         upper = path.with_suffix(".BIN")
         bin_file = upper if upper.exists() else path.with_suffix(".bin")
-        return replace(source, weights=Blob(read_file(bin_file, repr(str(bin_file)))))
+        return replace(source, weights=_copy_file(bin_file, repr(str(bin_file)), kind))
     if names := _weight_files(source):
         return replace(source, folder=_copy_weights(names, path.parent, label))
     return source
@@ -125,10 +129,33 @@ def _read_bytes(model: Any) -> ModelSource:
     label = "the model given as bytes"
     if advice := file_advice(bytes(data[:_HEAD]), None):
         raise ModelError(f"{label} {advice}")
-    source = ModelSource(_format(bytes(data[:_HEAD]), "", label), Blob(data), label)
+    kind = _format(bytes(data[:_HEAD]), "", label)
+    source = ModelSource(kind, private_copy([data], kind), label)
     if _weight_files(source) or (source.format == "ir" and _IR_CONSTANT in bytes(data)):
         raise ModelError(f"{label} keeps its weights in other files; open it by its path")
     return source
+
+
+def private_copy(parts: Sequence[bytes | memoryview], kind: str) -> Blob:
+    """The parts of a model's file, joined.
+
+    Engines copy an ONNX model's weights, and from then on its file is needed only to start a worker
+    process. So a large one goes in the temporary folder if that has room, where it takes no memory.
+    """
+    if kind == "onnx" and sum(map(len, parts)) > _LARGE:
+        with suppress(OSError), tempfile.TemporaryFile() as file:
+            file.writelines(parts)
+            file.flush()
+            return Blob.of_file(file.fileno())
+    return Blob(parts[0] if len(parts) == 1 else b"".join(parts))
+
+
+def _copy_file(path: Path, label: str, kind: str) -> Blob:
+    with _reading(path, label), path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size <= _LARGE:
+            return Blob(file.read())
+        # Only the system reads this mapping, so a file that shrinks is an error and not SIGBUS.
+        return private_copy([memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))], kind)
 
 
 def read_file(path: Path, label: str) -> bytes:

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from asyncnnfw._graphs.analysis import Analysis, analyse
-from asyncnnfw._graphs.blob import Blob
 from asyncnnfw._graphs.categories import Categories, find_categories
 from asyncnnfw._graphs.graph import Declared, ModelGraph
 from asyncnnfw._graphs.lifting import lift
 from asyncnnfw._graphs.readers import onnx
-from asyncnnfw._graphs.source import CODE, ModelSource, is_ort, mapped
+from asyncnnfw._graphs.source import CODE, ModelSource, is_ort, mapped, private_copy
 from asyncnnfw._tensors.info import TensorInfo
 
 
@@ -73,7 +72,7 @@ def lifted(source: ModelSource, analysis: Analysis) -> ModelSource:
     pairs = zip(graph.inputs, analysis.input_axes, strict=True)
     axes = {name: axis for name, axis in pairs if axis is not None}
     axes |= {name: analysis.output_axes.get(i, 0) for i, name in enumerate(graph.outputs)}
-    return replace(source, blob=Blob(lift(file, axes, analysis.edits)))
+    return replace(source, blob=private_copy(lift(file, axes, analysis.edits), "onnx"))
 
 
 def _read(

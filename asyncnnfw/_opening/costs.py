@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +17,7 @@ _LONGEST_BATCH = 0.1  # Seconds that a batch's rows may take, beyond what any ru
 _COPIES = 6  # How often a cache is read or copied in a step, by the pool and by the engine.
 _LARGEST_BATCH = 64 << 20  # Bytes.
 _TIMING = 0.003  # Seconds to spend on repeats at each size.
+_BRIEF = 0.1  # Seconds to spend on all the sizes, where the rest can be estimated.
 
 
 @dataclass
@@ -27,6 +28,8 @@ class Costs:
     batches: dict[int, Request] = field(default_factory=dict)
     failed_at: int | None = None
     """A size that the engine could not run."""
+    estimated: bool = False
+    """Whether the larger sizes were never run."""
 
     def per_row(self, size: int) -> float:
         return (self.seconds[size] + _SCHEDULING) / size
@@ -38,7 +41,7 @@ class Costs:
         """
         sizes = [size for size in self.seconds if size > 1]
         least = min(map(self.per_row, sizes), default=math.inf)
-        if least > 1.15 * self.per_row(1):
+        if least > 1.15 * self.per_row(1) and not self.estimated:
             return 1
         return min(size for size in sizes if self.per_row(size) <= least * _WORTH_IT)
 
@@ -115,31 +118,51 @@ def measure_costs(
     sizes: Sequence[int],
     compare: bool,
     all_sizes: bool,
+    timed: Mapping[int, float] | None = None,
 ) -> Costs:
-    """Verifies each size as it goes. Unless `all_sizes`, stops once larger ones gain no more."""
+    """Verifies each size as it goes. Unless `all_sizes`, stops once larger ones gain no more.
+
+    Given what has been `timed` already, it is brief, and estimates the sizes that it leaves out.
+    """
     row = samples[0].inputs
-    pairs = zip(row, trials.axes.inputs, strict=True)
-    costs = Costs(sum(array.size for array, axis in pairs if axis is not None))
+    own = [array for array, axis in zip(row, trials.axes.inputs, strict=True) if axis is not None]
+    costs = Costs(sum(array.size for array in own), batches={1: row})
+    end = time.monotonic() + _BRIEF
     for size in sizes:
-        try:
-            batch = run_together(trials, samples, size, compare) if size > 1 else row
-            seconds = _time(trials, batch)
-        except RUN_FAILURES:
-            costs.failed_at = size
-            break
-        costs.batches[size], costs.seconds[size] = batch, seconds
+        known = {**(timed or {}), **costs.seconds}
+        # A size takes three runs.
+        costs.estimated |= bool(timed) and time.monotonic() + 3 * _estimate(known, size) > end
+        if costs.estimated:
+            costs.seconds[size] = _estimate(known, size)
+        else:
+            try:
+                batch = run_together(trials, samples, size, compare) if size > 1 else row
+                costs.seconds[size] = _time(trials, batch)
+            except RUN_FAILURES:
+                costs.failed_at = size
+                break
+            costs.batches[size] = batch
         if size == 1:
             continue
-        too_long = seconds - costs.seconds[1] > _LONGEST_BATCH / 2
-        if too_long or sum(array.nbytes for array in batch) > _LARGEST_BATCH / 2:
+        too_long = costs.seconds[size] - costs.seconds[1] > _LONGEST_BATCH / 2
+        if too_long or size * sum(array.nbytes for array in own) > _LARGEST_BATCH / 2:
             break
         if not all_sizes and size >= 4 * costs.best_size():
             break
     # Noise from other processes can last through all of one size's runs, so each is timed again.
-    if sum(costs.seconds.values()) < 2 * _LONGEST_BATCH:
+    if not costs.estimated and sum(costs.seconds.values()) < 2 * _LONGEST_BATCH:
         for size, batch in costs.batches.items():
             costs.seconds[size] = min(costs.seconds[size], _time(trials, batch, least=1))
     return costs
+
+
+def _estimate(known: Mapping[int, float], size: int) -> float:
+    """On the line through the times of one row and of the most that are known."""
+    if size in known or (most := max(known)) == 1:
+        return known.get(size, size * known[1])
+    # A run that was disturbed must not make batches look free, or dearer than lone runs.
+    each = min(max((known[most] - known[1]) / (most - 1), known[1] / 50), known[1])
+    return known[1] + each * (size - 1)
 
 
 def _time(trials: TrialRunner, batch: Request, least: int = 2) -> float:

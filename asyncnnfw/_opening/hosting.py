@@ -12,17 +12,43 @@ from asyncnnfw._engines.limits import TimeLimits
 from asyncnnfw._engines.model import Model, Runner
 from asyncnnfw._errors import Crash, NotStarted
 from asyncnnfw._graphs.source import ModelSource
+from asyncnnfw._opening.background import Background
 from asyncnnfw._options import Options
+
+# Bytes. A smaller model loads in no time, and its trials are better timed in this process.
+_LARGE = 8 << 20
+# A larger one is never in two processes at once.
+_HUGE = 256 << 20
 
 
 @dataclass(frozen=True)
 class Hosted:
     model: Model
+    """The one that trials run on."""
     preflight: IsolatedRunner | None
     """A runner in a second process, for a model that is loaded in this one."""
     integer_reach: int | None = field(default=None, kw_only=True)
     """See TrialRunner."""
     _clean_up: ExitStack
+    _own: Background[Model] | None = field(default=None, kw_only=True)
+    """Loads the model that will serve, if `model` is only for trials."""
+    _may_overlap: bool = field(default=False, kw_only=True)
+
+    def expect_to_serve(self) -> None:
+        """The model has survived a load, so this process's own can go on beside the trials."""
+        if self._own and self._may_overlap:
+            self._own.start()
+
+    def after_trials(self, trial_runner: Runner) -> tuple["Hosted", list[Runner]]:
+        """Frees what only trials need. Returns what will serve, and its runners so far."""
+        if self.preflight:
+            self.preflight.close()
+        if self._own is None:
+            return self, [trial_runner]
+        trial_runner.close()
+        self.model.close()
+        own = self._clean_up.enter_context(closing(self._own.result()))
+        return Hosted(own, None, self._clean_up), []
 
     def runner(self) -> Runner:
         model = self.model
@@ -60,13 +86,7 @@ def host(
             float_io=options.float_io,
         )
 
-    preflight = None
-    try:
-        if options.isolation == "process":
-            yield Hosted(clean_up.enter_context(closing(in_child(workers))), None, clean_up)
-            return
-        claim(engine)
-        preflight = IsolatedRunner(in_child(1)) if options.preflight else None
+    def here() -> Model:
         model = Model(
             engine.name,
             source,
@@ -76,18 +96,36 @@ def host(
             runners=workers,
             float_io=options.float_io,
         )
-        clean_up.callback(model.close)
-        if options.preflight:
-            guard_empty_axes(
-                model,
-                engine.name,
-                source,
-                settings,
-                limits,
-                signature=signature,
-                threads=threads,
-                float_io=options.float_io,
-            )
+        with ExitStack() as on_failure:
+            on_failure.callback(model.close)
+            if options.preflight:
+                guard_empty_axes(
+                    model,
+                    engine.name,
+                    source,
+                    settings,
+                    limits,
+                    signature=signature,
+                    threads=threads,
+                    float_io=options.float_io,
+                )
+            on_failure.pop_all()
+        return model
+
+    preflight = None
+    try:
+        if options.isolation == "process":
+            yield Hosted(clean_up.enter_context(closing(in_child(workers))), None, clean_up)
+            return
+        claim(engine)
+        if options.preflight and device.kind == "cpu" and (size := source.size) > _LARGE:
+            own = Background(here)
+            clean_up.callback(own.abandon, Model.close)
+            tried = clean_up.enter_context(closing(in_child(1)))
+            yield Hosted(tried, None, clean_up, _own=own, _may_overlap=size <= _HUGE)
+            return
+        preflight = IsolatedRunner(in_child(1)) if options.preflight else None
+        model = clean_up.enter_context(closing(here()))
         yield Hosted(model, preflight, clean_up)
     except Crash as crash:
         way_round = "engine_options={'preflight': False}"

@@ -76,7 +76,7 @@ def verify_padding(
     for row in source.other_lengths([sample.inputs for sample in groups[0][:4]], values):
         with contextlib.suppress(*RUN_FAILURES):
             samples.append(trials.alone(row))
-    shorter = _long_samples(trials, source, first, values)
+    shorter = _long_samples(trials, source, first, values, min(s.seconds for s in groups[0]))
     long = list(itertools.islice(shorter, 1))
     seen = samples + long
 
@@ -117,14 +117,17 @@ def verify_padding(
 
 
 def _long_samples(
-    trials: TrialRunner, source: Samples, sample: Sample, padded: Mapping[int, Array]
+    trials: TrialRunner,
+    source: Samples,
+    sample: Sample,
+    padded: Mapping[int, Array],
+    seconds: float,
 ) -> Iterator[Sample]:
     """Much longer rows that the model takes, longest first. Short ones may fit in one stride."""
     if trials.integer_reach == 0:
         return
-    trials.run(trials.merge([sample.inputs]).inputs, tried=True)
     growth = min(
-        _LONG_SECONDS / trials.runner.seconds,
+        _LONG_SECONDS / seconds,
         _LONG_ELEMENTS / (1 + sum(a.size for a in sample.inputs)),
     )
     axes = max(len(trials.axes.lengths[i]) for i in padded)

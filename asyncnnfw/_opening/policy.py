@@ -1,7 +1,7 @@
 """Decides each device's policy, from what the user asked for, the graph and the trials."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from asyncnnfw._errors import Crash, Error, ModelError, UnsupportedError
@@ -22,6 +22,7 @@ from asyncnnfw._tensors import made_up
 _LADDERS = {"cheap": (2, 64), "cached": (2, 64), "costly": (4, 256)}
 _MOST_SIZES = 7  # An engine keeps plans for 8 shapes.
 _UNMEASURED_SIZE = 32
+_WORTH_WARMING = 2e-3  # Seconds for a run.
 
 
 @dataclass(frozen=True)
@@ -92,9 +93,9 @@ def _first_run(trials: TrialRunner, samples: Samples) -> list[Request]:
         if request is not None:
             trials.run(request)
             return [request]
-        if trials.preflight and not made_up.too_large(samples.inputs):
+        if trials.isolated and not made_up.too_large(samples.inputs):
             with contextlib.suppress(Error):  # These values may be at fault.
-                trials.preflight.run(samples.ones())
+                trials.isolated.run(samples.ones())
     except Crash as crash:
         if not crash.timed_out:
             raise ModelError(str(crash)) from None
@@ -118,7 +119,7 @@ def _batched(
         min(asked.max_size or fixed, fixed) if fixed else limit, fixed, asked, reshaping
     )
     try:
-        groups = run_alone(trials, model.samples)
+        groups = run_alone(trials, model.samples, briefly=evidence == "proved")
     except Untestable as untestable:
         # verify=False vouches for the values alone. With no trial to show that every output has
         # the batch axis, the declared shapes must show it.
@@ -129,8 +130,11 @@ def _batched(
         return Decision(
             policy, evidence, reason=f"padding is off: {untestable}" if model.pad else None
         )
-    for group in groups:
-        verify_rows(trials, group, limit, verified)
+    # What these runs took is the first that is known of the costs.
+    timed = {1: min(sample.seconds for sample in groups[0])}
+    for group in reversed(groups):
+        size = verify_rows(trials, group, limit, verified)
+    timed[size] = trials.runner.seconds
     if evidence == "tested":
         try_hostile_neighbours(trials, model.samples.inputs, groups, limit)
 
@@ -138,7 +142,8 @@ def _batched(
         warm_up = [trials.merge([groups[0][0].inputs]).inputs]
         decision = Decision(replace(policy, seconds=trials.runner.seconds), warm_up=warm_up)
     else:
-        decision = _by_cost(trials, groups[0], asked, limit, reshaping)
+        briefly = evidence != "tested" and reshaping == "cheap"
+        decision = _by_cost(trials, groups[0], asked, limit, reshaping, timed if briefly else None)
     decision = replace(decision, evidence=evidence)
     if not model.pad:
         return decision
@@ -150,10 +155,17 @@ def _batched(
 
 
 def _by_cost(
-    trials: TrialRunner, samples: Sequence[Sample], asked: BatchPolicy, limit: int, reshaping: str
+    trials: TrialRunner,
+    samples: Sequence[Sample],
+    asked: BatchPolicy,
+    limit: int,
+    reshaping: str,
+    timed: Mapping[int, float] | None,
 ) -> Decision:
     ladder = _ladder(limit, _LADDERS[reshaping][0])
-    costs = measure_costs(trials, samples, ladder, bool(asked.verify), asked.max_size is not None)
+    costs = measure_costs(
+        trials, samples, ladder, bool(asked.verify), asked.max_size is not None, timed
+    )
     if len(costs.seconds) < 2:
         raise Unsafe(f"the engine cannot run a batch of {costs.failed_at} rows")
     rows, budget, weights = costs.best_size(), None, []
@@ -170,7 +182,10 @@ def _by_cost(
         free_elements=costs.free_elements(),
         seconds=costs.seconds[1],
     )
-    sizes = [size for size in costs.batches if size == 1 or (size <= rows and reshaping != "cheap")]
+    if reshaping != "cheap":
+        sizes = [size for size in costs.batches if size <= rows]
+    else:  # A first run is a little slower than the rest, which shows only on a quick model.
+        sizes = [1] if policy.seconds < _WORTH_WARMING else []
     return Decision(policy, warm_up=[costs.batches[size] for size in sizes])
 
 

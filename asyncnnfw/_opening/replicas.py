@@ -42,12 +42,15 @@ class Replicator:
     def replicate(self, source: ModelSource, clean_up: ExitStack) -> Replicas:
         """`clean_up` closes the model, and each runner that no pool has taken by then."""
         with self._loaded(source, clean_up) as (hosted, loaded):
+            # An ONNX model of fixed shapes may yet be replaced by a lifted copy.
+            if source.format != "onnx" or any(None in spec.shape for spec in hosted.model.inputs):
+                hosted.expect_to_serve()
             model = Description.of(hosted.model, source, self.options)
             trials, reason = self._trials(hosted, model), refusal(model)
             originals = None
             if not reason and model.analysis.edits is not None and not model.analysis.fault:
                 try:
-                    originals = run_alone(trials, model.samples)
+                    originals = run_alone(trials, model.samples, briefly=model.analysis.proves)
                 except Unsafe as unsafe:
                     reason = str(unsafe)
             if originals is None:
@@ -76,6 +79,7 @@ class Replicator:
         copy = lifted(source, model.analysis)
         try:
             with self._loaded(copy, clean_up) as (hosted, _):
+                hosted.expect_to_serve()
                 model = model.after_lifting(hosted.model, copy)
                 trials = self._trials(hosted, model)
                 run_again(trials, originals, _LIFTING)
@@ -115,15 +119,14 @@ class Replicator:
     def _decide(
         self, hosted: Hosted, model: Description, trials: TrialRunner, reason: str | None
     ) -> Decision:
+        hosted.expect_to_serve()
         return decide(trials, model, hosted.model.reshaping, self.engine.checks_late, reason)
 
     def _staff(
         self, hosted: Hosted, model: Description, trials: TrialRunner, decision: Decision
     ) -> Replicas:
-        if hosted.preflight:
-            hosted.preflight.close()  # Its memory goes before the other runners take theirs.
-        runners = [trials.runner]
-        for _ in range(self.workers - 1):
+        hosted, runners = hosted.after_trials(trials.runner)
+        while len(runners) < self.workers:
             runners.append(hosted.runner())
             warm(replace(trials, runner=runners[-1]), decision)
         return Replicas(model, decision, runners)

@@ -43,6 +43,7 @@ class Sample:
 
     inputs: Request
     outputs: Request
+    seconds: float = 0
 
 
 @dataclass
@@ -91,7 +92,7 @@ class TrialRunner:
             raise Unsafe(str(error)) from None
 
     def alone(self, row: Request) -> Sample:
-        return Sample(row, self.results(self.merge([row]))[0])
+        return Sample(row, self.results(self.merge([row]))[0], self.runner.seconds)
 
     def compare(self, samples: Sequence[Sample], results: Sequence[Request], cause: str) -> None:
         """Raises Unsafe unless each result is its sample's own."""

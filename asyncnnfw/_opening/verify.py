@@ -6,18 +6,22 @@ from asyncnnfw._errors import Crash, ModelError, UnsupportedError
 from asyncnnfw._opening.samples import ASK_FOR_EXAMPLES, Samples
 from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe, Untestable
 
+_BRIEF = 0.04  # Seconds.
 
-def run_alone(trials: TrialRunner, source: Samples) -> list[list[Sample]]:
+
+def run_alone(trials: TrialRunner, source: Samples, briefly: bool = False) -> list[list[Sample]]:
     """Groups of rows that the model accepts, with their results. The smallest rows come first.
 
-    A missing operator is a ModelError.
+    With `briefly`, a slow model gets two rows in each. A missing operator is a ModelError.
     """
     failure: Exception | None = None
 
     def accepted(rows: Sequence[Request]) -> list[Sample]:
         nonlocal failure
-        samples = []
+        samples: list[Sample] = []
         for row in rows:
+            if briefly and len(samples) >= 2 and len(samples) * trials.runner.seconds > _BRIEF:
+                break
             try:
                 samples.append(trials.alone(row))
             except Crash as crash:
@@ -56,8 +60,11 @@ def run_together(
     return batch.inputs
 
 
-def verify_rows(trials: TrialRunner, samples: Sequence[Sample], most: int, compare: bool) -> None:
-    """Raises Unsafe unless every sample keeps its result in batches of up to `most` rows."""
+def verify_rows(trials: TrialRunner, samples: Sequence[Sample], most: int, compare: bool) -> int:
+    """Raises Unsafe unless every sample keeps its result in batches of up to `most` rows.
+
+    Returns the size of the batches that it ran.
+    """
     fixed = trials.axes.rows or 1
     size = fixed if fixed > 1 else min(len(samples), most)
     try:
@@ -65,3 +72,4 @@ def verify_rows(trials: TrialRunner, samples: Sequence[Sample], most: int, compa
             run_together(trials, [*samples[first:], *samples[:first]], size, compare)
     except RUN_FAILURES as error:
         raise Unsafe(f"the engine cannot run a batch of {size} rows: {error}") from None
+    return size

@@ -2,6 +2,8 @@
 // process.
 #pragma once
 
+#include <fcntl.h>
+
 #include "engines/engine.h"
 #include "support/clock.h"
 #include "support/process.h"
@@ -11,6 +13,15 @@ namespace asyncnnfw {
 inline std::shared_ptr<const Blob> make_blob(const void* data, size_t size) {
   try {
     return std::make_shared<Blob>(std::span(static_cast<const std::byte*>(data), size));
+  } catch (...) {
+    throw current_error(ErrorKind::model);
+  }
+}
+
+// The descriptor stays the caller's.
+inline std::shared_ptr<const Blob> make_blob(int fd) {
+  try {
+    return std::make_shared<Blob>(fcntl(fd, F_DUPFD_CLOEXEC, 0));
   } catch (...) {
     throw current_error(ErrorKind::model);
   }

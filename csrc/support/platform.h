@@ -69,7 +69,7 @@ class SharedMapping {
 class Blob {
  public:
   explicit Blob(std::span<const std::byte> bytes);
-  explicit Blob(int inherited);  // Shares the memory of another process's Blob.
+  explicit Blob(int inherited);  // Takes a file that nothing will change, such as another Blob's.
   ~Blob();
   // Page-aligned, with zeros after the end for kernels that read a little too far. The mapping is
   // private, so an engine that writes to its model harms no other process.

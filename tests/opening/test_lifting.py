@@ -111,7 +111,7 @@ async def test_a_1_that_is_spelled_out_in_a_branch_is_not_lifted():
     ids=["does not load", "is still fixed", "has other results"],
 )
 async def test_a_copy_that_is_not_as_good_as_the_original_is_abandoned(copy, reason, monkeypatch):
-    monkeypatch.setattr(survey, "lift", lambda *_: copy)
+    monkeypatch.setattr(survey, "lift", lambda *_: [copy])
     await assert_runs_row_by_row(LIFTED["a spelled-out 1"], "the model is fixed at one row, and")
     async with open_session(LIFTED["a spelled-out 1"]) as session:
         assert reason in session.batching.reason

@@ -2,6 +2,7 @@
 
 import textwrap
 
+from support import onnx_models
 from support.adapter import in_new_process
 from support.engines import require
 
@@ -20,11 +21,13 @@ def measured(code):
     return [float(word) for word in done.stdout.split()]
 
 
-def test_reloads_do_not_pile_up_and_closing_gives_memory_back():
+def test_reloads_do_not_pile_up_and_closing_gives_memory_back(tmp_path):
+    # 40 MB, in pieces that malloc would keep.
+    (path := tmp_path / "model.onnx").write_bytes(onnx_models.dense(160, depth=400))
     before, opened, reloaded, closed = measured(
-        """
+        f"""
         async def main():
-            model = onnx_models.dense(160, depth=400)  # 40 MB, in pieces that malloc would keep.
+            model = {str(path)!r}
             await (await asyncnnfw.open_session(onnx_models.dense())).aclose()
             print(megabytes())
             async with asyncnnfw.open_session(model, batching=False, workers=2) as session:
