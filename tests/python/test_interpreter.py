@@ -12,7 +12,8 @@ STUCK = {
     "torch": "while True: torch.ones(200, 200) @ torch.ones(200, 200)",
 }
 PROGRAM = """
-    import signal, threading, time
+    import faulthandler, signal, time
+    faulthandler.dump_traceback_later(50, exit=True)
     {imports}
     signal.signal(signal.SIGINT, signal.default_int_handler)
     x, armed = np.ones((1, 4), np.float32), {at_open}
@@ -25,6 +26,8 @@ PROGRAM = """
 
     async def awaited():
         global armed
+        # With no handler of its own, asyncio misses a signal that comes just before it sleeps.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, print)
         async with asyncnnfw.open_session(stuck, examples=[x]) as session:
             armed = True
             calls = asyncio.gather(*(session.run(x) for _ in range(100)), return_exceptions=True)
