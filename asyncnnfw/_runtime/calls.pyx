@@ -3,8 +3,9 @@
 cimport cython
 cimport numpy as cnp
 from cpython.contextvars cimport PyContext_Enter, PyContext_Exit
+from cpython.dict cimport PyDict_GetItem
 from cpython.exc cimport PyErr_CheckSignals
-from cpython.ref cimport Py_INCREF
+from cpython.ref cimport Py_INCREF, PyObject
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.math cimport INFINITY
 from libcpp.atomic cimport atomic
@@ -44,16 +45,40 @@ cpdef running_loop():
     global asyncio_loop
     if asyncio_loop is None:
         asyncio_loop = loops.asyncio_loop_getter()
-    # Trio may be running inside an asyncio loop, as in a notebook.
+    return None if is_trio() else asyncio_loop()
+
+
+cdef bint is_trio() except -1:
+    """Trio may be running inside an asyncio loop, as in a notebook."""
     sniffio = modules.get("sniffio")
-    if sniffio is not None and getattr(sniffio, "thread_local", None) is not None:
-        name = sniffio.thread_local.name
-        if name is not None and name == "trio":
-            return None
-    return asyncio_loop()
+    if sniffio is None or (state := getattr(sniffio, "thread_local", None)) is None:
+        return False
+    name = state.name
+    return name is not None and name == "trio"
+
+
+cdef extern from *:
+    """
+    // The port whose drain is stepping tasks on this thread, and its loop's `loop_mark`.
+    static thread_local struct { void* port; void* mark; } stepping;
+    """
+    void* stepping_port "stepping.port"
+    void* stepping_mark "stepping.mark"
+    PyObject* PyThreadState_GetDict()
+
+
+cdef void* loop_mark() noexcept:
+    """An object that stands for this thread's running asyncio loop in Python 3.11, or else null.
+
+    Asking that version's asyncio for the loop calls getpid, which is 8% of a small request.
+    """
+    return PyDict_GetItem(<object>PyThreadState_GetDict(), "__asyncio_running_event_loop__")
 
 
 cdef CompletionPort current_port():
+    if stepping_mark != NULL and stepping_mark == loop_mark() and not is_trio():
+        if (<CompletionPort>stepping_port).generation == native.fork_generation():
+            return <CompletionPort>stepping_port
     key = running_loop()
     if key is None:
         key = loops.trio_token()
@@ -156,6 +181,7 @@ cdef class CompletionPort:
 
     def drain(self, _keep_alive=None):
         """Called by the loop when the descriptor is readable."""
+        global stepping_port, stepping_mark
         cdef void* owner
         if self.generation != native.fork_generation():
             return  # Reading the descriptor in a forked child would take the parent's wake-up.
@@ -165,6 +191,9 @@ cdef class CompletionPort:
         self.draining = True
         # Under nest_asyncio a task may run the loop, which cannot then call this a second time.
         self.direct = self.loop is not None and not hasattr(self.loop, "_nest_patched")
+        stepping_port, stepping_mark = <void*>self, loop_mark() if self.direct else NULL
+        # A loop that a task runs by hand must not get a mark at the same address.
+        _mark = <object>stepping_mark if stepping_mark != NULL else None
         try:
             while self.next_arrived < self.arrived.size():
                 owner = self.arrived[self.next_arrived].get().owner
@@ -185,6 +214,7 @@ cdef class CompletionPort:
             raise
         finally:
             self.draining = False
+            stepping_mark = NULL
             self.nudge_later(None)
 
     cdef nudge_later(self, PoolHandle handle):
