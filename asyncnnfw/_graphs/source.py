@@ -155,7 +155,9 @@ def _copy_file(path: Path, label: str, kind: str) -> Blob:
         if os.fstat(file.fileno()).st_size <= _LARGE:
             return Blob(file.read())
         # Only the system reads this mapping, so a file that shrinks is an error and not SIGBUS.
-        return private_copy([memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))], kind)
+        # It is private because some FUSE mounts refuse shared ones.
+        mapping = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        return private_copy([memoryview(mapping)], kind)
 
 
 def read_file(path: Path, label: str) -> bytes:

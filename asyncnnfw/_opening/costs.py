@@ -150,7 +150,7 @@ def measure_costs(
         if not all_sizes and size >= 4 * costs.best_size():
             break
     # Noise from other processes can last through all of one size's runs, so each is timed again.
-    if not costs.estimated and sum(costs.seconds.values()) < 2 * _LONGEST_BATCH:
+    if not costs.estimated and 0 < sum(costs.seconds.values()) < 2 * _LONGEST_BATCH:
         for size, batch in costs.batches.items():
             costs.seconds[size] = min(costs.seconds[size], _time(trials, batch, least=1))
     return costs

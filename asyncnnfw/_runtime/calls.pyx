@@ -235,6 +235,13 @@ cdef class CompletionPort:
             self.port.get().close()
 
 
+cdef stop_conversion(Call call):
+    if (conversion := call.conversion) is not None:
+        call.conversion = None
+        if call.handle.generation == native.fork_generation():
+            conversion.stop()
+
+
 # The inputs must outlive __dealloc__, which takes them back from the workers.
 @cython.final
 @cython.no_gc_clear
@@ -255,8 +262,14 @@ cdef class Call:
 
     cdef supply(self):
         """Converts the inputs, now that there is room for them."""
-        if not self.convert_elsewhere():
-            self.supply_now()
+        try:
+            if self.convert_elsewhere():
+                return
+        except BaseException:  # Ctrl-C, which may be raised in any Python code.
+            self.withdraw(scheduler.Ending.refused)
+            stop_conversion(self)
+            raise
+        self.supply_now()
 
     cdef supply_now(self):
         try:
@@ -293,6 +306,8 @@ cdef class Call:
         return self.conversion is not None
 
     def converted(self):
+        if self.handle.generation != native.fork_generation():
+            return
         try:
             return self.supply_now()
         except BaseException as error:
@@ -325,10 +340,6 @@ cdef class Call:
         return withdrawn
 
     cdef finish(self):
-        if (conversion := self.conversion) is not None:
-            self.conversion = None
-            if self.handle.generation == native.fork_generation():
-                conversion.stop()
         waiter, on_done, timer = self.waiter, self.on_done, self.timer
         self.waiter = self.on_done = self.timer = self.arrays = None
         self.done = True
@@ -336,6 +347,8 @@ cdef class Call:
         self.port.pending.discard(self)
         cdef bint direct = self.port.direct and not self.cancelled
         try:
+            if self.conversion is not None:
+                stop_conversion(self)
             if on_done is not None and not self.cancelled:
                 on_done(self)
             if timer is not None:

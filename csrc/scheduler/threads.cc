@@ -73,10 +73,11 @@ void ThreadChooser::record(int64_t bytes, int spare, int threads, double seconds
   size_t before = best_step(size, top);
   size.timings[top_step(threads)].add(seconds / std::max<int64_t>(bytes, 1));
   if (size_t best = best_step(size, top); best != before) {
-    // The verdict may have turned on a passing disturbance, so it is soon checked again.
+    // A turn to fewer threads may rest on a passing disturbance, so it is soon checked again. If a
+    // turn to more was wrong, the runs that follow show that by themselves.
     size.last_verdict = best;
     size.recheck_fewer = best > before;
-    size.runs_to_recheck = size.interval = kLeastInterval;
+    size.runs_to_recheck = size.interval = best < before ? kLeastInterval : kMostInterval;
   } else if (--size.runs_to_recheck == -kRecheckRuns) {
     size.runs_to_recheck = size.interval = std::min(2 * size.interval, kMostInterval);
     size.recheck_fewer = !size.recheck_fewer;

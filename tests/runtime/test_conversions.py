@@ -111,3 +111,14 @@ async def test_a_request_that_ends_during_its_conversion_is_read_no_further(piec
         await until(lambda: not any(thread.is_alive() for thread in pieces))
         assert read == [len(pieces)] and len(pieces) <= 1
         assert session.stats().queued == 0
+
+
+async def test_a_request_whose_conversion_cannot_be_handed_over_holds_no_room(monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(conversions.Converter, "add", fail)
+    async with open_identity() as session:
+        with pytest.raises(MemoryError):
+            await session.run(LARGE)
+        assert session.stats().queued == 0
