@@ -22,6 +22,7 @@ from asyncnnfw._tensors import made_up
 _LADDERS = {"cheap": (2, 64), "cached": (2, 64), "costly": (4, 256)}
 _MOST_SIZES = 7  # An engine keeps plans for 8 shapes.
 _UNMEASURED_SIZE = 32
+_LEAST_WITH_BUDGET = 16
 _WORTH_WARMING = 2e-3  # Seconds for a run.
 
 
@@ -174,6 +175,8 @@ def _by_cost(
     elif any(trials.axes.lengths) and rows > 1:
         # Batches of mixed lengths are seldom full, and rows may be shorter than those timed.
         rows, budget = min(2 * rows, max(costs.seconds)), costs.budget()
+        if timed:  # Brief timings are noisy, and the budget already keeps batches from being slow.
+            rows = max(rows, min(_LEAST_WITH_BUDGET, int(budget / costs.row_seconds())))
         weights = element_seconds(trials, samples[0], costs.row_seconds())
     policy = replace(
         _policy(rows, None, asked, reshaping),
