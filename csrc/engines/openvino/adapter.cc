@@ -115,6 +115,8 @@ class OpenVinoModel final : public Model {
     if (wide_was_wanted_.exchange(true)) return nullptr;
     try {
       compiler_ = std::jthread([this, use = EngineUse()] {
+        // OpenVINO keeps the threads that it starts here, and they would inherit a worker's name.
+        name_this_thread("openvino");
         try {
           std::lock_guard lock(mutex_);
           if (current_ != declared_) reshape(declared_);
