@@ -23,11 +23,18 @@ from asyncnnfw import ClosedError, open_session
 
 ENGINES = ("litert", "onert", "onnxruntime", "openvino")
 EXITS = int(os.environ.get("ASYNCNNFW_TEST_EXITS", len(ENGINES) * len(exits.WAYS)))
+EARLIER = set()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def earlier_threads():
+    """Engines keep some threads for good, and one that a worker started has that worker's name."""
+    EARLIER.update(Path("/proc/self/task").iterdir())
 
 
 def workers():
     count = 0
-    for task in Path("/proc/self/task").iterdir():
+    for task in set(Path("/proc/self/task").iterdir()) - EARLIER:
         with contextlib.suppress(OSError):  # The thread has just ended.
             count += (task / "comm").read_text() == "asyncnnfw\n"
     return count
