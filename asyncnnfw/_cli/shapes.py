@@ -8,6 +8,7 @@ from pathlib import Path
 from asyncnnfw import TensorInfo
 from asyncnnfw._graphs.graph import Declared
 from asyncnnfw._graphs.readers import onnx, ort
+from asyncnnfw._graphs.source import is_ort
 
 
 def declarations(path: str) -> Callable[[str], Declared | None]:
@@ -15,7 +16,7 @@ def declarations(path: str) -> Callable[[str], Declared | None]:
     # Any other file raises errors of a dozen unrelated types.
     with contextlib.suppress(Exception), Path(path).open("rb") as file:
         data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
-        read = ort.read if bytes(data[4:8]) == b"ORTM" else onnx.read
+        read = ort.read if is_ort(data) else onnx.read
         return read(data).main.declared
     return lambda _: None
 

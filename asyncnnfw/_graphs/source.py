@@ -136,7 +136,7 @@ def _read_bytes(model: Any) -> ModelSource:
     return source
 
 
-def private_copy(parts: Sequence[bytes | memoryview], kind: str) -> Blob:
+def private_copy(parts: Sequence[bytes | bytearray | memoryview], kind: str) -> Blob:
     """The parts of a model's file, joined.
 
     Engines copy an ONNX model's weights, and from then on its file is needed only to start a worker

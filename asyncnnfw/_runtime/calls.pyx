@@ -297,7 +297,7 @@ cdef class Call:
         if size < LARGE_CONVERSION or self.port.driver is None:
             return False
         if self.port.converter is None:
-            self.port.converter = Converter(self.port.driver.call_soon_from_any_thread)
+            self.port.converter = Converter(loops.call_soon_from_any_thread(self.port.loop))
         self.conversion = Conversion(self.arrays, self.handle.reader.infos, self.converted)
         try:
             self.port.converter.add(self.conversion)

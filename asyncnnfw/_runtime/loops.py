@@ -35,6 +35,16 @@ def new_event(loop: "asyncio.AbstractEventLoop | None") -> "asyncio.Event | trio
     return asyncio.Event()
 
 
+def call_soon_from_any_thread(
+    loop: "asyncio.AbstractEventLoop | None",
+) -> Callable[[Callable[[], None]], object]:
+    """How another thread can call back to the asyncio loop, or else to the running trio.
+
+    That raises once the loop is closed.
+    """
+    return loop.call_soon_threadsafe if loop else trio_token().run_sync_soon
+
+
 def trio_token() -> "trio.lowlevel.TrioToken":
     if "trio" not in sys.modules:
         raise StateError("asyncnnfw must be awaited under asyncio or trio")
@@ -88,7 +98,6 @@ class _AsyncioDriver:
         import asyncio
 
         self.loop = loop
-        self.call_soon_from_any_thread = loop.call_soon_threadsafe
         # uvloop rounds both its clock and the delay to a millisecond, and could fire early.
         self._margin = 0 if isinstance(loop, asyncio.BaseEventLoop) else 0.0015
         # In an empty context, so as not to keep the first caller's variables alive.
@@ -105,7 +114,6 @@ class _TrioDriver:
         import trio
 
         self._trio = trio
-        self.call_soon_from_any_thread = token.run_sync_soon
         self._token = token  # Keeps its id from being reused while the port is known by it.
         # Ctrl-C between registering a task and suspending it would leave a dead one to be resumed.
         self.wait = trio.lowlevel.enable_ki_protection(_wait_on_trio)

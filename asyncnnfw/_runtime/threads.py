@@ -26,12 +26,6 @@ class NoThreadError(UnsupportedError, RuntimeError):
     """The system would not start another thread."""
 
 
-def call_soon_from_any_thread() -> Callable[[Callable[[], None]], object]:
-    """How another thread can call back to the running loop. That raises once the loop is closed."""
-    loop = running_loop()
-    return loop.call_soon_threadsafe if loop else loops.trio_token().run_sync_soon
-
-
 def without_loop(coroutine: Coroutine[Any, Any, T]) -> T:
     """Runs a coroutine that awaits nothing but `in_thread`, which then blocks.
 
@@ -58,8 +52,9 @@ async def in_thread(function: Callable[[*Args], T], *args: *Args) -> T:
         finished = threading.Event()
         announce: Callable[[], object] = finished.set
     else:
-        finished = loops.new_event(running_loop())
-        announce = functools.partial(call_soon_from_any_thread(), finished.set)
+        loop = running_loop()
+        finished = loops.new_event(loop)
+        announce = functools.partial(loops.call_soon_from_any_thread(loop), finished.set)
     results: list[T] = []
     errors: list[BaseException] = []
 

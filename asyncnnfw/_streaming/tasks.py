@@ -15,7 +15,7 @@ import anyio
 import anyio.lowlevel
 
 from asyncnnfw._runtime.calls import running_loop
-from asyncnnfw._runtime.threads import call_soon_from_any_thread
+from asyncnnfw._runtime.loops import call_soon_from_any_thread
 from asyncnnfw._streaming.buffers import Signal
 
 # The longest that a task with work at hand keeps the loop, in seconds. A checkpoint for each item
@@ -89,7 +89,7 @@ class Thread:
     """A task's own thread. Pools such as anyio's keep idle threads after the stream has ended."""
 
     def __init__(self, task: Task) -> None:
-        self._call_soon = call_soon_from_any_thread()
+        self._call_soon = call_soon_from_any_thread(running_loop())
         self._busy = False
         self._task = task
         self._returned = Signal()

@@ -9,8 +9,7 @@ from dataclasses import replace
 
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
 from asyncnnfw._graphs.adapting.wishes import Adapted, Wishes
-from asyncnnfw._graphs.blob import Blob
-from asyncnnfw._graphs.source import ModelSource, is_ort, mapped
+from asyncnnfw._graphs.source import ModelSource, is_ort, mapped, private_copy
 from asyncnnfw._options import Options
 
 
@@ -38,4 +37,4 @@ def adapt(source: ModelSource, options: Options) -> ModelSource:
     if adapted.file is None:
         return replace(source, interface=adapted.interface)
     source.blob.release()
-    return replace(source, blob=Blob(adapted.file), interface=adapted.interface)
+    return replace(source, blob=private_copy([adapted.file], kind), interface=adapted.interface)
