@@ -1,18 +1,24 @@
 """Tables, JSON, progress and errors. Names and paths stay text: none of it is read as markup."""
 
+import asyncio
 import dataclasses
 import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Coroutine, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from rich import box
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import Progress
 from rich.table import Column, Table
+
+from asyncnnfw._compiling.jobs import watching
+
+T = TypeVar("T")
 
 
 def _printable(value: object) -> str:
@@ -68,3 +74,20 @@ def progress() -> Progress:
         refresh_per_second=2,
         disable=not sys.stderr.isatty(),
     )
+
+
+def run_with_progress(job: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that awaits `run_job`, with a bar for the step that the job has reached."""
+    shown = ""
+
+    def show(description: str, done: int, total: int | None) -> None:
+        nonlocal shown
+        if description != shown:
+            for task in bar.task_ids:
+                bar.remove_task(task)
+            bar.add_task(escape(_printable(description)), total=total)
+            shown = description
+        bar.update(bar.task_ids[0], completed=done)
+
+    with progress() as bar, watching(show):
+        return asyncio.run(job)

@@ -21,8 +21,8 @@ class PrivateFolder:
     the lock free, and removes this one.
     """
 
-    def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX)).absolute()
+    def __init__(self, parent: Path | None = None) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent)).absolute()
         lock = os.open(self.path, _OPEN)
         self._remove = weakref.finalize(self, _remove, self.path, lock, os.getpid())
         with contextlib.suppress(OSError):  # NFS cannot lock a folder, for us or for the others.

@@ -2,15 +2,12 @@
 
 import contextlib
 import os
-import secrets
-import shutil
 import struct
 from collections.abc import Callable
-from pathlib import Path
 
-from asyncnnfw._errors import InferenceError, InputError, ModelError
+from asyncnnfw._compiling.files import whole_files
+from asyncnnfw._errors import InferenceError, ModelError
 from asyncnnfw._graphs.blob import Blob
-from asyncnnfw._options import require
 from asyncnnfw.nnfw._signature import SignatureInfo
 from asyncnnfw.nnfw._values import PathLike, c_path
 
@@ -50,20 +47,9 @@ def export(
 
     Left to itself, onert overwrites the target even when it fails, and ignores a full disk.
     """
-    target = Path(os.fsdecode(os.path.realpath(c_path(path))))
-    partial = target.parent / f".{secrets.token_hex(8)}.partial"
-    try:
-        require(target.is_file() or not target.exists(), "path", path, "that of a regular file")
-        with partial.open("x+b") as file:
-            try:
-                if target.exists():
-                    shutil.copymode(target, partial)
-                write(bytes(partial))
-                if not is_whole(file.read()):
-                    raise InferenceError(f"onert wrote only part of {str(target)!r}; disk full?")
-                os.fsync(file.fileno())
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {str(target)!r}: {error.strerror}") from error
+    name = os.fsdecode(c_path(path))
+    with whole_files(name) as file:
+        file.touch()
+        write(bytes(file))
+        if not is_whole(file.read_bytes()):
+            raise InferenceError(f"onert wrote only part of {name!r}; disk full?")

@@ -1,0 +1,1 @@
+"""Writing a model in another form: quantized, or compiled for an accelerator."""
