@@ -1,0 +1,124 @@
+"""What a server has to offer, by name. HTTP and gRPC share it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, TypeAlias
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+
+from asyncnnfw import ClosedError, Error, Session
+from asyncnnfw.serve import _metrics
+from asyncnnfw.serve._functions import Function
+from asyncnnfw.serve._models import Model
+from asyncnnfw.serve._sequences import IDLE_SECONDS, MAX_SEQUENCES, Sequences
+from asyncnnfw.serve._traffic import Traffic
+
+VERSION = "1"  # A name stands for one model, but many clients always ask for a version.
+
+Servable: TypeAlias = Session | Function
+
+
+class NotFoundError(Error):
+    """There is no such model, or no such version of it."""
+
+
+class NotReadyError(ClosedError):
+    """The model is still loading."""
+
+
+class Entry(NamedTuple):
+    name: str
+    ready: bool
+    reason: str
+    """Why it is not ready, or empty."""
+
+
+class Repository:
+    """It reads `served` at each request. Whoever fills that opens and closes what is in it."""
+
+    def __init__(
+        self,
+        served: Mapping[str, Servable],
+        *,
+        max_sequences: int = MAX_SEQUENCES,
+        sequence_idle_seconds: float = IDLE_SECONDS,
+    ) -> None:
+        self._served = served
+        self._sequence_limits = max_sequences, sequence_idle_seconds
+        self._models: dict[str, Model] = {}
+        self.starting = False
+        """True until the first models have loaded. Those that come later leave the server ready."""
+        self.loading: list[str] = []
+        self.parameters: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        """For each model's metadata. A Model shares its dict, so change that in place."""
+        self.reloads: Counter[tuple[str, str]] = Counter()
+        """By the model's name, or "" for the configuration, and the outcome."""
+        self.http, self.grpc = Traffic(), Traffic()
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+    @property
+    def ready(self) -> bool:
+        served = list(self._served.values())
+        return bool(served) and not self.starting and all(map(_is_open, served))
+
+    def is_ready(self, name: str, version: str | None = None) -> bool:
+        try:
+            return _is_open(self._find(name, version))
+        except NotReadyError:
+            return False
+
+    def index(self) -> list[Entry]:
+        entries = {name: Entry(name, False, "loading") for name in self.loading}
+        for name, served in list(self._served.items()):
+            entries[name] = Entry(name, _is_open(served), "" if _is_open(served) else "closed")
+        return list(entries.values())
+
+    def model(self, name: str, version: str | None = None) -> Model:
+        """A reload may replace the result, so use it before awaiting anything."""
+        model = self._models.get(name)
+        if model and model.source is self._served.get(name) and version in (None, VERSION):
+            return model
+        served = self._find(name, version)
+        self.forget_removed()
+        sequences = None
+        if not isinstance(served, Function) and Sequences.suit(served):
+            sequences = Sequences(served, *self._sequence_limits)
+        tallies = self.http.models[name], self.grpc.models[name]
+        model = self._models[name] = Model(name, served, sequences, self.parameters[name], *tallies)
+        return model
+
+    def models(self) -> list[Model]:
+        return [self.model(name) for name in list(self._served)]
+
+    def forget_removed(self) -> None:
+        """Lets go of the sequences and the metrics of whatever is no longer served."""
+        self._models = {n: m for n, m in self._models.items() if m.source is self._served.get(n)}
+        for by_name in self.http.models, self.grpc.models, self.parameters:
+            for name in [name for name in by_name if name not in self._served]:
+                del by_name[name]
+
+    def collect(self) -> Iterator[Metric]:
+        """Makes this a Prometheus collector."""
+        self.forget_removed()
+        models = self.models()
+        sessions = {model.name: model.session for model in models if model.session}
+        yield from _metrics.Collector(sessions).collect()
+        yield from _metrics.of_traffic({"http": self.http, "grpc": self.grpc})
+        yield _metrics.of_sequences({m.name: m.sequences.count() for m in models if m.sequences})
+        yield _metrics.of_reloads(self.reloads)
+
+    def _find(self, name: str, version: str | None) -> Servable:
+        served = self._served.get(name)
+        if served is None and name not in self.loading:
+            raise NotFoundError(f"no model is named {name[:200]!r}; there are {[*self._served]}")
+        if version not in (None, VERSION):
+            raise NotFoundError(f"model {name!r} has only version {VERSION}")
+        if served is None:
+            raise NotReadyError(f"model {name!r} is still loading; try again when it is ready")
+        return served
+
+
+def _is_open(served: Servable) -> bool:
+    return isinstance(served, Function) or not served.closed

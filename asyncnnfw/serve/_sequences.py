@@ -1,0 +1,129 @@
+"""Triton's sequences: the state that a model keeps for each client's `sequence_id`."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from time import monotonic
+from typing import NamedTuple
+
+from asyncnnfw import InputError, Outputs, QueueFullError, Sequence, Session
+from asyncnnfw._tensors.dtypes import Array
+
+MAX_SEQUENCES = 1024
+IDLE_SECONDS = 60.0
+
+_MAX_ID_LENGTH = 128  # Triton's limit.
+
+
+class Step(NamedTuple):
+    """A request's place in a sequence."""
+
+    id: int | str
+    start: bool
+    end: bool
+
+
+def step_of(sequence_id: object, start: object, end: object) -> Step | None:
+    """Reads a request's three parameters, with None for one that it leaves out."""
+    if not (isinstance(start, bool | None) and isinstance(end, bool | None)):
+        raise InputError("sequence_start and sequence_end must be true or false")
+    if sequence_id in (None, 0, ""):
+        if start or end:
+            raise InputError("sequence_start and sequence_end need a sequence_id other than 0")
+        return None
+    if (type(sequence_id) is int and 0 < sequence_id < 2**64) or (
+        type(sequence_id) is str and len(sequence_id) <= _MAX_ID_LENGTH
+    ):
+        return Step(sequence_id, bool(start), bool(end))
+    raise InputError(
+        f"sequence_id must be an unsigned 64-bit integer, or up to {_MAX_ID_LENGTH} characters"
+    )
+
+
+@dataclass
+class _Open:
+    sequence: Sequence
+    used: float = 0.0
+    steps_running: int = 0
+
+
+class Sequences:
+    """The open sequences of one session. Idle ones are dropped when the table is next used."""
+
+    def __init__(self, session: Session, limit: int, idle_seconds: float) -> None:
+        self.limit = limit
+        self.idle_seconds = idle_seconds
+        self.state_inputs = {session.inputs[i].name for i in session._served.state.values()}
+        """The inputs that steps leave out. The first step may give them."""
+        self._session = session
+        self._open: OrderedDict[int | str, _Open] = OrderedDict()  # The longest idle is first.
+
+    @staticmethod
+    def suit(session: Session) -> bool:
+        """Whether the session's model has any state to carry."""
+        return bool(session._served.state or session._served.reader.interface.state)
+
+    def count(self) -> int:
+        """It changes nothing, so a thread that reports metrics may call it."""
+        oldest = monotonic() - self.idle_seconds
+        return sum(bool(e.steps_running) or e.used >= oldest for e in list(self._open.values()))
+
+    async def run(
+        self, step: Step, inputs: Mapping[str, Array], timeout: float | None, priority: int
+    ) -> Outputs:
+        """Steps run in the order of these calls: nothing suspends before one has its place."""
+        self._drop_idle()
+        before = self._open.get(step.id)
+        if step.start:
+            entry = await self._start(step.id, inputs)
+            inputs = {name: x for name, x in inputs.items() if name not in self.state_inputs}
+        elif before:
+            entry = before
+        else:
+            raise InputError(
+                f"sequence {step.id!r} is not open: it has ended, was idle for "
+                f"{self.idle_seconds:g} s, or never began; begin it with sequence_start"
+            )
+        entry.steps_running += 1
+        after: _Open | None = entry
+        try:
+            outputs = await entry.sequence.run(inputs, timeout=timeout, priority=priority)
+        except BaseException:
+            # A step that fails changes nothing, so the client can send it again. But steps that
+            # already wait behind a start need the sequence that it made.
+            if entry.steps_running == 1:
+                after = before
+            raise
+        else:
+            after = None if step.end else entry
+            return outputs
+        finally:
+            entry.steps_running -= 1
+            if self._open.get(step.id) is entry:
+                self._put(step.id, after)
+
+    async def _start(self, sequence_id: int | str, inputs: Mapping[str, Array]) -> _Open:
+        if sequence_id not in self._open and len(self._open) >= self.limit:
+            raise QueueFullError(
+                f"the model has its limit of {self.limit} open sequences; "
+                "end one with sequence_end, or try again later"
+            )
+        initial = {name: inputs[name] for name in self.state_inputs if name in inputs}
+        # A sequence holds only its state, so one that is dropped needs no exit.
+        sequence = await self._session.sequence(initial).__aenter__()
+        self._put(sequence_id, entry := _Open(sequence))
+        return entry
+
+    def _put(self, sequence_id: int | str, entry: _Open | None) -> None:
+        self._open.pop(sequence_id, None)
+        if entry:
+            entry.used = monotonic()
+            self._open[sequence_id] = entry
+
+    def _drop_idle(self) -> None:
+        oldest = monotonic() - self.idle_seconds
+        while self._open:
+            sequence_id, entry = next(iter(self._open.items()))
+            if entry.used >= oldest:
+                return
+            self._put(sequence_id, entry if entry.steps_running else None)
