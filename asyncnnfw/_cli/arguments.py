@@ -74,6 +74,16 @@ def parse(argv: Sequence[str]) -> Namespace:
         help="with a full queue, answer 503 or hold the request (%(default)s)",
     )
     add("--max-body-bytes", type=count, metavar="N", help="answer 413 to a larger body (64 MiB)")
+    for flag, text in {
+        "--max-reply-bytes": "answer 413 rather than send more (256 MiB)",
+        "--max-held-bytes": "answer 503 once all bodies and replies take this much (512 MiB)",
+        "--max-header-bytes": "answer 431 to a longer URL and headers (64 KiB)",
+        "--max-connections": "past this, idle connections give way (4096, if descriptors allow)",
+    }.items():
+        add(flag, type=count, metavar="N", help=text)
+    add("--read-timeout", type=float, metavar="SECONDS", help="end a client that stalls (30)")
+    add("--ssl-certfile", metavar="FILE", help="serve over TLS, with this PEM chain")
+    add("--ssl-keyfile", metavar="FILE", help="its key, if that is not in the same file")
     add(
         "--drain-seconds",
         type=count,

@@ -1,5 +1,8 @@
 """The `serve` command: a socket, the sessions, and the signals that reload and stop them."""
 
+import asyncio
+import dataclasses
+import os
 import signal
 import socket
 import sys
@@ -9,13 +12,14 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 import anyio
-import uvicorn
 
 from asyncnnfw import Error, InputError, Session, open_session
 from asyncnnfw._cli.files import split_name
 from asyncnnfw._cli.options import session_options
 from asyncnnfw._cli.output import print_error, print_json, print_line
-from asyncnnfw.serve._app import MAX_BODY_BYTES, create_app
+from asyncnnfw.serve._http.server import HttpServer, tls_context
+from asyncnnfw.serve._limits import Limits
+from asyncnnfw.serve._repository import Repository
 
 
 def _named(models: Sequence[str]) -> dict[str, Path]:
@@ -50,6 +54,13 @@ async def _reload_on(
 
 async def run_server(args: Namespace) -> None:
     paths, options = _named(args.models), session_options(args)
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Limits)}
+    limits = Limits(**{name: value for name, value in given.items() if value is not None})
+    if args.ssl_keyfile and not args.ssl_certfile:
+        raise InputError("--ssl-keyfile needs --ssl-certfile")
+    tls = tls_context(args.ssl_certfile, args.ssl_keyfile) if args.ssl_certfile else None
+    if os.environ.get("ASYNCNNFW_TOKEN") == "":
+        raise InputError("ASYNCNNFW_TOKEN is empty; set it to a secret, or unset it")
     async with AsyncExitStack() as stack:
         # Both come before the slow part: a taken port fails at once, and SIGHUP cannot kill us.
         listener = stack.enter_context(_listen(args.host, args.port))
@@ -60,19 +71,20 @@ async def run_server(args: Namespace) -> None:
             )
             for name, path in paths.items()
         }
-        config = uvicorn.Config(
-            create_app(sessions, max_body_bytes=args.max_body_bytes or MAX_BODY_BYTES),
-            log_level="warning",
-            timeout_graceful_shutdown=args.drain_seconds,
+        server = HttpServer(
+            Repository(sessions),
+            listener,
+            limits,
+            tls=tls,
+            token=os.environb.get(b"ASYNCNNFW_TOKEN"),
+            drain_seconds=args.drain_seconds,
         )
-        server = uvicorn.Server(config)
-        # After draining, uvicorn raises the signal again for the handler that it found. The
-        # default one would end the process before the sessions close.
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, server.handle_exit)
+            asyncio.get_running_loop().add_signal_handler(number, server.stop)
 
         host, port = listener.getsockname()[:2]
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        scheme = "https" if tls else "http"
+        url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         if args.json:
             print_json({"url": url, "models": list(sessions)})
         else:
@@ -80,7 +92,7 @@ async def run_server(args: Namespace) -> None:
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_reload_on, hangups, sessions, paths)
-            await server.serve([listener])
+            await server.serve()
             tasks.cancel_scope.cancel()
         for session in sessions.values():
             await session.aclose(drain=False)  # What is still queued has lost its client.

@@ -17,7 +17,9 @@ from support.serving import tensor, turns
 
 from asyncnnfw import InputError, open_session
 from asyncnnfw._tensors.dtypes import DATATYPES
-from asyncnnfw.serve import _protocol, create_app
+from asyncnnfw.serve import create_app
+from asyncnnfw.serve._wire.pacing import at_once
+from asyncnnfw.serve._wire.requests import read_request
 
 INFER = "/v2/models/m/infer"
 LENGTH = "Inference-Header-Content-Length"
@@ -43,7 +45,8 @@ async def until(condition):
 
 
 def read(message, binary=b""):
-    return _protocol.read_request(memoryview(json.dumps(message).encode()), memoryview(binary), ())
+    text = json.dumps(message).encode()
+    return at_once(read_request(text + binary, len(text), lambda size: None))[0]
 
 
 def binary_input(size, **changes):
@@ -127,9 +130,9 @@ def test_the_ends_of_every_type_survive_json(dtype):
     limits = {"f": np.finfo, "i": np.iinfo, "u": np.iinfo}.get(dtype.kind)
     array = np.array([limits(dtype).min, limits(dtype).max] if limits else [False, True], dtype)
     arrays = {"x": array, "scalar": array[1, ...], "empty": array[:0].reshape(3, 0)}
-    request = read({"inputs": [tensor(*item) for item in arrays.items()]})
+    inputs = read({"inputs": [tensor(*item) for item in arrays.items()]})
     for name, sent in arrays.items():
-        np.testing.assert_array_equal(request.inputs[name], sent, strict=True)
+        np.testing.assert_array_equal(inputs[name], sent, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +144,8 @@ def test_the_ends_of_every_type_survive_json(dtype):
         (tensor("x", X, data=[[1], [2], [3], [4]]), b"", "does not fill"),
         (tensor("x", X, data=[[1, 2, 3], [4]]), b"", "input 'x'"),
         (tensor("x", X, data=[[[1, 2, 3, 4]]]), b"", "flat array"),
-        (tensor("x", X, data=[1, 2, 3, None]), b"", "got `null`"),
+        (tensor("x", X, datatype="INT8", data=[1, 2, 3, None]), b"", "got `null`"),
+        (tensor("x", X, data=[1, 2, 3, True]), b"", "got `bool`"),
         (tensor("x", X, data=[1, 2, 3, "4"]), b"", "got `str`"),
         (tensor("x", X, data=[1, 2, 3, 1e39]), b"", "overflow"),
         (tensor("x", X, datatype="INT32", data=[1, 2, 3, 4.5]), b"", "got `float`"),
@@ -173,7 +177,7 @@ JSON = st.recursive(
 def test_any_field_gives_the_declared_array_or_an_input_error(datatype, key, value):
     fields = tensor("x", np.int8([[1]]), datatype=datatype) | {key: value}
     try:
-        array = read({"inputs": [fields]}).inputs["x"]
+        array = read({"inputs": [fields]})["x"]
     except InputError:
         return
     assert (list(array.shape), array.dtype) == (fields["shape"], DATATYPES[datatype])

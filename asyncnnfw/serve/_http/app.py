@@ -1,0 +1,160 @@
+"""The routes of the Open Inference Protocol and of Triton's extensions, as an ASGI app."""
+
+from importlib.metadata import version
+from time import monotonic
+
+import msgspec
+from prometheus_client.exposition import choose_encoder
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from asyncnnfw import InputError
+from asyncnnfw.serve._http.bodies import CLAIM, LIMITS, TALLY, read_body
+from asyncnnfw.serve._http.errors import DISCONNECTED, error_response
+from asyncnnfw.serve._http.inference import InferenceRoute
+from asyncnnfw.serve._limits import SMALL_BYTES, Budget, Claim, Limits
+from asyncnnfw.serve._models import Model
+from asyncnnfw.serve._repository import VERSION, NotFoundError, Repository
+from asyncnnfw.serve._wire import tensors, triton
+
+
+def build_app(repository: Repository, limits: Limits) -> Starlette:
+    pages = _Pages(repository)
+    routes = [
+        Route(f"/v2/models/{{model}}{version}{path}", endpoint, methods=[method])
+        for version in ("", "/versions/{version}")
+        for method, path, endpoint in (
+            ("POST", "/infer", InferenceRoute(repository)),
+            ("GET", "/ready", pages.model_ready),
+            ("GET", "/config", pages.configuration),
+            ("GET", "/stats", pages.statistics),
+            ("GET", "", pages.model_metadata),
+        )
+    ]
+    routes += [
+        Route("/v2", pages.metadata),
+        Route("/v2/health/live", pages.live),
+        Route("/v2/health/ready", pages.ready),
+        Route("/v2/repository/index", pages.index, methods=["POST"]),
+        Route("/metrics", pages.metrics),
+    ]
+    return Starlette(
+        routes=routes,
+        middleware=[Middleware(_Accounting, repository, limits)],
+        exception_handlers={HTTPException: _handle_error},
+    )
+
+
+async def _handle_error(request: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+class _Accounting:
+    """Gives each request its limits, answers its error, and counts its response."""
+
+    def __init__(self, app: ASGIApp, repository: Repository, limits: Limits) -> None:
+        self._app = app
+        self._repository = repository
+        self._limits = limits
+        self._budget = Budget(limits.max_held_bytes)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        began, status = monotonic(), 0
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        scope[LIMITS] = self._limits
+        claim = scope.setdefault(CLAIM, Claim(self._budget))
+        try:
+            await self._app(scope, receive, send_and_note)
+        except Exception as error:
+            if status:
+                raise
+            await error_response(error)(scope, receive, send_and_note)
+        finally:
+            claim.release()
+            tally = scope.get(TALLY, self._repository.http.other)
+            tally.record(status or DISCONNECTED, monotonic() - began)
+
+
+class _IndexRequest(msgspec.Struct):
+    ready: bool = False
+
+
+class _Pages:
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._version = version("asyncnnfw")
+
+    def _model(self, request: Request) -> Model:
+        parameters = request.path_params
+        return self._repository.model(parameters["model"], parameters.get("version"))
+
+    async def metadata(self, request: Request) -> Response:
+        return JSONResponse(
+            {"name": "asyncnnfw", "version": self._version, "extensions": triton.EXTENSIONS}
+        )
+
+    async def live(self, request: Request) -> Response:
+        return JSONResponse({"live": True})
+
+    async def ready(self, request: Request) -> Response:
+        ready = self._repository.ready
+        # The protocol's text has the key "live" here, and KServe's clients read "ready".
+        return JSONResponse({"live": True, "ready": ready}, 200 if ready else 503)
+
+    async def model_ready(self, request: Request) -> Response:
+        name = request.path_params["model"]
+        try:
+            ready = self._repository.is_ready(name, request.path_params.get("version"))
+        except NotFoundError:
+            # This route needs no token, so it must not list the other models.
+            raise NotFoundError("there is no such model, or no such version of it") from None
+        return JSONResponse({"name": name, "ready": ready}, 200 if ready else 503)
+
+    async def model_metadata(self, request: Request) -> Response:
+        try:
+            model = self._model(request)
+        except NotFoundError:
+            # Triton has this path for all models' statistics. A model of that name comes first.
+            if request.path_params == {"model": "stats"}:
+                return JSONResponse(triton.statistics(self._repository.models()))
+            raise
+        metadata: dict[str, object] = {
+            "name": model.name,
+            "versions": [VERSION],
+            "platform": model.platform,
+            "inputs": list(map(tensors.describe, model.inputs)),
+            "outputs": list(map(tensors.describe, model.outputs)),
+        }
+        if model.parameters:
+            metadata["parameters"] = model.parameters
+        return JSONResponse(metadata)
+
+    async def configuration(self, request: Request) -> Response:
+        return JSONResponse(triton.configuration(self._model(request)))
+
+    async def statistics(self, request: Request) -> Response:
+        return JSONResponse(triton.statistics([self._model(request)]))
+
+    async def index(self, request: Request) -> Response:
+        body = await read_body(request, SMALL_BYTES)
+        try:
+            asked = msgspec.json.decode(body or b"{}", type=_IndexRequest)
+        except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+            raise InputError(f"the body is not a request for the index: {error}") from None
+        return JSONResponse(triton.index(self._repository, asked.ready))
+
+    async def metrics(self, request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return Response(encode(self._repository.registry), media_type=content_type)

@@ -1,0 +1,103 @@
+"""Reading a request's body within the limits, under any ASGI server."""
+
+import zlib
+from time import monotonic
+
+import anyio
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope
+
+from asyncnnfw import InputError
+from asyncnnfw.serve._limits import Claim, Limits, Refusal, brief
+from asyncnnfw.serve._wire.pacing import Steps, paced
+
+# Keys of the ASGI scope. Our own server sets the claim, and has charged it for the body.
+LIMITS, CLAIM, TALLY, BUFFERED = (
+    f"asyncnnfw.{key}" for key in ("limits", "claim", "tally", "buffered")
+)
+MIN_BYTES_A_SECOND = 4096
+_INFLATED_IN_A_STEP = 2**18
+
+
+def check_body_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise Refusal(413, f"the body is over the limit of {limit} bytes")
+
+
+def extended(deadline: float, size: int, timeout: float) -> float:
+    """The deadline of an upload that has sent `size` more bytes. A trickle does not keep it up."""
+    return min(deadline + size / MIN_BYTES_A_SECOND, monotonic() + timeout)
+
+
+def too_slow(timeout: float) -> Refusal:
+    return Refusal(
+        408,
+        f"the request stalled; it must keep up {MIN_BYTES_A_SECOND} bytes a second, "
+        f"and may fall {timeout:g} s behind",
+    )
+
+
+async def read_body(request: Request, limit: int | None = None) -> bytes | bytearray:
+    """The body, inflated. `limit` may only lower the server's own."""
+    return await receive_body(request.scope, request.receive, dict(request.headers.raw), limit)
+
+
+async def receive_body(
+    scope: Scope, receive: Receive, headers: dict[bytes, bytes], limit: int | None = None
+) -> bytes | bytearray:
+    limits: Limits = scope[LIMITS]
+    limit = min(limit or limits.max_body_bytes, limits.max_body_bytes)
+    encoding = headers.get(b"content-encoding", b"identity").lower().decode("latin-1")
+    if encoding not in ("identity", "gzip", "deflate"):
+        raise Refusal(415, f"Content-Encoding must be gzip or deflate, got {brief(encoding)}")
+    check_body_size(int(headers.get(b"content-length", 0)), limit)
+    body: bytes | bytearray
+    if BUFFERED in scope:
+        body = (await receive())["body"]
+        check_body_size(len(body), limit)
+    else:
+        body = await _collect(receive, limit, limits.read_timeout, scope[CLAIM])
+    if encoding == "identity":
+        return body
+    return await paced(_inflate(memoryview(body), encoding, limit, scope[CLAIM]))
+
+
+async def _collect(receive: Receive, limit: int, timeout: float, claim: Claim) -> bytes | bytearray:
+    body, deadline = bytearray(), monotonic() + timeout
+    with anyio.move_on_after(timeout) as waiting:
+        while (message := await receive())["type"] == "http.request":
+            chunk: bytes = message.get("body", b"")
+            check_body_size(len(body) + len(chunk), limit)
+            claim.take(len(chunk))
+            is_last = not message.get("more_body")
+            if is_last and not body:
+                return chunk
+            body += chunk
+            if is_last:
+                return body
+            deadline = extended(deadline, len(chunk), timeout)
+            waiting.deadline = anyio.current_time() + deadline - monotonic()
+        raise ClientDisconnect
+    raise too_slow(timeout)
+
+
+def _inflate(data: memoryview, encoding: str, limit: int, claim: Claim) -> Steps[bytearray]:
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # It tells the two formats apart.
+    body = bytearray()
+    while not inflater.eof:
+        piece: bytes | memoryview = inflater.unconsumed_tail
+        if not piece:
+            piece, data = data[: _INFLATED_IN_A_STEP // 4], data[_INFLATED_IN_A_STEP // 4 :]
+        try:
+            inflated = inflater.decompress(piece, _INFLATED_IN_A_STEP)
+        except zlib.error as error:
+            raise InputError(f"the body is not {encoding} data: {error}") from None
+        if not (piece or inflated):
+            break
+        check_body_size(len(body) + len(inflated), limit)
+        claim.take(len(inflated))
+        body += inflated
+        yield
+    if not inflater.eof or inflater.unused_data or data:
+        raise InputError(f"the body must be one whole {encoding} stream")
+    return body

@@ -1,0 +1,184 @@
+"""The HTTP server of `asyncnnfw serve`: accepting connections, bounding them, and stopping."""
+
+import asyncio
+import contextlib
+import errno
+import resource
+import socket
+import ssl
+from email.utils import formatdate
+from os import PathLike
+from time import monotonic
+
+from asyncnnfw import InputError
+from asyncnnfw.serve._http.answers import Answers
+from asyncnnfw.serve._http.app import build_app
+from asyncnnfw.serve._http.connections import Connection, Shared
+from asyncnnfw.serve._http.exchanges import Channel, Exchange
+from asyncnnfw.serve._limits import Budget, Limits, Refusal
+from asyncnnfw.serve._repository import Repository
+
+MAX_CONNECTIONS = 4096
+
+_BACKLOG = 4096
+_ACCEPTS_IN_A_TURN = 16
+# A connection that has waited this long for its client gives way when there is no other room.
+_PATIENCE_SECONDS = 0.1
+# An upload that is this far behind gives way when others need its memory.
+_UPLOAD_LAG_SECONDS = 1
+_TLS_SHUTDOWN_SECONDS = 5
+_OUT_OF_DESCRIPTORS = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM
+
+
+def tls_context(
+    certfile: str | PathLike[str], keyfile: str | PathLike[str] | None
+) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certfile, keyfile, password="")  # Else OpenSSL would prompt.
+    except OSError as error:
+        raise InputError(
+            f"cannot use the certificate {certfile} with the key {keyfile or certfile}: {error}; "
+            "give a PEM chain and its unencrypted key"
+        ) from None
+    return context
+
+
+def connection_limit(wanted: int = 0) -> int:
+    """Raises the process's soft limit on descriptors if need be, and leaves some for models."""
+    wanted = wanted or MAX_CONNECTIONS
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft = max(soft, min(2 * wanted + 1024, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return max(2, min(wanted, (soft - 64) * 3 // 4))
+
+
+class HttpServer:
+    def __init__(
+        self,
+        repository: Repository,
+        listener: socket.socket,
+        limits: Limits,
+        *,
+        tls: ssl.SSLContext | None = None,
+        token: bytes | None = None,
+        drain_seconds: float = 30,
+    ) -> None:
+        self._listener = listener
+        self._tls = tls
+        self._drain_seconds = drain_seconds
+        self._max_connections = connection_limit(limits.max_connections)
+        # The others can always be made to give way, so that a health check finds room.
+        self._max_busy = self._max_connections - min(8, self._max_connections // 2)
+        self._answers = Answers(repository, limits, build_app(repository, limits))
+        budget = Budget(limits.max_held_bytes, self._end_a_stalled_upload)
+        self._shared = Shared(limits, budget, token, self._answer)
+        self._stopping = asyncio.Event()
+        self._drain_deadline = 0.0
+
+    def stop(self) -> None:
+        """Lets the requests that have begun finish. A second call ends them."""
+        self._drain_deadline = 0 if self._stopping.is_set() else monotonic() + self._drain_seconds
+        self._stopping.set()
+
+    async def serve(self) -> None:
+        shared, loop = self._shared, asyncio.get_running_loop()
+        self._listener.setblocking(False)
+        self._listener.listen(_BACKLOG)
+        self._listen()
+        try:
+            while not self._stopping.is_set():
+                self._tick()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(min(1, shared.limits.read_timeout / 4)):
+                        await self._stopping.wait()
+        except BaseException:
+            self._drain_deadline = 0
+            raise
+        finally:
+            self._stopping.set()
+            loop.remove_reader(self._listener.fileno())
+            self._listener.close()
+            await self._drain()
+
+    async def _drain(self) -> None:
+        shared, tasks = self._shared, self._answers.tasks
+        shared.keeps_alive = False
+        try:
+            while shared.connections and monotonic() < self._drain_deadline:
+                self._tick()
+                for connection in list(shared.connections):
+                    connection.close_if_idle()
+                await asyncio.sleep(0.02)
+        finally:
+            for connection in list(shared.connections):
+                connection.drop()
+            for task in tasks:
+                task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _tick(self) -> None:
+        """One timer serves all connections, since one for each request would slow it down."""
+        self._shared.date = f"date: {formatdate(usegmt=True)}\r\n".encode()
+        now = monotonic()
+        for connection in list(self._shared.connections):
+            connection.check_time(now)
+
+    def _listen(self) -> None:
+        if not self._stopping.is_set():
+            self._shared.keeps_alive = True
+            asyncio.get_running_loop().add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        """A loop's own server would not show us a connection until its TLS handshake was over."""
+        room = self._max_connections - len(self._shared.connections)
+        if room <= 0:
+            self._make_room()
+        for _ in range(min(room, _ACCEPTS_IN_A_TURN)):
+            try:
+                accepted, _ = self._listener.accept()
+            except OSError as error:
+                if error.errno in _OUT_OF_DESCRIPTORS:
+                    self._make_room()
+                return
+            self._answers.start(self._connect(accepted, Connection(self._shared, accepted)))
+
+    async def _connect(self, accepted: socket.socket, connection: Connection) -> None:
+        try:
+            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: connection,
+                accepted,
+                ssl=self._tls,
+                ssl_shutdown_timeout=_TLS_SHUTDOWN_SECONDS if self._tls else None,
+            )
+        except OSError:
+            connection.drop()
+
+    def _make_room(self) -> None:
+        """Ends the connection that has waited longest, or else has the busy ones take turns."""
+        connection, since = next(iter(self._shared.waiting.items()), (None, 0))
+        if connection and monotonic() - since >= _PATIENCE_SECONDS:
+            connection.drop()
+            return
+        self._shared.keeps_alive = False
+        loop = asyncio.get_running_loop()
+        loop.remove_reader(self._listener.fileno())
+        loop.call_later(_PATIENCE_SECONDS / 5, self._listen)
+
+    def _answer(self, channel: Channel, exchange: Exchange) -> None:
+        busy = len(self._shared.connections) - len(self._shared.waiting)
+        if busy > self._max_busy and not (exchange.error or exchange.target.is_health_check):
+            exchange.keep_alive = False
+            exchange.error = Refusal(
+                503, f"the server is answering {self._max_busy} connections; try again later"
+            )
+        self._answers.answer(channel, exchange)
+
+    def _end_a_stalled_upload(self) -> bool:
+        now = monotonic()
+        slowest = max(self._shared.connections, key=lambda c: c.upload_lag(now), default=None)
+        if slowest is None or slowest.upload_lag(now) < _UPLOAD_LAG_SECONDS:
+            return False
+        slowest.refuse_upload()
+        return True

@@ -1,0 +1,37 @@
+"""Long work on the event loop, in steps that leave room for other requests.
+
+A thread would not do: parsers hold the GIL, and the loop would wait for it before each callback.
+"""
+
+from collections.abc import Generator
+from time import monotonic
+from typing import TypeAlias, TypeVar
+
+import anyio.lowlevel
+
+T = TypeVar("T")
+Steps: TypeAlias = Generator[None, None, T]
+"""Work that yields every millisecond or so, and returns its result."""
+
+_TURN_SECONDS = 0.002
+
+
+def at_once(steps: Steps[T]) -> T:
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
+async def paced(steps: Steps[T]) -> T:
+    try:
+        while True:
+            due = monotonic() + _TURN_SECONDS
+            while monotonic() < due:
+                next(steps)
+            await anyio.lowlevel.checkpoint()
+    except StopIteration as end:
+        result: T = end.value
+        return result

@@ -1,0 +1,112 @@
+"""What Triton's extensions say of models, in the form of its JSON."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from asyncnnfw import TensorInfo
+from asyncnnfw.serve._models import Model
+from asyncnnfw.serve._repository import VERSION, Repository
+from asyncnnfw.serve._wire.tensors import datatype_of, sizes_of
+
+# "model_repository" is left out, because it also promises to load and unload models.
+EXTENSIONS = [
+    "binary_tensor_data",
+    "schedule_policy",
+    "sequence",
+    "sequence(string_id)",
+    "model_configuration",
+    "statistics",
+]
+
+
+def step_inputs(model: Model) -> list[TensorInfo]:
+    """The inputs that each step of a sequence gives, which for most models is all of them."""
+    state = model.sequences.state_inputs if model.sequences else ()
+    return [tensor for tensor in model.inputs if tensor.name not in state]
+
+
+def configuration(model: Model) -> dict[str, Any]:
+    batch = _max_batch_size(model)
+
+    def describe(tensor: TensorInfo) -> dict[str, Any]:
+        datatype = datatype_of(tensor.dtype).replace("BYTES", "STRING")
+        dims = sizes_of(tensor)[bool(batch) :]
+        return {"name": tensor.name, "data_type": f"TYPE_{datatype}", "dims": dims}
+
+    config: dict[str, Any] = {
+        "name": model.name,
+        "platform": model.platform,
+        "backend": model.platform,
+        "max_batch_size": batch,
+        "input": [describe(tensor) | {"optional": False} for tensor in model.inputs],
+        "output": list(map(describe, model.outputs)),
+        "parameters": {key: {"string_value": text} for key, text in model.parameters.items()},
+    }
+    if model.sequences:
+        idle = round(model.sequences.idle_seconds * 1e6)
+        config["sequence_batching"] = {"max_sequence_idle_microseconds": idle}
+    elif batch:
+        config["dynamic_batching"] = {}
+    return config
+
+
+def _max_batch_size(model: Model) -> int:
+    """To Triton, more than 0 says that every tensor has its rows on the first axis."""
+    if not (model.session and model.session.batching.enabled):
+        return 0
+    layout = model.session._served.layout
+    axes = *layout.input_axes[: len(model.inputs)], *layout.output_axes[: len(model.outputs)]
+    return model.session.batching.max_size if set(axes) == {0} else 0
+
+
+def statistics(models: Iterable[Model]) -> dict[str, Any]:
+    return {"model_stats": list(map(_statistics, models))}
+
+
+def _statistics(model: Model) -> dict[str, Any]:
+    def duration(count: int, seconds: float = 0) -> dict[str, int]:
+        return {"count": count, "ns": round(seconds * 1e9)}
+
+    if model.session:
+        stats = model.session.stats()
+        done, failed = stats.completed, stats.failed + stats.cancelled + stats.rejected
+        rows, runs = round(stats.batch_size.total), stats.batches
+        # Triton gives each request the whole time of its batch.
+        queue, compute = done * stats.queue_time.mean, done * stats.compute_time.mean
+    else:
+        total = sum(model.http.statuses.values()) + sum(model.grpc.statuses.values())
+        done = rows = runs = model.http.statuses.get(200, 0) + model.grpc.statuses.get("OK", 0)
+        failed = total - done
+        queue, compute = 0, (model.http.seconds + model.grpc.seconds) * done / max(total, 1)
+    return {
+        "name": model.name,
+        "version": VERSION,
+        "last_inference": 0,
+        "inference_count": rows,
+        "execution_count": runs,
+        "inference_stats": {
+            "success": duration(done, queue + compute),
+            "fail": duration(failed),
+            "queue": duration(done, queue),
+            "compute_input": duration(done),
+            "compute_infer": duration(done, compute),
+            "compute_output": duration(done),
+            "cache_hit": duration(0),
+            "cache_miss": duration(0),
+        },
+        "batch_stats": [],
+    }
+
+
+def index(repository: Repository, ready_only: bool = False) -> list[dict[str, str]]:
+    states = {"": "READY", "loading": "LOADING"}
+    return [
+        {
+            "name": name,
+            "version": VERSION,
+            "state": states.get(reason, "UNAVAILABLE"),
+            "reason": reason,
+        }
+        for name, ready, reason in repository.index()
+        if ready or not ready_only
+    ]
