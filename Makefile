@@ -53,5 +53,5 @@ $(VENV)/.torch: $(VENV)/.build
 
 $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.build
 	$(install) --group $*
-	$(editable) '.[onnx,openvino,plot,serve]'
+	$(editable) '.[grpc,onnx,openvino,plot,serve]'
 	touch $@

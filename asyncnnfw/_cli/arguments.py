@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from asyncnnfw._cli import commands
-from asyncnnfw._cli.options import add_session_options, count, counts, port, seconds
+from asyncnnfw._cli.options import add_session_options, count, counts, port, seconds, wait
 from asyncnnfw._cli.output import print_error
 
 _INPUT_HELP = "FILE.npy in the model's order, NAME=FILE.npy or FILE.npz; - is standard input"
@@ -63,35 +63,47 @@ def parse(argv: Sequence[str]) -> Namespace:
     add("--callers", type=count, default=128, metavar="N", help="at most (%(default)s)")
     add("--max-p99", type=seconds, metavar="SECONDS", help="the slowest p99 that may win")
 
-    add = command(commands.serve)
-    add("models", nargs="+", metavar="MODEL", help="PATH, named by its stem, or NAME=PATH")
+    _add_server_arguments(command(commands.serve))
+
+    # Only a parser without subcommands can take inputs that come after flags.
+    if not argv or argv[0] not in subparsers.choices:
+        return root.parse_args(argv)
+    parser = subparsers.choices[argv[0]]
+    args: Namespace = parser.parse_intermixed_args(argv[1:])
+    if args.command is commands.serve and not (args.models or args.config):
+        parser.error("give a MODEL, or --config")
+    return args
+
+
+def _add_server_arguments(add: Callable[..., object]) -> None:
+    add("models", nargs="*", metavar="MODEL", help="PATH, named by its stem, or NAME=PATH")
+    add("--config", type=Path, metavar="FILE", help="TOML: models, generators and functions")
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
     add("--port", type=port, default=8000, help="0 picks a free one (%(default)s)")
+    add("--grpc-port", type=port, metavar="PORT", help="serve gRPC too; 0 picks a free port")
+    add("--ssl-certfile", type=Path, metavar="FILE", help="serve both protocols over TLS")
+    add("--ssl-keyfile", type=Path, metavar="FILE", help="if the key is not in the first file")
     add(
         "--overflow",
         choices=["reject", "wait"],
         default="reject",
         help="with a full queue, answer 503 or hold the request (%(default)s)",
     )
-    add("--max-body-bytes", type=count, metavar="N", help="answer 413 to a larger body (64 MiB)")
-    for flag, text in {
-        "--max-reply-bytes": "answer 413 rather than send more (256 MiB)",
-        "--max-held-bytes": "answer 503 once all bodies and replies take this much (512 MiB)",
-        "--max-header-bytes": "answer 431 to a longer URL and headers (64 KiB)",
-        "--max-connections": "past this, idle connections give way (4096, if descriptors allow)",
-    }.items():
-        add(flag, type=count, metavar="N", help=text)
-    add("--read-timeout", type=float, metavar="SECONDS", help="end a client that stalls (30)")
-    add("--ssl-certfile", metavar="FILE", help="serve over TLS, with this PEM chain")
-    add("--ssl-keyfile", metavar="FILE", help="its key, if that is not in the same file")
+    for flag, default, text in (
+        ("--max-body-bytes", None, "answer 413 to a larger body (64 MiB)"),
+        ("--max-reply-bytes", None, "answer 413 in place of a larger reply (256 MiB)"),
+        ("--max-held-bytes", None, "for all bodies and replies together (512 MiB)"),
+        ("--max-header-bytes", None, "answer 431 to a longer URL and headers (64 KiB)"),
+        ("--max-connections", None, "past this, idle ones give way (4096, if descriptors allow)"),
+        ("--max-sequences", 1024, "that each model keeps the state of (%(default)s)"),
+        ("--drain-seconds", 30, "time that requests get to finish after SIGTERM (%(default)s)"),
+    ):
+        add(flag, type=count, default=default, metavar="N", help=text)
+    add("--read-timeout", type=wait, metavar="SECONDS", help="for a request that stalls (30)")
     add(
-        "--drain-seconds",
-        type=count,
-        default=30,
-        metavar="N",
-        help="time that requests get to finish after SIGTERM (%(default)s)",
+        "--sequence-idle-seconds",
+        type=wait,
+        default=60,
+        metavar="SECONDS",
+        help="after which a sequence loses its state (%(default)s)",
     )
-    # Only a parser without subcommands can take inputs that come after flags.
-    if argv and argv[0] in subparsers.choices:
-        return subparsers.choices[argv[0]].parse_intermixed_args(argv[1:])
-    return root.parse_args(argv)

@@ -15,7 +15,7 @@ import asyncnnfw
 from asyncnnfw import BatchPolicy, Session, TensorInfo
 from asyncnnfw._cli import files, shapes
 from asyncnnfw._cli.options import session_options
-from asyncnnfw._cli.output import print_json, print_line, print_table, progress
+from asyncnnfw._cli.output import batching_verdict, print_json, print_line, print_table, progress
 from asyncnnfw._errors import needs_extra
 from asyncnnfw._tensors.made_up import made_up_requests
 from asyncnnfw._tuning.measuring import measure
@@ -41,13 +41,6 @@ def _in_session(body: Callable[[Namespace, Session], Coroutine[Any, Any, None]])
             await body(args, session)
 
     return functools.wraps(body)(lambda args: asyncio.run(opened(args)))
-
-
-def _batching(session: Session) -> str:
-    batching = session.batching
-    work = f" or {batching.max_seconds:g} s of work" if batching.max_seconds else ""
-    verdict = f"up to {batching.max_size} rows{work}, {batching.evidence}"
-    return "; ".join(filter(None, [verdict if batching.enabled else "off", batching.reason]))
 
 
 def _figures(requests_per_second: float, p50: float, p99: float) -> list[str]:
@@ -88,7 +81,7 @@ async def inspect(args: Namespace, session: Session) -> None:
 
     print_line(f"Engine: {session.engine}")
     print_line(f"Signatures: {', '.join(session.signatures) or 'none'}")
-    print_line(f"Batching: {_batching(session)}")
+    print_line(f"Batching: {batching_verdict(session)}")
     print()
     print_table(
         ["", "Name", "Type", "Shape", "Scale", "Zero point"],
@@ -145,7 +138,7 @@ async def bench(args: Namespace, session: Session) -> None:
         print_json(verdict | {"input_shapes": used, "loads": loads})
     else:
         print_line(f"Engine: {session.engine}")
-        print_line(f"Batching: {_batching(session)}")
+        print_line(f"Batching: {batching_verdict(session)}")
         listed = ", ".join(f"{name} {shape}" for name, shape in used.items())
         print_line(f"Inputs{'' if args.inputs else ', made up'}: {listed}")
         print()
@@ -211,7 +204,7 @@ def _code(options: dict[str, Any]) -> str:
 
 
 def serve(args: Namespace) -> None:
-    """Serve models over HTTP, with the Open Inference Protocol."""
+    """Serve models over HTTP and gRPC, with the Open Inference Protocol."""
     with needs_extra("serve"):
         import uvloop
 

@@ -25,6 +25,7 @@ def _ranged(kind: type[float], least: float, most: float, wanted: str) -> Callab
 
 count = _ranged(int, 1, math.inf, "a whole number from 1 up")
 seconds = _ranged(float, 0, 1e9, "a number of seconds")
+wait = _ranged(float, 1e-3, 1e9, "a number of seconds above 0")
 port = _ranged(int, 0, 65535, "a port from 0 to 65535")
 
 
@@ -62,15 +63,17 @@ def _axes(flags: list[tuple[str, int | None]] | None) -> int | dict[str, int | N
     return axes.get("", axes or None)
 
 
-def _input_shape(text: str) -> tuple[str, list[int | range | None]]:
-    def size(part: str) -> int | range | None:
-        least, dots, most = part.partition("..")
-        return None if part == "n" else range(int(least), int(most) + 1) if dots else int(part)
+def size_of(text: str) -> int | range | None:
+    """Raises ValueError unless it is a number, "n", or such as "1..512"."""
+    least, dots, most = text.partition("..")
+    return None if text == "n" else range(int(least), int(most) + 1) if dots else int(text)
 
+
+def _input_shape(text: str) -> tuple[str, list[int | range | None]]:
     name, equals, sizes = text.rpartition("=")
     with contextlib.suppress(ValueError):
         if equals:
-            return name, [size(part) for part in sizes.split(",") if part]
+            return name, [size_of(part) for part in sizes.split(",") if part]
     raise ArgumentTypeError(f"expected such as image=1,3,224,224 or ids=n,1..512, got {text!r}")
 
 

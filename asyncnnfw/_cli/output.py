@@ -7,7 +7,7 @@ import math
 import os
 import sys
 from collections.abc import Coroutine, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import numpy as np
 from rich import box
@@ -16,6 +16,7 @@ from rich.markup import escape
 from rich.progress import Progress
 from rich.table import Column, Table
 
+from asyncnnfw import Session
 from asyncnnfw._compiling.jobs import watching
 
 T = TypeVar("T")
@@ -33,8 +34,15 @@ def print_error(message: str) -> None:
     print(f"asyncnnfw: error: {lines}", file=sys.stderr, flush=True)
 
 
-def print_line(text: str) -> None:
-    print(_printable(text), flush=True)
+def print_line(text: str, file: TextIO | None = None) -> None:
+    print(_printable(text), file=file, flush=True)
+
+
+def batching_verdict(session: Session) -> str:
+    batching = session.batching
+    work = f" or {batching.max_seconds:g} s of work" if batching.max_seconds else ""
+    verdict = f"up to {batching.max_size} rows{work}, {batching.evidence}"
+    return "; ".join(filter(None, [verdict if batching.enabled else "off", batching.reason]))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

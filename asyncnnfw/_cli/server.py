@@ -1,37 +1,78 @@
-"""The `serve` command: a socket, the sessions, and the signals that reload and stop them."""
+"""The `serve` command: its ports, its models, and the signals that reload and stop them."""
 
-import asyncio
 import dataclasses
+import functools
 import os
 import signal
 import socket
-import sys
 from argparse import Namespace
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Protocol
 
 import anyio
 
-from asyncnnfw import Error, InputError, Session, open_session
-from asyncnnfw._cli.files import split_name
+from asyncnnfw import Error, InputError
+from asyncnnfw._cli.config import read_specs
 from asyncnnfw._cli.options import session_options
-from asyncnnfw._cli.output import print_error, print_json, print_line
-from asyncnnfw.serve._http.server import HttpServer, tls_context
+from asyncnnfw._cli.output import print_error
+from asyncnnfw._cli.reports import report_change, report_reload, report_start
+from asyncnnfw._errors import needs_extra
+from asyncnnfw._runtime.threads import in_thread
+from asyncnnfw.serve._http.server import MAX_CONNECTIONS, HttpServer, connection_limit, tls_context
 from asyncnnfw.serve._limits import Limits
-from asyncnnfw.serve._repository import Repository
+from asyncnnfw.serve._loader import Loader, open_loader
+from asyncnnfw.serve._repository import Repository, Servable
+from asyncnnfw.serve._specs import Spec
+
+TOKEN_VARIABLE = "ASYNCNNFW_TOKEN"
 
 
-def _named(models: Sequence[str]) -> dict[str, Path]:
-    paths: dict[str, Path] = {}
-    for given, path in map(split_name, models):
-        name = path.absolute().stem if given is None else given
-        if name in ("", ".", "..") or "/" in name:
-            raise InputError(f"{name!r} cannot name a model in a URL; give NAME=PATH with no '/'")
-        if name in paths:
-            raise InputError(f"two models are named {name!r}; tell them apart with NAME=PATH")
-        paths[name] = path
-    return paths
+class _Server(Protocol):
+    async def serve(self) -> None: ...
+
+    def stop(self) -> None:
+        """Lets requests finish, and then `serve` returns. A second call does not wait for them."""
+
+
+async def run_server(args: Namespace) -> None:
+    flags = {"overflow": args.overflow, **session_options(args)}
+    read = functools.partial(read_specs, args.models, args.config, flags)
+    specs = read()
+    served: dict[str, Servable] = {}
+    repository = Repository(
+        served, max_sequences=args.max_sequences, sequence_idle_seconds=args.sequence_idle_seconds
+    )
+    repository.starting, repository.loading = True, list(specs)
+
+    async def load(loader: Loader) -> None:
+        await loader.start(specs)
+        report_start(addresses, repository, args.json)
+        async for _ in hangups:
+            await _reload(loader, repository, read)
+
+    # All of these come before the slow part: a taken port fails at once, health checks are
+    # answered, and SIGHUP cannot kill us.
+    with (
+        _listen(args.host, args.port) as listener,
+        anyio.open_signal_receiver(signal.SIGHUP) as hangups,
+        anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as stops,
+    ):
+        servers, addresses = _servers(args, repository, listener)
+        try:
+            async with open_loader(repository, served) as loader:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(_serve, servers, tasks.cancel_scope.cancel)
+                    async with anyio.create_task_group() as loading:
+                        loading.start_soon(load, loader)
+                        await anext(stops)
+                        loading.cancel_scope.cancel()
+                    await _stop(servers, stops)
+        except ExceptionGroup as errors:
+            raise _first(errors) from None
+
+
+def _first(error: Exception) -> Exception:
+    return _first(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -39,60 +80,68 @@ def _listen(host: str, port: int) -> socket.socket:
     return socket.create_server((host, port), family=family)
 
 
-async def _reload_on(
-    hangups: AsyncIterator[int], sessions: Mapping[str, Session], paths: Mapping[str, Path]
-) -> None:
-    async for _ in hangups:
-        for name, session in sessions.items():
-            try:
-                await session.reload(paths[name])
-            except Error as error:
-                print_error(f"{name} keeps its old model: {error}")
-            else:
-                print(f"Reloaded {name}", file=sys.stderr, flush=True)
+def _token() -> bytes | None:
+    if TOKEN_VARIABLE not in os.environ:
+        return None
+    token = os.environ[TOKEN_VARIABLE].strip()
+    if not (token and token.isascii() and token.isprintable()):
+        raise InputError(
+            f"{TOKEN_VARIABLE} must be one or more printable ASCII characters; "
+            "to serve with no token, unset it"
+        )
+    return token.encode()
 
 
-async def run_server(args: Namespace) -> None:
-    paths, options = _named(args.models), session_options(args)
-    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Limits)}
-    limits = Limits(**{name: value for name, value in given.items() if value is not None})
+def _servers(
+    args: Namespace, repository: Repository, listener: socket.socket
+) -> tuple[list[_Server], dict[str, str]]:
+    """Also their addresses: HTTP's as "url", and gRPC's as "grpc"."""
     if args.ssl_keyfile and not args.ssl_certfile:
         raise InputError("--ssl-keyfile needs --ssl-certfile")
-    tls = tls_context(args.ssl_certfile, args.ssl_keyfile) if args.ssl_certfile else None
-    if os.environ.get("ASYNCNNFW_TOKEN") == "":
-        raise InputError("ASYNCNNFW_TOKEN is empty; set it to a secret, or unset it")
-    async with AsyncExitStack() as stack:
-        # Both come before the slow part: a taken port fails at once, and SIGHUP cannot kill us.
-        listener = stack.enter_context(_listen(args.host, args.port))
-        hangups = stack.enter_context(anyio.open_signal_receiver(signal.SIGHUP))
-        sessions = {
-            name: await stack.enter_async_context(
-                open_session(path, overflow=args.overflow, **options)
-            )
-            for name, path in paths.items()
-        }
-        server = HttpServer(
-            Repository(sessions),
-            listener,
-            limits,
-            tls=tls,
-            token=os.environb.get(b"ASYNCNNFW_TOKEN"),
-            drain_seconds=args.drain_seconds,
-        )
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, server.stop)
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Limits)}
+    limits = Limits(**{name: value for name, value in given.items() if value is not None})
+    tls, token = args.ssl_certfile and tls_context(args.ssl_certfile, args.ssl_keyfile), _token()
+    host, port = listener.getsockname()[:2]
+    host = f"[{host}]" if ":" in host else host
+    addresses = {"url": f"{'https' if tls else 'http'}://{host}:{port}"}
+    servers: list[_Server] = []
+    if args.grpc_port is not None:
+        with needs_extra("grpc"):
+            from asyncnnfw.serve._grpc.server import GrpcServer
+        # Each protocol gets half of the descriptors, so that neither can starve the other.
+        each = connection_limit(2 * (limits.max_connections or MAX_CONNECTIONS)) // 2
+        limits = dataclasses.replace(limits, max_connections=each)
+        grpc = GrpcServer(repository, limits, token=token, drain_seconds=args.drain_seconds)
+        port = grpc.listen(host, args.grpc_port, args.ssl_certfile, args.ssl_keyfile)
+        addresses["grpc"] = f"{host}:{port}"
+        servers.append(grpc)
+    http = HttpServer(
+        repository, listener, limits, tls=tls, token=token, drain_seconds=args.drain_seconds
+    )
+    return [http, *servers], addresses
 
-        host, port = listener.getsockname()[:2]
-        scheme = "https" if tls else "http"
-        url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-        if args.json:
-            print_json({"url": url, "models": list(sessions)})
-        else:
-            print_line(f"Serving {', '.join(sessions)} at {url}")
 
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(_reload_on, hangups, sessions, paths)
-            await server.serve()
-            tasks.cancel_scope.cancel()
-        for session in sessions.values():
-            await session.aclose(drain=False)  # What is still queued has lost its client.
+async def _serve(servers: Sequence[_Server], then: Callable[[], object]) -> None:
+    async with anyio.create_task_group() as tasks:
+        for server in servers:
+            tasks.start_soon(server.serve)
+    then()
+
+
+async def _stop(servers: Sequence[_Server], further_signals: AsyncIterator[int]) -> None:
+    while True:
+        for server in servers:
+            server.stop()
+        await anext(further_signals)
+
+
+async def _reload(
+    loader: Loader, repository: Repository, read: Callable[[], Mapping[str, Spec]]
+) -> None:
+    try:
+        specs = await in_thread(read)
+    except Error as error:
+        repository.reloads["", "failed"] += 1
+        print_error(f"nothing was reloaded: {error}")
+    else:
+        report_reload(await loader.update(specs, functools.partial(report_change, repository)))

@@ -93,6 +93,8 @@ def is_ort(file: memoryview) -> bool:
 
 def read_model(model: ModelLike) -> ModelSource:
     """Raises ModelError for what cannot be read, or is plainly no model."""
+    if isinstance(model, ModelSource):  # The server reads a model first, in order to hash it.
+        return model
     if not isinstance(model, str | os.PathLike):
         return _read_bytes(model)
     name = os.fsdecode(model)

@@ -1,6 +1,6 @@
 """A model as each protocol sees it, whether a session or a function is behind it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from asyncnnfw import InputError, Outputs, Session, TensorInfo
 from asyncnnfw._tensors.dtypes import Array
@@ -15,7 +15,7 @@ class Model:
         name: str,
         source: Session | Function,
         sequences: Sequences | None,
-        parameters: dict[str, str],
+        describe: Callable[[], dict[str, str]],
         http: Tally,
         grpc: Tally,
     ) -> None:
@@ -25,9 +25,13 @@ class Model:
         """A request that is in no sequence may go straight to this."""
         self.sequences = sequences
         """None if the model has no state."""
-        self.parameters = parameters
-        """What its metadata says of the file that is live."""
         self.http, self.grpc = http, grpc
+        self._describe = describe
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        """What its metadata says of the file that is live."""
+        return self._describe()
 
     @property
     def platform(self) -> str:

@@ -1,7 +1,8 @@
 """What a server has to offer, by name. HTTP and gRPC share it."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
@@ -43,14 +44,14 @@ class Repository:
         max_sequences: int = MAX_SEQUENCES,
         sequence_idle_seconds: float = IDLE_SECONDS,
     ) -> None:
-        self._served = served
+        self.served = served
         self._sequence_limits = max_sequences, sequence_idle_seconds
         self._models: dict[str, Model] = {}
         self.starting = False
         """True until the first models have loaded. Those that come later leave the server ready."""
         self.loading: list[str] = []
-        self.parameters: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        """For each model's metadata. A Model shares its dict, so change that in place."""
+        self.describers: dict[str, Callable[[], dict[str, str]]] = {}
+        """For each model whose files are known, what gives their hashes."""
         self.reloads: Counter[tuple[str, str]] = Counter()
         """By the model's name, or "" for the configuration, and the outcome."""
         self.http, self.grpc = Traffic(), Traffic()
@@ -60,7 +61,7 @@ class Repository:
 
     @property
     def ready(self) -> bool:
-        served = list(self._served.values())
+        served = list(self.served.values())
         return bool(served) and not self.starting and all(map(_is_open, served))
 
     def is_ready(self, name: str, version: str | None = None) -> bool:
@@ -71,14 +72,14 @@ class Repository:
 
     def index(self) -> list[Entry]:
         entries = {name: Entry(name, False, "loading") for name in self.loading}
-        for name, served in list(self._served.items()):
+        for name, served in list(self.served.items()):
             entries[name] = Entry(name, _is_open(served), "" if _is_open(served) else "closed")
         return list(entries.values())
 
     def model(self, name: str, version: str | None = None) -> Model:
         """A reload may replace the result, so use it before awaiting anything."""
         model = self._models.get(name)
-        if model and model.source is self._served.get(name) and version in (None, VERSION):
+        if model and model.source is self.served.get(name) and version in (None, VERSION):
             return model
         served = self._find(name, version)
         self.forget_removed()
@@ -86,17 +87,21 @@ class Repository:
         if not isinstance(served, Function) and Sequences.suit(served):
             sequences = Sequences(served, *self._sequence_limits)
         tallies = self.http.models[name], self.grpc.models[name]
-        model = self._models[name] = Model(name, served, sequences, self.parameters[name], *tallies)
+        describe = functools.partial(self.parameters, name)
+        model = self._models[name] = Model(name, served, sequences, describe, *tallies)
         return model
 
+    def parameters(self, name: str) -> dict[str, str]:
+        return self.describers.get(name, dict)()
+
     def models(self) -> list[Model]:
-        return [self.model(name) for name in list(self._served)]
+        return [self.model(name) for name in list(self.served)]
 
     def forget_removed(self) -> None:
         """Lets go of the sequences and the metrics of whatever is no longer served."""
-        self._models = {n: m for n, m in self._models.items() if m.source is self._served.get(n)}
-        for by_name in self.http.models, self.grpc.models, self.parameters:
-            for name in [name for name in by_name if name not in self._served]:
+        self._models = {n: m for n, m in self._models.items() if m.source is self.served.get(n)}
+        for by_name in self.http.models, self.grpc.models, self.describers:
+            for name in [name for name in by_name if name not in self.served]:
                 del by_name[name]
 
     def collect(self) -> Iterator[Metric]:
@@ -110,9 +115,9 @@ class Repository:
         yield _metrics.of_reloads(self.reloads)
 
     def _find(self, name: str, version: str | None) -> Servable:
-        served = self._served.get(name)
+        served = self.served.get(name)
         if served is None and name not in self.loading:
-            raise NotFoundError(f"no model is named {name[:200]!r}; there are {[*self._served]}")
+            raise NotFoundError(f"no model is named {name[:200]!r}; there are {[*self.served]}")
         if version not in (None, VERSION):
             raise NotFoundError(f"model {name!r} has only version {VERSION}")
         if served is None:

@@ -217,9 +217,12 @@ assert main(["bench", model, "--plot=a.png"]) == main(["serve", model, "--port=0
     assert re.findall(r"error: .* '(\w+)' extra", done.stderr) == ["plot", "serve"]
 
 
-@pytest.mark.parametrize(("page", "shown"), [("cli", "open_session("), ("serving", "queue_time")])
+@pytest.mark.parametrize(
+    ("page", "shown"),
+    [("cli", "open_session("), ("serving", "queue_time"), ("grpc", "The digit is")],
+)
 def test_the_commands_in_the_docs_run(page, shown, tmp_path):
-    text = (ROOT / "docs" / f"{page}.md").read_text().split("## Ray Serve")[0]
+    text = (ROOT / "docs" / f"{page}.md").read_text()
     script = "".join(
         code if language == "sh" else f"python - <<'END'\n{code}END\n"
         for language, code in fenced(text)

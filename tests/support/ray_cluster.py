@@ -56,7 +56,7 @@ def check_backpressure():
 def main():
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "this needs a network namespace"
     ray.init(num_cpus=3, include_dashboard=False, object_store_memory=10**8, _temp_dir=sys.argv[1])
-    ((_, example),) = fenced((ROOT / "docs" / "serving.md").read_text().split("## Ray Serve")[1])
+    ((_, example),) = fenced((ROOT / "docs" / "ray.md").read_text())
     exec(example, names := {})
     handle = names["handle"]
 

@@ -51,12 +51,13 @@ def wait_until(condition):
 
 @contextmanager
 def server(*arguments):
-    """`asyncnnfw serve` on a free port. Yields the process, and a client for it."""
+    """`asyncnnfw serve` on a free port. Yields the process, with its `grpc` port, and a client."""
     command = [sys.executable, "-P", "-m", "asyncnnfw", "serve", "--port=0", "--json", *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as process:
         try:
-            url = json.loads(process.stdout.readline() or pytest.fail(process.stderr.read()))["url"]
+            line = process.stdout.readline() or pytest.fail(process.stderr.read())
+            url, process.grpc = map(json.loads(line).get, ["url", "grpc"])
             with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
                 yield process, client
         finally:
@@ -69,9 +70,10 @@ def fenced(text):
 
 
 def run_shell(script, folder):
-    """What a page's commands print, with a free port for 8000. It ends all that they start."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        script = script.replace("8000", str(free.getsockname()[1]))
+    """What a page's commands print, with free ports for 8000 and 8001. It ends all they start."""
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        free = {"8000": a.getsockname()[1], "8001": b.getsockname()[1]}
+        script = re.sub("800[01]", lambda port: str(free[port[0]]), script)
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     options = {"cwd": folder, "env": os.environ | {"PATH": path, "no_proxy": "127.0.0.1"}}
     with (folder / "out").open("w") as out:

@@ -27,7 +27,7 @@ _MAX_MESSAGE = 4096  # An engine's message may quote an input.
 logger = logging.getLogger("asyncnnfw.serve")
 
 
-def describe_error(error: Exception) -> tuple[int, bytes]:
+def status_and_message(error: Exception) -> tuple[int, str]:
     """One that is none of ours is logged, and the client is not told what it was."""
     message = str(error)
     if isinstance(error, Refusal):
@@ -39,7 +39,11 @@ def describe_error(error: Exception) -> tuple[int, bytes]:
     else:
         logger.error("A request failed", exc_info=error)
         status, message = 500, "the server failed on this request; its log has the cause"
-    message = message[:_MAX_MESSAGE].encode(errors="backslashreplace").decode()
+    return status, message[:_MAX_MESSAGE].encode(errors="backslashreplace").decode()
+
+
+def describe_error(error: Exception) -> tuple[int, bytes]:
+    status, message = status_and_message(error)
     return status, orjson.dumps({"error": message})
 
 

@@ -1,0 +1,48 @@
+"""What `serve` says when it is ready, and after each SIGHUP."""
+
+import sys
+from collections.abc import Mapping, Sequence
+
+from asyncnnfw import Session
+from asyncnnfw._cli.output import batching_verdict, print_error, print_json, print_line
+from asyncnnfw.serve._loader import Change
+from asyncnnfw.serve._repository import Repository
+
+
+def _summary(repository: Repository, name: str) -> str:
+    served = repository.served[name]
+    if not isinstance(served, Session):
+        return "a function"
+    place = "a worker process" if served._options.isolation == "process" else "this process"
+    devices = ", ".join(served.stats().devices)
+    return f"{served.engine} on {devices}, in {place}; batching: {batching_verdict(served)}"
+
+
+def report_start(addresses: Mapping[str, str], repository: Repository, as_json: bool) -> None:
+    summaries = {name: _summary(repository, name) for name in repository.served}
+    if as_json:
+        print_json({**addresses, "models": list(summaries), "summaries": summaries})
+        return
+    # Scripts take the URL from the end of the first line.
+    print_line(f"Serving {', '.join(summaries)} at {addresses['url']}")
+    if "grpc" in addresses:
+        print_line(f"gRPC is at {addresses['grpc']}")
+    for name, summary in summaries.items():
+        print_line(f"{name}: {summary}")
+
+
+def report_change(repository: Repository, change: Change) -> None:
+    name, kind, error = change
+    if error:
+        print_error(
+            f"{name} {'is not added' if kind == 'Added' else 'keeps its old model'}: {error}"
+        )
+        return
+    print_line(f"{kind} {name}", sys.stderr)
+    if kind != "Removed":
+        print_line(f"{name}: {_summary(repository, name)}", sys.stderr)
+
+
+def report_reload(changes: Sequence[Change]) -> None:
+    failed = sum(change.error is not None for change in changes)
+    print_line(f"The reload is over: {len(changes) - failed} changed, {failed} failed", sys.stderr)

@@ -1,0 +1,89 @@
+"""One request and its response, in a call of its own or in a stream."""
+
+import asyncio
+import math
+from time import monotonic
+from typing import Any
+
+from grpc import StatusCode
+
+from asyncnnfw._graphs.encoding import Part
+from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw.serve._grpc import inference
+from asyncnnfw.serve._grpc.messages import MESSAGES
+from asyncnnfw.serve._grpc.weighing import MAX_OUTLINE_BYTES
+from asyncnnfw.serve._http.errors import status_and_message
+from asyncnnfw.serve._limits import Budget, Claim, Limits
+from asyncnnfw.serve._repository import Repository
+from asyncnnfw.serve._wire import replies
+from asyncnnfw.serve._wire.pacing import paced
+from asyncnnfw.serve._wire.requests import Terms
+
+_CODES = {
+    400: StatusCode.INVALID_ARGUMENT,
+    401: StatusCode.UNAUTHENTICATED,
+    404: StatusCode.NOT_FOUND,
+    408: StatusCode.DEADLINE_EXCEEDED,
+    413: StatusCode.RESOURCE_EXHAUSTED,
+    503: StatusCode.UNAVAILABLE,
+    504: StatusCode.DEADLINE_EXCEEDED,
+}
+# A message travels percent-encoded in the trailers, of which clients take 8 KiB.
+_MAX_MESSAGE_BYTES = 2048
+# A client's deadline reaches us late by the time in transit, so its cancellation comes first.
+_DEADLINE_SLACK = 0.02
+
+
+class Exchange:
+    """Whoever makes one calls `finish`, once."""
+
+    def __init__(self, repository: Repository, limits: Limits, budget: Budget, context: Any):
+        self._repository, self._limits, self._claim = repository, limits, Claim(budget)
+        self._began = monotonic()
+        left = context.time_remaining()
+        self._deadline = math.inf if left is None else self._began + left
+        self._tally = repository.grpc.other
+        self._address: tuple[str, str | None] = "", None
+        self._inputs: dict[str, Array] = {}
+        self._terms = Terms()
+        self.code: StatusCode | None = None
+        """None until the outcome is known."""
+        self.head = MESSAGES.ModelInferResponse()
+        """The response without its tensors' data."""
+
+    async def read(self, data: bytes) -> None:
+        if len(data) > MAX_OUTLINE_BYTES:
+            await asyncio.sleep(0.002)  # grpcio has just held the loop up, to copy the message.
+        request, raw = await paced(inference.parse(data, self._claim.take))
+        self.head.id = request.id
+        self._address = request.model_name, request.model_version or None
+        self._tally = self._repository.model(*self._address).grpc
+        self.head.model_name = request.model_name
+        self._terms = inference.read_terms(request)
+        self._inputs = await paced(inference.read_inputs(request, raw))
+
+    async def infer(self) -> list[Part]:
+        """The request takes its place in the model's queue before this first suspends."""
+        model, terms = self._repository.model(*self._address), self._terms
+        replies.check_wanted(model, terms)
+        replies.check_expected_size(model, self._inputs, self._limits.max_reply_bytes)
+        left = min(terms.timeout or math.inf, max(0, self._deadline - monotonic()))
+        timeout = None if left == math.inf else left
+        outputs = await model.run(self._inputs, timeout, terms.priority, terms.step)
+        self._inputs = {}
+        self._claim.release()
+        limit, take = self._limits.max_reply_bytes, self._claim.take
+        return await paced(inference.write_response(self.head, terms, outputs, limit, take))
+
+    def fail(self, error: Exception) -> str:
+        """Sets the code, and returns what the client is told."""
+        status, message = status_and_message(error)
+        self.code = _CODES.get(status, StatusCode.INTERNAL)
+        return message.encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
+
+    def finish(self) -> None:
+        self._claim.release()
+        now = monotonic()
+        late = now > self._deadline - _DEADLINE_SLACK
+        code = self.code or (StatusCode.DEADLINE_EXCEEDED if late else StatusCode.CANCELLED)
+        self._tally.record(code.name, now - self._began)

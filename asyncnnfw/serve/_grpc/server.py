@@ -1,0 +1,247 @@
+"""The gRPC server: its port, its limits, and the life of each call."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import anyio
+import grpc
+from google.protobuf.json_format import ParseDict
+
+from asyncnnfw import ClosedError, InputError
+from asyncnnfw._graphs import encoding
+from asyncnnfw.serve._grpc.exchange import Exchange
+from asyncnnfw.serve._grpc.inference import decode, join
+from asyncnnfw.serve._grpc.messages import MESSAGES
+from asyncnnfw.serve._grpc.queries import HEALTH_CHECKS, Query, queries
+from asyncnnfw.serve._limits import SMALL_BYTES, Budget, Limits, Refusal, token_matches
+from asyncnnfw.serve._repository import Repository
+from asyncnnfw.serve._wire.pacing import paced
+
+MAX_STREAMS = 1024
+MAX_IN_FLIGHT = 256  # The requests of one stream. It is not read while it has this many.
+
+_SERVICE = "inference.GRPCInferenceService"
+_INFER_RESPONSE = 2  # A field of ModelStreamInferResponse.
+_MAX_OPTION = 2**31 - 1
+_SLOW_SECONDS = 2.0
+
+_Answer = Callable[[Exchange, bytes], Awaitable[bytes]]
+
+
+class _Pending(NamedTuple):
+    exchange: Exchange
+    response: asyncio.Future[list[encoding.Part]]
+
+
+class GrpcServer:
+    def __init__(
+        self, repository: Repository, limits: Limits, *, token: bytes | None, drain_seconds: float
+    ) -> None:
+        budget = Budget(limits.max_held_bytes)
+        self._new_exchange = functools.partial(Exchange, repository, limits, budget)
+        self._limits, self._token, self._drain_seconds = limits, token, drain_seconds
+        self._stopping = asyncio.Event()
+        self._drain = anyio.CancelScope()
+        self._slow_uploads: set[asyncio.Timeout] = set()
+        self._stream_readers: set[asyncio.Task[None]] = set()
+        # Each method is declared to take a stream, which looks the same to clients. A handler then
+        # runs before its message is read, so it can check the token and set a time limit first.
+        unary = {
+            name: functools.partial(self._call, name in HEALTH_CHECKS, _answering(name, query))
+            for name, query in queries(repository).items()
+        }
+        unary["ModelInfer"] = functools.partial(self._call, False, _infer)
+        methods: dict[str, Any] = {
+            name: grpc.stream_unary_rpc_method_handler(handler) for name, handler in unary.items()
+        }
+        methods["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream)
+        handler = grpc.method_handlers_generic_handler(_SERVICE, methods)
+        self._server = grpc.aio.server(handlers=[handler], options=_options(limits))
+
+    def listen(self, host: str, port: int, certfile: Path | None, keyfile: Path | None) -> int:
+        """Returns the port that it got. An IPv6 host has its brackets."""
+        try:
+            if certfile is None:
+                return int(self._server.add_insecure_port(f"{host}:{port}"))
+            pair = (keyfile or certfile).read_bytes(), certfile.read_bytes()
+            credentials = grpc.ssl_server_credentials([pair])
+            return int(self._server.add_secure_port(f"{host}:{port}", credentials))
+        except RuntimeError:
+            causes = "the port is taken" + ", or the key is not RSA or ECDSA" * bool(certfile)
+            raise InputError(f"gRPC cannot listen on {host}:{port}: {causes}") from None
+
+    async def serve(self) -> None:
+        try:
+            with anyio.CancelScope(shield=True):
+                await self._server.start()
+            await self._stopping.wait()
+            for reader in self._stream_readers:  # A stream would stay open while it is idle.
+                reader.cancel()
+            with self._drain:
+                await self._server.stop(self._drain_seconds)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._server.stop(None)
+
+    def stop(self) -> None:
+        """Lets the requests that have been read finish. A second call does not wait for them."""
+        if self._stopping.is_set():
+            self._drain.cancel()
+        self._stopping.set()
+
+    def _check_token(self, context: Any) -> None:
+        if self._token is not None:
+            given = dict(context.invocation_metadata()).get("authorization", "")
+            if not token_matches(given.encode(), self._token):
+                raise Refusal(401, "this needs the metadata `authorization: Bearer TOKEN`")
+
+    async def _call(self, is_open: bool, answer: _Answer, _: object, context: Any) -> bytes:
+        exchange = self._new_exchange(context)
+        try:
+            if not is_open:
+                self._check_token(context)
+            response = await answer(exchange, await self._only_message(context))
+            exchange.code = grpc.StatusCode.OK
+            return response
+        except Exception as error:
+            # grpcio's `abort` raises, and the cycle that this makes would keep the request alive.
+            context.set_details(exchange.fail(error))
+            context.set_code(exchange.code)
+            return b""
+        finally:
+            exchange.finish()
+
+    async def _only_message(self, context: Any) -> bytes:
+        """grpcio does not tell the size of a partial message, so each counts as the largest."""
+        loop, limits = asyncio.get_running_loop(), self._limits
+
+        def note_slow() -> None:
+            if len(self._slow_uploads) * limits.max_body_bytes < limits.max_held_bytes:
+                self._slow_uploads.add(timeout)
+            elif not timeout.expired():
+                timeout.reschedule(loop.time())
+
+        timeout, timer = (
+            asyncio.timeout(limits.read_timeout),
+            loop.call_later(_SLOW_SECONDS, note_slow),
+        )
+        try:
+            async with timeout:
+                data = await context.read()
+        except TimeoutError:
+            if timeout in self._slow_uploads or limits.read_timeout <= _SLOW_SECONDS:
+                raise Refusal(408, f"the request took over {limits.read_timeout:g} s") from None
+            raise Refusal(503, "too many requests are arriving slowly; try again later") from None
+        finally:
+            timer.cancel()
+            self._slow_uploads.discard(timeout)
+        if not isinstance(data, bytes):
+            raise Refusal(413, f"no message came, or it was over {limits.max_body_bytes} bytes")
+        return data
+
+    async def _stream(self, _: object, context: Any) -> None:
+        """Its requests run together and are answered in order. One that fails does not end it."""
+        try:
+            self._check_token(context)
+            if len(self._stream_readers) >= MAX_STREAMS:
+                raise Refusal(503, f"the server has its limit of {MAX_STREAMS} open streams")
+        except Refusal as error:
+            return self._refuse(context, error)
+        pending: asyncio.Queue[_Pending | None] = asyncio.Queue()
+        room = asyncio.Semaphore(MAX_IN_FLIGHT)
+        reader = asyncio.create_task(self._read_stream(context, pending.put_nowait, room))
+        reader.add_done_callback(lambda _: pending.put_nowait(None))
+        self._stream_readers.add(reader)
+        try:
+            while item := await pending.get():
+                await _write(context, item)
+                room.release()
+                del item
+            if reader.cancelled():
+                self._refuse(context, ClosedError("the server is stopping"))
+        finally:
+            self._stream_readers.remove(reader)
+            reader.cancel()
+            while not pending.empty():
+                if item := pending.get_nowait():
+                    _abandon(item)
+
+    async def _read_stream(
+        self, context: Any, put: Callable[[_Pending], None], room: asyncio.Semaphore
+    ) -> None:
+        while await room.acquire() and isinstance(data := await context.read(), bytes):
+            exchange = self._new_exchange(context)
+            exchange.head.parameters["triton_final_response"].bool_param = True
+            try:
+                await exchange.read(data)
+            except asyncio.CancelledError:
+                exchange.finish()
+                raise
+            except Exception as error:
+                put(_Pending(exchange, failed := asyncio.get_running_loop().create_future()))
+                failed.set_exception(error)
+            else:
+                # Tasks start in the order of their making, and so do the steps of a sequence.
+                put(_Pending(exchange, asyncio.create_task(exchange.infer())))
+            del data, exchange
+
+    def _refuse(self, context: Any, error: Exception) -> None:
+        exchange = self._new_exchange(context)
+        context.set_details(exchange.fail(error))
+        context.set_code(exchange.code)
+        exchange.finish()
+
+
+async def _infer(exchange: Exchange, data: bytes) -> bytes:
+    await exchange.read(data)
+    del data
+    return await paced(join(await exchange.infer()))
+
+
+def _answering(name: str, query: Query) -> _Answer:
+    request, response = (getattr(MESSAGES, name + kind) for kind in ("Request", "Response"))
+
+    async def answer(exchange: Exchange, data: bytes) -> bytes:
+        if len(data) > SMALL_BYTES:
+            raise Refusal(413, f"a request of {name} may have {SMALL_BYTES} bytes")
+        return bytes(ParseDict(query(decode(request, data)), response()).SerializeToString())
+
+    return answer
+
+
+async def _write(context: Any, item: _Pending) -> None:
+    exchange = item.exchange
+    try:
+        try:
+            data = await paced(join(encoding.field(_INFER_RESPONSE, await item.response)))
+            exchange.code = grpc.StatusCode.OK
+        except Exception as error:
+            del exchange.head.outputs[:]
+            fields = {"error_message": exchange.fail(error), "infer_response": exchange.head}
+            data = MESSAGES.ModelStreamInferResponse(**fields).SerializeToString()
+        await context.write(data)
+    finally:
+        exchange.finish()
+
+
+def _abandon(item: _Pending) -> None:
+    if not item.response.cancel() and not item.response.cancelled():
+        item.response.exception()  # Or else asyncio would log that nobody took it.
+    item.exchange.finish()
+
+
+def _options(limits: Limits) -> list[tuple[str, int]]:
+    options = {
+        "so_reuseport": 0,  # Or else a second server on this port would get half of the calls.
+        "max_receive_message_length": limits.max_body_bytes,
+        "max_metadata_size": limits.max_header_bytes,
+        "absolute_max_metadata_size": limits.max_header_bytes,
+        "max_allowed_incoming_connections": limits.max_connections,
+        "max_concurrent_streams": MAX_STREAMS,
+        "server_handshake_timeout_ms": max(1, round(limits.read_timeout * 1000)),
+        "max_connection_idle_ms": max(1000, round(limits.read_timeout * 1000)),
+    }
+    return [(f"grpc.{key}", min(value, _MAX_OPTION)) for key, value in options.items()]

@@ -1,0 +1,155 @@
+"""Fills a repository from specs, and keeps it in step with them and with their files."""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
+from types import MappingProxyType
+from typing import NamedTuple
+
+import anyio
+from anyio.abc import TaskGroup
+
+from asyncnnfw import Error, ModelError, Session, open_session
+from asyncnnfw._runtime.threads import in_thread
+from asyncnnfw.serve._functions import Function
+from asyncnnfw.serve._repository import Repository, Servable
+from asyncnnfw.serve._sources import Hashes, Modules, read_session
+from asyncnnfw.serve._specs import FunctionSpec, SessionSpec, Spec
+
+
+class Change(NamedTuple):
+    name: str
+    kind: str
+    """One of "Added", "Reloaded" and "Removed". With an error, it is what did not happen."""
+    error: Error | None = None
+
+
+class Loader:
+    """It owns all that it opens. `served` is the repository's mapping."""
+
+    def __init__(self, repository: Repository, served: dict[str, Servable], tasks: TaskGroup):
+        self._repository, self._served, self._tasks = repository, served, tasks
+        self._specs: dict[str, Spec] = {}
+        self._for_functions: dict[str, Session] = {}
+        self._retiring: set[Servable] = set()
+        self._modules = Modules()
+
+    async def start(self, specs: Mapping[str, Spec]) -> None:
+        """Raises the first error. Models load in turn, because each one times its own runs."""
+        for name, spec in specs.items():
+            await self._load(name, spec)
+        self._repository.starting, self._repository.loading = False, []
+
+    async def update(
+        self, specs: Mapping[str, Spec], report: Callable[[Change], None]
+    ) -> list[Change]:
+        """Each change is reported as it is made. Where one fails, what was served stays."""
+        changes = []
+        self._repository.loading = [name for name in specs if name not in self._served]
+        for name, spec in specs.items():
+            change = Change(name, "Reloaded" if name in self._served else "Added")
+            try:
+                if not await self._load(name, spec):
+                    continue
+            except Error as error:
+                change = change._replace(error=error)
+            finally:
+                self._repository.loading = [n for n in self._repository.loading if n != name]
+            self._repository.reloads[name, "failed" if change.error else "completed"] += 1
+            changes.append(change)
+            report(change)
+        for name in [name for name in self._served if name not in specs]:
+            self._retire(self._served.pop(name))
+            self._for_functions.pop(name, None)
+            del self._specs[name]
+            self._repository.forget_removed()
+            changes.append(Change(name, "Removed"))
+            report(changes[-1])
+        return changes
+
+    async def aclose(self) -> None:
+        for served in [*self._served.values(), *self._retiring]:
+            if not isinstance(served, Function):
+                await served.aclose(drain=False)  # What is still queued has lost its client.
+
+    async def _load(self, name: str, spec: Spec) -> bool:
+        """Whether anything had changed."""
+        try:
+            if isinstance(spec, FunctionSpec):
+                return await self._load_function(name, spec)
+            assert isinstance(spec, SessionSpec)
+            return await self._load_session(name, spec)
+        except Error as error:
+            raise spec.located(error) from None
+        except (OSError, MemoryError) as error:
+            raise spec.located(ModelError(f"cannot load {name!r}: {error!r}")) from None
+
+    async def _load_session(self, name: str, spec: SessionSpec) -> bool:
+        source, hashes = await in_thread(read_session, spec)
+        session = self._served.get(name)
+        if not isinstance(session, Session) or self._specs[name] != spec:
+            self._put(name, spec, hashes, await open_session(source, **spec.options))
+            return True
+        old_hashes, old_model = self._repository.parameters(name), session._served
+        if hashes == old_hashes:
+            return False
+
+        def live_hashes() -> Hashes:
+            return old_hashes if session._served is old_model else hashes
+
+        # The new model serves from the swap on, but `reload` also waits for the old one to drain.
+        self._repository.describers[name] = live_hashes
+        try:
+            await session.reload(source)
+        finally:
+            self._repository.describers[name] = live_hashes().copy
+        return True
+
+    async def _load_function(self, name: str, spec: FunctionSpec) -> bool:
+        handler, hashes = await in_thread(self._modules.read_function, spec)
+        if self._is_live(name, spec, hashes):
+            return False
+        models = MappingProxyType(self._for_functions)
+        self._put(name, spec, hashes, Function(name, handler, spec.inputs, spec.outputs, models))
+        return True
+
+    def _is_live(self, name: str, spec: Spec, hashes: Hashes) -> bool:
+        return self._specs.get(name) == spec and self._repository.parameters(name) == hashes
+
+    def _put(self, name: str, spec: Spec, hashes: Hashes, served: Servable) -> None:
+        if name in self._served:
+            self._retire(self._served[name])
+        self._served[name], self._specs[name] = served, spec
+        self._repository.describers[name] = hashes.copy
+        self._for_functions.pop(name, None)
+        if not isinstance(served, Function):
+            self._for_functions[name] = served
+
+    def _retire(self, served: Servable) -> None:
+        """A call that has begun may hold the old session, so that stays open until it ends."""
+        functions = [
+            f for f in (*self._served.values(), *self._retiring) if isinstance(f, Function)
+        ]
+        calls = [call for function in functions for call in function.calls_under_way()]
+        if isinstance(served, Function):
+            calls = served.calls_under_way()
+        self._retiring.add(served)
+        self._tasks.start_soon(self._close_after, calls, served)
+
+    async def _close_after(self, calls: Iterable[anyio.Event], served: Servable) -> None:
+        for call in calls:
+            await call.wait()
+        if not isinstance(served, Function):
+            await served.aclose()
+        self._retiring.remove(served)
+
+
+@asynccontextmanager
+async def open_loader(repository: Repository, served: dict[str, Servable]) -> AsyncIterator[Loader]:
+    """An error in the block leaves it in an ExceptionGroup."""
+    async with anyio.create_task_group() as tasks:
+        loader = Loader(repository, served, tasks)
+        try:
+            yield loader
+        finally:
+            await loader.aclose()
+            tasks.cancel_scope.cancel()

@@ -1,0 +1,60 @@
+"""What the server has been asked to serve, before any of it is loaded."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from asyncnnfw import Error, ModelError, TensorInfo
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Two are equal if a model that was loaded for one will do for the other."""
+
+    where: str = field(compare=False)
+    """The file and the table, or empty for a model from the command line."""
+    table: Mapping[str, Any]
+    """As written."""
+
+    def located(self, error: Error) -> Error:
+        """The same error, with the file, the table and the key that it is about."""
+        if not self.where:
+            return error
+        message = str(error)
+        named = (key for key in self.table if re.match(rf"(unknown )?{key}\b", message))
+        quoted = (
+            key
+            for key, value in self.table.items()
+            if key != "path" and any(repr(text) in message for text in _texts(value))
+        )
+        key = next(named, None) or next(quoted, None)
+        key = key or ("path" if isinstance(error, ModelError) else None)
+        return type(error)(f"{self.where}{f' {key}' if key else ''}: {message}")
+
+
+@dataclass(frozen=True)
+class SessionSpec(Spec):
+    path: Path
+    options: Mapping[str, Any] = field(compare=False)
+    """For `open_session`. They follow from the table, the examples and the command's flags."""
+    examples_hash: str = ""
+
+
+@dataclass(frozen=True)
+class FunctionSpec(Spec):
+    folder: Path
+    """Where its module is looked for first."""
+    module: str
+    attribute: str
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _texts(item)

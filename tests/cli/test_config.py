@@ -1,0 +1,119 @@
+"""The file of `serve --config`."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import onnx_models
+
+from asyncnnfw import BatchPolicy, TensorInfo, open_session
+from asyncnnfw._cli import config, main
+
+WHOLE = """
+[models."sum.v2"]
+path = "models/add.onnx"
+device = ["cpu"]
+threads = 2
+batching = { max_size = 32, max_delay = 1, axis = { a = 0, b = "none" }, verify = "proof" }
+examples = ["one.npz"]
+state = { y = "a" }
+input_shapes = { a = [-1, "1..4"], b = ["n", 4] }
+engine_options = { custom_op_libraries = ["ops.so"], optimization = "none" }
+
+[models.program]
+path = "/elsewhere/net.pt2"
+engine = "torch"
+
+[functions.search]
+call = "service:search"
+inputs = [{ name = "text", datatype = "BYTES", shape = [-1] }]
+outputs = [{ name = "vector", datatype = "FP32", shape = [-1, 384] }]
+"""
+MODEL = '[models.m]\npath = "add.onnx"\n'
+TENSOR = '[{ name = "x", datatype = "FP32", shape = [1] }]'
+FUNCTION = f'[functions.f]\ncall = "CALL"\ninputs = {TENSOR}\noutputs = {TENSOR}\n'
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_tables_become_options_with_paths_from_the_file(tmp_path, encoding, newline):
+    (file := tmp_path / "server.toml").write_text(WHOLE, encoding, newline=newline)
+    np.savez(tmp_path / "one.npz", a=[1], b=[2])
+    specs = config.read_specs(["other.onnx"], file, {"threads": 1, "workers": 3})
+
+    assert list(specs) == ["other", "sum.v2", "program", "search"]
+    assert specs["other"].options == {"threads": 1, "workers": 3, "isolation": "process"}
+    assert specs["sum.v2"].path == tmp_path / "models" / "add.onnx"
+    assert specs["sum.v2"].options == {
+        "isolation": "process",
+        "workers": 3,
+        "device": ["cpu"],
+        "threads": 2,
+        "batching": BatchPolicy(32, 1.0, {"a": 0, "b": None}, verify="proof"),
+        "examples": [{"a": [1], "b": [2]}],
+        "state": {"y": "a"},
+        "input_shapes": {"a": [None, range(1, 5)], "b": [None, 4]},
+        "engine_options": {"custom_op_libraries": [tmp_path / "ops.so"], "optimization": "none"},
+    }
+    program = specs["program"]
+    assert (program.path, program.options["isolation"]) == (Path("/elsewhere/net.pt2"), "thread")
+    assert specs["search"].outputs == (TensorInfo(name="vector", shape=[None, 384], dtype="f4"),)
+
+    assert config.read_specs([], file, {})["sum.v2"] == specs["sum.v2"]
+    np.savez(tmp_path / "one.npz", a=[1], b=[3])
+    assert config.read_specs([], file, {})["sum.v2"] != specs["sum.v2"]
+
+
+def test_every_option_has_a_key():
+    assert [*config.SESSION_KEYS][1:] == [*inspect.signature(open_session).parameters][1:]
+    assert [*config.BATCHING_KEYS] == [field.name for field in dataclasses.fields(BatchPolicy)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "names nothing to serve"),
+        ("[models.m]\npath = add.onnx", "Invalid value (at line 2"),
+        ("[model.m]", "model: there is no such key; did you mean models?"),
+        ('[models]\npath = "add.onnx"', "[models] path: expected a table"),
+        ("[models.m]", "[models.m] path: this key is required"),
+        ('[models.v1.5]\npath = "add.onnx"', "[models.v1] 5: there is no such key; a name with"),
+        ('[models."a/b"]\npath = "add.onnx"', "[models.\"a/b\"]: 'a/b' cannot name a model"),
+        (MODEL + FUNCTION.replace(".f]", ".m]").replace("CALL", "a:b"), "two models are named"),
+        (MODEL + "wrokers = 2", "[models.m] wrokers: there is no such key; did you mean workers?"),
+        (MODEL + 'workers = "2"', "[models.m] workers: Expected `int`, got `str`"),
+        (MODEL + "workers = 0", "[models.m] workers: workers must be a whole number"),
+        (MODEL + 'overflow = "drop"', "[models.m] overflow: overflow must be 'wait' or 'reject'"),
+        (MODEL + "batching = { size = 2 }", "[models.m] batching.size: there is no such key"),
+        (MODEL + "batching = { max_size = 0 }", "[models.m] batching.max_size: max_size must"),
+        (MODEL + 'examples = ["none.npz"]', "[models.m] examples: [Errno 2]"),
+        (MODEL + 'input_shapes = { a = ["many"] }', "[models.m] input_shapes: a size is"),
+        # These are found only when the model loads.
+        ('[models.m]\npath = "none.onnx"', "[models.m] path: cannot read"),
+        (MODEL + 'engine = "fast"', "[models.m] engine: engine must be"),
+        (MODEL + 'device = "tpu"', "[models.m] device: device must be"),
+        (MODEL + 'outputs = ["z"]', "[models.m] outputs: "),
+        (MODEL + 'state = { y = "z" }', "[models.m] state: "),
+        (MODEL + "input_shapes = { z = [1] }", "[models.m] input_shapes: "),
+        (MODEL + "engine_options = { speed = 1 }", "[models.m] engine_options: unknown"),
+        (MODEL + 'engine_options = { optimization = "x" }', "[models.m] engine_options: "),
+        (FUNCTION, '[functions.f] call: expected such as "service:search"'),
+        (FUNCTION.replace("CALL", "a:b").replace("FP32", "F32"), "inputs[0].datatype: expected"),
+        (FUNCTION.replace("CALL", "absent:f"), "[functions.f] call: call cannot import 'absent'"),
+        (FUNCTION.replace("CALL", "raising:f"), "ZeroDivisionError: division by zero ("),
+        (FUNCTION.replace("CALL", "wrong:absent"), "has no attribute 'absent'"),
+        (FUNCTION.replace("CALL", "wrong:plain"), "this one is not async"),
+        (FUNCTION.replace("CALL", "wrong:short"), "must name an `async def short(inputs, models)`"),
+    ],
+)
+def test_an_error_names_the_file_the_table_and_the_key(text, message, tmp_path, capfd, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)  # So that the server's own change is undone.
+    (tmp_path / "add.onnx").write_bytes(onnx_models.add())
+    (tmp_path / "raising.py").write_text("1 / 0")
+    (tmp_path / "wrong.py").write_text("def plain(a, b): ...\nasync def short(a): ...")
+    (file := tmp_path / "server.toml").write_text(text)
+    assert main(["serve", "--port=0", "--config", str(file)]) == 1
+    out, err = capfd.readouterr()
+    assert not out and re.fullmatch(f"asyncnnfw: error: {file}.*{re.escape(message)}.*\n", err)
