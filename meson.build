@@ -8,6 +8,7 @@ project(
   default_options: ['cpp_std=c++20', 'optimization=2', 'warning_level=1'],
 )
 
+fs = import('fs')
 py = import('python').find_installation(pure: false)
 package_dir = py.get_install_dir() / 'asyncnnfw'
 
@@ -35,17 +36,22 @@ foreach module : [
   '_streaming/ends',
   'nnfw/_binding',
   'nnfw/_signature',
+  'serve/_http/answers',
+  'serve/_http/connections',
+  'serve/_http/reader',
+  'serve/_wire/small',
 ]
+  name = module.split('/')[-1]
   py.extension_module(
-    module.split('/')[1],
+    name,
     'asyncnnfw' / module + '.pyx',
     cpp_args: ['-I' + numpy_include, '-DNPY_NO_DEPRECATED_API=NPY_1_23_API_VERSION'],
     cython_args: ['-3', '--module-name', 'asyncnnfw.' + module.replace('/', '.')],
-    dependencies: native_dep,
+    dependencies: module.startswith('serve/') ? [] : native_dep,
     override_options: ['cython_language=cpp'],
     install: true,
     install_rpath: '$ORIGIN/..',
-    subdir: 'asyncnnfw' / module.split('/')[0],
+    subdir: 'asyncnnfw' / fs.parent(module),
   )
 endforeach
 

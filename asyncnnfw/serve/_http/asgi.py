@@ -2,21 +2,27 @@
 
 import asyncio
 import re
+from time import monotonic
 
-from starlette.types import ASGIApp, Message
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asyncnnfw.serve._http.bodies import BUFFERED, CLAIM
-from asyncnnfw.serve._http.errors import logger
-from asyncnnfw.serve._http.exchanges import Channel, Exchange, Headers
+from asyncnnfw.serve._http.connections import Connection
+from asyncnnfw.serve._http.errors import error_response, logger
+from asyncnnfw.serve._http.inference import send_reply
+from asyncnnfw.serve._http.reader import Exchange
+from asyncnnfw.serve._traffic import Tally
+from asyncnnfw.serve._wire.pacing import Steps, paced
+from asyncnnfw.serve._wire.replies import Reply
 
 _LINE_BREAK = re.compile(b"[\0\r\n]")
 
 
 class Cycle:
-    def __init__(self, channel: Channel, exchange: Exchange) -> None:
-        self._channel = channel
+    def __init__(self, connection: Connection, exchange: Exchange) -> None:
+        self._connection = connection
         self._exchange = exchange
-        self._addresses = channel.addresses()
+        self._addresses = connection.addresses()
         self._ended = asyncio.Event()
         self._received = self._chunked = False
         self._head: tuple[int, bytes] | None = None  # It is sent with the body's first part.
@@ -34,7 +40,7 @@ class Cycle:
             "raw_path": exchange.target.raw_path,
             "query_string": exchange.target.query,
             "headers": exchange.headers,
-            CLAIM: exchange.claim,
+            CLAIM: exchange.claim(),
             BUFFERED: True,
         }
         try:
@@ -42,9 +48,9 @@ class Cycle:
         except Exception:
             logger.exception("A response failed")
         finally:
-            exchange.claim.release()
+            exchange.release()
             if not self._ended.is_set():
-                self._channel.drop()
+                self._connection.drop()
 
     async def receive(self) -> Message:
         if not self._received:
@@ -60,24 +66,24 @@ class Cycle:
         if message["type"] == "http.response.start":
             self._start(message["status"], list(message.get("headers", ())))
             return
-        body, is_last = message.get("body", b""), not message.get("more_body")
+        body, is_last = bytes(message.get("body", b"")), not message.get("more_body")
         if self._exchange.method == b"HEAD":
             body = b""
         elif self._chunked:
             body = b"%x\r\n%b\r\n" % (len(body), body) if body else b""
             body += b"0\r\n\r\n" * is_last
         if self._head:
-            self._channel.write_head(*self._head, body)
+            self._connection.write_head(*self._head, body)
             self._head = None
         elif body:
-            self._channel.write(body)
+            self._connection.write(body)
         if is_last:
             self._ended.set()
-            self._channel.finish()
+            self._connection.finish()
         else:
-            await self._channel.writable()
+            await self._connection.writable()
 
-    def _start(self, status: int, headers: Headers) -> None:
+    def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         if any(_LINE_BREAK.search(name + value) for name, value in headers):
             raise ValueError("a header of the response holds a line break")
         has_length = any(name == b"content-length" for name, _ in headers)
@@ -87,5 +93,21 @@ class Cycle:
             headers.append((b"transfer-encoding", b"chunked"))
         self._head = status, b"".join(b"%b: %b\r\n" % (name, value) for name, value in headers)
         if not has_length:  # A stream's first part may be long in coming.
-            self._channel.write_head(*self._head)
+            self._connection.write_head(*self._head, b"")
             self._head = None
+
+
+async def send_large_reply(
+    steps: Steps[Reply], tally: Tally, began: float, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """With its first three arguments, an app that ends an inference which began outside of any."""
+    status = 200
+    try:
+        reply = await paced(steps)
+    except Exception as error:
+        response = error_response(error)
+        status = response.status_code
+        await response(scope, receive, send)
+    else:
+        await send_reply(reply, send)
+    tally.record(status, monotonic() - began)

@@ -14,8 +14,8 @@ from asyncnnfw.serve._http.bodies import CLAIM, LIMITS, TALLY, receive_body
 from asyncnnfw.serve._limits import Claim, brief
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._repository import Repository
-from asyncnnfw.serve._wire import replies, requests, triton
-from asyncnnfw.serve._wire.pacing import Steps, paced
+from asyncnnfw.serve._wire import replies, requests, small, triton
+from asyncnnfw.serve._wire.pacing import Steps, T, paced
 
 JSON_SIZE = b"inference-header-content-length"
 _CHUNK_BYTES = 2**18
@@ -84,7 +84,10 @@ class InferenceRoute:
         name, terms, outputs = await self._run(scope, receive)
         claim.release()  # The body and the inputs have gone.
         limit = scope[LIMITS].max_reply_bytes
-        reply = await paced(replies.write_reply(name, terms, outputs, limit, claim.take))
+        if whole := small.write(name, terms, outputs, limit):
+            reply = replies.Reply([whole[0]], len(whole[0]), whole[1])
+        else:
+            reply = await paced(replies.write_reply(name, terms, outputs, limit, claim.take))
         del outputs
         await send_reply(reply, send)
 
@@ -94,17 +97,21 @@ class InferenceRoute:
         scope[TALLY] = model.http
         headers = dict(scope["headers"])
         body = await receive_body(scope, receive, headers)
-        steps = read_inference(model, body, headers.get(JSON_SIZE), scope[CLAIM].take)
-        inputs, terms = await paced(steps)
+        json_size = headers.get(JSON_SIZE)
+        inputs, terms = small.read(body, json_size) or await paced(
+            read_inference(model, body, json_size, scope[CLAIM].take)
+        )
         del body
         model = self._repository.model(*address)  # A reload may have replaced it meanwhile.
         replies.check_wanted(model, terms)
         replies.check_expected_size(model, inputs, scope[LIMITS].max_reply_bytes)
         running = model.run(inputs, terms.timeout, terms.priority, terms.step)
-        return model.name, terms, await _while_connected(running, receive)
+        return model.name, terms, await while_connected(running, receive)
 
 
-async def _while_connected(running: Awaitable[Outputs], receive: Receive) -> Outputs:
+async def while_connected(running: Awaitable[T], receive: Receive) -> T:
+    """Cancels it, and raises ClientDisconnect, if the client leaves. The body has been read."""
+
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
@@ -115,9 +122,9 @@ async def _while_connected(running: Awaitable[Outputs], receive: Receive) -> Out
             try:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(watch)
-                    outputs = await running
+                    result = await running
                     tasks.cancel_scope.cancel()
-                    return outputs
+                    return result
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
         else:

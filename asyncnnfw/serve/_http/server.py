@@ -14,8 +14,7 @@ from asyncnnfw import InputError
 from asyncnnfw.serve._http.answers import Answers
 from asyncnnfw.serve._http.app import build_app
 from asyncnnfw.serve._http.connections import Connection, Shared
-from asyncnnfw.serve._http.exchanges import Channel, Exchange
-from asyncnnfw.serve._limits import Budget, Limits, Refusal
+from asyncnnfw.serve._limits import Budget, Limits
 from asyncnnfw.serve._repository import Repository
 
 MAX_CONNECTIONS = 4096
@@ -67,12 +66,13 @@ class HttpServer:
         self._listener = listener
         self._tls = tls
         self._drain_seconds = drain_seconds
+        self._tick_seconds = min(1, limits.read_timeout / 4)
         self._max_connections = connection_limit(limits.max_connections)
         # The others can always be made to give way, so that a health check finds room.
-        self._max_busy = self._max_connections - min(8, self._max_connections // 2)
-        self._answers = Answers(repository, limits, build_app(repository, limits))
+        max_busy = self._max_connections - min(8, self._max_connections // 2)
+        self._answers = Answers(repository, limits, build_app(repository, limits), max_busy)
         budget = Budget(limits.max_held_bytes, self._end_a_stalled_upload)
-        self._shared = Shared(limits, budget, token, self._answer)
+        self._shared = Shared(limits, budget, token, self._answers.answer)
         self._stopping = asyncio.Event()
         self._drain_deadline = 0.0
 
@@ -82,7 +82,7 @@ class HttpServer:
         self._stopping.set()
 
     async def serve(self) -> None:
-        shared, loop = self._shared, asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
         self._listener.setblocking(False)
         self._listener.listen(_BACKLOG)
         self._listen()
@@ -90,7 +90,7 @@ class HttpServer:
             while not self._stopping.is_set():
                 self._tick()
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(min(1, shared.limits.read_timeout / 4)):
+                    async with asyncio.timeout(self._tick_seconds):
                         await self._stopping.wait()
         except BaseException:
             self._drain_deadline = 0
@@ -165,15 +165,6 @@ class HttpServer:
         loop = asyncio.get_running_loop()
         loop.remove_reader(self._listener.fileno())
         loop.call_later(_PATIENCE_SECONDS / 5, self._listen)
-
-    def _answer(self, channel: Channel, exchange: Exchange) -> None:
-        busy = len(self._shared.connections) - len(self._shared.waiting)
-        if busy > self._max_busy and not (exchange.error or exchange.target.is_health_check):
-            exchange.keep_alive = False
-            exchange.error = Refusal(
-                503, f"the server is answering {self._max_busy} connections; try again later"
-            )
-        self._answers.answer(channel, exchange)
 
     def _end_a_stalled_upload(self) -> bool:
         now = monotonic()

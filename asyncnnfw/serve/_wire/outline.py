@@ -20,8 +20,8 @@ _AFTER_A_VALUE = re.compile(rb'\s{0,1024}(?:}|,\s{0,1024}")')
 _WINDOW = 2**18
 # What stands for each array. No client can send these, so they are never its own data.
 _SECRET = secrets.token_hex(8).encode()
-_MARKS = [b'"%b%d"' % (_SECRET, number) for number in range(MAX_TENSORS)]
-_NUMBERS = {mark: number for number, mark in enumerate(_MARKS)}
+MARKS = [b'"%b%d"' % (_SECRET, number) for number in range(MAX_TENSORS)]
+_NUMBERS = {mark: number for number, mark in enumerate(MARKS)}
 
 
 def split(body: bytes | bytearray, end: int) -> Steps[tuple[bytes, list[memoryview]]]:
@@ -38,7 +38,7 @@ def split(body: bytes | bytearray, end: int) -> Steps[tuple[bytes, list[memoryvi
             matches += 1
             position = match.end()
             if stop := _end_of_numbers(body, position, end):
-                parts += view[kept : position - 1], _MARKS[len(arrays)]
+                parts += view[kept : position - 1], MARKS[len(arrays)]
                 arrays.append(view[position - 1 : stop])
                 kept = position = stop
         elif window_end == end:
@@ -56,7 +56,7 @@ def split(body: bytes | bytearray, end: int) -> Steps[tuple[bytes, list[memoryvi
 
 def number_of(value: memoryview) -> int | None:
     """Which array a value of the outline stands for, if any."""
-    return _NUMBERS.get(bytes(value)) if len(value) <= len(_MARKS[-1]) else None
+    return _NUMBERS.get(bytes(value)) if len(value) <= len(MARKS[-1]) else None
 
 
 def _end_of_numbers(body: bytes | bytearray, start: int, end: int) -> int:

@@ -78,14 +78,14 @@ def write_reply(
 ) -> Steps[Reply]:
     """It yields only for a large reply. `take` is told the size of each part."""
     wanted = terms.outputs or dict.fromkeys(outputs.keys(), terms.binary)
-    text: list[bytes | memoryview] = [_opening(model)]
+    text: list[bytes | memoryview] = [opening(model)]
     binary: list[bytes | memoryview] = []
     size = 0
     for name, as_binary in wanted.items():
         array = outputs[name]
         if len(text) > 1:
             text.append(b",")
-        text.append(_declaration(name, array.dtype, array.shape))
+        text.append(declaration(name, array.dtype, array.shape))
         if as_binary:
             data = yield from tensors.to_bytes(array)
             check_size(size := size + len(data), limit)
@@ -102,7 +102,7 @@ def write_reply(
             if size > SMALL_BYTES:
                 yield
         text.append(b"]}")
-    text.append(b"]}" if terms.id is None else b'],"id":%b}' % msgspec.json.encode(terms.id))
+    text.append(closing(terms.id))
     if size > SMALL_BYTES:
         yield
     json_size = sum(map(len, text))
@@ -112,12 +112,16 @@ def write_reply(
 
 
 @functools.lru_cache(256)
-def _opening(model: str) -> bytes:
+def opening(model: str) -> bytes:
     fields = {"model_name": model, "model_version": VERSION, "outputs": ()}
     return msgspec.json.encode(fields).removesuffix(b"]}")
 
 
+def closing(request_id: str | None) -> bytes:
+    return b"]}" if request_id is None else b'],"id":%b}' % msgspec.json.encode(request_id)
+
+
 @functools.lru_cache(1024)
-def _declaration(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+def declaration(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     fields = {"name": name, "datatype": tensors.datatype_of(dtype), "shape": shape}
     return msgspec.json.encode(fields).removesuffix(b"}")

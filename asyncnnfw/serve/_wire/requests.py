@@ -92,15 +92,9 @@ def read_request(
     body: bytes | bytearray, json_size: int, take: Callable[[int], None]
 ) -> Steps[tuple[dict[str, Array], Terms]]:
     """Binary data follows the JSON. `take` is told the size of each array that is not a view."""
-    if json_size <= _MAX_CACHED_BYTES and b'"data"' not in (text := bytes(body[:json_size])):
-        arrays: list[memoryview] = []
-    else:
-        text, arrays = yield from outline.split(body, json_size)
-    if len(text) <= _MAX_CACHED_BYTES:
-        declared, terms = _parse_cached(text)
-    else:
-        declared, terms = _parse(text)
-        yield
+    text, arrays = yield from outline.split(body, json_size)
+    declared, terms = parse_outline(text)
+    yield
     inputs = {}
     binary = memoryview(body)[json_size:]
     for name, dtype, shape, size, data in declared:
@@ -121,6 +115,10 @@ def read_request(
     if binary:
         raise InputError(f"the body has {len(binary)} bytes of binary data that no input claims")
     return inputs, terms
+
+
+def parse_outline(text: bytes) -> tuple[list[_Declared], Terms]:
+    return _parse_cached(text) if len(text) <= _MAX_CACHED_BYTES else _parse(text)
 
 
 def _parse(text: bytes) -> tuple[list[_Declared], Terms]:

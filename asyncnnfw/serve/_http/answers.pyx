@@ -1,0 +1,182 @@
+"""Answers a server's requests: small inferences directly, and all others through the ASGI app.
+
+A task, a scope and the app's layers together cost several times as much as a small model. So a
+small request goes from the socket's callback to the session's queue, and its reply is written from
+the callback that ends it.
+"""
+
+cimport cython
+
+from asyncnnfw.serve._http.connections cimport Connection
+from asyncnnfw.serve._http.reader cimport Exchange
+
+import asyncio
+import contextlib
+import functools
+from time import monotonic
+
+from asyncnnfw import Error
+from asyncnnfw.serve._http.asgi import Cycle, send_large_reply
+from asyncnnfw.serve._http.errors import DISCONNECTED, describe_error
+from asyncnnfw.serve._http.inference import JSON_SIZE, read_inference
+from asyncnnfw.serve._limits import SMALL_BYTES, Refusal
+from asyncnnfw.serve._wire import small
+from asyncnnfw.serve._wire.pacing import at_once
+from asyncnnfw.serve._wire.replies import check_expected_size, check_wanted, write_reply
+
+cdef Py_ssize_t SMALL = SMALL_BYTES
+# Requests that arrive in one turn of the loop are queued together, up to this many. Queued one by
+# one, each would wake a worker and run alone.
+cdef Py_ssize_t GROUP = 32
+cdef bytes JSON = b"content-length: %d\r\ncontent-type: application/json\r\n"
+cdef bytes BINARY = (
+    b"content-length: %d\r\ncontent-type: application/octet-stream\r\n" + JSON_SIZE + b": %d\r\n"
+)
+
+
+@cython.final
+cdef class Answers:
+    cdef readonly set tasks
+    cdef object repository, app, loop, max_reply_bytes
+    cdef Py_ssize_t max_busy
+    cdef list arrived
+
+    def __init__(self, repository, limits, app, max_busy):
+        """With `max_busy` connections being answered, only health checks are let in."""
+        self.tasks, self.arrived = set(), []
+        self.repository, self.app, self.max_busy = repository, app, max_busy
+        self.max_reply_bytes = limits.max_reply_bytes
+        self.loop = asyncio.get_running_loop()
+
+    def answer(self, Connection connection, Exchange exchange):
+        cdef Py_ssize_t busy = len(connection.shared.connections) - len(connection.shared.waiting)
+        if busy > self.max_busy and exchange.error is None and not exchange.target.is_health_check:
+            exchange.keep_alive = False
+            exchange.error = Refusal(
+                503, f"the server is answering {self.max_busy} connections; try again later"
+            )
+        if exchange.error is not None:
+            self.fail(connection, exchange, exchange.error)
+        elif (
+            exchange.target.model is None
+            or exchange.method != b"POST"
+            or len(exchange.body) > SMALL
+            or b"content-encoding" in exchange.fields
+        ):
+            self.start(Cycle(connection, exchange).run(self.app))
+        else:
+            self.gather(connection, exchange)
+
+    def start(self, work):
+        task = self.loop.create_task(work)
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+
+    cdef gather(self, Connection connection, Exchange exchange):
+        cdef Inference inference = Inference.__new__(Inference)
+        inference.answers, inference.connection, inference.exchange = self, connection, exchange
+        self.arrived.append(inference)
+        if len(self.arrived) == 1:
+            self.loop.call_soon(self.submit_arrived)
+        elif len(self.arrived) == GROUP:
+            self.submit_arrived()
+
+    def submit_arrived(self):
+        cdef Inference inference
+        cdef list arrived = self.arrived
+        self.arrived = []
+        for inference in [inference for inference in arrived if inference.read()]:
+            inference.submit()
+
+    cdef fail(self, Connection connection, Exchange exchange, error):
+        status, body = describe_error(error)
+        headers = JSON % len(body) + b"www-authenticate: Bearer\r\n" * (status == 401)
+        connection.write_head(status, headers, b"" if exchange.method == b"HEAD" else body)
+        exchange.release()
+        tally = self.repository.http.other
+        if exchange.target is not None and exchange.target.model is not None and status != 401:
+            with contextlib.suppress(Error):
+                tally = self.repository.model(*exchange.target.model).http
+        tally.record(status, monotonic() - exchange.began)
+        connection.finish()
+
+
+@cython.final
+@cython.freelist(256)
+cdef class Inference:
+    """A small request to a session. While it runs, it is its exchange's `abandon`."""
+
+    cdef Answers answers
+    cdef Connection connection
+    cdef Exchange exchange
+    cdef object model, inputs, terms, call
+
+    cdef bint read(self) except -1:
+        """Returns false if the request has been dealt with in another way."""
+        cdef Exchange exchange = self.exchange
+        if self.connection.lost:
+            self.answers.repository.http.other.record(DISCONNECTED, monotonic() - exchange.began)
+            return False
+        try:
+            model = self.model = self.answers.repository.model(*exchange.target.model)
+            if model.session is not None and model.sequences is None:
+                json_size = exchange.fields.get(JSON_SIZE)
+                self.inputs, self.terms = small.read(exchange.body, json_size) or at_once(
+                    read_inference(model, exchange.body, json_size, exchange.claim().take)
+                )
+                if self.terms.step is None:
+                    if self.terms.outputs is not None:
+                        check_wanted(model, self.terms)
+                    check_expected_size(model, self.inputs, self.answers.max_reply_bytes)
+                    return True
+        except Exception as error:
+            self.answers.fail(self.connection, exchange, error)
+        else:
+            self.answers.start(Cycle(self.connection, exchange).run(self.answers.app))
+        return False
+
+    cdef submit(self):
+        try:
+            pool = self.model.session._served.pool
+            self.call = pool.submit(self.inputs, self.terms.timeout, self.terms.priority, False)
+        except Exception as error:
+            self.answers.fail(self.connection, self.exchange, error)
+        else:
+            self.call.on_done = self.reply
+            self.exchange.abandon = self
+
+    def __call__(self):
+        """The client has left."""
+        self.call.cancel()
+        self.exchange.abandon = None
+        self.exchange.release()
+        self.model.http.record(DISCONNECTED, monotonic() - self.exchange.began)
+
+    def reply(self, call):
+        cdef Exchange exchange = self.exchange
+        exchange.abandon = None
+        name, limit = self.model.name, self.answers.max_reply_bytes
+        try:
+            outputs = call.outputs()
+            reply = small.write(name, self.terms, outputs, limit) or self.write(outputs)
+        except Exception as error:
+            self.answers.fail(self.connection, exchange, error)
+            return
+        if reply is not None:
+            body, json_size = reply
+            headers = JSON % len(body) if json_size is None else BINARY % (len(body), json_size)
+            self.connection.write_head(200, headers, body)
+            exchange.release()
+            self.model.http.record(200, monotonic() - exchange.began)
+            self.connection.finish()
+
+    cdef write(self, outputs):
+        """As `small.write`, for any outputs. It leaves a large reply to a task, and gives None."""
+        limit, take = self.answers.max_reply_bytes, self.exchange.claim().take
+        steps = write_reply(self.model.name, self.terms, outputs, limit, take)
+        try:
+            next(steps)
+        except StopIteration as end:
+            return b"".join(end.value.pieces), end.value.json_size
+        rest = functools.partial(send_large_reply, steps, self.model.http, self.exchange.began)
+        self.answers.start(Cycle(self.connection, self.exchange).run(rest))

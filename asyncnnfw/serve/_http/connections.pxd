@@ -1,0 +1,25 @@
+from asyncnnfw.serve._http.reader cimport Exchange, Reader
+
+
+cdef class Shared:
+    cdef readonly set connections
+    cdef readonly dict waiting
+    cdef public bint keeps_alive
+    cdef public bytes date
+    cdef object limits, budget, token, answer
+
+
+cdef class Connection:
+    cdef Shared shared
+    cdef Reader reader
+    cdef Exchange current
+    cdef object socket, loop, transport, unread, can_write
+    cdef bint is_open, lost, paused, blocked, ending
+    cdef double deadline  # For whatever we await of the client, other than the rest of a request.
+
+    cdef pause(self)
+    cdef advance(self)
+    cdef wait_for_a_request(self)
+    cpdef write_head(self, int status, bytes headers, bytes body)
+    cpdef write(self, data)
+    cpdef finish(self)

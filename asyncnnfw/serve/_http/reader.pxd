@@ -1,0 +1,42 @@
+cdef class Target:
+    cdef readonly str path
+    cdef readonly bytes raw_path, query
+    cdef tuple model  # The name and the version, for an inference.
+    cdef bint is_health_check
+
+
+cdef class Exchange:
+    cdef readonly double began
+    cdef readonly bytes method
+    cdef readonly str version
+    cdef readonly Target target
+    cdef readonly list headers
+    cdef dict fields  # The same headers, by name.
+    cdef public object body
+    cdef bint keep_alive
+    cdef object error  # Why it was refused while it was being read. It may then lack its head.
+    cdef public object abandon
+    cdef object budget, own_claim
+
+    cpdef claim(self)
+    cpdef release(self)
+
+
+cdef class Reader:
+    cdef list ready
+    cdef Exchange partial
+    cdef double deadline  # For the partial request.
+    cdef bint stopped  # No request can follow one that was refused, or asked to be the last.
+    cdef object budget, token, invite, parser, feed_data
+    cdef Py_ssize_t max_header_bytes, overhead
+    cdef long long max_body_bytes
+    cdef double read_timeout
+    cdef bytes url, upgrade
+    cdef list headers
+
+    cdef new_parser(self)
+    cdef feed(self, data)
+    cdef refuse(self, error)
+    cdef close(self)
+    cdef too_long(self)
+    cdef decline_upgrade(self, Exchange exchange)

@@ -1,0 +1,10 @@
+from asyncnnfw import Outputs
+from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw.serve._wire.requests import Terms
+
+def read(
+    body: bytes | bytearray, json_size: bytes | None
+) -> tuple[dict[str, Array], Terms] | None: ...
+def write(
+    model: str, terms: Terms, outputs: Outputs, limit: int
+) -> tuple[bytes, int | None] | None: ...
