@@ -2,8 +2,8 @@
 
 A filter picks rows by section, by the start of a model's name, by callers, or by several of
 these: `headline`, `corpus/resnet8`, `ad01/128`. The sections are headline, opening, sharing,
-onert, corpus, poisson, streams, million, isolation, sync, pytorch, idle, import, analysis, crowd
-and depth. Notes on what was left out go to standard error.
+onert, corpus, poisson, streams, million, isolation, sync, pytorch, serving, idle, import,
+analysis, crowd and depth. Notes on what was left out go to standard error.
 """
 
 import argparse
@@ -13,7 +13,17 @@ from pathlib import Path
 
 from support.corpus import CORPUS
 
-from benchmarks import blocking, costs, isolation, latency, opening, pytorch, streaming, throughput
+from benchmarks import (
+    blocking,
+    costs,
+    isolation,
+    latency,
+    opening,
+    pytorch,
+    serving,
+    streaming,
+    throughput,
+)
 from benchmarks.field import Settings
 from benchmarks.harness import print_table
 
@@ -28,6 +38,7 @@ TABLES = [
     isolation.isolation,
     blocking.blocking,
     pytorch.pytorch,
+    serving.serving,
     costs.costs,
 ]
 
@@ -46,11 +57,15 @@ def main() -> None:
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="draw latency against throughput, and no tables"
     )
+    parser.add_argument(
+        "--peers", type=Path, metavar="PYTHON", help="of an environment with the peers group"
+    )
     args = parser.parse_args()
     if not (args.corpus / "models").is_dir():
         parser.error(f"{args.corpus} has no models; run `make corpus`, or give --corpus")
 
-    settings = Settings(args.corpus, args.filters, args.seconds, args.rounds)
+    peers = args.peers and args.peers.absolute()
+    settings = Settings(args.corpus, args.filters, args.seconds, args.rounds, peers)
     if args.plot:
         throughput.curves(settings, args.plot)
         return

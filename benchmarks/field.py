@@ -25,6 +25,8 @@ class Settings:
     filters: list[str]
     seconds: float
     rounds: int
+    peers: Path | None = None
+    """The Python of an environment that has mosec and Triton."""
 
     def wants(self, section: str, model: str = "", callers: int | None = None) -> bool:
         """Whether some filter fits this row with each of its parts, as `corpus/resnet/8` might."""
