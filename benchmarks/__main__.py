@@ -2,7 +2,7 @@
 
 A filter picks rows by section, by the start of a model's name, by callers, or by several of
 these: `headline`, `corpus/resnet8`, `ad01/128`. The sections are headline, opening, sharing,
-onert, corpus, poisson, streams, million, isolation, sync, pytorch, serving, idle, import,
+onert, corpus, poisson, streams, million, isolation, sync, pytorch, serving, grpc, idle, import,
 analysis, crowd and depth. Notes on what was left out go to standard error.
 """
 
@@ -19,6 +19,7 @@ from benchmarks import (
     isolation,
     latency,
     opening,
+    protocols,
     pytorch,
     serving,
     streaming,
@@ -39,6 +40,7 @@ TABLES = [
     blocking.blocking,
     pytorch.pytorch,
     serving.serving,
+    protocols.protocols,
     costs.costs,
 ]
 

@@ -80,7 +80,7 @@ class Loader:
             return await self._load_session(name, spec)
         except Error as error:
             raise spec.located(error) from None
-        except (OSError, MemoryError) as error:
+        except Exception as error:  # No file may end a server that is reloading.
             raise spec.located(ModelError(f"cannot load {name!r}: {error!r}")) from None
 
     async def _load_session(self, name: str, spec: SessionSpec) -> bool:

@@ -4,10 +4,13 @@ import asyncio
 import hashlib
 import queue
 import random
+import re
 import socket
 import subprocess
 import threading
-from contextlib import ExitStack, contextmanager
+from collections import Counter
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -15,13 +18,17 @@ import psutil
 import pytest
 import tritonclient.grpc as triton
 import tritonclient.grpc.aio as triton_aio
-from support import onnx_models
+from google.protobuf.message import DecodeError
+from support import grpc_fuzz, onnx_models
 from support.serving import DIGITS, held_out, metric, server, wait_until
 from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from asyncnnfw import InputError
 from asyncnnfw._graphs.encoding import field
 from asyncnnfw.serve._grpc.messages import MESSAGES
+from asyncnnfw.serve._grpc.weighing import weigh
+from asyncnnfw.serve._wire.pacing import at_once
 
 CONFIG = """
 [models.sum]
@@ -33,6 +40,11 @@ path = "slow.onnx"
 workers = 1
 batching = false
 
+[functions.any]
+call = "service:echo"
+inputs = [{ name = "x", datatype = "BYTES", shape = [-1, -1] }]
+outputs = [{ name = "x", datatype = "BYTES", shape = [-1, -1] }]
+
 [functions.echo]
 call = "service:echo"
 inputs = TENSORS
@@ -42,6 +54,7 @@ DTYPES = ["bool", "int8", "int32", "int64", "uint16", "uint64", "float16", "floa
 ARRAYS = {name: np.array([0, 1, 100], name) for name in DTYPES}
 ARRAYS["text"] = np.array([b"", "é".encode(), b"\xff\xd8\0"], object)
 ENDLESS = {"x": np.float32([[1e12]])}
+SERVICE = "/inference.GRPCInferenceService"
 Code = grpc.StatusCode
 
 
@@ -79,8 +92,8 @@ def client(running):
 
 
 @contextmanager
-def channel_to(process):
-    options = {"enable_http_proxy": 0, "max_receive_message_length": -1}
+def channel_to(process, **more):
+    options = {"enable_http_proxy": 0, "max_receive_message_length": -1, **more}
     with grpc.insecure_channel(
         process.grpc, [(f"grpc.{k}", v) for k, v in options.items()]
     ) as made:
@@ -90,7 +103,7 @@ def channel_to(process):
 @pytest.fixture
 def send(running):
     with channel_to(running[0]) as channel:
-        yield channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+        yield channel.unary_unary(f"{SERVICE}/ModelInfer")
 
 
 def tensors(arrays):
@@ -110,6 +123,11 @@ def refusal(call, *arguments, **options):
     with pytest.raises(grpc.RpcError) as caught:
         call(*arguments, **options)
     return caught.value.code(), caught.value.details()
+
+
+def peak_memory(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
 
 
 def count(http, model, code):
@@ -154,12 +172,12 @@ def test_health_metadata_and_tritons_extensions(client):
     assert (config.input[0].data_type, config.input[0].dims) == (model_config_pb2.TYPE_FP32, [64])
     assert client.get_model_config("sum").config.HasField("sequence_batching")
     index = {model.name: model.state for model in client.get_model_repository_index().models}
-    assert index == dict.fromkeys(["digits", "sum", "slow", "echo"], "READY")
+    assert index == dict.fromkeys(["digits", "sum", "slow", "any", "echo"], "READY")
 
     before = client.get_inference_statistics("digits").model_stats[0]
     client.infer("digits", tensors({"pixels": np.zeros((3, 64), "f4")}))
     after, *others = client.get_inference_statistics().model_stats
-    assert (after.inference_count - before.inference_count, len(others)) == (3, 3)
+    assert (after.inference_count - before.inference_count, len(others)) == (3, 4)
     for call, status in (client.get_model_config, "NOT_FOUND"), (client.load_model, "UNIMPLEM"):
         with pytest.raises(InferenceServerException, match=status):
             call("other")
@@ -257,20 +275,78 @@ def test_requests_that_would_take_much_memory_are_refused_unparsed(running, send
     assert process.memory_info().rss < before + 256 * 2**20
 
 
-def test_no_mutated_request_is_an_internal_error(send):
+def test_a_compressed_message_is_not_inflated_past_the_limit():
+    with server(DIGITS, "--grpc-port=0", "--max-body-bytes=1000000") as (process, _):
+        before = peak_memory(process)
+        with channel_to(process) as channel:
+            send = channel.unary_unary(f"{SERVICE}/ModelInfer")
+            code, _ = refusal(send, bytes(100 * 2**20), compression=grpc.Compression.Gzip)
+        assert code == Code.RESOURCE_EXHAUSTED and peak_memory(process) < before + 50 * 2**20
+
+
+def test_a_message_over_the_limit_ends_its_stream(running):
+    with channel_to(running[0]) as channel:
+        call = channel.stream_stream(f"{SERVICE}/ModelStreamInfer")
+        assert refusal(list, call(iter([bytes(65 * 2**20)])))[0] == Code.RESOURCE_EXHAUSTED
+
+
+def test_replies_that_are_not_read_count_towards_the_total(folder):
+    flags = "--grpc-port=0", "--max-body-bytes=1000000", "--max-held-bytes=2500000"
+    arrays = ARRAYS | {"int8": np.zeros(900_000, np.int8)}
+    request = service_pb2.ModelInferRequest(model_name="echo")
+    for tensor in tensors(arrays):
+        request.inputs.append(tensor._get_tensor())
+        request.raw_input_contents.append(tensor._get_content())
+    with (
+        server(DIGITS, "--config", folder / "server.toml", *flags) as (process, http),
+        channel_to(process, **{"http2.bdp_probe": 0}) as channel,
+    ):
+        send = channel.unary_unary(f"{SERVICE}/ModelInfer")
+        start = channel.unary_stream(f"{SERVICE}/ModelInfer")  # It reads only when iterated.
+        unread = []
+        for number in 1, 2:
+            unread.append(start(data := request.SerializeToString()))
+            wait_until(lambda number=number: count(http, "echo", "OK") == number)
+        assert refusal(send, data)[0] == Code.UNAVAILABLE and send(digit_request())
+        unread[0].cancel()
+        assert len(next(unread[1])) > 900_000
+        wait_until(lambda: send.future(data).code() == Code.OK)
+
+
+def test_no_random_request_is_an_internal_error(running):
     source = random.Random(0)
-    parameters = {"priority": {"int64_param": 2}, "sequence_end": {"bool_param": False}}
-    seed = digit_request(id="a", parameters=parameters, outputs=[{"name": "probabilities"}])
-    codes = set()
-    for turn in range(600):
-        data = bytearray(seed)
-        for _ in range(source.randint(1, 3)):
-            at = source.randrange(len(seed) - 256)
-            data[at : at + source.randint(0, 2)] = source.randbytes(source.randint(0, 2))
-        padding = b"".join(field(7, [bytes(2**20)])) * (turn % 10 == 0)
-        codes.add(send.future(bytes(data) + padding).code())
-    assert {Code.OK, Code.INVALID_ARGUMENT, Code.NOT_FOUND} <= codes
-    assert codes <= {Code.OK, Code.INVALID_ARGUMENT, Code.NOT_FOUND, Code.RESOURCE_EXHAUSTED}
+    requests = [grpc_fuzz.mutated(source, grpc_fuzz.request(source)) for _ in range(1500)]
+    with channel_to(running[0]) as channel:
+        infer = channel.unary_unary(f"{SERVICE}/ModelInfer")
+        codes = Counter(infer.future(data, timeout=60).code() for data in requests)
+        assert min(codes[Code.OK], codes[Code.INVALID_ARGUMENT], codes[Code.NOT_FOUND]) > 20
+
+        stream = channel.stream_stream(f"{SERVICE}/ModelStreamInfer")
+        responses = map(service_pb2.ModelStreamInferResponse.FromString, stream(iter(requests)))
+        assert len(errors := [response.error_message for response in responses]) == len(requests)
+        assert not [error for error in errors if "its log has the cause" in error]
+
+        for name in vars(MESSAGES):
+            if name.endswith("Request") and name != "ModelInferRequest":
+                ask = channel.unary_unary(f"{SERVICE}/{name.removesuffix('Request')}")
+                named = service_pb2.ModelReadyRequest(name="sum", version="1").SerializeToString()
+                codes.update(ask.future(grpc_fuzz.mutated(source, named)).code() for _ in range(30))
+    assert not codes.keys() & {Code.INTERNAL, Code.UNKNOWN, Code.UNAVAILABLE}
+
+
+def test_weighing_a_request_does_not_change_what_it_means():
+    source, parse, weighed = random.Random(1), MESSAGES.ModelInferRequest.FromString, 0
+    for _ in range(3000):
+        data = grpc_fuzz.mutated(source, grpc_fuzz.request(source))
+        with suppress(DecodeError, InputError):
+            expected = parse(data)
+            rest, raw, _ = at_once(weigh(data))
+            (got := parse(rest)).raw_input_contents.extend(map(bytes, raw))
+            assert got.SerializeToString(deterministic=True) == expected.SerializeToString(
+                deterministic=True
+            )
+            weighed += 1
+    assert weighed > 1500
 
 
 def test_deadlines_and_cancellation_free_the_worker(client, http):
@@ -394,7 +470,7 @@ def test_the_limits_on_replies_headers_uploads_and_connections():
     flags = [f"--max-{name}-bytes={size}" for name, size in limits.items()]
     flags += ["--grpc-port=0", "--read-timeout=4", "--max-connections=8"]
     with server(DIGITS, *flags) as (process, http), channel_to(process) as channel:
-        send = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+        send = channel.unary_unary(f"{SERVICE}/ModelInfer")
         large = digit_request(pixels={"shape": [101, 64]}, raw_input_contents=[bytes(101 * 256)])
         assert "reply would be over" in refusal(send, large)[1]
         metadata = [("padding", "x" * 5000)]
@@ -402,7 +478,7 @@ def test_the_limits_on_replies_headers_uploads_and_connections():
 
         with ExitStack() as stack:
             stack.callback((never := threading.Event()).set)
-            upload = channel.stream_unary("/inference.GRPCInferenceService/ModelInfer")
+            upload = channel.stream_unary(f"{SERVICE}/ModelInfer")
             stalled = [upload.future(iter(never.wait, True)) for _ in range(5)]
             host, port = process.grpc.split(":")
             silent = [

@@ -38,7 +38,8 @@ class Exchange:
     """Whoever makes one calls `finish`, once."""
 
     def __init__(self, repository: Repository, limits: Limits, budget: Budget, context: Any):
-        self._repository, self._limits, self._claim = repository, limits, Claim(budget)
+        self._repository, self._limits, self._budget = repository, limits, budget
+        self._claim = Claim(budget)
         self._began = monotonic()
         left = context.time_remaining()
         self._deadline = math.inf if left is None else self._began + left
@@ -80,6 +81,11 @@ class Exchange:
         status, message = status_and_message(error)
         self.code = _CODES.get(status, StatusCode.INTERNAL)
         return message.encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
+
+    def give_up_claim(self) -> Claim:
+        """For a response that outlives the exchange. The caller releases it."""
+        claim, self._claim = self._claim, Claim(self._budget)
+        return claim
 
     def finish(self) -> None:
         self._claim.release()

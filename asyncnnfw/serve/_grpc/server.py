@@ -27,6 +27,7 @@ _SERVICE = "inference.GRPCInferenceService"
 _INFER_RESPONSE = 2  # A field of ModelStreamInferResponse.
 _MAX_OPTION = 2**31 - 1
 _SLOW_SECONDS = 2.0
+_KEEPALIVE_SECONDS = 120  # A ping finds a client that has vanished with calls open.
 
 _Answer = Callable[[Exchange, bytes], Awaitable[bytes]]
 
@@ -105,6 +106,9 @@ class GrpcServer:
                 self._check_token(context)
             response = await answer(exchange, await self._only_message(context))
             exchange.code = grpc.StatusCode.OK
+            if len(response) > SMALL_BYTES:  # grpcio keeps it for as long as the client takes.
+                claim = exchange.give_up_claim()
+                context.add_done_callback(lambda _: claim.release())
             return response
         except Exception as error:
             # grpcio's `abort` raises, and the cycle that this makes would keep the request alive.
@@ -242,6 +246,7 @@ def _options(limits: Limits) -> list[tuple[str, int]]:
         "max_allowed_incoming_connections": limits.max_connections,
         "max_concurrent_streams": MAX_STREAMS,
         "server_handshake_timeout_ms": max(1, round(limits.read_timeout * 1000)),
+        "keepalive_time_ms": _KEEPALIVE_SECONDS * 1000,
         "max_connection_idle_ms": max(1000, round(limits.read_timeout * 1000)),
     }
     return [(f"grpc.{key}", min(value, _MAX_OPTION)) for key, value in options.items()]
