@@ -118,6 +118,9 @@ class Reader {
       }
       for (Table operation : graph.vector<Table>(subgraph::operators)) {
         check_index(codes_, operation.number<uint32_t>(op::code), "operator code");
+        Table entry = codes_[operation.number<uint32_t>(op::code)];
+        graph_.lacks_old_codes |=
+            entry.number<int8_t>(code::small_builtin) == 0 && builtin_of(codes_, operation) != 0;
         operation.table(op::options);
         operation.vector<uint8_t>(op::custom_options);
         for (int field : {op::inputs, op::outputs}) {
@@ -189,6 +192,14 @@ class Reader {
     return index == 0 || stored_bytes(buffers_[index]) == 0;
   }
 
+  static bool has_operand(Table graph, Table operation, int field, DType dtype) {
+    auto tensors = graph.vector<Table>(subgraph::tensors);
+    for (int32_t index : operation.vector<int32_t>(field)) {
+      if (index != -1 && dtype_of(tensors[index]) == dtype) return true;
+    }
+    return false;
+  }
+
   // Returns false if the tensor is not an input.
   bool note_variable(Table graph, int32_t tensor) {
     for (size_t position = 0; int32_t input : graph.vector<int32_t>(subgraph::inputs)) {
@@ -219,6 +230,9 @@ class Reader {
         if (kind == kAssignVariable) refuse_hidden_state("a resource variable");
         graph_.has_dense_layer |= kind == kFullyConnected || kind == kBatchMatmul;
         graph_.has_convolution |= kind == kConv || kind == kDepthwiseConv;
+        graph_.quantizes_to_int8 |= kind == kQuantize &&
+                                    has_operand(graph, operation, op::inputs, DType::f32) &&
+                                    has_operand(graph, operation, op::outputs, DType::i8);
         graph_.shapes_may_follow_data |= kind == kRange || kind == kIf || kind == kWhile;
         for (int32_t operand : operation.vector<int32_t>(op::inputs)) {
           graph_.shapes_may_follow_data |= kind != kGather && computed_integers.contains(operand);

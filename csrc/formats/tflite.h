@@ -34,6 +34,8 @@ struct Graph {
   size_t max_rank = 0;                        // Of any tensor in the file.
   bool quantized = false;                     // Whether any tensor in the file is.
   bool has_appended_weights = false;  // Stored after the flatbuffer, as in files over 2 GiB.
+  bool quantizes_to_int8 = false;     // An operator turns floats into int8.
+  bool lacks_old_codes = false;       // An operator's kind is only in the newer of its two fields.
 };
 
 // Describes the graph behind `signature`, or the file's first if that is empty.

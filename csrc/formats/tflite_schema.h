@@ -23,8 +23,9 @@ namespace signature { enum { inputs, outputs, key, subgraph = 4 }; }
 namespace tensor_map { enum { name, tensor }; }
 enum Builtin { kConv = 3, kDepthwiseConv = 4, kDequantize = 6, kFullyConnected = 9, kReshape = 22,
                kCustom = 32, kGather = 36, kTranspose = 39, kSqueeze = 43, kCast = 53,
-               kPrelu = 54, kTransposeConv = 67, kExpandDims = 70, kRange = 96, kIf = 118,
-               kWhile = 119, kBatchMatmul = 126, kAssignVariable = 144, kBitcast = 159 };
+               kPrelu = 54, kTransposeConv = 67, kExpandDims = 70, kRange = 96, kQuantize = 114,
+               kIf = 118, kWhile = 119, kBatchMatmul = 126, kAssignVariable = 144,
+               kBitcast = 159 };
 // clang-format on
 
 // Codes from 127 on are in a field of their own, which older files lack.

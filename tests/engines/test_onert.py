@@ -205,8 +205,10 @@ async def test_no_setting_outlives_its_session(tmp_path):
         (onert_models.custom(), "custom operator 'Twice'"),
         (models.identity(np.float16), "type"),
         (models.where(), "WHERE"),
+        (onert_models.rounded(np.int8), "cannot turn floats into int8"),
+        (onert_models.without_old_codes(onert_models.rounded(np.uint8)), "deprecated_builtin_code"),
     ],
-    ids=["rank", "custom", "type", "operator"],
+    ids=["rank", "custom", "type", "operator", "int8", "codes"],
 )
 async def test_models_that_onert_cannot_run_are_refused_with_no_trial_process(model, words):
     with pytest.raises(ModelError, match=words):

@@ -57,6 +57,25 @@ def custom(name="Twice", shape=(1, 4), options=b"abc"):
     return edited(models.elementwise("CUSTOM", shape), name_it)
 
 
+def rounded(dtype):
+    """y = x to the nearest eighth, by way of a quantized tensor."""
+    graph = models.Graph()
+    steps = graph.tensor((1, 4), dtype, quantization=(0.125, 100))
+    graph.op("QUANTIZE", [graph.input("x", (1, 4))], [steps])
+    graph.op("DEQUANTIZE", [steps], [graph.output("y", (1, 4))])
+    return models.build(graph)
+
+
+def without_old_codes(model):
+    """As litert-quantizer 0.11 writes the operators that it adds."""
+
+    def clear(tree):
+        for code in tree.operatorCodes:
+            code.deprecatedBuiltinCode = 0
+
+    return edited(model, clear)
+
+
 def package(folder, *files, config=None, **manifest):
     (folder / "metadata").mkdir(parents=True)
     manifest = {key.replace("_", "-"): value for key, value in manifest.items()}

@@ -36,6 +36,18 @@ tflite::Graph describe(std::span<const std::byte> file, const std::string& signa
   if (graph.has_appended_weights) {
     refuse("the model's weights are stored after its graph, where onert does not look");
   }
+  // 1.30 gives wrong values, because it takes the result for uint8. 1.31 fails when it runs.
+  if (graph.quantizes_to_int8) {
+    refuse(
+        "onert cannot turn floats into int8, as this model does; use engine='litert', or quantize "
+        "the float model to uint8 with nnfw.Session.quantize");
+  }
+  // It takes such an operator for ADD, and crashes if that leaves it short of an input.
+  if (graph.lacks_old_codes) {
+    refuse(
+        "the model's operators lack deprecated_builtin_code, which onert reads and "
+        "litert-quantizer leaves out; use engine='litert', or quantize with nnfw.Session.quantize");
+  }
   std::erase_if(graph.custom_operators,
                 [](const std::string& name) { return std::ranges::count(kKnownCustom, name); });
   return graph;
