@@ -21,7 +21,7 @@ demo: $(VENV)/.demo
 # TORCH=1 adds PyTorch and its companions, without which their tests and benchmarks are skipped.
 torch := $(if $(TORCH),$(VENV)/.torch)
 
-test: $(VENV)/.test $(torch)
+test: $(VENV)/.test $(VENV)/.quantizer $(torch)
 	$(if $(ARGS),,tests/native/run)
 	$(python) -m pytest $(ARGS)
 
@@ -49,6 +49,11 @@ $(VENV)/.torch: $(VENV)/.build
 	$(editable) '.[torch]'
 	$(VENV)/bin/hf download --quiet sentence-transformers/all-MiniLM-L6-v2 \
 	  config.json model.safetensors tokenizer.json tokenizer_config.json
+	touch $@
+
+$(VENV)/.quantizer: $(VENV)/.build
+	$(install) --group quantizer
+	$(install) --no-deps 'litert-quantizer>=0.11,<0.12'
 	touch $@
 
 $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.build

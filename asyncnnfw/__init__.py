@@ -25,6 +25,7 @@ from asyncnnfw._tensors.outputs import Outputs
 from asyncnnfw._tensors.tensor import Tensor
 
 if _typing.TYPE_CHECKING:
+    from asyncnnfw._compiling.quantizing.quantize import Quantization, quantize
     from asyncnnfw._engines.devices import DeviceInfo, devices
     from asyncnnfw._runtime.stats import DeviceStats, Histogram, Stats
     from asyncnnfw._tuning.race import tune
@@ -32,6 +33,7 @@ if _typing.TYPE_CHECKING:
 else:
     # These are imported on first use, because together they would make importing much slower.
     _LATER = {
+        "_compiling.quantizing.quantize": ("Quantization", "quantize"),
         "_engines.devices": ("DeviceInfo", "devices"),
         "_runtime.stats": ("DeviceStats", "Histogram", "Stats"),
         "_tuning.race": ("tune",),
@@ -63,6 +65,7 @@ __all__ = [
     "InputError",
     "ModelError",
     "Outputs",
+    "Quantization",
     "QueueFullError",
     "Sequence",
     "Session",
@@ -78,5 +81,6 @@ __all__ = [
     "devices",
     "open_session",
     "pipeline",
+    "quantize",
     "tune",
 ]

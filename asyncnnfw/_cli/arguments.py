@@ -63,6 +63,11 @@ def parse(argv: Sequence[str]) -> Namespace:
     add("--callers", type=count, default=128, metavar="N", help="at most (%(default)s)")
     add("--max-p99", type=seconds, metavar="SECONDS", help="the slowest p99 that may win")
 
+    add = command(commands.quantize, session=False)
+    add("model", metavar="MODEL", help="a float ONNX or TFLite file")
+    add("examples", nargs="+", metavar="EXAMPLE", help="a real request, as a .npz or a lone .npy")
+    add("-o", "--output", type=Path, required=True, metavar="FILE", help="the model to write")
+
     _add_server_arguments(command(commands.serve))
 
     # Only a parser without subcommands can take inputs that come after flags.

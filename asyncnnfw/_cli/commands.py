@@ -15,7 +15,14 @@ import asyncnnfw
 from asyncnnfw import BatchPolicy, Session, TensorInfo
 from asyncnnfw._cli import files, shapes
 from asyncnnfw._cli.options import session_options
-from asyncnnfw._cli.output import batching_verdict, print_json, print_line, print_table, progress
+from asyncnnfw._cli.output import (
+    batching_verdict,
+    print_json,
+    print_line,
+    print_table,
+    progress,
+    run_with_progress,
+)
 from asyncnnfw._errors import needs_extra
 from asyncnnfw._tensors.made_up import made_up_requests
 from asyncnnfw._tuning.measuring import measure
@@ -201,6 +208,19 @@ def _code(options: dict[str, Any]) -> str:
         return f"BatchPolicy({_code(changed)})"
 
     return ", ".join(f"{name}={code(name, value)}" for name, value in options.items())
+
+
+def quantize(args: Namespace) -> None:
+    """Calibrate a model on example requests, and write it in int8."""
+    examples = [files.read_request([path]) for path in args.examples]
+    report = run_with_progress(asyncnnfw.quantize(args.model, args.output, examples=examples))
+    if args.json:
+        print_json(report)
+        return
+    share = report.size / report.original_size
+    print_line(f"Wrote {args.output}: {report.size:,} bytes, {share:.0%} of the original")
+    print()
+    print_table(["Output", "Error"], ([name, f"{e:.2%}"] for name, e in report.errors.items()))
 
 
 def serve(args: Namespace) -> None:

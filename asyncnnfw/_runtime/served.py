@@ -33,7 +33,7 @@ class ServedModel:
             fault = f"the same inputs and outputs, {before}, got {after}"
         elif old._hidden != self._hidden:
             fault = f"the same hidden state, {old._hidden}, got {self._hidden}"
-        elif lost := set(old.reader.optional.infos) - set(self.reader.optional.infos):
+        elif lost := self._optional_inputs_lost_from(old):
             fault = f"the same optional inputs, but this model lacks {min(lost, key=repr)}"
         elif loss := self._loss_from(old):
             fault = f"a model that takes every request that the old one does, but {loss}"
@@ -44,6 +44,10 @@ class ServedModel:
     @property
     def _hidden(self) -> tuple[TensorInfo, ...]:
         return tuple(self.layout.inputs[len(self.reader.infos) :])
+
+    def _optional_inputs_lost_from(self, old: "ServedModel") -> set[TensorInfo]:
+        lost = set(old.reader.optional.infos) - set(self.reader.optional.infos)
+        return {info for info in lost if info.name not in self.reader.interface.frozen_inputs}
 
     def _loss_from(self, old: "ServedModel") -> str | None:
         was, now = old.layout, self.layout

@@ -54,3 +54,5 @@ class Interface:
     """The sizes that some dynamic axes of inputs may have."""
     resized: bool = False
     """Whether an input was given a size that the model was not made for."""
+    frozen_inputs: frozenset[str] = frozenset()
+    """Weights that were optional inputs, until `quantize` made them constant."""

@@ -18,6 +18,7 @@ from asyncnnfw.nnfw._io_tensors import IOTensor, Shape
 from asyncnnfw.nnfw._loaded import LoadedModel
 from asyncnnfw.nnfw._order import CallOrder, State
 from asyncnnfw.nnfw._preparation import Preparation
+from asyncnnfw.nnfw._recording import Recording
 from asyncnnfw.nnfw._settings import Settings
 from asyncnnfw.nnfw._values import ExecuteConfig, Layout
 
@@ -35,10 +36,15 @@ class Execution:
     """
 
     def __init__(
-        self, order: CallOrder, settings: Settings, model: LoadedModel, preparation: Preparation
+        self,
+        order: CallOrder,
+        settings: Settings,
+        model: LoadedModel,
+        preparation: Preparation,
+        recording: Recording,
     ) -> None:
         self._order, self._settings, self._model = order, settings, model
-        self._preparation = preparation
+        self._preparation, self._recording = preparation, recording
         self._destinations: list[Array] = []  # Empty if onert keeps the outputs in its own memory.
 
     # Shapes, layouts and types
@@ -173,6 +179,8 @@ class Execution:
         self._model.tensors.set_results(self._results())
         self._preparation.run_succeeded()
         self._order.enter(State.FINISHED)
+        if self._recording.wanted or ExecuteConfig.DUMP_MINMAX in self._settings.execute_configs:
+            self._recording.add(self._model.tensors)
 
     def _results(self) -> list[Array]:
         model, outputs = self._model, self._model.tensors.outputs

@@ -4,6 +4,9 @@ onert cannot undo a failed prepare, and crashes if some shapes change after a go
 prepare opens a new native session with the recorded settings, and keeps it only on success.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy as copy_of
 from functools import partial
 
 from asyncnnfw._graphs.source import ModelLike
@@ -41,6 +44,25 @@ class LoadedModel:
         self.tensors = IOTensors(signature, inputs, outputs)
         self.copy, self.native = copy, native
         self._by_signature = {signature.name: self.tensors}
+
+    @contextmanager
+    def replaced(self, source: ModelLike) -> Iterator[None]:
+        """Loads a model with the same inputs and outputs, which keep their shapes and arrays.
+
+        If the block fails, the old model comes back.
+        """
+        before = self.copy, self.native, self.tensors, self._by_signature
+        chosen, signatures = self.tensors.signature.name, self._by_signature
+        try:
+            self.load(source)
+            for name, old in signatures.items():
+                self._by_signature[name] = copy_of(old)
+                self._by_signature[name].signature = self.copy.signature(name)
+            self.tensors = self._by_signature[chosen]
+            yield
+        except BaseException:
+            self.copy, self.native, self.tensors, self._by_signature = before
+            raise
 
     def choose_signature(self, name: str) -> bool:
         """Returns whether the choice has changed."""

@@ -13,11 +13,11 @@ from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.forks import claim
 from asyncnnfw._engines.isolated import IsolatedModel, IsolatedRunner
 from asyncnnfw._engines.limits import TimeLimits
-from asyncnnfw._engines.onert import ENGINE
+from asyncnnfw._engines.onert import ENGINE, plug_ins
 from asyncnnfw._errors import Crash, Error, ModelError, Overrun, UnsupportedError
 from asyncnnfw._graphs.blob import Blob
 from asyncnnfw._graphs.folders import PrivateFolder
-from asyncnnfw._graphs.source import ModelLike, read_model
+from asyncnnfw._graphs.source import ModelLike, mapped, read_model
 from asyncnnfw._tensors import made_up
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.lists import list_tensors
@@ -41,6 +41,10 @@ class ModelCopy:
         self._preflight = preflight
         self._package = source.path if source.format == "nnpackage" else ""
         self._blobs: dict[str, Blob] = {}  # The result of `check`, by the signature's name.
+        self._plug_ins = {path.name for path in plug_ins(self.library, "lib*.so")}
+
+    def has_plug_in(self, name: str) -> bool:
+        return name in self._plug_ins
 
     def needs_1_31(self, feature: str, fault: str = "lacks") -> None:
         if not self.is_1_31:
@@ -48,6 +52,12 @@ class ModelCopy:
                 f"onert 0.1.0 (runtime 1.30) {fault} {feature}; "
                 "install 'onert==0.2.0.dev250922' (runtime 1.31)"
             )
+
+    @property
+    def tflite(self) -> memoryview | None:
+        """The model's bytes, if it is one TFLite file."""
+        file = mapped(self._source.blob)
+        return file if bytes(file[4:8]) == b"TFL3" and not self.signature().is_chained else None
 
     def signature(self, name: str = "") -> SignatureInfo:
         return SignatureInfo(self._source.blob, self._package, name)

@@ -45,6 +45,11 @@ class Preparation:
         self._stale, self._proven = True, False
         self._order.enter(State.PREPARED)
 
+    def model_changed(self) -> None:
+        """Notes that another model has taken over the tensors of a prepared one."""
+        self.reset()
+        self.signature_changed()
+
     def require_path(self) -> None:
         """Makes the next run prepare again, unless the native session knows the model's path."""
         self._stale |= not self._by_path

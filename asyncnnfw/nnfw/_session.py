@@ -27,6 +27,8 @@ from asyncnnfw.nnfw._order import (
     quick,
 )
 from asyncnnfw.nnfw._preparation import Preparation
+from asyncnnfw.nnfw._quantizer import Quantizer
+from asyncnnfw.nnfw._recording import Recording
 from asyncnnfw.nnfw._settings import Kernel, Settings
 from asyncnnfw.nnfw._training import Trainer
 from asyncnnfw.nnfw._values import (
@@ -67,8 +69,10 @@ class Session:
         self._settings = settings = Settings()
         self._model = model = LoadedModel(settings, preflight)
         self._preparation = preparation = Preparation(order, settings, model)
-        self._execution = execution = Execution(order, settings, model, preparation)
-        self._compiler = OnDeviceCompiler(settings, model, preparation, execution)
+        recording = Recording()
+        self._execution = execution = Execution(order, settings, model, preparation, recording)
+        self._quantizer = quantizer = Quantizer(model, preparation, execution, recording)
+        self._compiler = OnDeviceCompiler(settings, model, preparation, execution, quantizer)
         self._trainer = Trainer(order, settings, model)
         require(path is not None or backends is None, "backends", backends, "given with a path")
         self._opening = path, backends
@@ -116,6 +120,7 @@ class Session:
         self._execution.release()
         self._order.enter(State.CLOSED)
         self._model.release()
+        self._quantizer.release()
         self._trainer.release()
         self._settings.drop_kernels()
 
@@ -149,6 +154,7 @@ class Session:
     def _load(self, source: ModelLike) -> None:
         self._model.load(source)
         self._preparation.reset()
+        self._quantizer.reset()
         self._order.enter(State.MODEL_LOADED)
 
     # Configuring and preparing
@@ -456,3 +462,11 @@ class Session:
     ) -> None:
         """Runs and records ranges, until it has enough to quantize and compile the model."""
         self._compiler.run(target, preference)
+
+    @property
+    def auto_compilation(self) -> str | None:
+        """How far `run_with_auto_compilation` has got: "recording", "quantized" or "float: why".
+
+        None before its first call, and where onert's own compiler does the work.
+        """
+        return self._quantizer.status

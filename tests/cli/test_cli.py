@@ -231,6 +231,18 @@ def test_the_commands_in_the_docs_run(page, shown, tmp_path):
     assert shown in run_shell(script, tmp_path)
 
 
+def test_quantize_writes_a_model_and_reports_on_it(command, as_json):
+    Path("dense.onnx").write_bytes(onnx_models.dense(4))
+    status, out, _ = command("quantize dense.onnx a.npy -o small.onnx b.npy")
+    assert status == 0 and f"{Path('small.onnx').stat().st_size:,} bytes" in out
+    assert re.search(r"y +\d\.\d\d%", out)
+    report = as_json("quantize dense.onnx a.npy -o small.onnx")
+    assert report["errors"] == {"y": report["error"]} and 0 < report["error"] < 0.05
+    np.save("wide.npy", np.ones((1, 5)))
+    status, _, error = command("quantize dense.onnx a.npy wide.npy -o other.onnx")
+    assert status == 1 and "example 1" in error and not Path("other.onnx").exists()
+
+
 def test_text_and_maps_go_through_files_with_no_pickle(command, as_json):
     Path("people.onnx").write_bytes(ml_models.classifier())
     np.savez("in.npz", city=[["Köln"], ["Rome"]], age=[[1.0], [2.0]])

@@ -368,20 +368,9 @@ async def test_a_c_kernel(by_address):
         equal(await session.infer(X), [2 * X])
 
 
-async def test_the_compiler_names_the_library_that_the_wheels_lack(tmp_path):
+async def test_codegen_names_the_library_that_the_wheels_lack(tmp_path):
     async with prepared(models.dense(4)) as session:
-        session.set_quantization_type("u8_asym")
-        session.set_quantized_model_path(tmp_path / "q.circle")
         session.set_codegen_model_path(tmp_path / "q.tvn")
-        for call in (
-            session.delete_odc_minmax_file,
-            lambda: session.set_odc_param_minmax_records_count(3),
-        ):
-            with pytest.raises(UnsupportedError, match=r"libonert_odc\.so"):
-                call()
-        for call in session.quantize, lambda: session.run_with_auto_compilation("tvn-gen"):
-            with pytest.raises(UnsupportedError, match=r"libonert_odc\.so"):
-                await call()
         with pytest.raises(UnsupportedError, match=r"libtvn-gen\.so"):
             await session.codegen("tvn-gen")
         assert len(await session.infer(X)) == 1

@@ -1,6 +1,7 @@
 """Adapts an ONNX file. The numbers are those of the fields in onnx.proto."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from asyncnnfw._graphs import encoding
 from asyncnnfw._graphs.adapting.wishes import Adapted, NewShapes, Wishes
@@ -11,6 +12,9 @@ from asyncnnfw._graphs.readers import onnx
 from asyncnnfw._graphs.readers.onnx import MODEL_GRAPH, GraphField
 from asyncnnfw._tensors.interface import Interface
 
+FROZEN_INPUTS = "asyncnnfw.frozen_inputs"  # Metadata that `quantize` writes: a name on each line.
+
+_METADATA = 14
 _FLOAT = 1
 _ZIP_MAP = "ai.onnx.ml:ZipMap"
 
@@ -18,8 +22,11 @@ _ZIP_MAP = "ai.onnx.ml:ZipMap"
 def adapt(file: memoryview, _: memoryview, wishes: Wishes) -> Adapted:
     old = Message(file).child(MODEL_GRAPH)
     outputs = old.children(GraphField.OUTPUT)
+    metadata = {each.text(1): each for each in Message(file).children(_METADATA)}
+    frozen = metadata[FROZEN_INPUTS].text(2).split("\n") if FROZEN_INPUTS in metadata else ()
+    interface = Interface(frozen_inputs=frozenset(frozen))
     if not wishes and not any(map(_is_sequence, outputs)):
-        return Adapted(None, Interface())
+        return Adapted(None, interface)
     graph = onnx.read(file).main
     outputs = [outputs[i] for i in wishes.chosen_outputs([[name] for name in graph.outputs])]
     declared = [graph.declared(name) for name in graph.inputs]
@@ -72,7 +79,7 @@ def adapt(file: memoryview, _: memoryview, wishes: Wishes) -> Adapted:
     by_position = {
         i: keys[name] for i, each in enumerate(outputs) if (name := each.text(1)) in keys
     }
-    return Adapted(b"".join(parts), Interface(map_keys=by_position, bounds=new.bounds))
+    return Adapted(b"".join(parts), replace(interface, map_keys=by_position, bounds=new.bounds))
 
 
 def _is_sequence(info: Message) -> bool:

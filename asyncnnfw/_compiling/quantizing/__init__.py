@@ -1,0 +1,1 @@
+"""Quantizing with the makers' tools, which run in a child process."""
