@@ -7,6 +7,10 @@ class Batch:
     rows: int
     inputs: list[Array]
     def __init__(
-        self, layout: BatchLayout, requests: Sequence[Sequence[Array]], rows: int = 0
+        self,
+        layout: BatchLayout,
+        requests: Sequence[Sequence[Array]],
+        rows: int = 0,
+        lengths: Sequence[int] = (),
     ) -> None: ...
     def split(self, outputs: Sequence[Array]) -> list[list[Array]]: ...

@@ -53,7 +53,10 @@ cdef set_layout(scheduler.BatchLayout& out, layout):
 
 
 cdef class Batch:
-    """Requests merged into `inputs`: padded as the layout allows, and filled up to `rows` rows."""
+    """Requests merged into `inputs`: padded as the layout allows, and filled up to `rows` rows.
+
+    Padding goes on to the next of `lengths`.
+    """
 
     cdef scheduler.BatchLayout layout
     cdef vector[scheduler.Slice] slices
@@ -62,7 +65,8 @@ cdef class Batch:
     cdef readonly int64_t rows
     cdef readonly list inputs
 
-    def __init__(self, layout, requests, int64_t rows=0):
+    def __init__(self, layout, requests, int64_t rows=0, lengths=()):
+        cdef vector[int64_t] ladder = lengths
         cdef scheduler.Request* request
         cdef size_t i
         set_layout(self.layout, layout)
@@ -83,7 +87,7 @@ cdef class Batch:
             self.rows += request.rows
         self.rows = max(self.rows, rows)
         self.merged.resize(self.layout.inputs.size())
-        scheduler.merge(self.layout, self.slices, self.rows, self.merged)
+        scheduler.merge(self.layout, self.slices, self.rows, self.merged, ladder)
         self.inputs = [take_array(self.merged[i]) for i in range(self.merged.size())]
 
     def split(self, outputs):

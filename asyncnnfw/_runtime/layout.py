@@ -58,3 +58,4 @@ class DevicePolicy:
     threads: Sequence[int] = (1,)
     seconds: float = 0
     """What a lone request took, or 0 if it was not timed. The pool then times it while serving."""
+    lengths: Sequence[int] = ()

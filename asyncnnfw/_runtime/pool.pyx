@@ -35,6 +35,7 @@ cdef set_device(scheduler.DeviceWorkers& out, policy, runners):
     out.policy.sizes = policy.sizes
     out.policy.pad = policy.pad
     out.policy.free_elements = policy.free_elements
+    out.policy.lengths = policy.lengths
     out.policy.max_delay = policy.max_delay
     out.policy.threads = policy.threads
     # A model that does not batch has made a few cold runs at most, which say little.

@@ -93,6 +93,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         vector[double] element_seconds
         bool pad
         int64_t free_elements
+        vector[int64_t] lengths
         double max_delay
         vector[int] threads
         double seconds
@@ -146,7 +147,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
 
 cdef extern from "scheduler/rows.h" namespace "asyncnnfw" nogil:
     bool merge(
-        const BatchLayout&, vector[Slice]&, int64_t, vector[Tensor]&
+        const BatchLayout&, vector[Slice]&, int64_t, vector[Tensor]&, vector[int64_t]&
     ) except +raise_native_error
     void split(
         const BatchLayout&, vector[Slice]&, int64_t, vector[Tensor]&, vector[TensorView]&

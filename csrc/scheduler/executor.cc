@@ -29,6 +29,7 @@ Executor::Executor(const BatchLayout& layout, const DevicePolicy& policy,
                    std::unique_ptr<Runner> runner)
     : layout_(layout),
       policy_(policy),
+      lengths_(policy.lengths),
       runner_(std::move(runner)),
       inputs_(layout.inputs.size()),
       outputs_(layout.outputs.size()),
@@ -54,11 +55,25 @@ void Executor::run_or_halve(std::span<Slice> slices, const std::stop_token& stop
   } catch (...) {
     if (slices.size() == 1) {
       slices[0].error = current_error(ErrorKind::inference);
-      return;
+      return run_at_own_length(slices, stop);
     }
   }
   run_or_halve(slices.first(slices.size() / 2), stop);
   run_or_halve(slices.subspan(slices.size() / 2), stop);
+}
+
+// A request that has failed alone may have been padded beyond the most that the model takes.
+void Executor::run_at_own_length(std::span<Slice> alone, const std::stop_token& stop) noexcept {
+  const Request& request = *alone[0].request;
+  if (lengths_.empty() || !request.paddable || request.as_is || request.ended ||
+      alone[0].error->kind() == ErrorKind::input ||
+      row_elements(layout_, request.inputs, lengths_) == request.row_elements) {
+    return;
+  }
+  alone[0].error.reset();
+  lengths_ = {};
+  run_or_halve(alone, stop);
+  lengths_ = policy_.lengths;
 }
 
 // Each crash costs a load of the model, so after one the requests run singly and not by halves.
@@ -91,7 +106,7 @@ bool Executor::attempt(std::span<Slice> slices, Method method, const std::stop_t
   // Only a request that runs alone can have optional inputs.
   inputs_.resize(slices[0].request->inputs.size());
   input_views_.resize(inputs_.size());
-  if (!merge(layout_, slices, rows, inputs_)) return false;
+  if (!merge(layout_, slices, rows, inputs_, lengths_)) return false;
   for (size_t i = 0; i < inputs_.size(); ++i) input_views_[i] = inputs_[i].view();
   record.padding = rows * row_elements(layout_, input_views_) - record.elements;
 
@@ -103,7 +118,7 @@ bool Executor::attempt(std::span<Slice> slices, Method method, const std::stop_t
   }
   runs.back().seconds = seconds_between(start, Clock::now());
 
-  if (slices[0].whole() && slices[0].rows == rows) {
+  if (slices[0].whole() && slices[0].rows == rows && record.padding == 0) {
     hand_over(outputs_, *slices[0].request);
     return true;
   }

@@ -26,10 +26,12 @@ class Executor {
   void run(std::span<Slice>& slices, Method method, const std::stop_token& stop);
   bool attempt(std::span<Slice> slices, Method method, const std::stop_token& stop);
   void run_or_halve(std::span<Slice> slices, const std::stop_token& stop) noexcept;
+  void run_at_own_length(std::span<Slice> alone, const std::stop_token& stop) noexcept;
   void run_suspects(std::span<Slice> slices, const std::stop_token& stop) noexcept;
 
   const BatchLayout& layout_;
   const DevicePolicy& policy_;
+  std::span<const int64_t> lengths_;  // The policy's, except in `run_at_own_length`.
   std::unique_ptr<Runner> runner_;
   std::vector<Tensor> inputs_, outputs_;
   std::vector<TensorView> input_views_, output_views_;

@@ -20,11 +20,24 @@ int64_t product(const Shape& shape, int except_axis, int64_t least_size = 0) {
 
 }  // namespace
 
-int64_t row_elements(const BatchLayout& layout, const std::vector<TensorView>& inputs) {
+Shape lengthened(const InputLayout& input, Shape shape, std::span<const int64_t> lengths) {
+  for (int axis = 0; input.padded && axis < shape.rank; ++axis) {
+    if (axis == input.axis || input.shape[axis] != kDynamic) continue;
+    auto length = std::ranges::lower_bound(lengths, shape[axis]);
+    if (length != lengths.end()) shape[axis] = *length;
+  }
+  return shape;
+}
+
+int64_t row_elements(const BatchLayout& layout, const std::vector<TensorView>& inputs,
+                     std::span<const int64_t> lengths) {
   int64_t count = 0;
   for (size_t i = 0; i < layout.inputs.size(); ++i) {
     int axis = layout.inputs[i].axis;
-    if (axis != kNoAxis) count += product(inputs[i].shape, axis);
+    if (axis == kNoAxis) continue;
+    count += lengths.empty()
+                 ? product(inputs[i].shape, axis)
+                 : product(lengthened(layout.inputs[i], inputs[i].shape, lengths), axis);
   }
   return count;
 }

@@ -71,8 +71,12 @@ struct BatchLayout {
   bool compatible(const Request& a, const Request& b, bool pad) const;
 };
 
+// The shape with each axis that may be padded raised to the next of `lengths`, if there is one.
+Shape lengthened(const InputLayout& input, Shape shape, std::span<const int64_t> lengths);
+
 // The elements in one row of a batch whose inputs have these shapes.
-int64_t row_elements(const BatchLayout& layout, const std::vector<TensorView>& inputs);
+int64_t row_elements(const BatchLayout& layout, const std::vector<TensorView>& inputs,
+                     std::span<const int64_t> lengths = {});
 
 // The seconds of work in such a row, given those of an element of each input.
 double row_seconds(const BatchLayout& layout, const std::vector<TensorView>& inputs,

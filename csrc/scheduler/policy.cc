@@ -15,7 +15,7 @@ class BatchBuilder {
   BatchBuilder(const BatchLayout& layout, const DevicePolicy& policy, int64_t max_rows,
                Request& leader, Choice& choice)
       : layout_(layout), policy_(policy), max_rows_(max_rows), parts_(choice.parts) {
-    row_elements_ = leader.row_elements;
+    row_elements_ = alone(leader);
     if (policy.pad) shapes_ = leader.inputs;
     affordable_ = leader.row_by_row ? 1 : affordable(leader.inputs);
     int64_t most = layout.splittable ? std::min(affordable_, policy.max_rows) : kUnlimited;
@@ -36,11 +36,14 @@ class BatchBuilder {
       most = affordable(widened_);
       if (!request.paddable && row_elements != request.row_elements) return false;
       if (!paddable_ && row_elements != row_elements_) return false;
+      if (!policy_.lengths.empty() && paddable_ && request.paddable) {
+        row_elements = asyncnnfw::row_elements(layout_, widened_, policy_.lengths);
+      }
     }
     int64_t rows = rows_ + request.rows_left();
     if (rows > std::min(most, max_rows_)) return false;
     int64_t total = rows * row_elements;
-    int64_t padding = total - elements_ - request.rows_left() * request.row_elements;
+    int64_t padding = total - elements_ - request.rows_left() * alone(request);
     int64_t added = padding - (rows_ * row_elements_ - elements_);
     if (added > policy_.free_elements && padding * 100 > total * kPaddingPercent) return false;
     row_elements_ = row_elements;
@@ -65,6 +68,12 @@ class BatchBuilder {
   }
 
  private:
+  // The elements of a row as the engine would get it in a batch of its own.
+  int64_t alone(const Request& request) const {
+    if (policy_.lengths.empty() || !request.paddable || request.as_is) return request.row_elements;
+    return row_elements(layout_, request.inputs, policy_.lengths);
+  }
+
   // How many rows of these shapes the budget of work allows.
   int64_t affordable(const std::vector<TensorView>& shapes) const {
     double seconds = row_seconds(layout_, shapes, policy_.element_seconds);
@@ -75,7 +84,7 @@ class BatchBuilder {
   void add(Request& request, int64_t rows) {
     parts_.push_back({&request, rows});
     rows_ += rows;
-    elements_ += rows * request.row_elements;
+    elements_ += rows * alone(request);
     paddable_ = paddable_ && request.paddable;
   }
 
@@ -84,7 +93,7 @@ class BatchBuilder {
   int64_t max_rows_;
   std::vector<Choice::Part>& parts_;
   int64_t rows_ = 0;
-  int64_t elements_ = 0;      // Without padding.
+  int64_t elements_ = 0;      // Without the padding that sharing the batch adds.
   int64_t row_elements_ = 0;  // With it.
   int64_t affordable_ = 0;
   bool paddable_ = true;  // Whether every member is.

@@ -26,6 +26,8 @@ struct DevicePolicy {
   // Input elements that cost less to compute than a run of one's own does to start. A request may
   // bring that much waste to a batch, as padding or as filler.
   int64_t free_elements = 0;
+  // The lengths that the engine should see, ascending; empty for any. See `lengthened`.
+  std::vector<int64_t> lengths;
   double max_delay = 0;
   // The threads that a run may have, ascending. With several, the first is 1: see ThreadChooser.
   std::vector<int> threads = {1};

@@ -68,7 +68,7 @@ void fill(const TensorView& tensor, const std::byte* value) {
 
 // Gives `merged` the shape that holds input `i` of every slice, with any padding in place.
 void prepare(const InputLayout& input, size_t i, std::span<const Slice> slices, int64_t rows,
-             Tensor& merged) {
+             std::span<const int64_t> lengths, Tensor& merged) {
   Shape shape = slices[0].request->inputs[i].shape;
   bool uneven = false;
   for (const Slice& slice : input.padded ? slices : slices.first(0)) {
@@ -77,6 +77,11 @@ void prepare(const InputLayout& input, size_t i, std::span<const Slice> slices, 
       uneven |= axis != input.axis && other[axis] != shape[axis];
       shape[axis] = std::max(shape[axis], other[axis]);
     }
+  }
+  if (!lengths.empty()) {
+    Shape longer = lengthened(input, shape, lengths);
+    uneven |= longer != shape;
+    shape = longer;
   }
   if (input.axis != kNoAxis) shape[input.axis] = rows;
   if (input.per_row) shape[0] = 1;
@@ -161,9 +166,13 @@ void copy_out(const BatchLayout& layout, std::span<const TensorView> outputs, in
 }  // namespace
 
 bool merge(const BatchLayout& layout, std::span<const Slice> slices, int64_t rows,
-           std::span<Tensor> merged) {
+           std::span<Tensor> merged, std::span<const int64_t> lengths) {
   if (slices[0].request->as_is) return copy_whole(*slices[0].request, merged);
-  for (size_t i = 0; i < merged.size(); ++i) prepare(layout.inputs[i], i, slices, rows, merged[i]);
+  auto is_paddable = [](const Slice& slice) { return slice.request->paddable; };
+  if (!lengths.empty() && !std::ranges::all_of(slices, is_paddable)) lengths = {};
+  for (size_t i = 0; i < merged.size(); ++i) {
+    prepare(layout.inputs[i], i, slices, rows, lengths, merged[i]);
+  }
   int64_t row = 0;
   for (const Slice& slice : slices) {
     Request::Reading reading(*slice.request);

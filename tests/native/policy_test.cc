@@ -84,6 +84,15 @@ TEST(padding_that_costs_less_than_a_run_is_free) {
   CHECK(scene.next() == Parts{{0, 1}, {1, 1}});
 }
 
+TEST(padding_up_to_an_engine_length_is_not_held_against_a_batch) {
+  Scene scene;
+  scene.policy.pad = true;
+  scene.policy.lengths = {32, 256};
+  for (int length : {2, 200, 31, 33, 9}) scene.add(1, length);
+  CHECK(scene.next() == Parts{{0, 1}, {4, 1}, {2, 1}});
+  CHECK(scene.next() == Parts{{1, 1}, {3, 1}});
+}
+
 TEST(long_rows_make_smaller_batches) {
   Scene scene;
   scene.policy.max_seconds = 0.25;

@@ -53,6 +53,14 @@ TEST(requests_that_queue_up_share_a_run) {
   for (Caller& caller : held.callers) CHECK(caller.has_own_result());
 }
 
+TEST(the_engine_sees_only_its_lengths_unless_a_request_fails_at_one) {
+  Held held({}, {.merge = true, .max_rows = 8, .pad = true, .lengths = {2, 6}});
+  held.submit(10), held.submit(-9);
+  held.finish();
+  CHECK(held.bench.runs == std::vector<Shape>{{1, 6}, {2, 6}, {1, 6}, {1, 6}, {1, 4}});
+  for (int i = 0; i < 3; ++i) CHECK(held.callers[i].has_own_result() == (i != 2));
+}
+
 TEST(one_bad_request_fails_alone_at_a_bounded_cost) {
   Held held;
   for (int i = 0; i < 8; ++i) held.submit(i == 5 ? -9 : 10 * i);
