@@ -2,6 +2,7 @@ native_include = include_directories('.')
 system_deps = [dependency('threads'), dependency('dl')]
 
 native_sources = files(
+  'engines/fixed_shapes.cc',
   'engines/float_io.cc',
   'engines/indices.cc',
   'engines/litert/adapter.cc',
@@ -18,6 +19,8 @@ native_sources = files(
   'engines/onnxruntime/adapter.cc',
   'engines/onnxruntime/api.cc',
   'engines/onnxruntime/helpers.cc',
+  'engines/onnxruntime/per_shape.cc',
+  'engines/onnxruntime/providers.cc',
   'engines/onnxruntime/session.cc',
   'engines/onnxruntime/values.cc',
   'engines/openvino/adapter.cc',
@@ -25,6 +28,7 @@ native_sources = files(
   'engines/openvino/reader.cc',
   'engines/registry.cc',
   'formats/onnx.cc',
+  'formats/onnx_shapes.cc',
   'formats/tflite.cc',
   'formats/weight_files.cc',
   'scheduler/executor.cc',

@@ -37,7 +37,7 @@ class Engine(ABC):
     name: ClassVar[str]
     formats: ClassVar[frozenset[str]]
     options: ClassVar[frozenset[str]] = frozenset()
-    """The keys that it takes in ``engine_options``, besides ``preflight``."""
+    """The keys that it takes in ``engine_options``, besides those that every engine takes."""
     checks_late: ClassVar[bool] = False
     """Whether it can load a model and only then, in the first run, refuse it or crash."""
     input_shapes: ClassVar[Literal["any", "narrower", "none"]] = "any"
@@ -64,6 +64,14 @@ class Engine(ABC):
     def describe(self, device: Device) -> str:
         """The backend and hardware behind a device. Raises UnsupportedError if it is not there."""
 
+    def computes_in_half(self, device: Device, options: Mapping[str, object]) -> bool:
+        """Whether an accelerator rounds floats to 16 bits, or to about that."""
+        return device.kind == "npu" or options.get("precision", "float32") != "float32"
+
+    def exports(self, settings: Mapping[str, str]) -> bool:
+        """Whether it can save what it compiles. See csrc/engines/fixed_shapes.h."""
+        return False
+
 
 def doubling(cpus: int) -> list[int]:
     """1, 2, 4 and so on, and then all of them."""
@@ -79,12 +87,16 @@ class Wheel:
     root: Path
 
     @classmethod
-    def find(cls, *names: str, install: str) -> Self:
-        """The first of these distributions that is installed."""
-        for name in names:
-            for found in importlib.metadata.distributions(name=name):
-                return cls(found.version, Path(str(found.locate_file(""))))
-        raise UnsupportedError(f"{names[0]} is not installed; {install}")
+    def look_for(cls, name: str) -> Self | None:
+        for found in importlib.metadata.distributions(name=name):
+            return cls(found.version, Path(str(found.locate_file(""))))
+        return None
+
+    @classmethod
+    def find(cls, name: str, *, install: str) -> Self:
+        if found := cls.look_for(name):
+            return found
+        raise UnsupportedError(f"{name} is not installed; {install}")
 
     @property
     def release(self) -> tuple[int, ...]:

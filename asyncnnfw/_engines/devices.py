@@ -8,7 +8,7 @@ from asyncnnfw._engines.forks import refuse_after_fork
 from asyncnnfw._engines.registry import NAMES, engine_named
 from asyncnnfw._errors import UnsupportedError
 
-_MOST_OF_A_KIND = 16  # A provider that cannot count its devices accepts any index.
+_MOST_OF_A_KIND = 16
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import struct
 import threading
 from collections.abc import Callable
 from ctypes import byref, c_int, c_uint32, c_void_p, create_string_buffer
+from pathlib import Path
 
 from asyncnnfw._engines.base import Device
 from asyncnnfw._errors import UnsupportedError
@@ -19,7 +20,7 @@ _first_process = functools.cache(os.getpid)
 
 def webgpu_adapter(device: Device, allow_software: bool) -> str:
     """The name of the adapter that WebGPU will use. It would silently use a software one."""
-    _claim()
+    claim_drivers()
     with _asking:
         adapters = _vulkan_devices()
     hardware = [name for wanted in _HARDWARE for kind, name in adapters if kind == wanted]
@@ -42,19 +43,34 @@ def webgpu_adapter(device: Device, allow_software: bool) -> str:
 
 def cuda_device(device: Device) -> str:
     """The name of an NVIDIA GPU."""
-    _claim()
-    cuda, handle, name = _driver("libcuda.so.1"), c_int(), create_string_buffer(256)
-    if cuda("cuInit", 0) or cuda("cuDeviceGet", byref(handle), device.index):
-        raise UnsupportedError(f"CUDA finds no {device}")
-    cuda("cuDeviceGetName", name, len(name), handle)
+    return _numbered(_driver("libcuda.so.1"), "cu", device, "CUDA")
+
+
+def hip_device(device: Device, library: Path) -> str:
+    """The name of an AMD GPU. The library has been loaded, and links to ROCm's."""
+    return _numbered(_driver(str(library)), "hip", device, "ROCm")
+
+
+def may_have_intel_gpu() -> bool:
+    """By the kernel's word alone. Under WSL it does not tell the makers apart."""
+    makers = Path("/sys/class/drm").glob("*/device/vendor")
+    return Path("/dev/dxg").exists() or any(file.read_text() == "0x8086\n" for file in makers)
+
+
+def _numbered(driver: Callable[..., int], prefix: str, device: Device, maker: str) -> str:
+    claim_drivers()
+    handle, name = c_int(), create_string_buffer(256)
+    if driver(f"{prefix}Init", 0) or driver(f"{prefix}DeviceGet", byref(handle), device.index):
+        raise UnsupportedError(f"{maker} finds no {device}")
+    driver(f"{prefix}DeviceGetName", name, len(name), handle)
     return name.value.decode(errors="replace")
 
 
-def _claim() -> None:
+def claim_drivers() -> None:
     if _first_process() != os.getpid():
         raise UnsupportedError(
-            "GPU drivers were started before this process was forked, and would hang here; "
-            "look for GPUs only after forking, or use the 'spawn' start method"
+            "accelerators' drivers were started before this process was forked, and would hang "
+            "here; look for them only after forking, or use the 'spawn' start method"
         )
 
 

@@ -1,11 +1,14 @@
 """LiteRT, from the ai-edge-litert wheel."""
 
+import ctypes
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from asyncnnfw._engines.base import Device, Engine, Wheel, doubling
 from asyncnnfw._engines.gpus import webgpu_adapter
+from asyncnnfw._engines.npus import npu_drivers
 from asyncnnfw._engines.options import choice, flag
 from asyncnnfw._errors import InputError, UnsupportedError
 
@@ -72,13 +75,27 @@ def _npu_folders(options: Mapping[str, object]) -> dict[str, str]:
 def _intel_npu(library: Path) -> dict[str, str]:
     """The plug-ins for the one NPU that the wheel can drive by itself."""
     vendor = library.parent / "vendors" / "intel_openvino"
-    drivers = [link.resolve().name for link in Path("/sys/class/accel").glob("*/device/driver")]
-    if "intel_vpu" not in drivers or not (vendor / "dispatch").is_dir():
+    if "intel_vpu" not in npu_drivers() or not (vendor / "dispatch").is_dir():
         raise UnsupportedError(
             "there is no Intel NPU; for another maker's, give the folders of its LiteRT plug-ins "
             "as engine_options={'npu_dispatch': ..., 'npu_compiler': ...}"
         )
+    for plugin in vendor.glob("*/*.so"):
+        _require_its_openvino(plugin)
     return {"npu_dispatch": str(vendor / "dispatch"), "npu_compiler": str(vendor / "compiler")}
+
+
+def _require_its_openvino(plugin: Path) -> None:
+    """A plug-in links to one exact release, which it looks for in the openvino wheel."""
+    try:
+        ctypes.CDLL(str(plugin))
+    except OSError as error:
+        if not (needed := re.search(r"libopenvino\w*\.so\.(\d\d)(\d)(\d)", str(error))):
+            raise UnsupportedError(f"LiteRT's Intel NPU plug-in does not load: {error}") from None
+        raise UnsupportedError(
+            f"LiteRT's Intel NPU plug-ins need {needed[0]}; run: "
+            f"pip install openvino==20{'.'.join(needed.groups())}"
+        ) from None
 
 
 ENGINE = LiteRT()

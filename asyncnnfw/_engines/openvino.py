@@ -29,7 +29,7 @@ _PRECISIONS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 class OpenVino(Engine):
     name = "openvino"
     formats = frozenset({"ir", "onnx", "tflite"})
-    options = frozenset({"int8_kernels", "precision"})
+    options = frozenset({"int8_kernels", "lengths", "precision"})
 
     def thread_steps(self, cpus: int) -> list[int]:
         return sorted({1, cpus})  # Each step is another compiled model.
@@ -49,11 +49,16 @@ class OpenVino(Engine):
         if device == Device("cpu"):
             return settings | {"device": "CPU"}
         claim(self)
+        if device.kind == "npu":
+            settings["fixed_shapes"] = "1"
         return settings | {"device": self._find(device)[0]}
 
     def describe(self, device: Device) -> str:
         name, hardware = self._find(device)
         return f"{name} plug-in on {hardware.strip()}"
+
+    def exports(self, settings: Mapping[str, str]) -> bool:
+        return True
 
     def _find(self, device: Device) -> tuple[str, str]:
         found = backends(self.name, {"library": str(self.locate())})

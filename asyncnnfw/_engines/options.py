@@ -7,6 +7,13 @@ from typing import Any
 
 from asyncnnfw._errors import InputError
 
+COMMON = frozenset({"accept_mismatch", "preflight"})
+"""The keys that every engine takes. They are for the code that opens a session."""
+
+
+def own_options(options: Mapping[str, object]) -> dict[str, object]:
+    return {key: value for key, value in options.items() if key not in COMMON}
+
 
 def choice(options: Mapping[str, object], key: str, default: str, *others: str) -> str:
     value, allowed = options.get(key, default), (default, *others)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from asyncnnfw._engines.base import Engine
+from asyncnnfw._engines.options import COMMON
 from asyncnnfw._engines.registry import AUTO, NAMES, engine_named
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
 from asyncnnfw._graphs.source import ModelSource
@@ -20,7 +21,7 @@ def first_that_loads(
     expected = f"'auto' or one of {', '.join(NAMES)}, python, torch"
     require(name in ("auto", *NAMES), "engine", name, expected)
     names = AUTO[source.format] if name == "auto" else [name]
-    keys = options.keys() - {"preflight"}
+    keys = options.keys() - COMMON
     reasons: dict[str, Exception] = {}
     kind: type[Exception] | None = None
     for engine in map(engine_named, names):
@@ -42,7 +43,7 @@ def first_that_loads(
             reasons[engine.name] = type(error)(*error.args)
             kind = kind or (type(error) if installed else None)
     if not reasons:
-        known = [f"{n} takes {sorted({*engine_named(n).options, 'preflight'})}" for n in names]
+        known = [f"{n} takes {sorted(engine_named(n).options | COMMON)}" for n in names]
         raise InputError(f"unknown engine_options among {list(options)}: {'; '.join(known)}")
     lines = "".join(f"\n  {engine}: {reason}" for engine, reason in reasons.items())
     raise (kind or UnsupportedError)(f"no engine can run {source.label}:{lines}")

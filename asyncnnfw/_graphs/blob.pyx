@@ -24,6 +24,19 @@ cdef extern from "formats/weight_files.h" namespace "asyncnnfw" nogil:
     ) except +raise_native_error
 
 
+cdef extern from "formats/onnx.h" namespace "asyncnnfw" nogil:
+    cdef cppclass OnnxGraph "asyncnnfw::onnx::Graph":
+        bint quantized, halved
+
+    cdef cppclass TfliteGraph "asyncnnfw::tflite::Graph":
+        bint quantized
+
+    OnnxGraph describe_onnx "asyncnnfw::onnx::describe"(native.Bytes) except +raise_native_error
+    TfliteGraph describe_tflite "asyncnnfw::tflite::describe"(
+        native.Bytes, const string&
+    ) except +raise_native_error
+
+
 cdef class Blob:
     """A private copy of a model's bytes."""
 
@@ -69,3 +82,12 @@ def weight_files(Blob blob not None, str format):
         with nogil:
             names = tflite_weight_files(blob.blob.get().bytes())
     return [os.fsdecode(name) for name in names]
+
+
+def narrowest_type(Blob blob not None, str format):
+    """Whether an ONNX or TFLite model computes in "int8", "float16" or "float32", at its least."""
+    cdef OnnxGraph graph
+    if format != "onnx":
+        return "int8" if describe_tflite(blob.blob.get().bytes(), b"").quantized else "float32"
+    graph = describe_onnx(blob.blob.get().bytes())
+    return "int8" if graph.quantized else "float16" if graph.halved else "float32"

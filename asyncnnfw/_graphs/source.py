@@ -17,6 +17,7 @@ from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._graphs.blob import Blob, weight_files
 from asyncnnfw._graphs.folders import PrivateFolder
 from asyncnnfw._graphs.foreign import file_advice, folder_advice
+from asyncnnfw._graphs.parts import Parts, find_parts, unpack
 from asyncnnfw._tensors.interface import Interface
 
 
@@ -63,6 +64,8 @@ class ModelSource:
     weights: Blob | None = None
     """The .bin file of OpenVINO IR."""
     interface: Interface = field(default_factory=Interface)
+    parts: Parts | None = None
+    """For a file of `compile_model`, where all of the above is the model that it was made from."""
 
     @property
     def path(self) -> str:
@@ -106,6 +109,8 @@ def read_model(model: ModelLike) -> ModelSource:
         return _read_package(path, label)
     with _reading(path, label), path.open("rb") as file:
         head = file.read(_HEAD)
+    if parts := find_parts(path):
+        return _read_compiled(path, parts, label)
     if advice := file_advice(head, name):
         raise ModelError(f"{label} {advice}")
     kind = _format(head, path.suffix, label)
@@ -117,6 +122,20 @@ def read_model(model: ModelLike) -> ModelSource:
     if names := _weight_files(source):
         return replace(source, folder=_copy_weights(names, path.parent, label))
     return source
+
+
+def _read_compiled(path: Path, beside: Path, label: str) -> ModelSource:
+    with _reading(beside, repr(str(beside))):
+        beside.open("rb").close()
+    with _copying(label) as folder:
+        try:
+            parts, model, weights = unpack(beside, read_file(path, label), folder.path, label)
+        except BaseException:
+            folder.remove()
+            raise
+    kind = _format(model[:_HEAD], ".onnx", label)
+    own_weights = private_copy([weights], kind) if weights else None
+    return ModelSource(kind, private_copy([model], kind), label, folder, own_weights, parts=parts)
 
 
 def _read_bytes(model: Any) -> ModelSource:
@@ -222,6 +241,8 @@ def _format(head: bytes, extension: str, label: str) -> str:
     extension = extension.lower()
     if extension == ".onnx" or (extension not in _EXPECTED and _ONNX.match(head)):
         return "onnx"
+    if extension == ".blob":
+        raise ModelError(f"{label} needs the .parts file that compile_model writes beside it")
     expected = _EXPECTED.get(extension, "a TFLite, circle, ONNX or OpenVINO IR model")
     raise ModelError(
         f"{label} is not {expected}: it begins with {head[:16]!r}; "

@@ -2,22 +2,24 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
 
 from asyncnnfw._engines.base import Device, Engine
 from asyncnnfw._engines.model import release_free_memory
+from asyncnnfw._engines.options import own_options
 from asyncnnfw._engines.selection import first_that_loads, log
 from asyncnnfw._errors import InputError, UnsupportedError
 from asyncnnfw._graphs.adapting import adapt
 from asyncnnfw._graphs.source import ModelLike, ModelSource, read_model
 from asyncnnfw._opening.code import CodeEngine, read_code, staffed
+from asyncnnfw._opening.compiled import Compiled
 from asyncnnfw._opening.exports import Exportable
-from asyncnnfw._opening.hosting import Hosted, host
+from asyncnnfw._opening.placement import Placement
 from asyncnnfw._opening.policy import shared_layout
-from asyncnnfw._opening.replicas import Replicas, Replicator
+from asyncnnfw._opening.replicas import Replicas
 from asyncnnfw._options import Options, require, whole
 from asyncnnfw._python.runner import RunningCode
 from asyncnnfw._python.selection import EXPORT_ENGINES, is_code
@@ -56,9 +58,11 @@ def _load_file(
     # A traceback or a cycle may keep these frames for long, so what they hold is released by hand.
     def load_on(engine: Engine) -> ServedModel:
         with ExitStack() as clean_up:
-            return _load_on(source, options, devices, abandoned, engine, clean_up)
+            return _load_on(source, options, devices, abandoned, engine, clean_up, compiled)
 
     try:
+        if compiled := Compiled.read(source.parts) if source.parts else None:
+            options = compiled.options_for(source.label, options, devices)
         source = adapt(source, options)
         return first_that_loads(options.engine, source, options.engine_options or {}, load_on)
     except BaseException:
@@ -91,6 +95,7 @@ def _load_on(
     abandoned: threading.Event,
     engine: Engine,
     clean_up: ExitStack,
+    compiled: Compiled | None = None,
 ) -> ServedModel:
     refused = {"any": False, "narrower": source.interface.resized, "none": options.input_shapes}
     if refused[engine.input_shapes]:
@@ -99,9 +104,7 @@ def _load_on(
             "leave input_shapes out, or use another engine"
         )
     cpus = usable_cpus()
-    own = {
-        key: value for key, value in (options.engine_options or {}).items() if key != "preflight"
-    }
+    own = own_options(options.engine_options or {})
     workers = share_cpus(cpus, devices, options)
     threads = {
         device: _thread_steps(engine, device, workers[device], options) for device in devices
@@ -111,14 +114,10 @@ def _load_on(
         settings[device]["most_threads"] = str(threads[device][-1])
 
     def replicate(device: Device, workers: int) -> Replicas:
-        def host_on(source: ModelSource, closer: ExitStack) -> AbstractContextManager[Hosted]:
-            if isinstance(engine, CodeEngine):
-                return engine.host(device, closer)
-            return host(engine, source, options, device, settings[device], workers, closer)
-
-        full_precision = device.kind == "cpu" and own.get("precision", "float32") == "float32"
-        replicator = Replicator(engine, host_on, options, workers, full_precision, abandoned)
-        return replicator.replicate(source, clean_up)
+        placement = Placement(engine, source, options, device, settings[device], workers, abandoned)
+        if compiled and compiled.device == device.kind:
+            return compiled.replicate(placement, clean_up)
+        return placement.replicate(clean_up)
 
     replicas = [replicate(*share) for share in workers.items()]
     first = replicas[0].model

@@ -36,6 +36,8 @@ class Decision:
     reason: str | None = None
     warm_up: Sequence[Request] = ()
     """Requests that ran well, for the other workers to see before they serve."""
+    compiled_lengths: Sequence[int] = ()
+    """Those of the policy's lengths that the device has compiled so far."""
 
     @property
     def batching(self) -> Batching:

@@ -22,12 +22,26 @@ _LIFTING = "rewriting the model to take several rows"
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """What trials have shown, so that the model can be loaded again without them."""
+
+    decision: Decision
+    lifted: bool
+    """Whether it holds for the copy of the model that takes any number of rows."""
+
+
+@dataclass(frozen=True)
 class Replicas:
     """The model on one device."""
 
     model: Description
     decision: Decision
     runners: list[Runner]
+    lifted: bool = False
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict(self.decision, self.lifted)
 
 
 @dataclass(frozen=True)
@@ -39,14 +53,24 @@ class Replicator:
     full_precision: bool
     abandoned: threading.Event
 
-    def replicate(self, source: ModelSource, clean_up: ExitStack) -> Replicas:
-        """`clean_up` closes the model, and each runner that no pool has taken by then."""
+    def replicate(
+        self,
+        source: ModelSource,
+        clean_up: ExitStack,
+        check: Callable[[TrialRunner, Description], None] | None = None,
+    ) -> Replicas:
+        """`clean_up` closes the model, and each runner that no pool has taken by then.
+
+        `check` comes before the trials, and may refuse the device.
+        """
         with self._loaded(source, clean_up) as (hosted, loaded):
             # An ONNX model of fixed shapes may yet be replaced by a lifted copy.
             if source.format != "onnx" or any(None in spec.shape for spec in hosted.model.inputs):
                 hosted.expect_to_serve()
             model = Description.of(hosted.model, source, self.options)
             trials, reason = self._trials(hosted, model), refusal(model)
+            if check:
+                check(trials, model)
             originals = None
             if not reason and model.analysis.edits is not None and not model.analysis.fault:
                 try:
@@ -68,6 +92,43 @@ class Replicator:
             trials = self._trials(hosted, model)
             return self._staff(hosted, model, trials, self._decide(hosted, model, trials, reason))
 
+    def follow(
+        self,
+        source: ModelSource,
+        verdict: Verdict,
+        adjust: Callable[[TrialRunner, Description, Decision], Decision],
+        clean_up: ExitStack,
+    ) -> Replicas:
+        """Takes a verdict in the place of trials. `adjust` may change its decision."""
+
+        def staff(hosted: Hosted, model: Description) -> Replicas:
+            hosted.expect_to_serve()
+            trials = self._trials(hosted, model)
+            decision = adjust(trials, model, verdict.decision)
+            return replace(self._staff(hosted, model, trials, decision), lifted=verdict.lifted)
+
+        with self._loaded(source, clean_up) as (hosted, loaded):
+            model = Description.of(hosted.model, source, self.options)
+            if not verdict.lifted:
+                return staff(hosted, model)
+            loaded.close()
+        if model.analysis.edits is None:
+            raise ModelError(
+                f"{source.label} cannot be rewritten as it was before; compile it again"
+            )
+        copy = lifted(source, model.analysis)
+        try:
+            with self._loaded(copy, clean_up) as (hosted, _):
+                return staff(hosted, model)
+        finally:
+            copy.blob.release()
+
+    @contextmanager
+    def for_trials(self, source: ModelSource, model: Description) -> Iterator[TrialRunner]:
+        """A model that has been described already, loaded for the length of the block."""
+        with ExitStack() as clean_up, self._loaded(source, clean_up) as (hosted, _):
+            yield self._trials(hosted, model)
+
     def _lift(
         self,
         source: ModelSource,
@@ -86,7 +147,7 @@ class Replicator:
                 decision = self._decide(hosted, model, trials, refusal(model))
                 if not decision.policy.merge:
                     raise Unsafe(decision.reason)
-                return self._staff(hosted, model, trials, decision)
+                return replace(self._staff(hosted, model, trials, decision), lifted=True)
         except (ModelError, UnsupportedError) as error:
             raise Unsafe(f"{_LIFTING} makes the engine fail: {error}") from None
         finally:

@@ -48,6 +48,35 @@ class Samples:
             return self.examples[0]
         return None if made_up.obstacle(self.inputs) else self._made_up(0, 16, one_row=False)
 
+    def for_comparison(self, by_rows: bool) -> Iterator[Sequence[Request]]:
+        """A few of the examples, unchanged, or else made-up requests, with more in case those fail.
+
+        With `by_rows`, each has one row.
+        """
+        if self.examples:
+            real = self.examples
+            if by_rows:
+                real = [row for example in real for row in self._rows(example)]
+            yield real[:: math.ceil(len(real) / ROWS)]
+        elif by_rows:
+            yield from (groups[0] for groups in self.attempts())
+        elif not made_up.obstacle(self.inputs):
+            for length in _LENGTHS.get(max(map(len, self.axes.lengths), default=0), (16,)):
+                yield [self._made_up(variant, length, one_row=False) for variant in range(ROWS)]
+
+    def made_up_like(self, request: Request) -> Request | None:
+        """Other values in the same shapes, unless they could be taken for sizes."""
+        if made_up.obstacle(self.inputs):
+            return None
+        pairs = enumerate(zip(self.inputs, request, strict=True))
+        return [
+            self._as_taken(i, made_up.values(info, like.shape, 0, i)) for i, (info, like) in pairs
+        ]
+
+    def _as_taken(self, position: int, array: Array) -> Array:
+        is_taken = array.dtype == self.dtypes[position]
+        return array if is_taken else self.inputs[position].dequantize(array)
+
     def ones(self) -> Request:
         """A request that may be nonsense, for the trial process alone."""
         return [
@@ -150,7 +179,7 @@ class Samples:
                 columns = array if array.ndim > 1 else array[..., None]
                 if position == i and column < columns.shape[-1]:
                     columns[..., column] = known[(0 if axis is None else variant) % len(known)]
-            request.append(array if array.dtype == self.dtypes[i] else info.dequantize(array))
+            request.append(self._as_taken(i, array))
         return request
 
     def _rows(self, example: Request) -> list[Request]:

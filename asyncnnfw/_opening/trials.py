@@ -64,6 +64,8 @@ class TrialRunner:
 
     At 0, trials keep to the examples' own range of integers, and near to their lengths.
     """
+    lengths: Sequence[int] = ()
+    """What batches are padded up to, on a device that compiles for each shape."""
 
     @property
     def isolated(self) -> Runner | None:
@@ -81,7 +83,7 @@ class TrialRunner:
     def merge(self, rows: Sequence[Request], padding: Padding | None = None) -> Batch:
         """One batch of these rows, filled up to the model's fixed size if it has one."""
         layout = replace(self.layout, padding=padding) if padding else self.layout
-        return Batch(layout, rows, self.axes.rows or 1)
+        return Batch(layout, rows, self.axes.rows or 1, self.lengths)
 
     def results(self, batch: Batch) -> list[list[Array]]:
         """Runs the batch, and returns each of its rows' outputs."""
@@ -92,7 +94,12 @@ class TrialRunner:
             raise Unsafe(str(error)) from None
 
     def alone(self, row: Request) -> Sample:
-        return Sample(row, self.results(self.merge([row]))[0], self.runner.seconds)
+        try:
+            return Sample(row, self.results(self.merge([row]))[0], self.runner.seconds)
+        except InferenceError:
+            if not self.lengths:
+                raise
+        return replace(self, lengths=()).alone(row)  # As a worker would: the next may be too long.
 
     def compare(self, samples: Sequence[Sample], results: Sequence[Request], cause: str) -> None:
         """Raises Unsafe unless each result is its sample's own."""

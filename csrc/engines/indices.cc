@@ -1,5 +1,7 @@
 #include "engines/indices.h"
 
+#include <utility>
+
 #include "support/error.h"
 
 namespace asyncnnfw {
@@ -34,7 +36,23 @@ auto range_check_for(DType dtype) -> decltype(&check_range<int8_t>) {
   }
 }
 
+template <class Int>
+void check_fits(const TensorSpec& spec, const TensorView& input, const char* engine) {
+  for (Int value : std::span(reinterpret_cast<const Int*>(input.data), input.shape.elements())) {
+    if (std::in_range<int32_t>(value)) continue;
+    throw Error(ErrorKind::input, "input '" + spec.name + "' holds " + std::to_string(value) +
+                                      ", but " + engine +
+                                      " computes integers in 32 signed bits; use another engine");
+  }
+}
+
 }  // namespace
+
+void check_fits_int32(const TensorSpec& spec, const TensorView& input, const char* engine) {
+  if (input.dtype == DType::i64) check_fits<int64_t>(spec, input, engine);
+  if (input.dtype == DType::u64) check_fits<uint64_t>(spec, input, engine);
+  if (input.dtype == DType::u32) check_fits<uint32_t>(spec, input, engine);
+}
 
 void check_indices(const tflite::Graph& graph, std::span<const TensorView> inputs, bool from_end) {
   for (const tflite::IndexInput& use : graph.index_inputs) {

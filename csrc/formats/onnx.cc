@@ -69,6 +69,8 @@ void survey_weights(Message body, Graph& result, int depth = 0) {
     // float32, int32, int64, bool, float16, float64 and bfloat16.
     constexpr std::array kPlainTypes = {1, 6, 7, 9, 10, 11, 16};
     result.quantized |= std::ranges::count(kPlainTypes, stored.number(tensor::data_type)) == 0;
+    result.halved |=
+        stored.number(tensor::data_type) == 10 || stored.number(tensor::data_type) == 16;
     if (stored.number(tensor::data_location) != 1) return;
     for (Message detail : stored.children(tensor::external_data)) {
       if (detail.child(entry::key).text() != "location") continue;

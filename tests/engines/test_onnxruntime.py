@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime as stock
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support import onnx_models as models
@@ -145,33 +144,6 @@ def test_each_runner_brings_its_share_of_threads():
     model = load("onnxruntime", models.dense(), threads=3, runners=4)
     assert len(set(Path("/proc/self/task").iterdir()) - before) == 2 * 4
     del model
-
-
-@pytest.fixture
-def cuda_build(monkeypatch):
-    """The Python side believes in a CUDA provider and two GPUs, which the library lacks."""
-    if "CUDAExecutionProvider" in stock.get_available_providers():
-        pytest.skip("this build has CUDA")
-    monkeypatch.setattr(adapter, "backends", lambda *_: [("CUDAExecutionProvider", "")])
-    monkeypatch.setattr(adapter, "cuda_device", lambda device: ["first", "second"][device.index])
-
-
-def test_cuda_gets_the_numbered_gpu_and_full_float32(cuda_build):
-    options = {"provider_options": {"gpu_mem_limit": 1 << 30}}
-    settings = adapter.ENGINE.settings(Device("gpu", 1), options)
-    assert settings["hardware"] == "CUDA provider on second"
-    given = {k.partition(":")[2]: v for k, v in settings.items() if "provider_option" in k}
-    assert given == {"device_id": "1", "use_tf32": "0", "gpu_mem_limit": "1073741824"}
-
-
-def test_a_provider_that_cannot_start_is_not_replaced_by_the_cpu(cuda_build):
-    with pytest.raises(UnsupportedError, match="cannot start the CUDA provider"):
-        load("onnxruntime", models.dense(), device="gpu", options={"cpu_fallback": True})
-
-
-def test_an_absent_provider_is_named():
-    with pytest.raises(UnsupportedError, match="has no QNN provider"):
-        adapter.ENGINE.settings(Device("npu"), {"provider": "QNN"})
 
 
 def test_starting_it_changes_no_list_that_another_thread_may_be_reading(tmp_path):

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "formats/onnx.h"
+#include "formats/onnx_shapes.h"
 #include "formats/tflite.h"
 #include "formats/weight_files.h"
 #include "support/error.h"
@@ -41,6 +42,10 @@ bool is_read(std::vector<std::byte> file, bool is_onnx) {
       onnx::weight_files(file);
       onnx::Graph graph = onnx::describe(file);
       for (const tflite::IndexInput& use : graph.index_inputs) graph.inputs.at(use.input);
+      onnx::is_compiled(file);
+      std::vector<TensorSpec> fixed(graph.inputs.size());
+      for (size_t i = 0; i < fixed.size(); ++i) fixed[i].name = graph.inputs[i].name;
+      onnx::with_inputs(file, fixed);
       return true;
     }
     tflite::with_weights_in(file, "/folder");

@@ -3,6 +3,8 @@
 #include <optional>
 
 #include "engines/onnxruntime/helpers.h"
+#include "engines/onnxruntime/per_shape.h"
+#include "engines/onnxruntime/providers.h"
 #include "engines/onnxruntime/session.h"
 #include "engines/onnxruntime/values.h"
 #include "engines/turn.h"
@@ -124,17 +126,13 @@ std::unique_ptr<Runner> OnnxModel::make_runner() {
   return std::make_unique<OnnxRunner>(std::static_pointer_cast<OnnxModel>(shared_from_this()));
 }
 
-std::shared_ptr<Model> load(const ModelSpec& spec) { return std::make_shared<OnnxModel>(spec); }
+std::shared_ptr<Model> load_as_it_is(const ModelSpec& spec) {
+  return std::make_shared<OnnxModel>(spec);
+}
 
-// The providers that are built into the library, whether or not their hardware is here.
-std::vector<Backend> backends(const Settings& settings) {
-  const Api& api = Api::get(settings.at("library"));
-  char** names = nullptr;
-  int count = api.fetch<int>(kGetAvailableProviders, &names);
-  std::vector<Backend> found;
-  for (const char* name : std::span(names, count)) found.push_back({name, ""});
-  api.call(kReleaseAvailableProviders, names, count);
-  return found;
+std::shared_ptr<Model> load(const ModelSpec& spec) {
+  bool fixed = spec.settings.contains("fixed_shapes");
+  return fixed ? load_per_shape(spec, load_as_it_is) : load_as_it_is(spec);
 }
 
 }  // namespace

@@ -18,8 +18,6 @@ void on_log(void*, int severity, const char*, const char*, const char*, const ch
   }
 }
 
-constexpr const char* kNoTelemetry = "ORT_DISABLE_TELEMETRY";  // Read once, as a library starts.
-
 }  // namespace
 
 const Api& Api::get(const std::string& library) {
@@ -40,17 +38,6 @@ Api::Api(const std::string& path) {
   table_ = minor ? get_base()->table(minor) : nullptr;
   if (!table_) throw Error(ErrorKind::unsupported, path + " has an unknown version of the C API");
   environment_ = fetch<Handle>(kCreateEnvWithCustomLogger, on_log, nullptr, kWarning, "asyncnnfw");
-}
-
-void Api::register_webgpu(const std::string& library) const {
-  [[maybe_unused]] static const bool done = [&] {
-    Switch no_telemetry(kNoTelemetry);
-    // Otherwise it looks for a GPU in /sys, and misses those of containers and Arm boards. The
-    // Python side has asked Vulkan, and refused a software adapter that nobody asked for.
-    Switch any_adapter("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER");
-    call(kRegisterProviderLibrary, environment_, "webgpu", library.c_str());
-    return true;
-  }();
 }
 
 void Api::fail(Handle status) const {

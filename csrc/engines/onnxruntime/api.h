@@ -73,13 +73,21 @@ enum Function {
   kGetResizedStringTensorElementBuffer = 252,
   kRunAsync = 260,
   // From 1.22 on.
+  kGetValueOfKey = 297,
   kRegisterProviderLibrary = 301,
   kGetProviderDevices = 303,
   kAppendProviderByDevice = 304,
+  kHardwareKind = 307,
+  kHardwareMaker = 309,
+  kHardwareMetadata = 311,
   kProviderDeviceName = 312,
+  kProviderDeviceHardware = 316,
 };
 
 enum Severity { kVerbose = 0, kWarning = 2, kFatal = 4 };
+
+// The environment variable that is read once, as a library starts.
+inline constexpr const char* kNoTelemetry = "ORT_DISABLE_TELEMETRY";
 
 using Owned = std::unique_ptr<void, void (*)(Handle)>;
 
@@ -119,9 +127,6 @@ class Api {
   Owned create(Function function, Function release, Arguments... arguments) const {
     return own(fetch<Handle>(function, arguments...), release);
   }
-
-  // Makes the WebGPU provider known. Only the first call does anything.
-  void register_webgpu(const std::string& library) const;
 
  private:
   explicit Api(const std::string& library);

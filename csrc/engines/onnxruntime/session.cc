@@ -2,51 +2,12 @@
 
 #include <dlfcn.h>
 
-#include "support/library.h"
+#include <filesystem>
+
+#include "engines/onnxruntime/providers.h"
 
 namespace asyncnnfw::onnxruntime {
 namespace {
-
-// The settings whose keys start with `prefix`, less that prefix.
-struct Entries {
-  Entries(const Settings& settings, std::string_view prefix) {
-    for (const auto& [key, value] : settings) {
-      if (!key.starts_with(prefix)) continue;
-      keys.push_back(key.c_str() + prefix.size());
-      values.push_back(value.c_str());
-    }
-  }
-  std::vector<const char*> keys, values;
-};
-
-Handle plugin_device(const Api& api, const std::string& library) {
-  api.register_webgpu(library);
-  Handle* devices = nullptr;
-  auto count = api.fetch<size_t>(kGetProviderDevices, api.environment(), &devices);
-  for (Handle device : std::span(devices, count)) {
-    std::string_view name = api.ask<const char*>(kProviderDeviceName, device);
-    if (name == "WebGpuExecutionProvider") return device;
-  }
-  throw Error(ErrorKind::unsupported, "it finds no device");
-}
-
-void append_provider(const Api& api, Handle options, const Settings& settings) {
-  const std::string& provider = settings.at("provider");
-  auto [keys, values] = Entries(settings, "provider_option:");
-  for (const char* library : Entries(settings, "preload:").values) Library{library};
-  if (provider == "CUDA") {
-    Owned cuda = api.create(kCreateCudaProviderOptions, kReleaseCudaProviderOptions);
-    api.call(kUpdateCudaProviderOptions, cuda.get(), keys.data(), values.data(), keys.size());
-    api.call(kAppendCudaProvider, options, cuda.get());
-  } else if (settings.contains("plugin")) {
-    Handle device = plugin_device(api, settings.at("plugin"));
-    api.call(kAppendProviderByDevice, options, api.environment(), &device, size_t{1}, keys.data(),
-             values.data(), keys.size());
-  } else {
-    api.call(kAppendProviderByName, options, provider.c_str(), keys.data(), values.data(),
-             keys.size());
-  }
-}
 
 bool mentions(const Error& error, const char* words) {
   return std::string_view(error.what()).find(words) != std::string_view::npos;
@@ -94,18 +55,23 @@ Owned make_options(const Api& api, const ModelSpec& spec) {
     } else {
       set("session.disable_cpu_ep_fallback", "1");
     }
-    try {
-      append_provider(api, options.get(), spec.settings);
-    } catch (const Error& error) {
-      throw Error(ErrorKind::unsupported, "cannot start the " + spec.settings.at("provider") +
-                                              " provider: " + error.what());
-    }
+    append_provider(api, options.get(), spec.settings);
   }
   for (const char* library : Entries(spec.settings, "custom_op_library:").values) {
     register_operators(api, options.get(), library, spec.settings);
   }
   auto [keys, values] = Entries(spec.settings, "session_config:");
   for (size_t i = 0; i < keys.size(); ++i) set(keys[i], values[i]);
+  // A model is loaded several times, and ONNX Runtime refuses to write over its compiled form. So
+  // the first load on the provider writes it.
+  auto context = spec.settings.find("session_config:ep.context_file_path");
+  if (context != spec.settings.end()) {
+    bool is_due = spec.settings.contains("provider") && !std::filesystem::exists(context->second);
+    if (!is_due) set("ep.context_enable", "0");
+  } else if (!spec.folder.empty()) {
+    // A compiled model looks for its other files beside this path.
+    set("ep.context_file_path", (spec.folder + "/model.onnx").c_str());
+  }
   return options;
 }
 
@@ -127,8 +93,15 @@ Owned open_session(const Api& api, const ModelSpec& spec, std::vector<std::strin
     Notes listener(notes);
     Owned session = load(api, spec);
     for (const std::string& note : notes) {
-      if (note.find("All nodes placed on [CPU") == std::string::npos) continue;
-      throw Error(ErrorKind::unsupported, "ONNX Runtime left every operator to the CPU");
+      if (note.find("All nodes placed on [CPU") != std::string::npos) {
+        throw Error(ErrorKind::unsupported, "ONNX Runtime left every operator to the CPU");
+      }
+      // Where any fallback is allowed, this warning is the only sign of it.
+      if (note.find("Falling back to OV CPU") != std::string::npos) {
+        throw Error(ErrorKind::unsupported,
+                    "OpenVINO's provider cannot compile the model for the NPU, and would run it "
+                    "on the CPU; use device='cpu'");
+      }
     }
     return session;
   } catch (const Error& error) {

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <thread>
 
+#include "engines/fixed_shapes.h"
 #include "engines/indices.h"
 #include "engines/openvino/reader.h"
 #include "engines/plan_cache.h"
@@ -26,26 +27,17 @@ constexpr Seconds kLongRun{300e-6};
 constexpr size_t kLargestCompiledTwice = 128 << 20;
 
 // The input shapes that a compiled model takes.
-using Pattern = std::vector<Shape>;
-
-// OpenVINO computes wide integers as int32, and would silently keep their low bits.
-template <class Int>
-void check_fits_int32(const TensorSpec& spec, const TensorView& input) {
-  for (Int value : std::span(reinterpret_cast<const Int*>(input.data), input.shape.elements())) {
-    if (std::in_range<int32_t>(value)) continue;
-    throw Error(ErrorKind::input, "input '" + spec.name + "' holds " + std::to_string(value) +
-                                      ", but OpenVINO computes integers in 32 signed bits; "
-                                      "use another engine");
-  }
-}
+using Pattern = Shapes;
 
 class OpenVinoModel final : public Model {
  public:
   explicit OpenVinoModel(const ModelSpec& spec)
       : api(Api::get(spec.settings.at("library"))),
         source_(read_source(api, spec)),
+        settings_(spec.settings),
         device_(spec.settings.at("device")),
         on_cpu_(device_ == "CPU"),
+        fixed_shapes_(spec.settings.contains("fixed_shapes")),
         negative_indices_(spec.format == "onnx"),
         // OpenVINO 2025.4 and 2026.5: streams that share quantized weights race to dequantize
         // them in place, and then give wrong results with no error.
@@ -53,11 +45,12 @@ class OpenVinoModel final : public Model {
     inputs = source_.graph.inputs;
     outputs = source_.graph.outputs;
     signatures = source_.graph.signatures;
-    reshaping = on_cpu_ ? Reshaping::cheap : Reshaping::costly;
+    reshaping = on_cpu_ && !fixed_shapes_ ? Reshaping::cheap : Reshaping::costly;
     properties_ = choose_properties(spec, shared_ ? spec.runners : 1, spec.threads);
     for (size_t i : source_.used_inputs) declared_.push_back(inputs[i].shape);
     current_ = declared_;
-    as_declared_ = compile(ErrorKind::model, properties_);
+    if (fixed_shapes_) return;
+    as_declared_ = compile(declared_, ErrorKind::model, properties_);
     if (spec.most_threads() > 1 && size_of(spec) <= kLargestCompiledTwice) {
       wide_properties_ = choose_properties(spec, 1, spec.most_threads());
     }
@@ -68,23 +61,20 @@ class OpenVinoModel final : public Model {
   const Source& source() const { return source_; }
 
   void check_values(std::span<const TensorView> given) const {
-    for (size_t i : source_.used_inputs) {
-      if (given[i].dtype == DType::i64) check_fits_int32<int64_t>(inputs[i], given[i]);
-      if (given[i].dtype == DType::u64) check_fits_int32<uint64_t>(inputs[i], given[i]);
-      if (given[i].dtype == DType::u32) check_fits_int32<uint32_t>(inputs[i], given[i]);
-    }
+    for (size_t i : source_.used_inputs) check_fits_int32(inputs[i], given[i], "OpenVINO");
     // OpenVINO's Gather answers an index out of range with zeros.
     check_indices(source_.graph, given, negative_indices_);
   }
 
   // Where a fixed dimension is exceeded, one plan with that dimension left open serves every size
-  // on the CPU. Accelerators want a plan for each size.
+  // on the CPU. Accelerators want a plan for each size, and an NPU takes no dynamic one at all.
   void find_pattern(std::span<const TensorView> given, Pattern& pattern) const {
     pattern = declared_;
     for (size_t i = 0; i < pattern.size(); ++i) {
       const Shape& shape = given[source_.used_inputs[i]].shape;
       for (int axis = 0; axis < shape.rank; ++axis) {
         int64_t& size = pattern[i][axis];
+        if (fixed_shapes_) size = shape[axis];
         if (size != kDynamic && size != shape[axis]) size = on_cpu_ ? kDynamic : shape[axis];
       }
     }
@@ -93,6 +83,10 @@ class OpenVinoModel final : public Model {
   // Where they can, runners share a compiled model and its weights, for as long as any of them
   // keeps it.
   std::shared_ptr<Compiled> compiled_for(const Pattern& pattern) {
+    if (fixed_shapes_) {
+      return fixed_.get(pattern,
+                        [&] { return compile(pattern, ErrorKind::inference, properties_); });
+    }
     std::lock_guard lock(mutex_);
     if (pattern == declared_ && as_declared_) {
       return shared_ ? as_declared_ : std::move(as_declared_);
@@ -101,8 +95,7 @@ class OpenVinoModel final : public Model {
     for (auto& [known, weak] : compiled_) {
       if (auto compiled = weak.lock(); compiled && known == pattern) return compiled;
     }
-    if (pattern != current_) reshape(pattern);
-    auto compiled = compile(ErrorKind::inference, properties_);
+    auto compiled = compile(pattern, ErrorKind::inference, properties_);
     if (shared_) compiled_.emplace_back(pattern, compiled);
     return compiled;
   }
@@ -119,8 +112,7 @@ class OpenVinoModel final : public Model {
         name_this_thread("openvino");
         try {
           std::lock_guard lock(mutex_);
-          if (current_ != declared_) reshape(declared_);
-          wide_ = compile(ErrorKind::inference, wide_properties_);
+          wide_ = compile(declared_, ErrorKind::inference, wide_properties_);
           wide_is_ready_ = true;
         } catch (const std::exception&) {  // Runs go on with one thread each.
         }
@@ -185,7 +177,37 @@ class OpenVinoModel final : public Model {
     }
   }
 
-  std::shared_ptr<Compiled> compile(ErrorKind kind, const Properties& properties) const {
+  std::shared_ptr<Compiled> compile(const Pattern& pattern, ErrorKind kind,
+                                    const Properties& properties) {
+    auto saved = compiled_file(settings_, pattern, [&](const std::string& path) {
+      auto compiled = compile_network(pattern, kind, properties);
+      api.check(api.export_compiled(compiled.get(), path.c_str()), kind);
+    });
+    return saved ? import_saved(saved, kind, properties)
+                 : compile_network(pattern, kind, properties);
+  }
+
+  // The C API imports with the core's own properties, so the model gets a core to itself.
+  std::shared_ptr<Compiled> import_saved(std::shared_ptr<const Blob> blob, ErrorKind kind,
+                                         const Properties& properties) const try {
+    std::shared_ptr<Core> core = create(api, kind, api.free_core, api.make_core);
+    for (size_t i = 0; i < properties.size(); i += 2) {
+      const char *key = properties[i].c_str(), *value = properties[i + 1].c_str();
+      api.check(api.set_property(core.get(), device_.c_str(), key, value), kind);
+    }
+    Compiled* compiled = nullptr;
+    api.check(api.import_compiled(core.get(), blob->bytes().data(), blob->bytes().size(),
+                                  device_.c_str(), &compiled),
+              kind);
+    // OpenVINO 2026.5 goes on reading the weights from the blob.
+    return {compiled, [core, blob, release = api.free_compiled](Compiled* it) { release(it); }};
+  } catch (const Error&) {
+    throw import_failure();
+  }
+
+  std::shared_ptr<Compiled> compile_network(const Pattern& pattern, ErrorKind kind,
+                                            const Properties& properties) {
+    if (pattern != current_) reshape(pattern);
     std::array<const char*, 18> words{};
     for (size_t i = 0; i < properties.size(); ++i) words.at(i) = properties[i].c_str();
     Compiled* compiled = nullptr;
@@ -213,11 +235,13 @@ class OpenVinoModel final : public Model {
   }
 
   Source source_;
+  Settings settings_;
   std::string device_;
-  bool on_cpu_, negative_indices_, shared_;
+  bool on_cpu_, fixed_shapes_, negative_indices_, shared_;
   Properties properties_, wide_properties_;
   Pattern declared_;
-  std::mutex mutex_;  // Guards what follows, and the network, which `reshape` changes.
+  ShapeCache<Compiled> fixed_;  // With `fixed_shapes_`, it takes the place of all that follows.
+  std::mutex mutex_;            // Guards what follows, and the network, which `reshape` changes.
   Pattern current_;
   std::shared_ptr<Compiled> as_declared_;
   std::vector<std::pair<Pattern, std::weak_ptr<Compiled>>> compiled_;
@@ -294,9 +318,9 @@ class Plan {
 
 class OpenVinoRunner final : public Runner {
  public:
-  OpenVinoRunner(std::shared_ptr<OpenVinoModel> model, const Pattern& declared)
+  OpenVinoRunner(std::shared_ptr<OpenVinoModel> model, const Pattern* first)
       : model_(std::move(model)) {
-    plan_for(declared);
+    if (first) plan_for(*first);
   }
 
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
@@ -334,7 +358,7 @@ class OpenVinoRunner final : public Runner {
 
 std::unique_ptr<Runner> OpenVinoModel::make_runner() {
   auto self = std::static_pointer_cast<OpenVinoModel>(shared_from_this());
-  return std::make_unique<OpenVinoRunner>(self, declared_);
+  return std::make_unique<OpenVinoRunner>(self, fixed_shapes_ ? nullptr : &declared_);
 }
 
 std::shared_ptr<Model> load(const ModelSpec& spec) { return std::make_shared<OpenVinoModel>(spec); }

@@ -67,7 +67,10 @@ Api::Api(const Library& library) {
   library.bind(array_data, "ov_tensor_data");
   library.bind(free_dims, "ov_shape_free");
   library.bind(free_array, "ov_tensor_free");
-  int (*make_core)(Core**);
+  library.bind(import_compiled, "ov_core_import_model");
+  library.bind(export_compiled, "ov_compiled_model_export_model");
+  library.bind(set_property, "ov_core_set_property");
+  library.bind(free_core, "ov_core_free");
   library.bind(make_core, "ov_core_create");
   check(make_core(&core), ErrorKind::unsupported);
 }

@@ -55,6 +55,9 @@ struct Api {
   const char* (*status_text)(int);
   void (*free_text)(const char*);
 
+  int (*make_core)(Core**);
+  void (*free_core)(Core*);
+  int (*set_property)(Core*, const char* device, ...);  // One key and its value.
   int (*devices)(Core*, Names*);
   void (*free_devices)(Names*);
   int (*device_property)(Core*, const char* device, const char* key, char** value);
@@ -62,6 +65,8 @@ struct Api {
   int (*read_memory)(Core*, const void* bytes, size_t size, const Array* weights, Network**);
   // The variadic arguments are `count` strings, keys and values in turn.
   int (*compile)(Core*, const Network*, const char* device, size_t count, Compiled**, ...);
+  int (*import_compiled)(Core*, const void* bytes, size_t size, const char* device, Compiled**);
+  int (*export_compiled)(const Compiled*, const char* path);
 
   int (*input_count)(const Network*, size_t*);
   int (*output_count)(const Network*, size_t*);

@@ -1,0 +1,198 @@
+"""What `compile_model` records about a model, and how that spares a session its trials."""
+
+import base64
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from asyncnnfw._engines.base import Device
+from asyncnnfw._errors import InputError, ModelError
+from asyncnnfw._graphs.parts import SHAPES, Parts, reading_parts
+from asyncnnfw._opening.fixed_shapes import chosen_lengths
+from asyncnnfw._opening.placement import Placement
+from asyncnnfw._opening.policy import Decision
+from asyncnnfw._opening.reference import Probe
+from asyncnnfw._opening.replicas import Replicas, Verdict
+from asyncnnfw._options import BatchPolicy, Options
+from asyncnnfw._runtime.layout import DevicePolicy, Padding
+from asyncnnfw._tensors.dtypes import Array
+
+# The options that decide what a compiled form computes.
+_OF_THE_GRAPH = ("signature", "outputs", "input_shapes")
+_OF_THE_ENGINE = ("cpu_fallback", "int8_kernels", "optimization", "precision", "provider")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    engine: str
+    device: str
+    """Its kind."""
+    fixed_shapes: bool
+    graph_options: Mapping[str, Any]
+    engine_options: Mapping[str, object]
+    batching: bool | BatchPolicy
+    verdict: Verdict
+    probe: Probe | None
+
+    @classmethod
+    def of(cls, placed: Placement, verdict: Verdict, probe: Probe | None) -> Self:
+        given = dict(placed.options.engine_options or {})
+        if "provider" in placed.settings:
+            given["provider"] = placed.settings["provider"]
+        return cls(
+            placed.engine.name,
+            placed.device.kind,
+            "fixed_shapes" in placed.settings,
+            {name: getattr(placed.options, name) for name in _OF_THE_GRAPH},
+            {key: given[key] for key in _OF_THE_ENGINE if key in given},
+            placed.options.batching,
+            verdict,
+            probe,
+        )
+
+    def record(self) -> dict[str, Any]:
+        """For JSON. Users keep these records, so every later release must read them."""
+        decision, padding, probe = self.verdict.decision, self.verdict.decision.padding, self.probe
+        record = {
+            "engine": self.engine,
+            "device": self.device,
+            "fixed_shapes": self.fixed_shapes,
+            "graph_options": self.graph_options,
+            "engine_options": self.engine_options,
+            "batching": _policy(self.batching),
+            "lifted": self.verdict.lifted,
+            "policy": asdict(decision.policy),
+            "evidence": decision.evidence,
+            "reason": decision.reason,
+            "compiled_lengths": decision.compiled_lengths,
+            "padding": {
+                "values": [(i, _encoded(value)) for i, value in padding.values.items()],
+                "trims": list(padding.trims.items()),
+                "ties": padding.ties,
+                "shapes": padding.shapes,
+                "mask": padding.mask,
+            },
+            "probe": probe
+            and {
+                "inputs": list(map(_encoded, probe.inputs)),
+                "outputs": list(map(_encoded, probe.outputs)),
+                "compared": probe.compared,
+            },
+        }
+        return dict(_as_json(record))
+
+    @classmethod
+    def read(cls, parts: Parts) -> Self:
+        with reading_parts(parts.path):
+            record, stored, probe = parts.record, parts.record["padding"], parts.record["probe"]
+            padding = Padding(
+                {i: _decoded(*value) for i, value in stored["values"]},
+                {(i, axis): (k, source) for (i, axis), (k, source) in stored["trims"]},
+                stored["ties"],
+                list(map(tuple, stored["shapes"])),
+                stored["mask"],
+            )
+            decision = Decision(
+                DevicePolicy(**record["policy"]),
+                record["evidence"],
+                padding,
+                record["reason"],
+                compiled_lengths=record["compiled_lengths"],
+            )
+            graph_options = dict(record["graph_options"])
+            if shapes := graph_options["input_shapes"]:
+                graph_options["input_shapes"] = {
+                    name: [range(n["start"], n["stop"]) if isinstance(n, dict) else n for n in each]
+                    for name, each in shapes.items()
+                }
+            return cls(
+                record["engine"],
+                record["device"],
+                record["fixed_shapes"],
+                graph_options,
+                record["engine_options"],
+                BatchPolicy(**record["batching"]) if record["batching"] else False,
+                Verdict(decision, record["lifted"]),
+                probe
+                and Probe(
+                    [_decoded(*array) for array in probe["inputs"]],
+                    [_decoded(*array) for array in probe["outputs"]],
+                    probe["compared"],
+                ),
+            )
+
+    def options_for(self, label: str, options: Options, devices: Sequence[Device]) -> Options:
+        """With those that it was compiled with. Raises if the user's contradict them."""
+        kinds = [device.kind for device in devices]
+        if options.engine not in ("auto", self.engine) or self.device not in kinds:
+            raise ModelError(
+                f"{label} was compiled for device={self.device!r} and engine={self.engine!r}; "
+                "open it with those, or open the model that it was made from"
+            )
+        given = options.engine_options or {}
+        asked = {**given, **{name: getattr(options, name) for name in _OF_THE_GRAPH}}
+        stored = {**self.engine_options, **self.graph_options}
+        for name in (*_OF_THE_GRAPH, *_OF_THE_ENGINE):
+            value, was = asked.get(name), stored.get(name)
+            if value in (None, "auto") or _as_json(value) == _as_json(was):
+                continue
+            if was is None and name == "cpu_fallback":  # Allowing it changes nothing that compiled.
+                continue
+            how = f"without {name}" if was is None else f"with {name}={was!r}"
+            raise InputError(
+                f"{label} was compiled {how}, so it cannot have {name}={value!r}; "
+                "leave that out, or compile it again"
+            )
+        if lengths := self.verdict.decision.compiled_lengths:
+            given = {"lengths": lengths, **given}
+        return replace(
+            options,
+            engine=self.engine,
+            engine_options={**given, **self.engine_options},
+            batching=self.batching if options.batching is True else options.batching,
+            **self.graph_options,
+        )
+
+    def replicate(self, placement: Placement, clean_up: ExitStack) -> Replicas:
+        """Trials are run again only for another batch policy, or for other lengths."""
+        settings = {**placement.settings, "compiled_in": f"{placement.source.path}/{SHAPES}"}
+        if self.fixed_shapes:
+            settings["fixed_shapes"] = "1"
+        placement, decision = replace(placement, settings=settings), self.verdict.decision
+        asked = placement.options.batching
+        lengths = set(chosen_lengths(placement.options.engine_options or {}))
+        other_lengths = decision.policy.pad and not lengths <= set(decision.compiled_lengths)
+        if other_lengths or _policy(asked) != _policy(self.batching):
+            return placement.replicate(clean_up)
+        # The times were those of the machine that compiled it.
+        delay = float(asked.max_delay) if isinstance(asked, BatchPolicy) else 0.0
+        decision = replace(decision, policy=replace(decision.policy, max_delay=delay, seconds=0))
+        return placement.restore(replace(self.verdict, decision=decision), self.probe, clean_up)
+
+
+def _as_json(value: object) -> Any:
+    def plain(value: object) -> object:
+        if isinstance(value, range):
+            return {"start": value.start, "stop": value.stop}
+        return dict(value) if isinstance(value, Mapping) else np.asarray(value).tolist()
+
+    return json.loads(json.dumps(value, default=plain))
+
+
+def _policy(batching: bool | BatchPolicy) -> dict[str, Any] | None:
+    """The part of a batch policy that trials depend on."""
+    if not (asked := BatchPolicy() if batching is True else batching):
+        return None
+    return dict(_as_json({n: getattr(asked, n) for n in ("max_size", "axis", "pad", "verify")}))
+
+
+def _encoded(array: Array) -> tuple[str, tuple[int, ...], str]:
+    return array.dtype.name, array.shape, base64.b64encode(array.tobytes()).decode()
+
+
+def _decoded(dtype: str, shape: Sequence[int], data: str) -> Array:
+    return np.frombuffer(base64.b64decode(data), dtype).reshape(shape)

@@ -1,0 +1,243 @@
+"""The batch sizes and lengths of a device that compiles the model anew for each shape.
+
+The usual trials run dozens of shapes, so they run on the CPU. The device then gets a few shapes,
+and each is checked against the device's own lone results.
+"""
+
+import bisect
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from asyncnnfw._errors import Crash, InferenceError, InputError, UnsupportedError
+from asyncnnfw._opening.costs import Costs
+from asyncnnfw._opening.description import Description
+from asyncnnfw._opening.mismatch import FLOAT16, mismatch
+from asyncnnfw._opening.policy import Decision
+from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
+from asyncnnfw._options import require
+from asyncnnfw._runtime.layout import DevicePolicy
+from asyncnnfw._tensors import made_up
+
+# A model keeps 32 compiled shapes. See ShapeCache in csrc/engines/fixed_shapes.h.
+_MOST_SIZES, _MOST_LENGTHS = 4, 8
+_LARGEST = 16  # Rows, by default.
+_SHORTEST, _LONGEST = 32, 1 << 24
+_LARGEST_BATCH = 64 << 20  # Bytes.
+_ROWS = 3  # Different ones in a trial batch.
+
+Progress = Callable[[str, int, int | None], object]
+
+
+def chosen_lengths(options: Mapping[str, object]) -> list[int]:
+    value = options.get("lengths", ())
+    lengths = list(value) if isinstance(value, list | tuple) else [None]
+    wanted = f"a list of up to {_MOST_LENGTHS} whole numbers from 1 to {_LONGEST}"
+    valid = all(isinstance(n, numbers.Integral) and 0 < int(n) <= _LONGEST for n in lengths)
+    require(valid and len(lengths) <= _MOST_LENGTHS, "lengths", value, wanted)
+    return sorted({int(n) for n in lengths if n})
+
+
+def planned(on_cpu: Decision, model: Description, chosen: Sequence[int]) -> Decision:
+    """The CPU's decision, with the sizes and lengths that the device should see."""
+    policy = on_cpu.policy
+    if not policy.merge:
+        return Decision(DevicePolicy(max_rows=policy.max_rows), reason=on_cpu.reason)
+    assert model.asked is not None
+    if (fixed := model.axes.rows or 1) > 1:
+        sizes, rows = [fixed], policy.max_rows
+    else:
+        sizes = _sizes(rows := int(model.asked.max_size or _LARGEST))
+    lengths = _lengths(chosen, model) if policy.pad else []
+    own = DevicePolicy(True, rows, sizes, pad=policy.pad, max_delay=policy.max_delay)
+    return replace(on_cpu, policy=replace(own, lengths=lengths), warm_up=())
+
+
+def _sizes(limit: int) -> list[int]:
+    step = 4
+    while step ** (_MOST_SIZES - 1) < limit:
+        step *= 2
+    return [*(step**k for k in range(_MOST_SIZES) if step**k < limit), limit]
+
+
+def _lengths(chosen: Sequence[int], model: Description) -> list[int]:
+    """They go on doubling, as far as `input_shapes=` allows."""
+    bounds = model.exposure.interface.bounds
+    ends = [sizes[-1] for (i, axis), sizes in bounds.items() if (i, axis) in _padded_axes(model)]
+    most = min([*ends, _LONGEST])
+    lengths = list(chosen or [_SHORTEST])
+    while lengths[-1] < most:
+        lengths.append(2 * lengths[-1])
+    return [*(length for length in lengths if length < most), most]
+
+
+def _padded_axes(model: Description) -> list[tuple[int, int]]:
+    return [(i, axis) for i in model.pad for axis in model.axes.lengths[i]]
+
+
+def padding_as(trials: TrialRunner, decision: Decision) -> TrialRunner:
+    """Trials that pad as the device's workers will."""
+    layout = replace(trials.layout, padding=decision.padding)
+    return replace(trials, layout=layout, lengths=decision.policy.lengths)
+
+
+def compile_lone_requests(
+    trials: TrialRunner, model: Description, progress: Progress
+) -> list[Request]:
+    """With no batch to try, this finds out whether the device lacks an operator.
+
+    It compiles the shapes of the examples too, and returns a request that ran, if any did.
+    """
+    samples, ran = model.samples, []
+    whole = samples.whole_request()
+    requests = _one_of_each_shape(samples.examples or ([whole] if whole else []))
+    for done, request in enumerate(requests):
+        progress("Compiling", done, len(requests))
+        with suppress(InferenceError, InputError, Crash):  # These values may be at fault.
+            trials.run(request)
+            ran.append(request)
+    if not requests and trials.isolated and not made_up.too_large(samples.inputs):
+        with suppress(InferenceError, InputError, Crash):
+            trials.isolated.run(samples.ones())
+    return ran[:1]
+
+
+def _shapes(request: Request) -> tuple[tuple[int, ...], ...]:
+    return tuple(array.shape for array in request)
+
+
+def _one_of_each_shape(requests: Sequence[Request]) -> list[Request]:
+    return list({_shapes(request): request for request in requests}.values())[:_MOST_LENGTHS]
+
+
+@dataclass
+class ShapeTrial:
+    """Compiles and checks each shape of a plan."""
+
+    trials: TrialRunner
+    model: Description
+    plan: Decision
+    chosen: Sequence[int]
+    progress: Progress
+    _sizes: list[int] = field(default_factory=list)
+    """Those of the plan that have not failed."""
+    _samples: dict[object, list[Sample]] = field(default_factory=dict)
+    _reason: str | None = None
+    _costs: Costs | None = None
+    _warm_up: Sequence[Request] = ()
+
+    def confirmed(self, groups: Sequence[Sequence[Request]]) -> Decision:
+        """The plan, less the shapes that do not work. The CPU ran each group's rows."""
+        try:
+            return self._confirmed([self._telling(rows) for rows in groups])
+        except Unsafe as unsafe:
+            policy = DevicePolicy(max_rows=1 if self.model.axes.row_by_row else None)
+            return Decision(policy, reason=str(unsafe))
+
+    def _telling(self, rows: Sequence[Request]) -> Sequence[Request]:
+        mask = self.plan.padding.mask
+        return ([row for row in rows if mask is None or row[mask].flat[:1].any()] or rows)[:_ROWS]
+
+    def _confirmed(self, groups: Sequence[Sequence[Request]]) -> Decision:
+        policy, rows = self.plan.policy, groups[0]
+        room = _LARGEST_BATCH // max(sum(array.nbytes for array in rows[0]), 1)
+        self._sizes = [size for i, size in enumerate(policy.sizes) if size <= room or i == 0]
+        lengths, first = list(policy.lengths), self._first_lengths(rows[0])
+        work: list[tuple[Sequence[Request], int | None]] = [(rows, length) for length in first]
+        if not work:
+            work = [(each, None) for each in {_shapes(each[0]): each for each in groups}.values()]
+        for done, (rows, length) in enumerate(work):
+            try:
+                self._compile_sizes(rows, length, done, len(work))
+            except RUN_FAILURES as error:
+                if length is None or self.chosen:
+                    shape = f"length {length}" if length else "a request that the CPU runs"
+                    raise UnsupportedError(f"the device fails on {shape}: {error}") from None
+                # It is taken to be beyond the most that the model takes.
+                lengths = lengths[: lengths.index(length)]
+                break
+        if not self._warm_up:
+            try:
+                self._compile_sizes(rows, None, 0, 1)
+            except RUN_FAILURES as error:
+                raise UnsupportedError(
+                    f"the device fails on a request that the CPU runs: {error}"
+                ) from None
+        most = min(policy.max_rows or 1, self._sizes[-1])
+        policy = replace(policy, sizes=self._sizes, max_rows=most, lengths=lengths)
+        if self._costs:
+            policy = replace(policy, seconds=self._costs.seconds[self._sizes[0]])
+        if self._costs and len(self._costs.seconds) > 1:
+            policy = replace(policy, free_elements=self._costs.free_elements())
+        return replace(
+            self.plan,
+            policy=policy,
+            reason=self._reason or self.plan.reason,
+            warm_up=self._warm_up,
+            compiled_lengths=[length for length in first if length in lengths],
+        )
+
+    def _compile_sizes(
+        self, rows: Sequence[Request], length: int | None, done: int, total: int
+    ) -> None:
+        """Raises if the smallest size fails. Any other that fails is dropped, with the larger."""
+        is_first, count = not self._warm_up, len(self.plan.policy.sizes)
+        trials = replace(self.trials, lengths=[length] if length else ())
+        samples: list[Sample] = []
+        for place, size in enumerate(self._sizes):
+            self.progress("Compiling", done * count + place, total * count)
+            try:
+                if not samples:
+                    samples = self._alone(rows, length)
+                batch = self._check(trials, samples, size)
+                if is_first and place < 2:
+                    self._time(batch, size)
+            except RUN_FAILURES as error:
+                if place == 0:
+                    raise
+                self._sizes = self._sizes[:place]
+                self._reason = f"the device cannot run a batch of {size} rows: {error}"
+                return
+            self._warm_up = self._warm_up or [batch]
+
+    def _alone(self, rows: Sequence[Request], length: int | None) -> list[Sample]:
+        """Cut to the length if they are longer, and padded as a lone request would be."""
+        if length and length < (own := self._length(rows[0])):
+            resized = self.model.samples.resized
+            rows = [resized(row, self.model.pad, (length - 0.5) / own) for row in rows]
+        key = _shapes(rows[0])
+        if key not in self._samples:
+            self._samples[key] = [self.trials.alone(row) for row in rows]
+        return self._samples[key]
+
+    def _length(self, row: Request) -> int:
+        return max(row[i].shape[axis] for i, axis in _padded_axes(self.model))
+
+    def _first_lengths(self, row: Request) -> Sequence[int]:
+        """Those to compile now: the user's, or else those that span the examples."""
+        if not (lengths := self.plan.policy.lengths):
+            return []
+        if self.chosen:
+            return sorted({min(length, lengths[-1]) for length in self.chosen})
+        seen = [self._length(each) for each in self.model.samples.examples or [row]]
+        first, last = (bisect.bisect_left(lengths, length) for length in (min(seen), max(seen)))
+        return lengths[first : last + 1][-_MOST_LENGTHS:]
+
+    def _check(self, trials: TrialRunner, samples: Sequence[Sample], size: int) -> Request:
+        members = [samples[i % len(samples)] for i in range(size)]
+        batch = trials.merge([sample.inputs for sample in members])
+        results = trials.results(batch)
+        assert self.model.asked is not None
+        for sample, result in zip(members, results, strict=True) if self.model.asked.verify else ():
+            if fault := mismatch(sample.outputs, result, trials.outputs, FLOAT16):
+                padded = f", padded to {trials.lengths[0]}," if trials.lengths else ""
+                raise Unsafe(f"in a batch of {size} rows{padded} on this device, {fault}")
+        return batch.inputs
+
+    def _time(self, batch: Request, size: int) -> None:
+        pairs = zip(batch, self.model.axes.inputs, strict=True)
+        elements = sum(array.size for array, axis in pairs if axis is not None)
+        self._costs = self._costs or Costs(elements // size)
+        self.trials.run(batch, tried=True)  # The first run also compiled it.
+        self._costs.seconds[size] = self.trials.runner.seconds

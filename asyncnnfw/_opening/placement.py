@@ -1,0 +1,145 @@
+"""Puts a model on one device, by the route that suits that device."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from asyncnnfw._engines.base import Device, Engine
+from asyncnnfw._engines.options import flag, own_options
+from asyncnnfw._engines.selection import log
+from asyncnnfw._errors import ModelError, UnsupportedError
+from asyncnnfw._graphs.source import ModelSource
+from asyncnnfw._opening.code import CodeEngine
+from asyncnnfw._opening.description import Description
+from asyncnnfw._opening.fixed_shapes import (
+    Progress,
+    ShapeTrial,
+    chosen_lengths,
+    compile_lone_requests,
+    padding_as,
+    planned,
+)
+from asyncnnfw._opening.hosting import Hosted, host
+from asyncnnfw._opening.mismatch import precision_of
+from asyncnnfw._opening.policy import Decision
+from asyncnnfw._opening.reference import Probe, compare_with_cpu
+from asyncnnfw._opening.replicas import Replicas, Replicator, Verdict
+from asyncnnfw._opening.trials import TrialRunner, Untestable
+from asyncnnfw._opening.verify import run_alone
+from asyncnnfw._options import Options
+
+_CPU = Device("cpu")
+_FOR_ONE_DEVICE = {"backend", "backends"}  # Options whose values the CPU would refuse.
+
+
+@dataclass(frozen=True)
+class Placement:
+    engine: Engine
+    source: ModelSource
+    options: Options
+    device: Device
+    settings: Mapping[str, str]
+    workers: int
+    abandoned: threading.Event
+    progress: Progress = lambda *_: None
+
+    def __post_init__(self) -> None:
+        flag(self.options.engine_options or {}, "accept_mismatch")
+
+    def replicate(self, clean_up: ExitStack) -> Replicas:
+        replicator, lengths = self._replicator(), chosen_lengths(self._own)
+        if "fixed_shapes" in self.settings and (verdict := self._verdict_of_cpu()):
+            confirm = partial(self._confirmed, lengths)
+            return replicator.follow(self.source, verdict, confirm, clean_up)
+        return replicator.replicate(self.source, clean_up, self._compare)
+
+    def restore(self, verdict: Verdict, probe: Probe | None, clean_up: ExitStack) -> Replicas:
+        """From what was found when the model was compiled for this kind of device."""
+
+        def check(trials: TrialRunner, model: Description, decision: Decision) -> Decision:
+            if not (probe and probe.holds(trials, model.samples)):
+                self._compare(padding_as(trials, decision), model, decision.policy.merge)
+            return decision
+
+        return self._replicator().follow(self.source, verdict, check, clean_up)
+
+    @property
+    def _own(self) -> dict[str, object]:
+        return own_options(self.options.engine_options or {})
+
+    def _replicator(self) -> Replicator:
+        def host_on(source: ModelSource, closer: ExitStack) -> AbstractContextManager[Hosted]:
+            if isinstance(self.engine, CodeEngine):
+                return self.engine.host(self.device, closer)
+            return host(
+                self.engine, source, self.options, self.device, self.settings, self.workers, closer
+            )
+
+        exact = self.device == _CPU and self._own.get("precision", "float32") == "float32"
+        return Replicator(self.engine, host_on, self.options, self.workers, exact, self.abandoned)
+
+    def _on_cpu(self) -> Replicator:
+        """In another process where that is allowed, so that all of its memory goes afterwards."""
+        given = self.options.engine_options or {}
+        kept = {key: value for key, value in given.items() if key not in _FOR_ONE_DEVICE}
+        if "precision" in kept:
+            kept["precision"] = "float32"
+        isolation = "process" if self.options.preflight else self.options.isolation
+        options = replace(self.options, engine_options=kept, isolation=isolation)
+        settings = self.engine.settings(_CPU, own_options(kept))
+        cpu = replace(self, options=options, device=_CPU, settings=settings, workers=1)
+        return cpu._replicator()
+
+    def _verdict_of_cpu(self) -> Verdict | None:
+        """None if the CPU cannot run the model, as when it is compiled already."""
+        self.progress("Trying the model on the CPU", 0, None)
+        with suppress(ModelError, UnsupportedError), ExitStack() as clean_up:
+            return self._on_cpu().replicate(self.source, clean_up).verdict
+        return None
+
+    @contextmanager
+    def _reference(self, model: Description) -> Iterator[TrialRunner | None]:
+        with ExitStack() as clean_up:
+            try:
+                cpu = clean_up.enter_context(self._on_cpu().for_trials(self.source, model))
+            except (ModelError, UnsupportedError) as error:
+                log.info("%s is not compared with the CPU: %r", self.device, str(error))
+                cpu = None
+            yield cpu
+
+    @property
+    def compares(self) -> bool:
+        accepted = flag(self.options.engine_options or {}, "accept_mismatch")
+        return not (accepted or self.device == _CPU or isinstance(self.engine, CodeEngine))
+
+    def _compare(self, trials: TrialRunner, model: Description, by_rows: bool = False) -> None:
+        if self.compares:
+            with self._reference(model) as cpu:
+                self._compare_with(cpu, trials, model, by_rows)
+
+    def _compare_with(
+        self, cpu: TrialRunner | None, trials: TrialRunner, model: Description, by_rows: bool
+    ) -> None:
+        if cpu and self.compares:
+            self.progress("Comparing with the CPU", 0, None)
+            halves = self.engine.computes_in_half(self.device, self._own)
+            precision = precision_of(self.source, halves)
+            compare_with_cpu(cpu, trials, model.samples, self.device, precision, by_rows)
+
+    def _confirmed(
+        self, lengths: list[int], trials: TrialRunner, model: Description, on_cpu: Decision
+    ) -> Decision:
+        plan = planned(on_cpu, model, lengths)
+        trials = padding_as(trials, plan)
+        groups = []
+        with self._reference(model) as cpu:
+            self._compare_with(cpu, trials, model, plan.policy.merge)
+            if cpu and plan.policy.merge:
+                with suppress(Untestable):
+                    groups = run_alone(cpu, model.samples, briefly=True)
+        if not groups:
+            return replace(plan, warm_up=compile_lone_requests(trials, model, self.progress))
+        rows = [[sample.inputs for sample in group] for group in groups]
+        return ShapeTrial(trials, model, plan, lengths, self.progress).confirmed(rows)

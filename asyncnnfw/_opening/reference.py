@@ -1,0 +1,130 @@
+"""Compares an accelerator's answers with the CPU's, before it may serve."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from asyncnnfw._engines.base import Device
+from asyncnnfw._engines.selection import log
+from asyncnnfw._errors import Crash, InferenceError, InputError, UnsupportedError
+from asyncnnfw._opening.mismatch import FLOAT16, FLOAT32, Precision, mismatch
+from asyncnnfw._opening.replicas import Replicas
+from asyncnnfw._opening.samples import ASK_FOR_EXAMPLES, Samples
+from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
+from asyncnnfw._tensors.dtypes import is_float, is_text
+
+_ACCEPT = "engine_options={'accept_mismatch': True} uses it all the same"
+_LARGEST_PROBE = 32 << 20  # Bytes.
+
+Run = Callable[[Request], Request]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A request, and what a device answered when a model was compiled for it.
+
+    A device that gives that answer again need not be compared with the CPU again. The values are
+    made up, so that a compiled model holds none of its owner's examples.
+    """
+
+    inputs: Request
+    outputs: Request
+    compared: bool
+    """Whether the device had to agree with the CPU then."""
+
+    @classmethod
+    def of(cls, replicas: Replicas, compared: bool) -> Self | None:
+        for request in replicas.decision.warm_up[:1]:
+            with suppress(*RUN_FAILURES):
+                if inputs := replicas.model.samples.made_up_like(request):
+                    outputs = replicas.runners[0].run(inputs)
+                    arrays = [*inputs, *outputs]
+                    small = sum(array.nbytes for array in arrays) <= _LARGEST_PROBE
+                    if small and not any(is_text(array.dtype) for array in arrays):
+                        return cls(inputs, outputs, compared)
+        return None
+
+    def holds(self, trials: TrialRunner, samples: Samples) -> bool:
+        """Raises UnsupportedError if the compiled form does not load on this device."""
+        if [array.dtype for array in self.inputs] != list(samples.dtypes):  # See float_io.
+            return False
+        try:
+            got = trials.run(self.inputs)
+        except (InferenceError, InputError):
+            return False
+        alike = all(a.dtype == b.dtype for a, b in zip(self.outputs, got, strict=True))
+        return self.compared and alike and not mismatch(self.outputs, got, trials.outputs, FLOAT16)
+
+
+def compare_with_cpu(
+    cpu: TrialRunner,
+    trials: TrialRunner,
+    samples: Samples,
+    device: Device,
+    precision: Precision,
+    by_rows: bool,
+) -> None:
+    """Raises UnsupportedError if the device fails or is wrong, on requests that the CPU runs.
+
+    With `by_rows` the requests are single rows, which are padded as the device would pad them.
+    """
+
+    def runner(on: TrialRunner) -> Run:
+        return (lambda row: on.alone(row).outputs) if by_rows else on.run
+
+    answers = _answers(runner(cpu), samples.for_comparison(by_rows))
+    if not answers:
+        log.warning("%s is not compared with the CPU; %s", device, ASK_FOR_EXAMPLES)
+        return
+    steady = _steady_outputs(runner(cpu), answers[0])
+    infos = [trials.outputs[i] for i in steady]
+    # Made-up values may be far outside the range that a model of low precision was made for.
+    spared = 0 if samples.examples or precision is FLOAT32 else len(answers) // 2
+    faults: list[str] = []
+    for done, answer in enumerate(answers):
+        if len(faults) + len(answers) - done <= spared:
+            return
+        got = _on_device(runner(trials), answer.inputs, device)
+        if got is None:
+            continue
+        expected = [answer.outputs[i] for i in steady]
+        if fault := mismatch(expected, [got[i] for i in steady], infos, precision):
+            faults.append(fault)
+        if len(faults) > spared:
+            inputs = "the examples" if samples.examples else "made-up inputs"
+            advice = "" if samples.examples else "give real requests with examples=[...], or "
+            raise UnsupportedError(
+                f"on {inputs}, {device} differs from the CPU by more than {precision.name} "
+                f"explains: {faults[0]}; {advice}use device='cpu'; {_ACCEPT}"
+            )
+
+
+def _answers(run: Run, attempts: Iterable[Sequence[Request]]) -> list[Sample]:
+    with suppress(Unsafe):  # No request can be made up.
+        for requests in attempts:
+            answers = []
+            for request in requests:
+                with suppress(*RUN_FAILURES):
+                    answers.append(Sample(request, run(request)))
+            if answers:
+                return answers
+    return []
+
+
+def _steady_outputs(run: Run, answer: Sample) -> list[int]:
+    """Those that the CPU gives again. The others hold random numbers."""
+    pairs = enumerate(zip(answer.outputs, run(answer.inputs), strict=True))
+    return [i for i, (a, b) in pairs if np.array_equal(a, b, equal_nan=is_float(a.dtype))]
+
+
+def _on_device(run: Run, request: Request, device: Device) -> Request | None:
+    """None if the device refuses these values, as it would refuse a caller's."""
+    try:
+        return run(request)
+    except InputError:
+        return None
+    except (InferenceError, Crash, Unsafe) as error:
+        raise UnsupportedError(f"{device} fails on a request that the CPU runs: {error}") from None

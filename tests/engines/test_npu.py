@@ -1,0 +1,201 @@
+"""Serving on an NPU, which compiles the model for each shape. See support/npus.py for which."""
+
+import asyncio
+import os
+import signal
+
+import numpy as np
+import psutil
+import pytest
+from support import npus, onnx_models, tflite_models
+from support.adapter import in_new_process, rows
+from support.dense_reference import dense_reference
+from support.needs import corpus, corpus_cases
+from support.npus import assert_encoded, assert_near, encoder, sentence
+from support.onnx_models import build, node
+
+from asyncnnfw import BatchPolicy, InferenceError, InputError, UnsupportedError, open_session
+
+pytestmark = pytest.mark.asyncio
+hexagon_only = pytest.mark.parametrize("npu", ["onnxruntime"], indirect=True)
+FOURS = BatchPolicy(max_size=4)
+
+
+@pytest.fixture(params=["onnxruntime", "openvino"])
+def npu(request, monkeypatch):
+    return npus.on_npu(request.param, monkeypatch)
+
+
+async def check_rows(session, count, width=16):
+    x = rows(count, width)
+    results = await asyncio.gather(*(session.run(row[None]) for row in x))
+    assert_near(np.concatenate([y for (y,) in results]), dense_reference(x))
+
+
+@pytest.mark.parametrize("batch", ["n", None, 1], ids=["named", "unnamed", "fixed"])
+async def test_requests_share_batches_of_a_few_sizes(npu, batch):
+    async with open_session(onnx_models.dense(batch=batch), **npu(preflight=False)) as session:
+        assert session.inputs[0].shape == (1 if batch == 1 else None, 16)
+        assert (session.batching.max_size, session.batching.evidence) == (16, "proved")
+        await check_rows(session, 100)
+        assert session.stats().batches < 50
+        for count in 2, 7, 37:
+            assert_near((await session.run(x := rows(count, 16)))[0], dense_reference(x))
+
+
+async def test_lengths_are_padded_up_to_a_few_and_trimmed_again(npu):
+    options = npu(lengths=[8, 24], preflight=False)
+    async with open_session(encoder(), batching=FOURS, **options) as session:
+        assert_encoded(request := sentence(5), await session.run(request))
+        assert session.stats().padding_share == pytest.approx(3 / 8)
+        requests = [sentence(length) for length in [*range(1, 25), 30]]
+        for request, outputs in zip(
+            requests, await asyncio.gather(*map(session.run, requests)), strict=True
+        ):
+            assert_encoded(request, outputs)
+        assert session.stats().batches < 20
+
+
+@hexagon_only  # OpenVINO 2026.5's CPU does not notice that this model is given too many tokens.
+@pytest.mark.parametrize("longest", [20, 40])
+async def test_a_request_runs_at_its_own_length_where_the_next_is_too_long(npu, longest):
+    async with open_session(encoder(longest), batching=FOURS, **npu(preflight=False)) as session:
+        assert session.batching.reason is None
+        assert_encoded(request := sentence(longest - 3), await session.run(request))
+        with pytest.raises(InferenceError, match=rf"cannot compile .* \(1, {longest + 1}\)"):
+            await session.run(sentence(longest + 1))
+        assert_encoded(request := sentence(3), await session.run(request))
+
+
+@hexagon_only
+async def test_a_length_that_was_asked_for_must_work(npu):
+    with pytest.raises(UnsupportedError, match="length 64"):
+        await open_session(encoder(40), batching=FOURS, **npu(lengths=[64], preflight=False))
+
+
+@pytest.mark.parametrize("lengths", [5, [0], [1.5], list(range(1, 10))], ids=str)
+async def test_bad_lengths_are_refused(npu, lengths):
+    with pytest.raises(InputError, match="lengths must be"):
+        await open_session(encoder(), **npu(lengths=lengths))
+
+
+async def test_a_bad_index_fails_only_its_own_request(npu):
+    async with open_session(encoder(), batching=FOURS, **npu(preflight=False)) as session:
+        requests = [sentence(6, seed) for seed in range(4)]
+        requests[1]["ids"][0, 2], requests[2]["ids"][0, 0] = 50, 2**32 + 1
+        results = await asyncio.gather(*map(session.run, requests), return_exceptions=True)
+        assert [isinstance(result, InputError) for result in results] == [0, 1, 1, 0]
+        assert_encoded(requests[0], results[0])
+        assert_encoded(requests[3], results[3])
+
+
+async def test_rows_that_affect_each_other_never_share_a_batch(npu):
+    model = build([node("Softmax", "x", "y", axis=0)], {"x": ["n", 4]}, {"y": ["n", 4]})
+    async with open_session(model, **npu(preflight=False)) as session:
+        assert "Softmax" in session.batching.reason
+        requests = [rows(count, 4) for count in (1, 3, 3, 1)]
+        for x, (y,) in zip(
+            requests, await asyncio.gather(*map(session.run, requests)), strict=True
+        ):
+            assert_near(y, np.exp(x) / np.exp(x).sum(0))
+
+
+async def test_both_devices_serve_a_mixed_pool(npu):
+    options = npu(lengths=[16]) | {"device": ["npu", "cpu"], "workers": 2, "batching": FOURS}
+    async with open_session(encoder(), **options) as session:
+        requests = [sentence(1 + i % 16, i) for i in range(200)]
+        while not all(device.completed > 8 for device in session.stats().devices.values()):
+            results = await asyncio.gather(*map(session.run, requests))
+            for request, outputs in zip(requests, results, strict=True):
+                assert_encoded(request, outputs)
+        assert all(device.batching.enabled for device in session.stats().devices.values())
+
+
+async def test_it_serves_in_a_process_of_its_own_and_outlives_that(npu):
+    before = set(psutil.Process().children())
+    options = npu() | {"isolation": "process", "batching": FOURS}
+    async with open_session(onnx_models.dense(), **options) as session:
+        await check_rows(session, 20)
+        (child,) = set(psutil.Process().children()) - before
+        os.kill(child.pid, signal.SIGKILL)
+        await check_rows(session, 20)
+        assert session.stats().crashes == 1
+
+
+@pytest.mark.parametrize("npu", ["openvino"], indirect=True)
+async def test_openvino_fixes_the_shapes_of_a_tflite_model_too(npu):
+    async with open_session(tflite_models.dense(), **npu(preflight=False)) as session:
+        assert session.batching.max_size == 16
+        await check_rows(session, 40)
+
+
+@hexagon_only
+async def test_the_npu_does_the_work(npu):
+    """The CPU would keep this difference, which float16 cannot hold."""
+    x = np.full((1, 4), 1 + 2**-14, np.float32)
+    async with open_session(onnx_models.add(), batching=False, **npu(preflight=False)) as session:
+        assert np.all(np.abs((await session.run([x, x]))[0] - 2) < 2**-16)
+
+
+@hexagon_only
+@pytest.mark.parametrize("more", [{}, {"accept_mismatch": True}], ids=str)
+@pytest.mark.parametrize("batching", [False, BatchPolicy(max_size=2)], ids=["alone", "batched"])
+async def test_the_cpu_helps_only_when_asked_and_never_takes_everything(npu, more, batching):
+    def opened(nodes, **options):
+        model = build(nodes, {"x": ["n", 2, 2]}, {"y": ["n"]})
+        return open_session(model, batching=batching, **npu(preflight=False, **more, **options))
+
+    partly = [node("Add", "x x", "z"), node("Det", "z", "y")]
+    with pytest.raises(UnsupportedError, match="cpu_fallback"):
+        await opened(partly)
+    async with opened(partly, cpu_fallback=True) as session:
+        assert_near((await session.run(np.eye(2, dtype="f4")[None]))[0], [4])
+    with pytest.raises(UnsupportedError, match="every operator"):
+        await opened([node("Det", "x", "y")], cpu_fallback=True)
+
+
+@hexagon_only
+async def test_the_defaults_of_optional_inputs_are_compiled_in(npu):
+    two, spec = np.full(4, 2, np.float32), ["n", 4]
+    model = build([node("Mul", "x k", "y")], {"x": spec, "k": [4]}, {"y": spec}, {"k": two})
+    async with open_session(model, batching=False, **npu(preflight=False)) as session:
+        assert_near((await session.run(x := rows(1, 4)))[0], 2 * x)
+        with pytest.raises(InputError, match="optional inputs"):
+            await session.run({"x": x, "k": two})
+
+
+@hexagon_only
+async def test_a_trained_model_labels_its_digits(npu):
+    cases = corpus_cases("mnist.onnx")
+    async with open_session(corpus("models", "mnist.onnx"), batching=FOURS, **npu()) as session:
+        assert session.batching.enabled
+        results = await asyncio.gather(*(session.run(inputs) for inputs, _, _ in cases))
+    for (y,), (_, (expected,), _) in zip(results, cases, strict=True):
+        assert_near(y, expected)
+
+
+@hexagon_only
+@pytest.mark.parametrize("embedded", [0, 1])
+async def test_a_context_that_onnx_runtime_is_asked_for_is_written_once(npu, tmp_path, embedded):
+    path = tmp_path / "context.onnx"
+    config = {"ep.context_enable": 1, "ep.context_file_path": str(path)}
+    options = npu(session_config=config | {"ep.context_embed_mode": embedded})
+    async with open_session(onnx_models.dense(batch=1), batching=FOURS, **options) as session:
+        await check_rows(session, 8)
+    with pytest.raises(InputError, match="will not write over"):
+        await open_session(onnx_models.dense(batch=1), **options)
+    async with open_session(path, **npu()) as session:
+        await check_rows(session, 8)
+
+
+@hexagon_only
+async def test_it_works_beside_the_stock_binding(npu):
+    in_new_process(
+        f"""
+        import asyncnnfw.sync, onnxruntime, onnxruntime_qnn
+        from support import npus, onnx_models
+        onnxruntime.register_execution_provider_library("QNN", onnxruntime_qnn.get_library_path())
+        with asyncnnfw.sync.open_session(onnx_models.dense(), batching=False, **{npu()}) as session:
+            npus.assert_near(session.run(x := rows(1, 16))[0], onnx_models.dense_reference(x))
+        """
+    )

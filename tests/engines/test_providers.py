@@ -1,0 +1,177 @@
+"""Finding ONNX Runtime's providers, and the hardware behind them."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as stock
+import pytest
+from support import npus
+from support import onnx_models as models
+from support.adapter import in_new_process, load, rows, runner
+from support.needs import missing
+
+from asyncnnfw import InputError, UnsupportedError
+from asyncnnfw._engines import litert, providers
+from asyncnnfw._engines.base import Device
+from asyncnnfw._engines.gpus import may_have_intel_gpu, webgpu_adapter
+from asyncnnfw._engines.npus import has_hexagon, npu_drivers
+from asyncnnfw._engines.onnxruntime import ENGINE
+
+
+def provider_options(settings):
+    return {k.partition(":")[2]: v for k, v in settings.items() if "provider_option" in k}
+
+
+def beside(wheel):
+    """The environment of a process that finds this wheel first. `.ci/other-wheels` installs it."""
+    folder = Path(os.environ.get("ASYNCNNFW_OTHER_WHEELS", "/nonexistent"), wheel)
+    if not folder.is_dir():
+        missing(f'{wheel} is not installed apart; run eval "$(.ci/other-wheels)"')
+    return os.environ | {"PYTHONPATH": str(folder)}
+
+
+@pytest.fixture
+def cuda_build(monkeypatch):
+    """The Python side believes in a CUDA provider and two GPUs, which the library lacks."""
+    if "CUDAExecutionProvider" in stock.get_available_providers():
+        pytest.skip("this build has CUDA")
+    monkeypatch.setattr(providers, "backends", lambda *_: [("CUDAExecutionProvider", "")])
+    monkeypatch.setattr(providers, "cuda_device", lambda device: ["first", "second"][device.index])
+
+
+def test_cuda_gets_the_numbered_gpu_and_full_float32(cuda_build):
+    settings = ENGINE.settings(Device("gpu", 1), {"provider_options": {"gpu_mem_limit": 1 << 30}})
+    assert settings["hardware"] == "CUDA provider on second"
+    expected = {"device_id": "1", "use_tf32": "0", "gpu_mem_limit": "1073741824"}
+    assert provider_options(settings) == expected
+
+
+def test_a_provider_that_cannot_start_is_not_replaced_by_the_cpu(cuda_build):
+    with pytest.raises(UnsupportedError, match="cannot start the CUDA provider"):
+        load("onnxruntime", models.dense(), device="gpu", options={"cpu_fallback": True})
+
+
+def test_an_absent_provider_is_named():
+    with pytest.raises(UnsupportedError, match="has no VitisAI provider"):
+        ENGINE.settings(Device("npu"), {"provider": "VitisAI"})
+
+
+def test_qualcomms_plug_in_leaves_the_cpu_working():
+    npus.need_hexagon()
+    x = rows(2, 16)
+    np.testing.assert_allclose(
+        runner("onnxruntime", models.dense())(x)[0], models.dense_reference(x), atol=1e-4
+    )
+
+
+def test_the_simulator_is_no_npu_unless_it_is_asked_for(monkeypatch):
+    npus.need_hexagon()
+    if has_hexagon():
+        pytest.skip("this machine has the real NPU")
+    with pytest.raises(UnsupportedError, match=r"only its simulator.*software_npu"):
+        ENGINE.describe(Device("npu"))
+    with pytest.raises(UnsupportedError, match="no npu:1"):
+        ENGINE.settings(Device("npu", 1), npus.HEXAGON)
+    monkeypatch.setattr(providers, "has_hexagon", lambda: True)
+    settings = ENGINE.settings(Device("npu"), {})
+    assert settings["hardware"] == "QNN provider on a Hexagon NPU"
+    assert "soc_model" not in provider_options(settings)
+
+
+def test_qnn_is_never_given_two_backends_or_another_than_the_npu():
+    def given(**options):
+        options = npus.HEXAGON | {"provider_options": options}
+        return provider_options(ENGINE.settings(Device("npu"), options))
+
+    npus.need_hexagon()
+    assert Path(given()["backend_path"]).is_file()
+    assert "backend_path" not in given(backend_type="htp")
+    for options in {"backend_type": "cpu"}, {"backend_path": "/htp/libQnnCpu.so"}:
+        with pytest.raises(InputError, match="not the NPU's"):
+            given(**options)
+
+
+def test_the_warning_that_openvino_falls_back_to_its_cpu_is_an_error():
+    """With no Intel NPU to fail, the words reach the log as the name of an unused weight."""
+    unused, spec = {"Falling back to OV CPU for execution": np.ones(1, np.float32)}, ["n", 4]
+    with pytest.raises(UnsupportedError, match="would run it on the CPU"):
+        load(
+            "onnxruntime",
+            models.build([models.node("Relu", "x", "y")], {"x": spec}, {"y": spec}, unused),
+        )
+
+
+def need_a_machine_with_no_accelerator():
+    try:
+        real = not webgpu_adapter(Device("gpu"), True).endswith("in software")
+    except UnsupportedError as error:
+        missing(f"no GPU: {error}")
+    if real or may_have_intel_gpu() or npu_drivers():
+        pytest.skip("this machine may have the hardware")
+
+
+@pytest.mark.parametrize(
+    ("wheel", "reason"),
+    [
+        ("onnxruntime-openvino", "WebGPU: Vulkan finds no GPU"),
+        ("onnxruntime-migraphx", "MIGraphX: "),
+        ("onnxruntime-ep-openvino", "OpenVINO: it finds no gpu"),
+    ],
+)
+def test_a_provider_without_its_hardware_lists_none_and_hides_no_other(wheel, reason):
+    need_a_machine_with_no_accelerator()
+    done = in_new_process(
+        """
+        import asyncnnfw.sync, json
+        from support import onnx_models
+        found = [d for d in asyncnnfw.devices() if d.engine == "onnxruntime"]
+        print(json.dumps({d.device: (d.usable, d.detail) for d in found}))
+        model = onnx_models.dense(4, 1)
+        options = dict(engine="onnxruntime", batching=False, engine_options={"software_gpu": True})
+        with asyncnnfw.sync.open_session(model, device="gpu", **options) as session:
+            x = rows(1, 4)
+            assert np.allclose(session.run(x)[0], onnx_models.dense_reference(x, 1), atol=1e-4)
+        """,
+        env=beside(wheel),
+    )
+    found = json.loads(done.stdout)
+    assert {name: usable for name, (usable, _) in found.items()} == {"cpu": 1, "gpu": 0, "npu": 0}
+    assert reason in found["gpu"][1]
+
+
+def test_intels_build_finds_no_device_where_only_the_kernel_has_one():
+    need_a_machine_with_no_accelerator()
+    done = in_new_process(
+        """
+        from asyncnnfw._engines import devices, onnxruntime
+        onnxruntime.may_have_intel_gpu = lambda: True
+        print(*(d for d in devices.devices() if d.engine == "onnxruntime"), sep="\\n")
+        """,
+        env=beside("onnxruntime-openvino"),
+    )
+    cpu, gpu, npu = done.stdout.splitlines()
+    assert "usable=True" in cpu
+    assert "usable=False" in gpu and "OpenVINO: it finds no gpu" in gpu
+    assert "usable=False" in npu and "OpenVINO: it finds no npu" in npu
+
+
+@pytest.fixture
+def intel_npu(monkeypatch):
+    if not any(litert.ENGINE.locate().parent.glob("vendors/intel_openvino/*/*.so")):
+        pytest.skip(f"this LiteRT has no plug-ins for Intel's NPU on {sys.platform}")
+    monkeypatch.setattr(litert, "npu_drivers", lambda: ["intel_vpu"])
+
+
+def test_litert_names_the_openvino_that_its_intel_plug_ins_need(intel_npu, tmp_path, monkeypatch):
+    """Away from its own folder, a plug-in finds no OpenVINO at all."""
+    library = litert.ENGINE.locate()
+    for plugin in library.parent.glob("vendors/intel_openvino/*/*.so"):
+        copy = tmp_path / plugin.relative_to(library.parent)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(plugin.read_bytes())
+    monkeypatch.setattr(litert.ENGINE, "locate", lambda: tmp_path / library.name)
+    with pytest.raises(UnsupportedError, match=r"run: pip install openvino==20\d\d\.\d\.\d$"):
+        litert.ENGINE.describe(Device("npu"))
