@@ -25,6 +25,8 @@ from asyncnnfw._tensors.outputs import Outputs
 from asyncnnfw._tensors.tensor import Tensor
 
 if _typing.TYPE_CHECKING:
+    from asyncnnfw._compiling.compilation import Compilation
+    from asyncnnfw._compiling.compile import compile_model
     from asyncnnfw._compiling.quantizing.quantize import Quantization, quantize
     from asyncnnfw._engines.devices import DeviceInfo, devices
     from asyncnnfw._runtime.stats import DeviceStats, Histogram, Stats
@@ -34,6 +36,8 @@ else:
     # These are imported on first use, because together they would make importing much slower.
     _LATER = {
         "_compiling.quantizing.quantize": ("Quantization", "quantize"),
+        "_compiling.compilation": ("Compilation",),
+        "_compiling.compile": ("compile_model",),
         "_engines.devices": ("DeviceInfo", "devices"),
         "_runtime.stats": ("DeviceStats", "Histogram", "Stats"),
         "_tuning.race": ("tune",),
@@ -56,6 +60,7 @@ __all__ = [
     "BatchPolicy",
     "Batching",
     "ClosedError",
+    "Compilation",
     "DeadlineError",
     "DeviceInfo",
     "DeviceStats",
@@ -78,6 +83,7 @@ __all__ = [
     "Trial",
     "Tuning",
     "UnsupportedError",
+    "compile_model",
     "devices",
     "open_session",
     "pipeline",

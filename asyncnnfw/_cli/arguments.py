@@ -68,6 +68,10 @@ def parse(argv: Sequence[str]) -> Namespace:
     add("examples", nargs="+", metavar="EXAMPLE", help="a real request, as a .npz or a lone .npy")
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="the model to write")
 
+    add = command(commands.compile)
+    add("model", metavar="MODEL")
+    add("-o", "--output", required=True, metavar="FILE", help="FILE.parts is written beside it")
+
     _add_server_arguments(command(commands.serve))
 
     # Only a parser without subcommands can take inputs that come after flags.

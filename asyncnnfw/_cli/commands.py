@@ -223,6 +223,24 @@ def quantize(args: Namespace) -> None:
     print_table(["Output", "Error"], ([name, f"{e:.2%}"] for name, e in report.errors.items()))
 
 
+def compile(args: Namespace) -> None:
+    """Write a device's compiled form of a model, which opens without compiling."""
+    options = session_options(args)
+    if len(devices := options.pop("device", ())) != 1:
+        raise asyncnnfw.InputError("say which one device to compile for, such as --device npu")
+    job = asyncnnfw.compile_model(args.model, args.output, device=devices[0], **options)
+    written = run_with_progress(job)
+    if args.json:
+        paths = {"path": str(written.path), "parts": str(written.parts)}
+        print_json(dataclasses.asdict(written) | paths)
+        return
+    print_line(f"Wrote {written.path} and {written.parts}: {written.size:,} bytes")
+    print_line(f"Engine: {written.engine}")
+    for name, sizes in ("Batch sizes", written.batch_sizes), ("Lengths", written.lengths):
+        if sizes:
+            print_line(f"{name}: {', '.join(map(str, sizes))}")
+
+
 def serve(args: Namespace) -> None:
     """Serve models over HTTP and gRPC, with the Open Inference Protocol."""
     with needs_extra("serve"):

@@ -27,6 +27,8 @@ def read_session(spec: SessionSpec) -> tuple[Any, Hashes]:
         data = read_file(spec.path, repr(str(spec.path)))
         return data, {"sha256": hashlib.sha256(data).hexdigest()}
     source = read_model(spec.path)
+    if source.parts:
+        return source, {"sha256": hash_of([source.parts.first])}
     hashes = {"sha256": hashlib.sha256(mapped(source.blob)).hexdigest()}
     if source.weights:
         hashes["weights_sha256"] = hashlib.sha256(mapped(source.weights)).hexdigest()

@@ -1,0 +1,256 @@
+"""`compile_model`, and opening what it writes."""
+
+import asyncio
+import base64
+import json
+import shutil
+import zipfile
+import zlib
+
+import numpy as np
+import onnx
+import pytest
+from support import npus, onnx_models, tflite_models
+from support.adapter import rows
+from support.dense_reference import dense_reference
+from support.engines import require
+from support.needs import package
+from support.npus import assert_encoded, assert_near, encoder, sentence
+from support.onnx_models import build, node
+
+from asyncnnfw import (
+    BatchPolicy,
+    InputError,
+    ModelError,
+    UnsupportedError,
+    compile_model,
+    open_session,
+)
+from asyncnnfw._compiling.jobs import watching
+from asyncnnfw._opening import replicas
+
+pytestmark = pytest.mark.asyncio
+FOURS = BatchPolicy(max_size=4)
+hexagon_only = pytest.mark.parametrize("npu", ["onnxruntime"], indirect=True)
+
+
+@pytest.fixture(params=["onnxruntime", "openvino"])
+def npu(request, monkeypatch):
+    return npus.on_npu(request.param, monkeypatch)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "compiled"
+
+
+def on_cpu(**more):
+    require("openvino")
+    return {"engine": "openvino", "device": "cpu", **more}
+
+
+def members_of(path):
+    with zipfile.ZipFile(f"{path}.parts") as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def with_members(path, changed):
+    members = members_of(path) | changed
+    with zipfile.ZipFile(f"{path}.parts", "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+
+
+def with_other_source(path, model):
+    """Whatever is compiled from now on gives this model's answers, and so shows."""
+    with_members(path, {"model": model})
+
+
+async def check_rows(session):
+    for count in 1, 3, 21:
+        assert_near((await session.run(x := rows(count, 16)))[0], dense_reference(x))
+
+
+@pytest.mark.parametrize("batch", ["n", 1], ids=["dynamic", "fixed"])
+async def test_it_opens_with_no_trial_and_compiles_nothing(npu, path, batch, monkeypatch):
+    written = await compile_model(onnx_models.dense(batch=batch), path, **npu())
+    assert (written.path, written.batch_sizes, written.lengths) == (path, (1, 4, 16), ())
+    assert written.size == sum(file.stat().st_size for file in path.parent.iterdir())
+    with_other_source(path, onnx_models.dense(batch=batch, seed=1))
+    monkeypatch.delattr(replicas, "decide")
+    async with open_session(path, **npu()) as session:
+        assert session.inputs[0].shape == (1 if batch == 1 else None, 16)
+        assert (session.batching.max_size, session.batching.evidence) == (16, "proved")
+        await check_rows(session)
+
+
+@hexagon_only
+@pytest.mark.parametrize("doubt", ["never compared", "answers otherwise"])
+async def test_it_is_compared_with_the_cpu_again_where_there_is_doubt(npu, path, doubt):
+    example = rows(1, 16)
+    options = npu(accept_mismatch=doubt == "never compared", preflight=False)
+    await compile_model(onnx_models.dense(), path, batching=False, examples=[example], **options)
+    record = json.loads(members_of(path)["record.json"])
+    assert base64.b64decode(record["probe"]["inputs"][0][2]) != example.tobytes()
+    if doubt == "answers otherwise":
+        record["probe"]["outputs"] = record["probe"]["inputs"]
+    with_members(path, {"model": onnx_models.dense(seed=1), "record.json": json.dumps(record)})
+    with pytest.raises(UnsupportedError, match="differs from the CPU"):
+        await open_session(path, **npu(preflight=False))
+
+
+async def test_a_form_that_the_engine_cannot_load_is_refused_and_can_be_compiled_again(npu, path):
+    await compile_model(onnx_models.dense(), path, batching=False, **npu(preflight=False))
+    path.write_bytes(b"for another chip")
+    record = json.loads(members_of(path)["record.json"])
+    record["checksum"] = zlib.crc32(path.read_bytes())
+    with_members(path, {"record.json": json.dumps(record)})
+    with pytest.raises(UnsupportedError, match=r"does not load.*compile it again"):
+        await open_session(path, **npu(accept_mismatch=True))
+    await compile_model(path, path, batching=False, **npu(preflight=False))
+    async with open_session(path, **npu(preflight=False)) as session:
+        assert_near((await session.run(x := rows(1, 16)))[0], dense_reference(x))
+
+
+@pytest.mark.parametrize("batching", [False, FOURS], ids=["alone", "batched"])
+async def test_each_shape_of_the_examples_is_compiled(npu, path, batching):
+    def scaling(factor):
+        spec, weights = ["n", "width"], {"k": np.float32(factor)}
+        return build([node("Mul", "x k", "y")], {"x": spec}, {"y": spec}, weights)
+
+    examples = [rows(1, width) for width in (3, 5)]
+    await compile_model(scaling(2), path, examples=examples, batching=batching, **npu())
+    with_other_source(path, scaling(3))
+    async with open_session(path, **npu(preflight=False)) as session:
+        for width, factor in (3, 2), (5, 2), (7, 3):
+            assert_near((await session.run(x := rows(1, width)))[0], factor * x)
+
+
+@pytest.mark.parametrize("models", [onnx_models, tflite_models], ids=["onnx", "tflite"])
+async def test_openvino_exports_for_its_cpu_too(tmp_path, models):
+    path = tmp_path / "dense.blob"
+    await compile_model(models.dense(batch=1), path, **on_cpu())
+    stock = package("openvino").Core().import_model(path.read_bytes(), "CPU")
+    assert_near(stock(x := rows(1, 16))[0], dense_reference(x))
+    with_other_source(path, models.dense(batch=1, seed=1))
+    async with open_session(path) as session:
+        assert session.engine == "openvino"
+        for count in 1, 21:
+            (y,) = await session.run(x := rows(count, 16))
+            np.testing.assert_allclose(y, dense_reference(x), atol=1e-4)
+    path.with_name("dense.blob.parts").unlink()
+    with pytest.raises(ModelError, match=r"needs the \.parts file"):
+        await open_session(path)
+
+
+@hexagon_only
+async def test_the_first_file_is_an_ep_context_model_that_stands_alone(npu, tmp_path):
+    written = await compile_model(onnx_models.dense(), tmp_path / "m.onnx", batching=FOURS, **npu())
+    assert [each.op_type for each in onnx.load(written.path).graph.node] == ["EPContext"]
+    written.parts.unlink()
+    async with open_session(written.path, **npu()) as session:
+        assert session.inputs[0].shape == (1, 16)
+        await check_rows(session)
+
+
+async def test_the_lengths_span_the_examples_and_others_are_compiled_on_demand(npu, path):
+    examples = [sentence(9), sentence(50)]
+    written = await compile_model(encoder(), path, examples=examples, batching=FOURS, **npu())
+    assert (written.batch_sizes, written.lengths) == ((1, 4), (32, 64))
+    async with open_session(path, **npu()) as session:
+        requests = [sentence(length) for length in (1, 7, 32, 33, 64, 70)]
+        results = await asyncio.gather(*map(session.run, requests))
+        for request, outputs in zip(requests, results, strict=True):
+            assert_encoded(request, outputs)
+        assert session.stats().padding_share > 0
+
+
+async def test_a_mixed_pool_reloads_to_it_under_load(npu, path):
+    await compile_model(onnx_models.dense(), path, batching=FOURS, **npu())
+    options = npu() | {"device": ["npu", "cpu"], "batching": FOURS, "isolation": "process"}
+    async with open_session(onnx_models.dense(), **options) as session:
+        reload = asyncio.ensure_future(session.reload(path))
+        while not reload.done():
+            await check_rows(session)
+        await reload
+        await check_rows(session)
+        assert session.stats().failed == 0
+
+
+@hexagon_only
+async def test_its_options_come_with_it_and_cannot_be_contradicted(npu, path):
+    chosen = {"outputs": ["total"], "input_shapes": {"ids": [None, range(1, 21)]}}
+    written = await compile_model(encoder(), path, batching=FOURS, **chosen, **npu())
+    assert written.lengths == (20,)
+    for options in {}, chosen, {"batching": False}, {"batching": BatchPolicy(max_size=2)}:
+        async with open_session(path, **options, **npu(preflight=False)) as session:
+            (total,) = await session.run(request := sentence(5))
+            assert_near(total, npus.TABLE[request["ids"]].sum(1))
+            most = getattr(options.get("batching", FOURS), "max_size", 1)
+            assert session.batching.max_size == most
+            with pytest.raises(InputError):
+                await session.run(sentence(21))
+    with pytest.raises(InputError, match=r"compiled with outputs=\['total'\]"):
+        await open_session(path, outputs=["kept"], **npu())
+    with pytest.raises(ModelError, match="compiled for device='npu'"):
+        await open_session(path)
+
+
+async def test_weight_files_are_taken_along(tmp_path, path):
+    source = onnx_models.save_apart(onnx_models.dense(32), tmp_path / "source")
+    await compile_model(source, path, **on_cpu())
+    shutil.rmtree(source.parent)
+    async with open_session(path) as session:
+        assert_near((await session.run(x := rows(2, 32)))[0], dense_reference(x))
+
+
+async def test_files_that_are_damaged_or_do_not_belong_together_are_refused(path):
+    written = await compile_model(onnx_models.dense(), path, **on_cpu())
+    good = written.parts.read_bytes()
+    for bad in b"", good[: len(good) // 2], good[:100] + b"\xff\xff" + good[102:]:
+        written.parts.write_bytes(bad)
+        with pytest.raises(ModelError, match="is damaged"):
+            await open_session(path)
+    written.parts.write_bytes(good)
+    path.write_bytes(onnx_models.dense(seed=1))
+    with pytest.raises(ModelError, match="is not the file that"):
+        await open_session(path)
+
+
+@hexagon_only
+async def test_a_failure_or_a_cancellation_leaves_the_old_files(npu, path):
+    await compile_model(onnx_models.dense(), path, batching=False, **npu())
+    before = {file: file.read_bytes() for file in path.parent.iterdir()}
+    lacking = build([node("Det", "x", "y")], {"x": ["n", 2, 2]}, {"y": ["n"]})
+    with pytest.raises(UnsupportedError, match="on the CPU"):
+        await compile_model(lacking, path, **npu())
+
+    loop = asyncio.get_running_loop()
+
+    async def cancel():
+        job.cancel()
+        await asyncio.wait([job])
+
+    def cancel_while_compiling(step, *_):
+        if step == "Compiling":
+            asyncio.run_coroutine_threadsafe(cancel(), loop).result()
+
+    with watching(cancel_while_compiling):
+        job = asyncio.ensure_future(compile_model(onnx_models.dense(seed=1), path, **npu()))
+    await asyncio.wait([job])
+    assert job.cancelled()
+    while set(path.parent.iterdir()) != set(before):  # Its thread removes its own folders.
+        await asyncio.sleep(0.01)
+    assert {file: file.read_bytes() for file in before} == before
+
+
+async def test_what_has_no_compiled_form_is_refused(path):
+    with pytest.raises(UnsupportedError, match="no compiled form to save for CPU provider"):
+        await compile_model(onnx_models.dense(), path, device="cpu", engine="onnxruntime")
+    with pytest.raises(InputError, match="device must be"):
+        await compile_model(onnx_models.dense(), path, device=["npu", "cpu"])
+    with pytest.raises(InputError, match="path or the file's bytes"):
+        await compile_model(abs, path, device="cpu")
+    with pytest.raises(TypeError, match="colour"):
+        await compile_model(onnx_models.dense(), path, device="cpu", colour=1)
+    assert not any(path.parent.iterdir())
