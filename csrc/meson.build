@@ -36,6 +36,7 @@ native_sources = files(
   'scheduler/policy.cc',
   'scheduler/pool.cc',
   'scheduler/rows.cc',
+  'scheduler/shape_guard.cc',
   'scheduler/threads.cc',
   'scheduler/wakeups.cc',
   'scheduler/workers.cc',

@@ -68,6 +68,10 @@ class Engine(ABC):
         """Whether an accelerator rounds floats to 16 bits, or to about that."""
         return device.kind == "npu" or options.get("precision", "float32") != "float32"
 
+    def hardware(self, device: Device, settings: Mapping[str, str]) -> str:
+        """What a compiled form must suit."""
+        return settings.get("hardware", str(device))
+
     def exports(self, settings: Mapping[str, str]) -> bool:
         """Whether it can save what it compiles. See csrc/engines/fixed_shapes.h."""
         return False

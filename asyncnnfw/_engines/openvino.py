@@ -57,6 +57,9 @@ class OpenVino(Engine):
         name, hardware = self._find(device)
         return f"{name} plug-in on {hardware.strip()}"
 
+    def hardware(self, device: Device, settings: Mapping[str, str]) -> str:
+        return "CPU" if device.kind == "cpu" else self.describe(device)
+
     def exports(self, settings: Mapping[str, str]) -> bool:
         return True
 

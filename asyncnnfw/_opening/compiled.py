@@ -31,6 +31,7 @@ class Compiled:
     engine: str
     device: str
     """Its kind."""
+    platform: str
     fixed_shapes: bool
     graph_options: Mapping[str, Any]
     engine_options: Mapping[str, object]
@@ -46,6 +47,7 @@ class Compiled:
         return cls(
             placed.engine.name,
             placed.device.kind,
+            placed.platform,
             "fixed_shapes" in placed.settings,
             {name: getattr(placed.options, name) for name in _OF_THE_GRAPH},
             {key: given[key] for key in _OF_THE_ENGINE if key in given},
@@ -60,6 +62,7 @@ class Compiled:
         record = {
             "engine": self.engine,
             "device": self.device,
+            "platform": self.platform,
             "fixed_shapes": self.fixed_shapes,
             "graph_options": self.graph_options,
             "engine_options": self.engine_options,
@@ -112,6 +115,7 @@ class Compiled:
             return cls(
                 record["engine"],
                 record["device"],
+                record["platform"],
                 record["fixed_shapes"],
                 graph_options,
                 record["engine_options"],
@@ -171,6 +175,7 @@ class Compiled:
         # The times were those of the machine that compiled it.
         delay = float(asked.max_delay) if isinstance(asked, BatchPolicy) else 0.0
         decision = replace(decision, policy=replace(decision.policy, max_delay=delay, seconds=0))
+        placement = replace(placement, tried=placement.platform == self.platform)
         return placement.restore(replace(self.verdict, decision=decision), self.probe, clean_up)
 
 

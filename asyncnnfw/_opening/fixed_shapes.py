@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from asyncnnfw._errors import Crash, InferenceError, InputError, UnsupportedError
 from asyncnnfw._opening.costs import Costs
 from asyncnnfw._opening.description import Description
-from asyncnnfw._opening.mismatch import FLOAT16, mismatch
+from asyncnnfw._opening.mismatch import ACCEPT, FLOAT16, mismatch
 from asyncnnfw._opening.policy import Decision
 from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
 from asyncnnfw._options import require
@@ -51,7 +51,10 @@ def planned(on_cpu: Decision, model: Description, chosen: Sequence[int]) -> Deci
         sizes = _sizes(rows := int(model.asked.max_size or _LARGEST))
     lengths = _lengths(chosen, model) if policy.pad else []
     own = DevicePolicy(True, rows, sizes, pad=policy.pad, max_delay=policy.max_delay)
-    return replace(on_cpu, policy=replace(own, lengths=lengths), warm_up=())
+    own = replace(own, lengths=lengths, guard_shapes=sizes[0] == 1 and bool(model.asked.verify))
+    if sizes == [1]:
+        return Decision(own, padding=on_cpu.padding, reason="max_size is 1")
+    return replace(on_cpu, policy=own, warm_up=())
 
 
 def _sizes(limit: int) -> list[int]:
@@ -120,6 +123,8 @@ class ShapeTrial:
     plan: Decision
     chosen: Sequence[int]
     progress: Progress
+    strict: bool
+    """Whether to refuse a device that is wrong at the smallest size."""
     _sizes: list[int] = field(default_factory=list)
     """Those of the plan that have not failed."""
     _samples: dict[object, list[Sample]] = field(default_factory=dict)
@@ -132,8 +137,7 @@ class ShapeTrial:
         try:
             return self._confirmed([self._telling(rows) for rows in groups])
         except Unsafe as unsafe:
-            policy = DevicePolicy(max_rows=1 if self.model.axes.row_by_row else None)
-            return Decision(policy, reason=str(unsafe))
+            raise UnsupportedError(f"{unsafe}; use device='cpu'; {ACCEPT}") from None
 
     def _telling(self, rows: Sequence[Request]) -> Sequence[Request]:
         mask = self.plan.padding.mask
@@ -173,6 +177,7 @@ class ShapeTrial:
         return replace(
             self.plan,
             policy=policy,
+            evidence=None if self._sizes == [1] else self.plan.evidence,
             reason=self._reason or self.plan.reason,
             warm_up=self._warm_up,
             compiled_lengths=[length for length in first if length in lengths],
@@ -193,11 +198,12 @@ class ShapeTrial:
                 batch = self._check(trials, samples, size)
                 if is_first and place < 2:
                     self._time(batch, size)
-            except RUN_FAILURES as error:
+            except (Unsafe, *RUN_FAILURES) as error:
                 if place == 0:
                     raise
                 self._sizes = self._sizes[:place]
-                self._reason = f"the device cannot run a batch of {size} rows: {error}"
+                failure = f"the device cannot run a batch of {size} rows: {error}"
+                self._reason = str(error) if isinstance(error, Unsafe) else failure
                 return
             self._warm_up = self._warm_up or [batch]
 
@@ -229,10 +235,12 @@ class ShapeTrial:
         batch = trials.merge([sample.inputs for sample in members])
         results = trials.results(batch)
         assert self.model.asked is not None
-        for sample, result in zip(members, results, strict=True) if self.model.asked.verify else ():
+        checked = self.strict if size == self._sizes[0] else self.model.asked.verify
+        for sample, result in zip(members, results, strict=True) if checked else ():
             if fault := mismatch(sample.outputs, result, trials.outputs, FLOAT16):
-                padded = f", padded to {trials.lengths[0]}," if trials.lengths else ""
-                raise Unsafe(f"in a batch of {size} rows{padded} on this device, {fault}")
+                padded = f" of length {trials.lengths[0]}" if trials.lengths else ""
+                rows = f"a batch of {size} rows" if size > 1 else "a row"
+                raise Unsafe(f"the device gets {rows}{padded} wrong: {fault}")
         return batch.inputs
 
     def _time(self, batch: Request, size: int) -> None:

@@ -66,10 +66,12 @@ def host(
     settings: Mapping[str, str],
     workers: int,
     clean_up: ExitStack,
+    tried: bool = False,
 ) -> Iterator[Hosted]:
     """The preflight's process ends with the block. A Crash that leaves it becomes our error.
 
-    `clean_up` closes the model, and each runner that no pool has taken by then.
+    `clean_up` closes the model, and each runner that no pool has taken by then. A model that
+    has been `tried` on this very engine and hardware needs no preflight.
     """
     signature, threads = options.signature or "", int(options.threads or 1)
     limits = TimeLimits.of(source, accelerator=device.kind != "cpu")
@@ -118,13 +120,14 @@ def host(
             yield Hosted(clean_up.enter_context(closing(in_child(workers))), None, clean_up)
             return
         claim(engine)
-        if options.preflight and device.kind == "cpu" and (size := source.size) > _LARGE:
+        needs_preflight = options.preflight and not tried
+        if needs_preflight and device.kind == "cpu" and (size := source.size) > _LARGE:
             own = Background(here)
             clean_up.callback(own.abandon, Model.close)
             tried = clean_up.enter_context(closing(in_child(1)))
             yield Hosted(tried, None, clean_up, _own=own, _may_overlap=size <= _HUGE)
             return
-        preflight = IsolatedRunner(in_child(1)) if options.preflight else None
+        preflight = IsolatedRunner(in_child(1)) if needs_preflight else None
         model = clean_up.enter_context(closing(here()))
         yield Hosted(model, preflight, clean_up)
     except Crash as crash:

@@ -11,6 +11,8 @@ from asyncnnfw._graphs.source import ModelSource, mapped
 from asyncnnfw._tensors.dtypes import Array, is_float
 from asyncnnfw._tensors.info import TensorInfo
 
+ACCEPT = "engine_options={'accept_mismatch': True} uses it all the same"
+
 
 class Precision(NamedTuple):
     name: str

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from asyncnnfw._engines.base import Device, Engine
 from asyncnnfw._engines.options import flag, own_options
@@ -28,7 +29,7 @@ from asyncnnfw._opening.reference import Probe, compare_with_cpu
 from asyncnnfw._opening.replicas import Replicas, Replicator, Verdict
 from asyncnnfw._opening.trials import TrialRunner, Untestable
 from asyncnnfw._opening.verify import run_alone
-from asyncnnfw._options import Options
+from asyncnnfw._options import BatchPolicy, Options
 
 _CPU = Device("cpu")
 _FOR_ONE_DEVICE = {"backend", "backends"}  # Options whose values the CPU would refuse.
@@ -44,6 +45,8 @@ class Placement:
     workers: int
     abandoned: threading.Event
     progress: Progress = lambda *_: None
+    tried: bool = False
+    """Whether these very files have loaded and run before, on the same `platform`."""
 
     def __post_init__(self) -> None:
         flag(self.options.engine_options or {}, "accept_mismatch")
@@ -66,6 +69,16 @@ class Placement:
         return self._replicator().follow(self.source, verdict, check, clean_up)
 
     @property
+    def platform(self) -> str:
+        """Differs for another version of the engine, other options for it, or other hardware."""
+        settings = self.settings
+        files = [Path(settings[key]) for key in ("library", "plugin") if key in settings]
+        libraries = [f"{file.name} {file.stat().st_size}" for file in files]
+        own = [(key, value) for key, value in settings.items() if key.startswith("provider_option")]
+        chosen = [f"{key}={Path(value).name}" for key, value in sorted(own)]
+        return "; ".join([*libraries, *chosen, self.engine.hardware(self.device, settings)])
+
+    @property
     def _own(self) -> dict[str, object]:
         return own_options(self.options.engine_options or {})
 
@@ -73,9 +86,8 @@ class Placement:
         def host_on(source: ModelSource, closer: ExitStack) -> AbstractContextManager[Hosted]:
             if isinstance(self.engine, CodeEngine):
                 return self.engine.host(self.device, closer)
-            return host(
-                self.engine, source, self.options, self.device, self.settings, self.workers, closer
-            )
+            where = self.device, self.settings, self.workers
+            return host(self.engine, source, self.options, *where, closer, self.tried)
 
         exact = self.device == _CPU and self._own.get("precision", "float32") == "float32"
         return Replicator(self.engine, host_on, self.options, self.workers, exact, self.abandoned)
@@ -88,8 +100,11 @@ class Placement:
             kept["precision"] = "float32"
         isolation = "process" if self.options.preflight else self.options.isolation
         options = replace(self.options, engine_options=kept, isolation=isolation)
+        if isinstance(asked := options.batching, BatchPolicy) and asked.max_size == 1:
+            # Even rows that run singly need padding, which only a trial of batches verifies.
+            options = replace(options, batching=replace(asked, max_size=2))
         settings = self.engine.settings(_CPU, own_options(kept))
-        cpu = replace(self, options=options, device=_CPU, settings=settings, workers=1)
+        cpu = replace(self, options=options, device=_CPU, settings=settings, workers=1, tried=False)
         return cpu._replicator()
 
     def _verdict_of_cpu(self) -> Verdict | None:
@@ -142,4 +157,5 @@ class Placement:
         if not groups:
             return replace(plan, warm_up=compile_lone_requests(trials, model, self.progress))
         rows = [[sample.inputs for sample in group] for group in groups]
-        return ShapeTrial(trials, model, plan, lengths, self.progress).confirmed(rows)
+        trial = ShapeTrial(trials, model, plan, lengths, self.progress, self.compares)
+        return trial.confirmed(rows)

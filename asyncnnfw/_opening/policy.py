@@ -43,7 +43,9 @@ class Decision:
     def batching(self) -> Batching:
         policy = self.policy
         rows = policy.max_rows or 1
-        return Batching(policy.merge, rows, self.reason, self.evidence, policy.max_seconds)
+        # Without evidence, `merge` serves only to pad rows and to run them one at a time.
+        enabled = policy.merge and self.evidence is not None
+        return Batching(enabled, rows, self.reason, self.evidence, policy.max_seconds)
 
 
 def shared_layout(layout: BatchLayout, decisions: Sequence[Decision], axes: Axes) -> BatchLayout:

@@ -10,13 +10,12 @@ import numpy as np
 from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.selection import log
 from asyncnnfw._errors import Crash, InferenceError, InputError, UnsupportedError
-from asyncnnfw._opening.mismatch import FLOAT16, FLOAT32, Precision, mismatch
+from asyncnnfw._opening.mismatch import ACCEPT, FLOAT16, FLOAT32, Precision, mismatch
 from asyncnnfw._opening.replicas import Replicas
 from asyncnnfw._opening.samples import ASK_FOR_EXAMPLES, Samples
 from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
 from asyncnnfw._tensors.dtypes import is_float, is_text
 
-_ACCEPT = "engine_options={'accept_mismatch': True} uses it all the same"
 _LARGEST_PROBE = 32 << 20  # Bytes.
 
 Run = Callable[[Request], Request]
@@ -98,7 +97,7 @@ def compare_with_cpu(
             advice = "" if samples.examples else "give real requests with examples=[...], or "
             raise UnsupportedError(
                 f"on {inputs}, {device} differs from the CPU by more than {precision.name} "
-                f"explains: {faults[0]}; {advice}use device='cpu'; {_ACCEPT}"
+                f"explains: {faults[0]}; {advice}use device='cpu'; {ACCEPT}"
             )
 
 

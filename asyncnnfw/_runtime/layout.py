@@ -59,3 +59,4 @@ class DevicePolicy:
     seconds: float = 0
     """What a lone request took, or 0 if it was not timed. The pool then times it while serving."""
     lengths: Sequence[int] = ()
+    guard_shapes: bool = False

@@ -36,6 +36,7 @@ cdef set_device(scheduler.DeviceWorkers& out, policy, runners):
     out.policy.pad = policy.pad
     out.policy.free_elements = policy.free_elements
     out.policy.lengths = policy.lengths
+    out.policy.guard_shapes = policy.guard_shapes
     out.policy.max_delay = policy.max_delay
     out.policy.threads = policy.threads
     # A model that does not batch has made a few cold runs at most, which say little.

@@ -94,6 +94,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         bool pad
         int64_t free_elements
         vector[int64_t] lengths
+        bool guard_shapes
         double max_delay
         vector[int] threads
         double seconds

@@ -31,6 +31,7 @@ Executor::Executor(const BatchLayout& layout, const DevicePolicy& policy,
       policy_(policy),
       lengths_(policy.lengths),
       runner_(std::move(runner)),
+      guard_(layout),
       inputs_(layout.inputs.size()),
       outputs_(layout.outputs.size()),
       input_views_(layout.inputs.size()),
@@ -114,7 +115,12 @@ bool Executor::attempt(std::span<Slice> slices, Method method, const std::stop_t
   Time start = Clock::now();
   {
     EngineUse use;
-    (*runner_.*method)(input_views_, outputs_, stop);
+    auto run = [&](auto inputs, auto outputs) { (*runner_.*method)(inputs, outputs, stop); };
+    if (policy_.guard_shapes && rows > 1 && !slices[0].request->as_is) {
+      guard_.run(std::ref(run), rows, input_views_, outputs_);
+    } else {
+      run(std::span(input_views_), std::span(outputs_));
+    }
   }
   runs.back().seconds = seconds_between(start, Clock::now());
 

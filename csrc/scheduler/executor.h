@@ -2,6 +2,7 @@
 
 #include "engines/engine.h"
 #include "scheduler/policy.h"
+#include "scheduler/shape_guard.h"
 #include "scheduler/stats.h"
 
 namespace asyncnnfw {
@@ -33,6 +34,7 @@ class Executor {
   const DevicePolicy& policy_;
   std::span<const int64_t> lengths_;  // The policy's, except in `run_at_own_length`.
   std::unique_ptr<Runner> runner_;
+  ShapeGuard guard_;
   std::vector<Tensor> inputs_, outputs_;
   std::vector<TensorView> input_views_, output_views_;
 };

@@ -27,7 +27,8 @@ from asyncnnfw import (
     open_session,
 )
 from asyncnnfw._compiling.jobs import watching
-from asyncnnfw._opening import replicas
+from asyncnnfw._engines.isolated import IsolatedRunner
+from asyncnnfw._opening import hosting, replicas
 
 pytestmark = pytest.mark.asyncio
 FOURS = BatchPolicy(max_size=4)
@@ -84,6 +85,28 @@ async def test_it_opens_with_no_trial_and_compiles_nothing(npu, path, batch, mon
         await check_rows(session)
 
 
+async def test_only_a_form_from_another_platform_has_a_preflight(npu, path, monkeypatch):
+    await compile_model(onnx_models.dense(), path, batching=False, **npu())
+    started = []
+    monkeypatch.setattr(hosting, "IsolatedRunner", lambda m: started.append(m) or IsolatedRunner(m))
+    await (await open_session(path, **npu())).aclose()
+    assert not started
+    record = json.loads(members_of(path)["record.json"])
+    with_members(path, {"record.json": json.dumps(record | {"platform": "another chip"})})
+    await (await open_session(path, **npu())).aclose()
+    assert len(started) == 1
+
+
+@hexagon_only
+async def test_closing_one_session_leaves_another_its_device(npu, path):
+    await compile_model(onnx_models.dense(), path, **npu())
+    first, second = [await open_session(path, **npu()) for _ in range(2)]
+    async with second:
+        await check_rows(first)
+        await first.aclose()
+        await check_rows(second)
+
+
 @hexagon_only
 @pytest.mark.parametrize("doubt", ["never compared", "answers otherwise"])
 async def test_it_is_compared_with_the_cpu_again_where_there_is_doubt(npu, path, doubt):
@@ -103,7 +126,7 @@ async def test_a_form_that_the_engine_cannot_load_is_refused_and_can_be_compiled
     await compile_model(onnx_models.dense(), path, batching=False, **npu(preflight=False))
     path.write_bytes(b"for another chip")
     record = json.loads(members_of(path)["record.json"])
-    record["checksum"] = zlib.crc32(path.read_bytes())
+    record |= {"checksum": zlib.crc32(path.read_bytes()), "platform": "another chip"}
     with_members(path, {"record.json": json.dumps(record)})
     with pytest.raises(UnsupportedError, match=r"does not load.*compile it again"):
         await open_session(path, **npu(accept_mismatch=True))

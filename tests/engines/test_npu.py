@@ -89,6 +89,44 @@ async def test_a_bad_index_fails_only_its_own_request(npu):
         assert_encoded(requests[3], results[3])
 
 
+@hexagon_only
+@pytest.mark.parametrize("lengths", [[8], [32]], ids=["found while serving", "found at open"])
+async def test_a_batch_that_the_npu_gets_wrong_runs_row_by_row(npu, lengths):
+    """QNN 2.7 gets this wrong from the second row on at 32 tokens, and right at 8."""
+    words, places = np.random.default_rng(0).normal(size=(2, 64, 64)).astype(np.float32)
+    nodes = [
+        node("Gather", "words ids", "tokens"),
+        node("Shape", "ids", "length", start=1),
+        node("Slice", "places zero length one", "own_places"),
+        node("Add", "tokens own_places", "sum"),
+        node("LayerNormalization", "sum scale", "y"),
+    ]
+    weights = {"words": words, "places": places[None], "scale": np.ones(64, np.float32)}
+    weights |= {"zero": np.array([0]), "one": np.array([1])}
+    model = build(nodes, {"ids": (np.int64, ["n", "length"])}, {"y": ["n", "length", 64]}, weights)
+    options = npu(lengths=lengths, preflight=False)
+    async with open_session(model, batching=BatchPolicy(max_size=4, pad=0), **options) as session:
+        if lengths == [32]:
+            assert not session.batching.enabled
+            assert "gets a batch of 4 rows of length 32 wrong" in session.batching.reason
+        else:
+            assert (session.batching.enabled, session.batching.reason) == (True, None)
+        for seed in range(2):
+            ids = np.random.default_rng(seed).integers(0, 64, (4, 30))
+            sums = words[ids] + places[:30]
+            expected = (sums - sums.mean(2, keepdims=True)) / sums.std(2, keepdims=True)
+            assert_near((await session.run(ids))[0], expected)
+        assert session.stats().padding_share == pytest.approx(2 / 32)
+
+
+async def test_rows_that_run_singly_are_still_padded(npu):
+    options = npu(lengths=[8], preflight=False)
+    async with open_session(encoder(), batching=BatchPolicy(max_size=1), **options) as session:
+        assert (session.batching.enabled, session.batching.reason) == (False, "max_size is 1")
+        assert_encoded(request := sentence(6), await session.run(request))
+        assert session.stats().padding_share == pytest.approx(2 / 8)
+
+
 async def test_rows_that_affect_each_other_never_share_a_batch(npu):
     model = build([node("Softmax", "x", "y", axis=0)], {"x": ["n", 4]}, {"y": ["n", 4]})
     async with open_session(model, **npu(preflight=False)) as session:

@@ -3,6 +3,7 @@
 
 #include "check.h"
 #include "fixtures.h"
+#include "scheduler/shape_guard.h"
 
 using namespace asyncnnfw;
 using Verdict = Pool::Verdict;
@@ -59,6 +60,26 @@ TEST(the_engine_sees_only_its_lengths_unless_a_request_fails_at_one) {
   held.finish();
   CHECK(held.bench.runs == std::vector<Shape>{{1, 6}, {2, 6}, {1, 6}, {1, 6}, {1, 4}});
   for (int i = 0; i < 3; ++i) CHECK(held.callers[i].has_own_result() == (i != 2));
+}
+
+TEST(the_first_batch_of_a_shape_is_checked_and_a_faulty_shape_runs_row_by_row) {
+  BatchLayout layout = test_layout();
+  ShapeGuard guard(layout);
+  Bench bench;
+  FakeRunner sound(bench);
+  auto faulty = [&](std::span<const TensorView> inputs, std::span<Tensor> outputs) {
+    sound.run(inputs, outputs, {});
+    if (inputs[0].shape == Shape{2, 3}) reinterpret_cast<int32_t*>(outputs[0].view().data)[5] = 0;
+  };
+  for (int length : {3, 5, 3, 5}) {
+    Caller caller(2, length);
+    caller.request->outputs.resize(1);
+    guard.run(faulty, 2, caller.request->inputs, caller.request->outputs);
+    caller.request->ended = true;
+    CHECK(caller.has_own_result());
+  }
+  CHECK(bench.runs ==
+        std::vector<Shape>{{2, 3}, {1, 3}, {1, 3}, {2, 5}, {1, 5}, {1, 5}, {1, 3}, {1, 3}, {2, 5}});
 }
 
 TEST(one_bad_request_fails_alone_at_a_bounded_cost) {

@@ -1,0 +1,133 @@
+#include "scheduler/shape_guard.h"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+namespace asyncnnfw {
+namespace {
+
+constexpr size_t kMostVerdicts = 256;
+// What rounding to float16 explains: a share of a row's root mean square, and an error of any row.
+constexpr double kShare = 5e-2, kFloor = 1e-3;
+
+// A tensor as `blocks` runs of `rows` pieces, each of `elements`.
+struct Pieces {
+  Pieces(const Shape& shape, int axis) : rows(shape[axis]) {
+    for (int i = 0; i < shape.rank; ++i) {
+      if (i != axis) (i < axis ? blocks : elements) *= shape[i];
+    }
+  }
+  size_t start(size_t block, size_t row) const { return (block * rows + row) * elements; }
+
+  size_t rows, blocks = 1, elements = 1;
+};
+
+void copy_row(const TensorView& from, int64_t from_row, const TensorView& to, int64_t to_row,
+              int axis) {
+  Pieces source(from.shape, axis), target(to.shape, axis);
+  size_t size = item_size(from.dtype);
+  for (size_t block = 0; source.elements && block < source.blocks; ++block) {
+    std::memcpy(to.data + target.start(block, to_row) * size,
+                from.data + source.start(block, from_row) * size, source.elements * size);
+  }
+}
+
+double from_half(uint16_t bits) {
+  int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  double size = exponent == 31 ? INFINITY
+                : exponent     ? std::ldexp(1024 + fraction, exponent - 25)
+                               : std::ldexp(fraction, -24);
+  return bits >> 15 ? -size : size;
+}
+
+double value(const TensorView& tensor, size_t i) {
+  auto as = [&]<class T>(T) { return reinterpret_cast<const T*>(tensor.data)[i]; };
+  switch (tensor.dtype) {
+      // clang-format off
+    case DType::i8: return as(int8_t());
+    case DType::i16: return as(int16_t());
+    case DType::i32: return as(int32_t());
+    case DType::i64: return as(int64_t());
+    case DType::u16: return as(uint16_t());
+    case DType::u32: return as(uint32_t());
+    case DType::u64: return as(uint64_t());
+    case DType::f16: return from_half(as(uint16_t()));
+    case DType::bf16: return std::bit_cast<float>(uint32_t{as(uint16_t())} << 16);
+    case DType::f32: return as(float());
+    case DType::f64: return as(double());
+    default: return as(uint8_t());
+      // clang-format on
+  }
+}
+
+bool rows_agree(const TensorView& alone, const TensorView& together, int axis) {
+  if (alone.dtype != together.dtype || alone.shape != together.shape) return false;
+  Pieces pieces(alone.shape, axis);
+  for (size_t row = 0; row < pieces.rows; ++row) {
+    double squares = 0, errors = 0;
+    for (size_t block = 0; block < pieces.blocks; ++block) {
+      for (size_t i = pieces.start(block, row), end = i + pieces.elements; i < end; ++i) {
+        double expected = value(alone, i), error = value(together, i) - expected;
+        if (!std::isfinite(expected)) continue;
+        squares += expected * expected;
+        errors += error * error;
+      }
+    }
+    double floor = kFloor * std::sqrt(pieces.blocks * pieces.elements);
+    if (!(std::sqrt(errors) <= kShare * std::sqrt(squares) + floor)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+void ShapeGuard::run(const Run& run, int64_t rows, std::span<const TensorView> inputs,
+                     std::span<Tensor> outputs) {
+  auto known = std::ranges::find_if(verdicts_, [&](const Verdict& verdict) {
+    return std::ranges::equal(verdict.shapes, inputs, {}, {}, &TensorView::shape);
+  });
+  if (known != verdicts_.end()) {
+    return known->is_sound ? run(inputs, outputs) : run_rows(run, rows, inputs, outputs);
+  }
+  std::vector<Tensor> together(outputs.size());
+  run(inputs, together);
+  run_rows(run, rows, inputs, outputs);
+  Verdict verdict{{}, true};
+  for (const TensorView& input : inputs) verdict.shapes.push_back(input.shape);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    verdict.is_sound &= rows_agree(outputs[i].view(), together[i].view(), layout_.outputs[i].axis);
+  }
+  if (verdicts_.size() == kMostVerdicts) verdicts_.erase(verdicts_.begin());
+  verdicts_.push_back(std::move(verdict));
+}
+
+void ShapeGuard::run_rows(const Run& run, int64_t rows, std::span<const TensorView> inputs,
+                          std::span<Tensor> outputs) const {
+  std::vector<Tensor> copies(inputs.size()), results(outputs.size());
+  std::vector<TensorView> views(inputs.begin(), inputs.end());
+  for (int64_t row = 0; row < rows; ++row) {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      int axis = layout_.inputs[i].axis;
+      if (axis == kNoAxis) continue;
+      views[i].shape[axis] = 1;
+      views[i].data = copies[i].allocate(inputs[i].dtype, views[i].shape);
+      copy_row(inputs[i], row, views[i], 0, axis);
+    }
+    run(views, results);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      int axis = layout_.outputs[i].axis;
+      Shape whole = results[i].shape;
+      bool is_one_row = axis < whole.rank && whole[axis] == 1 && results[i].dtype != DType::text;
+      if (is_one_row) whole[axis] = rows;
+      if (!is_one_row || (row > 0 && whole != outputs[i].shape)) {
+        throw Error(ErrorKind::inference, "the rows of output '" + layout_.outputs[i].name +
+                                              "' cannot be joined; send one row in each request");
+      }
+      if (row == 0) outputs[i].allocate(results[i].dtype, whole);
+      copy_row(results[i].view(), 0, outputs[i].view(), row, axis);
+    }
+  }
+}
+
+}  // namespace asyncnnfw
