@@ -20,6 +20,8 @@
 #include <thread>
 #include <vector>
 
+#include "support/lazy_memory.h"
+
 namespace asyncnnfw {
 namespace {
 
@@ -92,6 +94,27 @@ SharedMapping::SharedMapping(const Descriptor& file, size_t offset, size_t bytes
 
 SharedMapping::~SharedMapping() {
   if (data()) munmap(data(), size());
+}
+
+LazyMemory::LazyMemory(size_t bytes) {
+  constexpr int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+  bytes_ = {static_cast<std::byte*>(start), bytes};
+  madvise(start, bytes, MADV_NOHUGEPAGE);  // One written byte would take 2 MB.
+  madvise(start, bytes, MADV_DONTFORK);
+}
+
+LazyMemory::~LazyMemory() { munmap(bytes_.data(), bytes_.size()); }
+
+void LazyMemory::discard(std::byte* start, size_t bytes) noexcept {
+  size_t skipped = -reinterpret_cast<uintptr_t>(start) % page_size();
+  if (bytes > skipped) madvise(start + skipped, bytes - skipped, MADV_DONTNEED);
+}
+
+size_t LazyMemory::page_size() {
+  static const size_t size = sysconf(_SC_PAGESIZE);
+  return size;
 }
 
 Blob::Blob(std::span<const std::byte> bytes) {

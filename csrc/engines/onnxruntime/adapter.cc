@@ -7,6 +7,7 @@
 #include "engines/onnxruntime/providers.h"
 #include "engines/onnxruntime/session.h"
 #include "engines/onnxruntime/values.h"
+#include "engines/placing.h"
 #include "engines/turn.h"
 
 namespace asyncnnfw::onnxruntime {
@@ -44,7 +45,7 @@ class OnnxModel : public Model {
   bool takes_turns = false;
 };
 
-class OnnxRunner : public Runner {
+class OnnxRunner : public PlacingRunner {
  public:
   explicit OnnxRunner(std::shared_ptr<OnnxModel> model)
       : model_(std::move(model)),
@@ -58,27 +59,34 @@ class OnnxRunner : public Runner {
     for (const TensorSpec& output : model_->outputs) output_names_.push_back(output.name.c_str());
   }
 
-  void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
-           std::stop_token stop) override {
+  void run_into(std::span<const TensorView> inputs, std::span<const TensorView> places,
+                std::span<Tensor> outputs, std::stop_token stop) override {
     for (size_t i = 0; i < bound_.size(); ++i) bind(i, inputs[i]);
     std::vector<Owned> optional = bind_optional(inputs.subspan(bound_.size()));
     api_.call(kRunOptionsUnsetTerminate, options_.get());
     std::stop_callback terminate(
         stop, [this] { api_.ask<Handle>(kRunOptionsSetTerminate, options_.get()); });
 
-    // ONNX Runtime allocates the outputs, since only it can know their shapes.
     auto turn = take_turn(model_->takes_turns);
     std::optional<Helpers::Share> share;
     if (model_->helpers) share.emplace(*model_->helpers, threads_);
+    // ONNX Runtime allocates the outputs that have no place, since only it can know their shapes.
+    auto is_placed = [&](size_t i) { return i < places.size() && places[i].data; };
+    std::vector<Owned> values;
+    values.reserve(outputs.size());
     output_values_.assign(outputs.size(), nullptr);
+    for (size_t i = 0; i < places.size(); ++i) {
+      if (!is_placed(i)) continue;
+      output_values_[i] = values.emplace_back(to_value(api_, memory_.get(), places[i])).get();
+    }
     api_.call(kRun, model_->session.get(), options_.get(), input_names_.data(),
               input_values_.data(), input_values_.size(), output_names_.data(), outputs.size(),
               output_values_.data());
-    std::vector<Owned> results;
-    results.reserve(outputs.size());
-    for (Handle value : output_values_) results.push_back(api_.own(value, kReleaseValue));
     for (size_t i = 0; i < outputs.size(); ++i) {
-      copy_value(api_, results[i].get(), model_->outputs[i].dtype, outputs[i]);
+      if (!is_placed(i)) values.push_back(api_.own(output_values_[i], kReleaseValue));
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (!is_placed(i)) copy_value(api_, output_values_[i], model_->outputs[i].dtype, outputs[i]);
     }
   }
 

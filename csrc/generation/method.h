@@ -1,0 +1,22 @@
+#pragma once
+
+namespace asyncnnfw::generation {
+
+// Which streams may share a step.
+enum class Sharing {
+  none,
+  equal_lengths,
+  padded_left,   // Any. A shorter past has padding before it.
+  padded_right,  // Any. A shorter past has padding after it, where its new token goes.
+};
+
+// How a model is run. The trials at open decide it, and the defaults ask the least of the model.
+struct Method {
+  Sharing sharing = Sharing::none;
+  // Whether the engine adds to the cache where it lies. That implies padding on the right.
+  bool in_place = false;
+  // Whether it takes several new tokens onto a past. If not, a prompt is computed whole.
+  bool pieces = false;
+};
+
+}  // namespace asyncnnfw::generation

@@ -1,0 +1,89 @@
+#include "generation/sampling.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numbers>
+#include <numeric>
+#include <vector>
+
+namespace asyncnnfw::generation {
+namespace {
+
+// The step and the mixing function of SplitMix64.
+uint64_t hash(uint64_t key, uint64_t index) {
+  uint64_t x = key + (index + 1) * 0x9e3779b97f4a7c15;
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
+std::optional<int32_t> likeliest(std::span<const float> logits) {
+  int32_t best = 0;
+  float highest = -INFINITY;
+  for (size_t id = 0; id < logits.size(); ++id) {
+    if (logits[id] <= highest) [[likely]]
+      continue;
+    if (!std::isfinite(logits[id])) return std::nullopt;
+    best = id;
+    highest = logits[id];
+  }
+  return std::isfinite(highest) ? std::optional(best) : std::nullopt;
+}
+
+// Each token's log probability, less that of the likeliest.
+struct Scores {
+  std::span<const float> logits;
+  double highest, temperature;
+
+  double operator[](int32_t id) const { return (logits[id] - highest) / temperature; }
+  bool operator()(int32_t a, int32_t b) const {  // Whether `a` ranks first.
+    return logits[a] != logits[b] ? logits[a] > logits[b] : a < b;
+  }
+};
+
+// Keeps the fewest tokens whose probabilities add up to `top_p`.
+void keep_nucleus(std::vector<int32_t>& ids, const Scores& scores, double top_p) {
+  double total = 0;
+  for (int32_t id : ids) total += std::exp(static_cast<float>(scores[id]));
+  // Tokens below this add up to less than what is left out, so they need no sorting.
+  double least = std::log((1 - top_p) * total / ids.size());
+  std::erase_if(ids, [&](int32_t id) { return scores[id] < std::min(least, 0.0); });
+  std::ranges::sort(ids, scores);
+  size_t count = 0;
+  for (double sum = 0; count < ids.size() && (count == 0 || sum < top_p * total);) {
+    sum += std::exp(static_cast<float>(scores[ids[count++]]));
+  }
+  ids.resize(count);
+}
+
+}  // namespace
+
+std::optional<int32_t> sample(std::span<const float> logits, const Sampling& sampling,
+                              int64_t position) {
+  std::optional<int32_t> best = likeliest(logits);
+  if (!best || sampling.temperature == 0) return best;
+  Scores scores{logits, logits[*best], sampling.temperature};
+
+  std::vector<int32_t> ids(logits.size());
+  std::iota(ids.begin(), ids.end(), 0);
+  if (sampling.top_k > 0 && sampling.top_k < std::ssize(ids)) {
+    std::ranges::partial_sort(ids, ids.begin() + sampling.top_k, scores);
+    ids.resize(sampling.top_k);
+  }
+  if (sampling.top_p < 1) keep_nucleus(ids, scores, sampling.top_p);
+
+  uint64_t key = hash(hash(sampling.seed, 0), position);
+  double highest = -INFINITY;
+  for (int32_t id : ids) {
+    uint64_t bits = hash(key, id) >> 12 | 1;
+    // The noise is below -log(uniform). That bound spares most tokens two logarithms.
+    if (scores[id] + (std::countl_zero(bits) - 11) * std::numbers::ln2 <= highest) continue;
+    double uniform = bits * 0x1p-52;
+    double sum = scores[id] - std::log(-std::log1p(-uniform));
+    if (sum > highest) highest = sum, best = id;
+  }
+  return best;
+}
+
+}  // namespace asyncnnfw::generation

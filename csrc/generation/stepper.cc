@@ -1,0 +1,120 @@
+#include "generation/stepper.h"
+
+namespace asyncnnfw::generation {
+
+Stepper::Stepper(std::unique_ptr<Decoder> decoder, std::vector<int32_t> end_tokens,
+                 size_t reuse_bytes)
+    : decoder_(std::move(decoder)),
+      end_tokens_(std::move(end_tokens)),
+      prefixes_(decoder_->cache, reuse_bytes),
+      occupants_(decoder_->cache.slots()),
+      progress_(occupants_.size()) {}
+
+std::vector<Stepper::Outcome> Stepper::plan(std::span<const Running> running) {
+  for (int slot = 0; slot < std::ssize(occupants_); ++slot) {
+    bool stays = std::ranges::find(running, occupants_[slot], &Running::stream) != running.end();
+    if (occupants_[slot] && !stays) vacate(slot);
+  }
+  for (const auto& [stream, paused] : running) {
+    int slot = std::ranges::find(occupants_, stream) - occupants_.begin();
+    if (slot == std::ssize(occupants_)) {
+      slot = std::ranges::find(occupants_, StreamPtr()) - occupants_.begin();
+      occupants_[slot] = stream;
+      join(progress_, slot, stream->priority);
+    }
+    // It looks before every step, since another stream may be computing the same beginning.
+    recall(slot);
+    Progress& progress = progress_[slot];
+    progress.held = decoder_->cache.held(slot);
+    progress.pending = paused ? 0 : std::ssize(stream->tokens) - progress.held;
+  }
+  step_ = choose_step(progress_, decoder_->method);
+  std::vector<Outcome> outcomes;
+  for (int slot : step_.slots) outcomes.push_back({occupants_[slot]});
+  if (!outcomes.empty()) move_line(progress_, step_);
+  return outcomes;
+}
+
+void Stepper::vacate(int slot) {
+  prefixes_.remember(slot, occupants_[slot]->tokens);
+  decoder_->release(slot);
+  occupants_[slot].reset();
+  progress_[slot] = {};
+}
+
+void Stepper::recall(int slot) {
+  std::span<const int32_t> tokens = occupants_[slot]->tokens;
+  if (std::ssize(tokens) - decoder_->cache.held(slot) <= 1) return;
+  prefixes_.recall(slot, tokens.first(tokens.size() - 1));  // The last one gives the logits.
+  count_prompt(slot, true);
+}
+
+void Stepper::count_prompt(int slot, bool reused) {
+  Stream& stream = *occupants_[slot];
+  int64_t more = std::min(decoder_->cache.held(slot), stream.prompt_length) - stream.counted;
+  if (more <= 0) return;
+  stream.counted += more;
+  tally.prompt_tokens += more;
+  if (!reused) return;
+  stream.reused += more;
+  tally.reused_tokens += more;
+}
+
+void Stepper::run(std::span<Outcome> outcomes, int threads, std::stop_token stop) noexcept {
+  decoder_->use_threads(threads);
+  run_together(step_.slots, outcomes, stop);
+}
+
+// A step that fails leaves the cache as it was, so its halves can be tried until the stream at
+// fault runs alone.
+void Stepper::run_together(std::span<const int> slots, std::span<Outcome> outcomes,
+                           std::stop_token stop) noexcept {
+  try {
+    std::vector<Decoder::Row> rows;
+    for (int slot : slots) {
+      auto next = occupants_[slot]->tokens.begin() + decoder_->cache.held(slot);
+      rows.push_back({slot, {next, next + step_.tokens}});
+    }
+    RunRecord& record = tally.runs.emplace_back(RunRecord{.rows = std::ssize(slots)});
+    Time start = Clock::now();
+    decoder_->step(rows, stop);
+    record.seconds = seconds_between(start, Clock::now());
+  } catch (...) {
+    if (stop.stop_requested()) return;
+    size_t half = slots.size() / 2;
+    if (half == 0) {
+      outcomes[0].error = current_error(ErrorKind::inference);
+      return;
+    }
+    run_together(slots.first(half), outcomes.first(half), stop);
+    run_together(slots.subspan(half), outcomes.subspan(half), stop);
+    return;
+  }
+  for (size_t i = 0; i < slots.size(); ++i) conclude(slots[i], decoder_->logits(i), outcomes[i]);
+}
+
+void Stepper::conclude(int slot, std::span<const float> logits, Outcome& outcome) noexcept try {
+  Stream& stream = *outcome.stream;
+  count_prompt(slot, false);
+  bool caught_up = decoder_->cache.held(slot) == std::ssize(stream.tokens);
+  int64_t generated = std::ssize(stream.tokens) - stream.prompt_length;
+  std::optional<int32_t> token =
+      sample(logits, caught_up ? stream.sampling : Sampling{}, generated);
+  if (!token) {
+    decoder_->release(slot);  // So that no other stream reuses it.
+    throw Error(ErrorKind::inference, "the model gave NaN or infinite logits for this stream");
+  }
+  if (step_.tokens > 1) prefixes_.remember(slot, stream.tokens);
+  if (!caught_up) return;
+  if (!stream.ignore_eos && std::ranges::find(end_tokens_, *token) != end_tokens_.end()) {
+    outcome.finish = Finish::stop;
+    return;
+  }
+  stream.tokens.push_back(*token);
+  outcome.token = token;
+  if (generated + 1 == stream.max_tokens) outcome.finish = Finish::length;
+} catch (...) {
+  outcome.error = current_error(ErrorKind::inference);
+}
+
+}  // namespace asyncnnfw::generation
