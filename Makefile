@@ -58,5 +58,5 @@ $(VENV)/.quantizer: $(VENV)/.build
 
 $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.build
 	$(install) --group $*
-	$(editable) '.[grpc,onnx,openvino,plot,serve]'
+	$(editable) '.[generate,grpc,onnx,openvino,plot,serve]'
 	touch $@

@@ -34,6 +34,8 @@ foreach module : [
   '_runtime/pool',
   '_streaming/buffers',
   '_streaming/ends',
+  '_generation/decoder',
+  '_generation/scheduler',
   'nnfw/_binding',
   'nnfw/_signature',
   'serve/_http/answers',

@@ -29,6 +29,9 @@ if _typing.TYPE_CHECKING:
     from asyncnnfw._compiling.compile import compile_model
     from asyncnnfw._compiling.quantizing.quantize import Quantization, quantize
     from asyncnnfw._engines.devices import DeviceInfo, devices
+    from asyncnnfw._generation.generator import Generator, GeneratorOpener, open_generator
+    from asyncnnfw._generation.stream import TokenStream
+    from asyncnnfw._generation.values import Generation, GeneratorStats, Token
     from asyncnnfw._runtime.stats import DeviceStats, Histogram, Stats
     from asyncnnfw._tuning.race import tune
     from asyncnnfw._tuning.results import Trial, Tuning
@@ -39,6 +42,9 @@ else:
         "_compiling.compilation": ("Compilation",),
         "_compiling.compile": ("compile_model",),
         "_engines.devices": ("DeviceInfo", "devices"),
+        "_generation.generator": ("Generator", "GeneratorOpener", "open_generator"),
+        "_generation.stream": ("TokenStream",),
+        "_generation.values": ("Generation", "GeneratorStats", "Token"),
         "_runtime.stats": ("DeviceStats", "Histogram", "Stats"),
         "_tuning.race": ("tune",),
         "_tuning.results": ("Trial", "Tuning"),
@@ -65,6 +71,10 @@ __all__ = [
     "DeviceInfo",
     "DeviceStats",
     "Error",
+    "Generation",
+    "Generator",
+    "GeneratorOpener",
+    "GeneratorStats",
     "Histogram",
     "InferenceError",
     "InputError",
@@ -80,11 +90,14 @@ __all__ = [
     "Stats",
     "Tensor",
     "TensorInfo",
+    "Token",
+    "TokenStream",
     "Trial",
     "Tuning",
     "UnsupportedError",
     "compile_model",
     "devices",
+    "open_generator",
     "open_session",
     "pipeline",
     "quantize",

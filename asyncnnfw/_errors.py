@@ -36,7 +36,7 @@ class DeadlineError(Error, TimeoutError):
 
 
 class ClosedError(Error):
-    """The session is closed."""
+    """The session or generator is closed."""
 
 
 class StateError(Error):

@@ -2,22 +2,15 @@
 
 import threading
 import warnings
-from collections.abc import (
-    AsyncIterable,
-    AsyncIterator,
-    Coroutine,
-    Generator,
-    Iterable,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import reduce
 from operator import add
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from asyncnnfw._errors import ClosedError, ModelError
+from asyncnnfw._errors import ClosedError
 from asyncnnfw._options import Batching, BatchPolicy, Options, WantedShape
+from asyncnnfw._runtime.opener import Opener, load_in_thread
 from asyncnnfw._runtime.threads import NoThreadError, in_thread
 from asyncnnfw._streaming import sequence
 from asyncnnfw._streaming.endpoint import Endpoint
@@ -207,59 +200,26 @@ class Session(Endpoint):
 
 
 async def _load(model: "ModelLike", options: Options) -> "ServedModel":
-    def load() -> "ServedModel":
+    def load(abandoned: threading.Event) -> "ServedModel":
         # Imported on this thread, because that is slow enough to hold up a loop.
         from asyncnnfw._opening import loading
 
         return loading.load(model, options, abandoned)
 
-    abandoned = threading.Event()
-    try:
-        return await in_thread(load)
-    except (MemoryError, OSError) as error:
-        cause = "out of memory" if isinstance(error, MemoryError) else error
-        raise ModelError(f"cannot load the model: {cause}") from error
-    finally:
-        abandoned.set()
+    return await load_in_thread(load)
 
 
-class SessionOpener(Coroutine[Any, Any, Session]):
+class SessionOpener(Opener[Session]):
     """What `open_session` returns: await it, or enter it with `async with`."""
 
     __module__ = "asyncnnfw"
+    _NEEDS_ASYNC_WITH = _NEEDS_ASYNC_WITH
 
     def __init__(self, model: "ModelLike", options: Options) -> None:
         async def open_session() -> Session:
             return Session(await _load(model, options), options)
 
-        self._opening = open_session()
-
-    def send(self, value: Any, /) -> Any:
-        return self._opening.send(value)
-
-    def throw(self, *error: Any) -> Any:
-        return self._opening.throw(*error)
-
-    def close(self) -> None:
-        self._opening.close()
-
-    def __await__(self) -> Generator[Any, None, Session]:
-        return self._opening.__await__()
-
-    async def __aenter__(self) -> Session:
-        self._session = await self._opening
-        return self._session
-
-    async def __aexit__(self, *error: Any) -> None:
-        await self._session.__aexit__(*error)
-
-    if not TYPE_CHECKING:
-
-        def __enter__(self):
-            self.close()
-            raise TypeError(_NEEDS_ASYNC_WITH)
-
-        __exit__ = __enter__
+        super().__init__(open_session())
 
 
 def open_session(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from asyncnnfw._cli import commands
+from asyncnnfw._cli.generation import generate
 from asyncnnfw._cli.options import add_session_options, count, counts, port, seconds, wait
 from asyncnnfw._cli.output import print_error
 
@@ -63,6 +64,8 @@ def parse(argv: Sequence[str]) -> Namespace:
     add("--callers", type=count, default=128, metavar="N", help="at most (%(default)s)")
     add("--max-p99", type=seconds, metavar="SECONDS", help="the slowest p99 that may win")
 
+    _add_generation_arguments(command(generate, session=False))
+
     add = command(commands.quantize, session=False)
     add("model", metavar="MODEL", help="a float ONNX or TFLite file")
     add("examples", nargs="+", metavar="EXAMPLE", help="a real request, as a .npz or a lone .npy")
@@ -81,7 +84,24 @@ def parse(argv: Sequence[str]) -> Namespace:
     args: Namespace = parser.parse_intermixed_args(argv[1:])
     if args.command is commands.serve and not (args.models or args.config):
         parser.error("give a MODEL, or --config")
+    if args.command is generate and args.raw and args.system:
+        parser.error("--raw uses no chat template, so it cannot take --system")
     return args
+
+
+def _add_generation_arguments(add: Callable[..., object]) -> None:
+    add("folder", metavar="FOLDER", help="a language model, exported to ONNX")
+    add("prompt", metavar="PROMPT", help="a user's message; - is standard input")
+    add("--raw", action="store_true", help="continue the prompt, even if the model can chat")
+    add("--system", metavar="TEXT", help="a system message")
+    add("--max-tokens", type=count, metavar="N", help="at most (256)")
+    add("--temperature", type=float, metavar="T", help="0 takes the likeliest token (0)")
+    add("--top-k", type=count, metavar="N", help="sample among so many tokens")
+    add("--top-p", type=float, metavar="P", help="sample among this much of the probability")
+    add("--seed", type=int, metavar="N", help="random by default")
+    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    add("--device", default="cpu", help="cpu or gpu (%(default)s)")
+    add("--threads", type=count, metavar="N", help="all the CPUs by default")
 
 
 def _add_server_arguments(add: Callable[..., object]) -> None:

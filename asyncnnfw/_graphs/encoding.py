@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from asyncnnfw._graphs.graph import Declared
 from asyncnnfw._graphs.protobuf import Message
 from asyncnnfw._graphs.readers.onnx import AttributeType, GraphField
 
@@ -19,12 +20,30 @@ def constant(name: str, values: Sequence[int]) -> list[Part]:
     return node("Constant", [], name, value)
 
 
+def integer_attribute(name: str, value: int) -> list[Part]:
+    return [*text(1, name), *number(3, value), *number(20, AttributeType.INT)]
+
+
 def node(
     kind: str, inputs: Sequence[str], output: str, attribute: Sequence[Part] = ()
 ) -> list[Part]:
     parts = [part for name in inputs for part in text(1, name)]
     parts += [*text(2, output), *text(3, output), *text(4, kind)]
     return field(GraphField.NODE, parts + (field(5, attribute) if attribute else []))
+
+
+def value_info(key: int, name: str, element: int, shape: Declared | None) -> list[Part]:
+    def dimension(size: int | str | None) -> list[Part]:
+        if size is None:
+            return []
+        return text(2, size) if isinstance(size, str) else number(1, size)
+
+    dimensions = [part for size in shape or () for part in field(1, dimension(size))]
+    tensor = [
+        *number(1, element),
+        *([] if shape is None else field(2, dimensions)),
+    ]
+    return field(key, [*text(1, name), *field(2, field(1, tensor))])
 
 
 def changed(

@@ -199,9 +199,13 @@ cdef class CompletionPort:
                 owner = self.arrived[self.next_arrived].get().owner
                 self.arrived[self.next_arrived].reset()
                 self.next_arrived += 1
-                if owner != NULL:
-                    call = <Call>owner
-                    call.arrive()
+                if owner == NULL:
+                    continue
+                call = <object>owner
+                if type(call) is Call:
+                    (<Call>call).arrive()
+                else:
+                    call.arrive()  # A generator's stream.
             # Two rounds let a stream's reader run, and then its source. There are no more, because
             # stages could go on waking each other for ever.
             for _round in range(2):
@@ -227,10 +231,8 @@ cdef class CompletionPort:
 
     def close(self):
         """The loop is gone, so nobody is left to resume."""
-        cdef Call call
-        for call in list(self.pending):
-            call.waiter = call.timer = None
-            call.cancel()
+        for owner in list(self.pending):
+            owner.abandon()
         if self.generation == native.fork_generation():
             self.port.get().close()
 
@@ -366,6 +368,11 @@ cdef class Call:
         if not self.done and self.withdraw(scheduler.Ending.expired):
             self.expired = True
             self.finish()
+
+    def abandon(self):
+        """Called by the port when its loop is gone."""
+        self.waiter = self.timer = None
+        self.cancel()
 
     cpdef cancel(self):
         if self.done:

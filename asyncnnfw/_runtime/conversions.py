@@ -4,6 +4,7 @@ import collections
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -65,16 +66,21 @@ def _pieces(source: Array, target: Array) -> Iterator[tuple[Array, Array]]:
             yield from _pieces(*pair)
 
 
+class Job(Protocol):
+    def run(self) -> None: ...
+    def finish(self) -> None: ...
+
+
 class Converter:
-    """One event loop's conversions, in order. It has a thread only while there are any."""
+    """Runs conversions in order. It has a thread only while there are any."""
 
     def __init__(self, call_soon: Callable[[Callable[[], None]], object]) -> None:
         self._call_soon = call_soon
-        self._waiting: collections.deque[Conversion] = collections.deque()
+        self._waiting: collections.deque[Job] = collections.deque()
         self._changed = threading.Condition()
         self._has_thread = False
 
-    def add(self, conversion: Conversion) -> None:
+    def add(self, conversion: Job) -> None:
         """Raises RuntimeError if no thread can be had."""
         with self._changed:
             if not self._has_thread:
@@ -90,7 +96,7 @@ class Converter:
                 self._call_soon(conversion.finish)
             del conversion
 
-    def _next(self) -> Conversion | None:
+    def _next(self) -> Job | None:
         with self._changed:
             # Starting a thread costs about as much as a conversion, so this one lingers.
             self._has_thread = bool(self._changed.wait_for(lambda: self._waiting, timeout=0.1))

@@ -13,17 +13,21 @@ cdef histogram(scheduler.Histogram& values):
 
 
 cdef dict work(scheduler.DeviceStats& device):
-    """The fields that Stats and DeviceStats have in common."""
+    """The fields that the statistics of sessions and of generators have in common."""
     sizes = histogram(device.batch_size)
     return dict(
         completed=device.completed,
         batches=sizes.count,
         mean_batch_size=sizes.mean,
-        padding_share=<double>device.padding / max(device.elements + device.padding, 1),
         batch_size=sizes,
         queue_time=histogram(device.queue_time),
         compute_time=histogram(device.compute_time),
     )
+
+
+cdef dict padded_work(scheduler.DeviceStats& device):
+    share = device.padding / max(<double>(device.elements + device.padding), 1)
+    return work(device) | dict(padding_share=share)
 
 
 cdef class Counters:
@@ -43,10 +47,10 @@ cdef class Counters:
         for i, (name, setup) in enumerate(setups.items()):
             total.add(self.stats.devices[i])
             wide = self.stats.devices[i].wide_batches
-            fields = work(self.stats.devices[i]) | setup._asdict()
+            fields = padded_work(self.stats.devices[i]) | setup._asdict()
             devices[name] = DeviceStats(**fields, wide_batches=wide)
         return Stats(
-            **work(total),
+            **padded_work(total),
             failed=self.stats.failed,
             expired=self.stats.expired,
             cancelled=self.stats.cancelled,

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from support.decoders import write_decoder
 from support.needs import ROOT, installed, minilm
 from support.serving import fenced, held_out, run_shell
 
@@ -40,6 +41,8 @@ def test_snippets_run(page, tmp_path):
         minilm("model.safetensors", "sentence-transformers")
         # PyTorch's exporter uses parts of PyTorch that are deprecated.
         script = f"import warnings; warnings.simplefilter('ignore', FutureWarning){script}"
+    if page.name == "generation.md":
+        write_decoder(tmp_path / "smollm2")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     command = [sys.executable, "-W", "error::ResourceWarning", "-c", script, *snippets(page)]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

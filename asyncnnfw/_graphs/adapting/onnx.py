@@ -49,7 +49,7 @@ def adapt(file: memoryview, _: memoryview, wishes: Wishes) -> Adapted:
         for number, field, whole in old.fields():
             position += number == GraphField.NODE
             if number == GraphField.INPUT and field.text(1) in shapes:
-                yield from _value_info(
+                yield from encoding.value_info(
                     number, field.text(1), _element(field), shapes[field.text(1)]
                 )
             elif not (
@@ -65,11 +65,11 @@ def adapt(file: memoryview, _: memoryview, wishes: Wishes) -> Adapted:
             name = output.text(1)
             if name in maps:
                 yield from encoding.node("Identity", maps[name].inputs, name)
-                yield from _value_info(GraphField.OUTPUT, name, _FLOAT, None)
+                yield from encoding.value_info(GraphField.OUTPUT, name, _FLOAT, None)
             elif new.only_narrow or not (sizes := graph.declared(name)):
                 yield from encoding.field(GraphField.OUTPUT, [output.data])
             else:
-                yield from _value_info(
+                yield from encoding.value_info(
                     GraphField.OUTPUT, name, _element(output), (None,) * len(sizes)
                 )
 
@@ -121,19 +121,3 @@ def _input_shapes(
     for i, shape in new.shapes.items():
         pairs = zip(declared[i] or shape, shape, strict=True)
         yield graph.inputs[i], tuple(a if isinstance(a, str) and b is None else b for a, b in pairs)
-
-
-def _value_info(number: int, name: str, element: int, shape: Declared | None) -> list[Part]:
-    def dimension(size: int | str | None) -> list[Part]:
-        if size is None:
-            return []
-        return encoding.text(2, size) if isinstance(size, str) else encoding.number(1, size)
-
-    dimensions = [part for size in shape or () for part in encoding.field(1, dimension(size))]
-    tensor = [
-        *encoding.number(1, element),
-        *([] if shape is None else encoding.field(2, dimensions)),
-    ]
-    return encoding.field(
-        number, [*encoding.text(1, name), *encoding.field(2, encoding.field(1, tensor))]
-    )

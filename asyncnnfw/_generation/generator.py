@@ -1,0 +1,215 @@
+"""A generator: one language model, its scheduler, and its life from open to close."""
+
+import os
+import threading
+import time
+import warnings
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from asyncnnfw._errors import ClosedError
+from asyncnnfw._generation.options import GeneratorOptions, StreamSettings
+from asyncnnfw._generation.prompts import Prompt
+from asyncnnfw._generation.stream import TokenStream
+from asyncnnfw._generation.text import TextMaker
+from asyncnnfw._generation.values import Generation, GeneratorStats
+from asyncnnfw._options import Batching
+from asyncnnfw._runtime.opener import Opener, load_in_thread
+from asyncnnfw._runtime.threads import in_thread
+from asyncnnfw._streaming.entering import entered_as
+
+if TYPE_CHECKING:
+    from asyncnnfw._generation.loading import Loaded
+
+_NEEDS_ASYNC_WITH = """a generator needs `async with`:
+    async with asyncnnfw.open_generator(folder) as generator:"""
+
+
+class Generator:
+    """A language model being served. Get one from `open_generator`. Any loop may use it."""
+
+    __module__ = "asyncnnfw"
+
+    def __init__(self, loaded: "Loaded") -> None:
+        self._loaded = loaded
+        self._scheduler = loaded.scheduler
+        self._closed = False
+
+    @property
+    def device(self) -> str:
+        return self._loaded.device
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens in a prompt and its answer together."""
+        return self._loaded.prompts.max_length
+
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether a prompt may be a list of chat messages."""
+        return self._loaded.tokenizer.has_template
+
+    @property
+    def batching(self) -> Batching:
+        """Whether streams share steps. `reason` says why not, or why only some do."""
+        return self._loaded.batching
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = 256,
+        temperature: float = 0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+        timeout: float | None = None,
+        priority: int = 0,
+    ) -> AbstractAsyncContextManager[TokenStream]:
+        """Continues text or token ids, or answers a list of chat messages. Use `async with`.
+
+        Leaving the block ends the stream. docs/generation.md describes each option.
+        """
+        given = max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos, timeout, priority
+        return self._stream(prompt, StreamSettings.of(*given))
+
+    async def run(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = 256,
+        temperature: float = 0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+        timeout: float | None = None,
+        priority: int = 0,
+    ) -> Generation:
+        """All that `stream` would give."""
+        given = max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos, timeout, priority
+        async with self._stream(prompt, StreamSettings.of(*given)) as stream:
+            tokens = [token async for token in stream]
+        assert stream.finish_reason
+        return Generation(
+            "".join(token.text for token in tokens),
+            [token.id for token in tokens],
+            stream.finish_reason,
+            stream.prompt_tokens,
+            stream.reused_tokens,
+        )
+
+    @entered_as("generator.stream(...)")
+    async def _stream(self, prompt: Prompt, settings: StreamSettings) -> AsyncIterator[TokenStream]:
+        self._scheduler.check_process()
+        if self._closed:
+            raise ClosedError("the generator is closed")
+        start = time.monotonic()
+        ids = await self._loaded.prompts.ids(prompt)
+        text = TextMaker(self._loaded.tokenizer.decode, ids, settings.stop)
+        room = self.max_length - len(ids)
+        left = None if settings.timeout is None else settings.timeout - (time.monotonic() - start)
+        ticket = self._scheduler.submit(ids, settings, min(settings.max_tokens or room, room), left)
+        stream = TokenStream(ticket, text, len(ids))
+        try:
+            yield stream
+        finally:
+            stream._leave()
+
+    def stats(self) -> GeneratorStats:
+        return GeneratorStats(**self._scheduler.counts())
+
+    async def aclose(self, drain: bool = True) -> None:
+        """Refuses new streams, lets accepted ones finish, and releases the engine.
+
+        With `drain=False`, they fail with ClosedError instead. If this call is cancelled, closing
+        goes on in the background.
+        """
+        if self._close(drain):
+            await in_thread(self._scheduler.join)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None or issubclass(kind, Exception):
+            await self.aclose()
+        else:
+            self._close(drain=False)  # Cancellation, Ctrl-C and exit do not wait for a backlog.
+
+    if not TYPE_CHECKING:  # A type checker should go on refusing a plain `with`.
+
+        def __enter__(self):
+            raise TypeError(_NEEDS_ASYNC_WITH)
+
+        __exit__ = __enter__
+
+    def __del__(self, warn: Any = warnings.warn) -> None:
+        if not self._closed and self._close(drain=True):
+            warn("unclosed Generator; use `async with` or aclose()", ResourceWarning, source=self)
+
+    def __repr__(self) -> str:
+        return f"<Generator on {self.device}{', closed' * self._closed}>"
+
+    def _close(self, drain: bool) -> bool:
+        """Returns false in a forked child, which has nothing to close."""
+        if self._scheduler.inherited():
+            return False
+        self._closed = True
+        self._scheduler.close(drain)
+        return True
+
+
+class GeneratorOpener(Opener[Generator]):
+    """What `open_generator` returns: await it, or enter it with `async with`."""
+
+    __module__ = "asyncnnfw"
+    _NEEDS_ASYNC_WITH = _NEEDS_ASYNC_WITH
+
+
+def open_generator(
+    folder: str | os.PathLike[str],
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    max_streams: int = 16,
+    max_length: int | None = None,
+    max_queue: int = 1024,
+    overflow: Literal["wait", "reject"] = "wait",
+    max_reuse_bytes: int = 512 << 20,
+    engine_options: Mapping[str, object] | None = None,
+) -> GeneratorOpener:
+    """Loads a language model, finds out how its streams can share steps, and starts its worker.
+
+    Use it with `async with`, or await it and later await `generator.aclose()`. docs/generation.md
+    describes each option.
+    """
+    options = GeneratorOptions(
+        device,
+        threads,
+        max_streams,
+        max_length,
+        max_queue,
+        overflow,
+        max_reuse_bytes,
+        engine_options,
+    )
+
+    def load(abandoned: threading.Event) -> "Loaded":
+        # Imported on this thread, because that is slow enough to hold up a loop.
+        from asyncnnfw._generation import loading
+
+        return loading.load(folder, options, abandoned)
+
+    async def open_generator() -> Generator:
+        return Generator(await load_in_thread(load))
+
+    return GeneratorOpener(open_generator())

@@ -1,0 +1,154 @@
+"""Reads a decoder's graph, and rewrites it to give logits for the last position alone."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from asyncnnfw._errors import ModelError
+from asyncnnfw._generation.folder import refusal
+from asyncnnfw._generation.layout import LOGITS, present_names
+from asyncnnfw._graphs import encoding
+from asyncnnfw._graphs.encoding import Part
+from asyncnnfw._graphs.graph import Graph, Node, reads
+from asyncnnfw._graphs.protobuf import Message
+from asyncnnfw._graphs.readers import onnx
+from asyncnnfw._graphs.readers.onnx import MODEL_GRAPH, GraphField
+from asyncnnfw._graphs.source import ModelSource, is_ort, mapped, private_copy
+
+_FLOAT = 1
+_LAST, _CUT, _RESULT = "asyncnnfw.last", "asyncnnfw.cut", "asyncnnfw.logits"
+_BLOCK_MATMUL = "com.microsoft:MatMulNBits"
+_ATTENTION = "com.microsoft:GroupQueryAttention"
+_PROJECTIONS = {"MatMul", _BLOCK_MATMUL}
+_ELEMENTWISE = {"Add", "Cast", "Div", "Identity", "Mul", "Tanh"}
+_ROUNDING = {
+    _BLOCK_MATMUL,
+    "DynamicQuantizeLinear",
+    "QuantizeLinear",
+    "com.microsoft:DynamicQuantizeMatMul",
+    "com.microsoft:QMoE",
+}
+
+
+@dataclass(frozen=True)
+class GraphFacts:
+    shares_buffers: bool
+    """Whether each past goes straight into an operator that can write its present over it."""
+    is_quantized: bool
+    """Whether it may round activations to a few bits, so that the kernel used shows in logits."""
+    most_tokens: int | None
+    """A length beyond which it changes every position's encoding, and so its past."""
+
+
+def prepare(source: ModelSource) -> tuple[ModelSource, GraphFacts]:
+    """A source that takes the place of this one, with the outputs that a native decoder expects."""
+    file = mapped(source.blob)
+    if source.format != "onnx" or is_ort(file):
+        raise refusal(source.label, "is not an ONNX file")
+    try:
+        graph = onnx.read(file).main
+        nodes = list(_all_nodes(graph))
+        order = graph.order
+    except MemoryError:
+        raise
+    except Exception as error:  # A damaged file raises errors of a dozen unrelated types.
+        raise ModelError(f"{source.label} is truncated or corrupt: {error!s:.200}") from None
+    presents = present_names(graph.inputs, graph.outputs, source.label)
+    readers = Counter(name for node in order for name in reads(node))
+    in_place = {
+        pair
+        for node in order
+        if node.kind == _ATTENTION
+        for pair in zip(node.inputs[3:5], node.outputs[1:3], strict=False)
+        if readers[pair[0]] == 1 and not readers[pair[1]]
+    }
+    facts = GraphFacts(
+        shares_buffers=in_place >= presents.items(),
+        is_quantized=any(node.kind in _ROUNDING for node in nodes),
+        most_tokens=min(_switch_lengths(graph), default=None),
+    )
+    parts = _rewritten(file, _head(graph, readers), list(presents.values()))
+    prepared = replace(source, blob=private_copy(parts, "onnx"))
+    source.blob.release()
+    return prepared, facts
+
+
+def _all_nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for body in node.bodies:
+            yield from _all_nodes(body)
+
+
+def _switch_lengths(graph: Graph) -> Iterator[int]:
+    """The builder exports Phi-3's long context as `If(length > n)`, choosing rotary tables."""
+    makers = {name: node for node in graph.nodes for name in node.outputs}
+    for branch in (node for node in graph.nodes if node.kind == "If"):
+        test = makers.get(branch.inputs[0])
+        if not test or test.kind != "Greater":
+            continue
+        limit = graph.constants.get(test.inputs[1])
+        if (maker := makers.get(test.inputs[1])) and maker.kind == "Constant":
+            limit = maker.attributes.get("value")
+        if limit and (value := limit.read()) is not None and value.size == 1 and value.item() > 1:
+            yield int(value.item())
+
+
+def _head(graph: Graph, readers: Counter[str]) -> list[Node]:
+    """The nodes from the projection onto the vocabulary to the logits, or none if that is unclear.
+
+    Each of them treats positions apart, so the first may as well be given only the last.
+    """
+    varying = set(graph.inputs)
+    for node in graph.order:
+        if varying.intersection(reads(node)):
+            varying.update(filter(None, node.outputs))
+    makers = {name: node for node in graph.nodes for name in node.outputs}
+    chain: list[Node] = []
+    name = LOGITS
+    while (maker := makers.get(name)) and readers[name] == bool(chain):
+        operands = [each for each in maker.inputs if each in varying]
+        chain.insert(0, maker)
+        if maker.kind in _PROJECTIONS and operands == [maker.inputs[0]]:
+            return chain
+        if maker.kind not in _ELEMENTWISE or len(operands) != 1:
+            break
+        name = operands[0]
+    return []
+
+
+def _rewritten(file: memoryview, head: Sequence[Node], presents: Sequence[str]) -> list[Part]:
+    old = Message(file).child(MODEL_GRAPH)
+    outputs = {each.text(1): each for each in old.children(GraphField.OUTPUT)}
+    resized = {node.outputs[0] for node in head}
+
+    def cut(name: str) -> list[Part]:
+        axis = encoding.integer_attribute("axis", 1)
+        return [
+            *encoding.constant(_LAST, [-1]),
+            *encoding.node("Gather", [name, _LAST], _CUT, axis),
+        ]
+
+    def on_the_cut(place: int, name: Message) -> list[Part]:
+        return [name.data if place else encoding.encode(_CUT)]
+
+    def new_graph() -> Iterator[Part]:
+        place = -1
+        for key, field, whole in old.fields():
+            place += key == GraphField.NODE
+            if key == GraphField.NODE and head and place == head[0].place:
+                yield from cut(head[0].inputs[0])
+                yield from encoding.field(key, encoding.changed(field, 1, on_the_cut))
+            elif key != GraphField.OUTPUT and not (
+                key == GraphField.VALUE_INFO and field.text(1) in resized
+            ):
+                yield whole
+        if not head:
+            yield from cut(LOGITS)
+        to_float = encoding.integer_attribute("to", _FLOAT)
+        yield from encoding.node("Cast", [LOGITS if head else _CUT], _RESULT, to_float)
+        yield from encoding.value_info(GraphField.OUTPUT, _RESULT, _FLOAT, (None, None, None))
+        for name in presents:
+            yield from encoding.field(GraphField.OUTPUT, [outputs[name].data])
+
+    return encoding.changed(Message(file), MODEL_GRAPH, lambda _, __: list(new_graph()))

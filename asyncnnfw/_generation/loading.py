@@ -1,0 +1,180 @@
+"""From a folder and options to a running scheduler. All of it blocks, so it runs on a thread."""
+
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from asyncnnfw._engines.base import Device, Engine, doubling
+from asyncnnfw._engines.forks import claim
+from asyncnnfw._engines.isolated import IsolatedModel
+from asyncnnfw._engines.limits import TimeLimits
+from asyncnnfw._engines.model import Model, Runner, release_free_memory
+from asyncnnfw._engines.selection import first_that_loads, log
+from asyncnnfw._errors import Crash, InputError, ModelError, UnsupportedError
+from asyncnnfw._generation import trials
+from asyncnnfw._generation.decoder import Decoder
+from asyncnnfw._generation.folder import ModelFolder
+from asyncnnfw._generation.graph import GraphFacts, prepare
+from asyncnnfw._generation.layout import Layout
+from asyncnnfw._generation.options import GeneratorOptions
+from asyncnnfw._generation.prompts import Prompts
+from asyncnnfw._generation.scheduler import Scheduler
+from asyncnnfw._generation.tokenizer import Tokenizer
+from asyncnnfw._graphs.analysis import Analysis
+from asyncnnfw._graphs.source import ModelSource, read_model
+from asyncnnfw._graphs.survey import survey
+from asyncnnfw._options import Batching, Evidence, require
+from asyncnnfw._runtime.cpus import usable_cpus
+from asyncnnfw._tensors.info import TensorInfo
+from asyncnnfw._tensors.lists import list_tensors
+
+
+@dataclass(frozen=True)
+class Loaded:
+    scheduler: Scheduler
+    tokenizer: Tokenizer
+    prompts: Prompts
+    device: str
+    batching: Batching
+
+
+def load(path: object, options: GeneratorOptions, abandoned: threading.Event) -> Loaded:
+    """Stops early, with an error, once `abandoned` is set."""
+    options.check()
+    device = Device.parse(options.device)
+    if device.kind == "npu":
+        raise UnsupportedError(
+            "an NPU needs fixed shapes, and a generator's cache grows; use 'cpu' or 'gpu'"
+        )
+    folder = ModelFolder.read(path)
+    tokenizer = Tokenizer(folder)
+    source = read_model(folder.model_file)
+
+    def load_on(engine: Engine) -> Loaded:
+        with ExitStack() as clean_up:
+            opening = _Opening(engine, device, options, folder, source, facts, clean_up)
+            return opening.start(tokenizer, abandoned)
+
+    try:
+        source, facts = prepare(source)
+        return first_that_loads("onnxruntime", source, options.engine_options or {}, load_on)
+    except BaseException:
+        if source.folder:
+            source.folder.remove()
+        raise
+    finally:
+        source.release()
+        release_free_memory()
+
+
+@dataclass(frozen=True)
+class _Opening:
+    engine: Engine
+    device: Device
+    options: GeneratorOptions
+    folder: ModelFolder
+    source: ModelSource
+    facts: GraphFacts
+    clean_up: ExitStack
+
+    def start(self, tokenizer: Tokenizer, abandoned: threading.Event) -> Loaded:
+        options, on_cpu = self.options, self.device.kind == "cpu"
+        context, max_length = self._lengths()
+        threads = int(options.threads or (doubling(usable_cpus())[-1] if on_cpu else 1))
+        model = self._model(threads)
+        layout = Layout.of(model.inputs, self.folder, self.source.label)
+        analysis = self._analyse(model, layout)
+        obstacle = analysis.fault.text if analysis.fault else None
+        if rows := model.inputs[[each.role for each in layout.inputs].index("ids")].shape[0]:
+            obstacle = f"the model is fixed at {rows} row; export it with a dynamic batch axis"
+
+        room = max(max_length, min(context, trials.LONGEST))
+        decoder = self._decoder(model, layout, room, threads)
+        is_half = any(each.dtype != np.float32 for each in layout.cache)
+        verdict = trials.Trials(
+            decoder,
+            abandoned,
+            room,
+            may_work_in_place=on_cpu and self.facts.shares_buffers,
+            is_half=is_half or self.engine.computes_in_half(self.device, self._engine_options),
+            is_quantized=self.facts.is_quantized,
+        ).decide(obstacle, layout.has("mask"))
+        batching = Batching(False, 1, verdict.reason)
+        if verdict.method.sharing != "none":
+            evidence: Evidence = "proved" if analysis.proves else "tested"
+            batching = Batching(True, int(options.max_streams), verdict.reason, evidence)
+        log.info("%s on %s: %r, %r", self.source.label, self.device, verdict.method, batching)
+
+        # What mixes the rows of a batch, as dynamic quantization does, mixes a prompt's tokens too.
+        may_reuse = verdict.method.pieces and not analysis.fault
+        ends = self.folder.end_tokens() | tokenizer.end_tokens
+        scheduler = Scheduler(
+            decoder,
+            end_tokens=[token for token in ends if 0 <= token < verdict.vocabulary],
+            max_streams=options.max_streams,
+            reuse_bytes=options.max_reuse_bytes if may_reuse else 0,
+            max_queue=min(options.max_queue, 1 << 48),
+            reject=options.overflow == "reject",
+            threads=threads,
+            share_cpus=options.threads is None,
+            folder=self.source.folder,
+        )
+        prompts = Prompts(tokenizer, verdict.vocabulary, max_length)
+        return Loaded(scheduler, tokenizer, prompts, str(self.device), batching)
+
+    @property
+    def _engine_options(self) -> Mapping[str, object]:
+        return self.options.engine_options or {}
+
+    def _lengths(self) -> tuple[int, int]:
+        """The model's context, and the part of it to use."""
+        wanted = self.options.max_length
+        known = [limit for limit in (self.folder.context(), self.facts.most_tokens) if limit]
+        if not known and not wanted:
+            raise InputError(
+                f"no file in {str(self.folder.path)!r} gives the model's longest context; "
+                "set max_length"
+            )
+        context = min(known) if known else int(wanted or 0)
+        require((wanted or 0) <= context, "max_length", wanted, f"at most the context, {context}")
+        return context, int(wanted or context)
+
+    def _model(self, threads: int) -> Model:
+        own = dict(self._engine_options)
+        preflight = own.pop("preflight", True)
+        require(isinstance(preflight, bool), "preflight", preflight, "True or False")
+        settings = self.engine.settings(self.device, own) | {"most_threads": str(threads)}
+        if preflight:  # A damaged file can crash an engine, so another process loads it first.
+            limits = TimeLimits.of(self.source, accelerator=self.device.kind != "cpu")
+            try:
+                IsolatedModel(self.engine.name, self.source, settings, limits).close()
+            except Crash as crash:
+                raise crash.at_open("engine_options={'preflight': False}") from None
+        claim(self.engine)
+        return self.clean_up.enter_context(closing(Model(self.engine.name, self.source, settings)))
+
+    def _analyse(self, model: Model, layout: Layout) -> Analysis:
+        """Follows the rows of a shared step through the graph."""
+        shapes = layout.step_shapes(past=11, added=1)
+        inputs = [
+            TensorInfo(name=spec.name, shape=shape, dtype=spec.dtype)
+            for spec, shape in zip(model.inputs, shapes, strict=True)
+        ]
+        axes = {i: 0 if None in shape else None for i, shape in enumerate(shapes)}
+        outputs = list_tensors("output", model.outputs).infos
+        return survey(self.source, "", inputs, outputs, axes, may_lift=False).analysis
+
+    def _decoder(self, model: Model, layout: Layout, room: int, threads: int) -> Decoder:
+        runner = self.clean_up.enter_context(closing(Runner(model)))
+        slots = max(self.options.max_streams, trials.SLOTS)
+        try:
+            decoder = Decoder(runner, layout, slots, min(room, 1 << 48), threads)
+        except (MemoryError, RuntimeError):
+            raise ModelError(
+                f"cannot reserve addresses for the cache of {slots} streams of {room} tokens; "
+                "lower max_length or max_streams"
+            ) from None
+        return self.clean_up.enter_context(closing(decoder))

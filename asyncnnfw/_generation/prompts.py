@@ -1,0 +1,144 @@
+"""Checks a prompt, and turns it into token ids without holding up the loop."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from asyncnnfw._errors import InputError
+from asyncnnfw._generation.options import brief, is_integer
+from asyncnnfw._runtime import loops
+from asyncnnfw._runtime.calls import running_loop
+from asyncnnfw._runtime.conversions import Converter
+
+if TYPE_CHECKING:
+    from asyncnnfw._generation.tokenizer import Tokenizer
+
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray[Any, Any]
+
+_SHORT = 2000  # Characters, which take about a millisecond.
+_FOR_EACH_MESSAGE = 50  # What a template takes, in the same measure.
+_FIRST_LOOK = 6  # Characters for each token of the context. Few texts that fit are longer.
+_CUT_TOKENS = 64  # The most that cutting a text in mid-word is taken to add.
+
+
+class Prompts:
+    def __init__(self, tokenizer: "Tokenizer", vocabulary: int, max_length: int) -> None:
+        self.max_length = max_length
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._converter = Converter(lambda finish: finish())
+
+    async def ids(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, np.ndarray) and prompt.ndim == 1:
+            self._check_length(len(prompt))
+            prompt = prompt.tolist()
+        if not isinstance(prompt, str | list | tuple | range):
+            raise InputError(
+                "prompt must be text, a list of chat messages or a list of token ids, "
+                f"got {brief(prompt)}"
+            )
+        if not prompt:
+            raise InputError("the prompt is empty")
+        if isinstance(prompt, str):
+            size, make = len(prompt), functools.partial(self._encode, prompt, True)
+        elif isinstance(prompt[0], Mapping):
+            self._check_length(len(prompt), "messages")
+            messages = [_message(each, place) for place, each in enumerate(prompt)]
+            size = sum(len(each["content"]) + _FOR_EACH_MESSAGE for each in messages)
+            make = functools.partial(self._encode_chat, messages)
+        else:
+            return self._checked(prompt)
+        return make() if size <= _SHORT else await _Job(make).on(self._converter)
+
+    def _encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        return self._encode(self._tokenizer.render(messages), False)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Reads ever more of the text, so that one which is far too long is refused quickly."""
+        size = _FIRST_LOOK * (self.max_length + _CUT_TOKENS)
+        while True:
+            part = text[:size]
+            try:
+                part.encode()
+            except UnicodeEncodeError as error:
+                raise InputError(f"the prompt is not valid Unicode: {error}") from None
+            ids = self._tokenizer.encode(part, add_special_tokens)
+            if size >= len(text):
+                return self._checked(ids)
+            if len(ids) > self.max_length + _CUT_TOKENS:
+                self._check_length(len(ids), f"tokens in its first {size} characters")
+            size *= 2
+
+    def _checked(self, ids: Sequence[Any]) -> list[int]:
+        if not ids:
+            raise InputError("the prompt has no tokens")
+        self._check_length(len(ids))
+        for place, value in enumerate(ids):
+            if not ((type(value) is int or is_integer(value)) and 0 <= value < self._vocabulary):
+                raise InputError(
+                    f"token {place} of the prompt is {brief(value)}, which is not an id of the "
+                    f"model's vocabulary, 0 to {self._vocabulary - 1}"
+                )
+        return list(map(int, ids))
+
+    def _check_length(self, count: int, what: str = "tokens") -> None:
+        if count > self.max_length:
+            raise InputError(
+                f"the prompt has {count} {what}, and the context holds {self.max_length} tokens; "
+                "shorten it"
+            )
+
+
+def _message(message: Any, place: int) -> dict[str, Any]:
+    """A copy, with its content as one string."""
+    if isinstance(message, Mapping) and isinstance(message.get("role"), str):
+        content = message.get("content")
+        if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
+            content = "".join(part["text"] for part in content)
+        if isinstance(content, str):
+            return {**message, "content": content}
+    raise InputError(
+        f"message {place} must be like {{'role': 'user', 'content': 'some text'}}, "
+        f"got {brief(message)}"
+    )
+
+
+def _is_text_part(part: object) -> bool:
+    return (
+        isinstance(part, Mapping)
+        and part.get("type") == "text"
+        and isinstance(part.get("text"), str)
+    )
+
+
+class _Job:
+    """One prompt on the converter's thread. It is skipped if its caller has gone."""
+
+    def __init__(self, make: Callable[[], list[int]]) -> None:
+        self._make: Callable[[], list[int]] | None = make
+        self._result: list[int] | BaseException = []
+        loop = running_loop()
+        self._done = loops.new_event(loop)
+        self._announce = functools.partial(loops.call_soon_from_any_thread(loop), self._done.set)
+
+    async def on(self, converter: Converter) -> list[int]:
+        try:
+            converter.add(self)
+            await self._done.wait()
+        finally:
+            self._make = None
+        if isinstance(self._result, BaseException):
+            raise self._result
+        return self._result
+
+    def run(self) -> None:
+        try:
+            if make := self._make:
+                self._result = make()
+        except BaseException as error:  # A panic in the tokenizer is no Exception.
+            self._result = error.with_traceback(None)
+
+    def finish(self) -> None:
+        self._announce()

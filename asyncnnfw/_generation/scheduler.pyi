@@ -1,0 +1,46 @@
+import asyncio
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import trio
+
+from asyncnnfw._generation.decoder import Decoder
+from asyncnnfw._generation.options import StreamSettings
+from asyncnnfw._graphs.folders import PrivateFolder
+
+class Scheduler:
+    def __init__(
+        self,
+        decoder: Decoder,
+        *,
+        end_tokens: Sequence[int],
+        max_streams: int,
+        reuse_bytes: int,
+        max_queue: int,
+        reject: bool,
+        threads: int,
+        share_cpus: bool,
+        folder: PrivateFolder | None,
+    ) -> None: ...
+    def inherited(self) -> bool: ...
+    def check_process(self) -> None: ...
+    def submit(
+        self,
+        tokens: Sequence[int],
+        settings: StreamSettings,
+        max_tokens: int,
+        timeout: float | None,
+    ) -> Ticket: ...
+    def close(self, drain: bool) -> None: ...
+    def join(self) -> None: ...
+    def counts(self) -> dict[str, Any]: ...
+
+class Ticket:
+    @property
+    def exhausted(self) -> bool: ...
+    @property
+    def reused_tokens(self) -> int: ...
+    def read(self) -> int | None: ...
+    def news(self) -> asyncio.Event | trio.Event: ...
+    def outcome(self) -> Literal["stop", "length"] | Exception: ...
+    def leave(self, stopped: bool) -> None: ...
