@@ -124,8 +124,8 @@ def host(
         if needs_preflight and device.kind == "cpu" and (size := source.size) > _LARGE:
             own = Background(here)
             clean_up.callback(own.abandon, Model.close)
-            tried = clean_up.enter_context(closing(in_child(1)))
-            yield Hosted(tried, None, clean_up, _own=own, _may_overlap=size <= _HUGE)
+            child = clean_up.enter_context(closing(in_child(1)))
+            yield Hosted(child, None, clean_up, _own=own, _may_overlap=size <= _HUGE)
             return
         preflight = IsolatedRunner(in_child(1)) if needs_preflight else None
         model = clean_up.enter_context(closing(here()))

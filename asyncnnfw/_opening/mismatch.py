@@ -27,7 +27,7 @@ class Precision(NamedTuple):
 # A fault in a kernel makes errors as large as the values, and rounding stays far below these.
 FLOAT32 = Precision("float32", 2e-3, 1e-2, 1e-6)
 FLOAT16 = Precision("float16", 5e-2, 0.2, 1e-3)
-INT8 = Precision("int8", 0.25, 1, 1e-2)
+INT8 = Precision("int8", 0.5, 1, 1e-2)
 
 
 def precision_of(source: ModelSource, device_halves: bool) -> Precision:

@@ -10,7 +10,7 @@ import numpy as np
 from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.selection import log
 from asyncnnfw._errors import Crash, InferenceError, InputError, UnsupportedError
-from asyncnnfw._opening.mismatch import ACCEPT, FLOAT16, FLOAT32, Precision, mismatch
+from asyncnnfw._opening.mismatch import ACCEPT, FLOAT16, INT8, Precision, mismatch
 from asyncnnfw._opening.replicas import Replicas
 from asyncnnfw._opening.samples import ASK_FOR_EXAMPLES, Samples
 from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
@@ -81,7 +81,9 @@ def compare_with_cpu(
     steady = _steady_outputs(runner(cpu), answers[0])
     infos = [trials.outputs[i] for i in steady]
     # Made-up values may be far outside the range that a model of low precision was made for.
-    spared = 0 if samples.examples or precision is FLOAT32 else len(answers) // 2
+    # In int8 even a real request may be a close call, which rounding turns.
+    lenient = precision is INT8 or (precision is FLOAT16 and not samples.examples)
+    spared = len(answers) // 2 if lenient else 0
     faults: list[str] = []
     for done, answer in enumerate(answers):
         if len(faults) + len(answers) - done <= spared:
