@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kMaxMisses = 256;  // How many unsuitable requests to look past.
 constexpr int64_t kPaddingPercent = 5;
+constexpr double kPatienceSeconds = 0.05;  // Of a small request behind one that is being split.
 
 // A batch as it grows.
 class BatchBuilder {
@@ -100,6 +101,19 @@ class BatchBuilder {
   std::vector<TensorView> shapes_, widened_;
 };
 
+// A request that is being split may take seconds, so a much smaller one that has waited goes ahead
+// of its other rows. Only those that came before its last batch may, so that it is never starved.
+Request* overtaker(const RequestQueue& queue, Request* leader, double patience, Time now) {
+  Request* request = leader;
+  for (int seen = 0; seen < kMaxMisses && leader->rows_taken > 0; ++seen) {
+    request = queue.next(*request);
+    if (!request || request->priority != leader->priority) break;
+    if (request->arrival >= leader->last_taken || now < after(request->arrival, patience)) break;
+    if (request->deadline > now && 2 * request->rows_left() < leader->rows_left()) leader = request;
+  }
+  return leader;
+}
+
 }  // namespace
 
 int64_t DevicePolicy::filled(int64_t rows) const {
@@ -120,6 +134,7 @@ void choose(const RequestQueue& queue, const BatchLayout& layout, const DevicePo
   };
   Request* leader = live_from(queue.first());
   if (!leader) return;
+  leader = overtaker(queue, leader, std::max(kPatienceSeconds, policy.max_delay), now);
 
   // The queue's rows are shared out among the free workers, unless the user asked to wait for
   // full batches. A share is rounded up to a size that the engine would be given anyway.

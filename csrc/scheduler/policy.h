@@ -43,7 +43,7 @@ struct Choice {
     Request* request;
     int64_t rows;
   };
-  std::vector<Part> parts;        // The batch, led by the queue's first live request.
+  std::vector<Part> parts;        // The batch, in which the first request leads.
   std::vector<Request*> expired;  // Found past their deadline on the way.
   Time ready_at = kNever;         // With no parts: when to ask again, if nothing changes.
 };

@@ -54,6 +54,7 @@ struct Request {
   Time arrival, deadline = kNever;
   uint64_t turn = 0;       // Order of arrival.
   int64_t rows_taken = 0;  // By workers, from the front.
+  Time last_taken;         // When they last took some. The clock's start, until then.
   int64_t rows_done = 0;
   RequestQueue* queue = nullptr;
   Request *previous = nullptr, *next = nullptr;

@@ -68,6 +68,7 @@ void Pool::take(Section& section, Worker& worker, const Choice& choice, Time now
   Histogram& queue_time = stats_.devices[worker.device].queue_time;
   for (auto [request, rows] : choice.parts) {
     if (request->rows_taken == 0) queue_time.add(seconds_between(request->arrival, now));
+    request->last_taken = now;
     worker.running.push_back(request);
     batch.push_back(admission_.ready.take(*request, rows));
   }

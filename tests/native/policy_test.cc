@@ -30,6 +30,7 @@ struct Scene {
     Parts parts;
     for (auto [request, rows] : choice.parts) {
       parts.emplace_back(request->turn, rows);
+      request->last_taken = Time(now);
       queue.take(*request, rows);
     }
     return parts;
@@ -52,6 +53,21 @@ TEST(the_limit_counts_rows_and_a_large_request_is_split) {
   CHECK(scene.next() == Parts{{0, 2}, {1, 2}});
   CHECK(scene.next() == Parts{{2, 8}});
   CHECK(scene.next() == Parts{{2, 2}});
+}
+
+TEST(small_requests_that_have_waited_go_ahead_of_a_split_one_but_do_not_starve_it) {
+  Scene scene;
+  for (int rows : {100, 90, 30, 1}) scene.add(rows);
+  scene.add(1, 4, -1);
+  CHECK(scene.next(1ms) == Parts{{0, 8}});
+  CHECK(scene.next(49ms) == Parts{{0, 8}});
+  CHECK(scene.next(50ms) == Parts{{2, 8}});
+  scene.add(8).arrival = Time(51ms);
+  CHECK(scene.next(200ms) == Parts{{3, 1}, {4, 1}});
+  for (int rows : {8, 8, 6}) CHECK(scene.next(200ms) == Parts{{2, rows}});
+  CHECK(scene.queue.rows() == 84 + 90 + 8);
+  CHECK(scene.next(201ms) == Parts{{0, 8}});
+  CHECK(scene.next(202ms) == Parts{{5, 8}});
 }
 
 TEST(rows_that_may_interact_are_never_split) {
