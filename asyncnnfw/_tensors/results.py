@@ -1,6 +1,7 @@
 """Turns an engine's outputs into those that a caller gets, where the two differ."""
 
 from collections.abc import Sequence
+from itertools import repeat
 
 import numpy as np
 
@@ -20,5 +21,7 @@ def present(interface: Interface, arrays: Sequence[Array]) -> tuple[tuple[Array,
 def _as_dicts(scores: Array, keys: Sequence[int | str]) -> Array:
     if scores.ndim > 2 or scores.shape[-1:] != (len(keys),):
         raise InferenceError(f"the model has {len(keys)} labels for scores of shape {scores.shape}")
-    rows = scores.tolist() if scores.ndim == 2 else [scores.tolist()]
-    return np.fromiter((dict(zip(keys, row, strict=True)) for row in rows), object, len(rows))
+    matrix = np.atleast_2d(scores)
+    # A list for each row would keep the garbage collector busy, and take twice as long.
+    rows = zip(*matrix.T.tolist(), strict=True) if keys else repeat(())
+    return np.fromiter(map(dict, map(zip, repeat(keys), rows)), object, len(matrix))

@@ -29,7 +29,7 @@ def convert_text(array: Array, info: TensorInfo) -> Array:
     """A contiguous copy as objects, each of which can be encoded."""
     objects = array.astype(object, order="C")
     for item in objects.flat:
-        if not isinstance(item, str | bytes):
+        if not isinstance(item, (str, bytes)):
             raise InputError(
                 f"input {info.name!r} needs text, but holds the {type(item).__name__} "
                 f"{item!r:.40}; fill any missing values, and convert others with str()"
