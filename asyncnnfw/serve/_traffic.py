@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
+from time import time
 
 # The upper bounds, in seconds, of a histogram of whole requests. Generating text takes minutes.
 BOUNDS = (*(float(f"{n}e{power}") for power in range(-4, 2) for n in (1, 2.5, 5)), 100.0, 300.0)
@@ -10,17 +11,20 @@ BOUNDS = (*(float(f"{n}e{power}") for power in range(-4, 2) for n in (1, 2.5, 5)
 class Tally:
     """The responses for one model. Recording is on every request's path, so it takes no lock."""
 
-    __slots__ = ("buckets", "seconds", "statuses")
+    __slots__ = ("buckets", "last", "seconds", "statuses")
 
     def __init__(self) -> None:
         self.statuses: defaultdict[int | str, int] = defaultdict(int)
         self.buckets = [0] * (len(BOUNDS) + 1)
         self.seconds = 0.0
+        self.last = 0.0
+        """When the last one was sent, by the wall clock."""
 
     def record(self, status: int | str, seconds: float) -> None:
         self.statuses[status] += 1
         self.buckets[bisect_left(BOUNDS, seconds)] += 1
         self.seconds += seconds
+        self.last = time()
 
 
 class Traffic:

@@ -12,6 +12,10 @@ import pytest
 from fastapi import FastAPI
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from starlette.applications import Starlette
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.responses import Response
+from starlette.routing import Mount
 from support import onnx_models as models
 from support.serving import tensor, turns
 
@@ -257,3 +261,69 @@ async def test_a_busy_model_gives_504_then_503_and_serves_level_1_first():
         busy.cancel()
         await waiting
     assert order == [(5, 503), (1, 200), (2, 200), (0, 200)]
+
+
+@pytest.mark.parametrize("datatype", ["FP16", "BF16", "FP32", "FP64"])
+@pytest.mark.parametrize("rows", [1, 10_000])
+def test_json_floats_may_be_nan_infinity_or_null(datatype, rows):
+    data = [[np.nan, np.inf, -np.inf, None, 0.5]] * rows
+    array = read({"inputs": [tensor("x", X, datatype=datatype, shape=[rows, 5], data=data)]})["x"]
+    np.testing.assert_array_equal(array, [[np.nan, np.inf, -np.inf, np.nan, 0.5]] * rows)
+
+
+@pytest.mark.anyio
+async def test_under_any_server_a_client_that_leaves_cancels_only_its_request():
+    messages = [{"type": "http.request", "body": json.dumps(turns(1e12)).encode()}]
+    scope = {"type": "http", "method": "POST", "path": INFER, "headers": []}
+
+    async def receive():
+        return messages.pop() if messages else {"type": "http.disconnect"}
+
+    async def send(message):
+        statuses.append(message.get("status"))
+
+    async with open_session(models.slow()) as session:
+        statuses = []
+        await create_app({"m": session})(scope, receive, send)
+        assert (statuses[0], session.stats().cancelled) == (499, 1)
+        assert (await session.run(np.float32([[2]])))["y"] == 2
+
+
+def mounted(app):
+    outer = FastAPI()
+    outer.mount("/{tenant}/ai", app)
+    outer.middleware("http")(lambda request, call_next: call_next(request))
+    return outer
+
+
+@pytest.mark.parametrize(
+    ("embed", "prefix"),
+    [
+        (mounted, "/acme/ai"),
+        (lambda app: Starlette(routes=[Mount("/ai", routes=app.routes)]), "/ai"),
+    ],
+    ids=["mounted", "its routes copied"],
+)
+@pytest.mark.asyncio
+async def test_inside_another_app_each_route_keeps_its_statuses(embed, prefix):
+    async with (
+        open_session(models.identity()) as session,
+        client_for(embed(create_app({"m": session}))) as client,
+    ):
+        response = await client.post(prefix + INFER, json={"inputs": [tensor("x", X)]})
+        assert response.json()["outputs"] == [tensor("y", X)]
+        assert (await client.post(prefix + INFER, content=b"{")).status_code == 400
+        assert (await client.get(f"{prefix}/v2/models/other")).status_code == 404
+        metrics = (await client.get(f"{prefix}/metrics")).text
+    assert 'model="m",protocol="http",status="400"} 1.0' in metrics
+
+
+@pytest.mark.asyncio
+async def test_middleware_and_handlers_that_are_added_to_the_app_see_inferences():
+    async with open_session(models.identity()) as session:
+        guarded, handled = create_app({"m": session}), create_app({"m": session})
+        guarded.add_middleware(TrustedHostMiddleware, allowed_hosts=["other"])
+        handled.add_exception_handler(InputError, lambda request, error: Response("mine"))
+        for app, text in (guarded, "Invalid host header"), (handled, "mine"):
+            async with client_for(app) as client:
+                assert (await client.post(INFER, content=b"{")).text == text

@@ -22,12 +22,12 @@ from asyncnnfw.serve._http.inference import JSON_SIZE, read_inference
 from asyncnnfw.serve._limits import SMALL_BYTES, Refusal
 from asyncnnfw.serve._wire import small
 from asyncnnfw.serve._wire.pacing import at_once
-from asyncnnfw.serve._wire.replies import check_expected_size, check_wanted, write_reply
+from asyncnnfw.serve._wire.replies import Checks, write_reply
 
 cdef Py_ssize_t SMALL = SMALL_BYTES
 # Requests that arrive in one turn of the loop are queued together, up to this many. Queued one by
 # one, each would wake a worker and run alone.
-cdef Py_ssize_t GROUP = 32
+cdef Py_ssize_t GROUP = 16
 cdef bytes JSON = b"content-length: %d\r\ncontent-type: application/json\r\n"
 cdef bytes BINARY = (
     b"content-length: %d\r\ncontent-type: application/octet-stream\r\n" + JSON_SIZE + b": %d\r\n"
@@ -37,15 +37,18 @@ cdef bytes BINARY = (
 @cython.final
 cdef class Answers:
     cdef readonly set tasks
-    cdef object repository, app, loop, max_reply_bytes
+    cdef object repository, app, loop, max_reply_bytes, check
     cdef Py_ssize_t max_busy
     cdef list arrived
+    cdef Py_ssize_t size, json_size  # Of the last reply, which had these headers.
+    cdef bytes headers
 
     def __init__(self, repository, limits, app, max_busy):
         """With `max_busy` connections being answered, only health checks are let in."""
         self.tasks, self.arrived = set(), []
         self.repository, self.app, self.max_busy = repository, app, max_busy
         self.max_reply_bytes = limits.max_reply_bytes
+        self.check = Checks(limits.max_reply_bytes).check
         self.loop = asyncio.get_running_loop()
 
     def answer(self, Connection connection, Exchange exchange):
@@ -61,7 +64,7 @@ cdef class Answers:
             exchange.target.model is None
             or exchange.method != b"POST"
             or len(exchange.body) > SMALL
-            or b"content-encoding" in exchange.fields
+            or exchange.is_encoded
         ):
             self.start(Cycle(connection, exchange).run(self.app))
         else:
@@ -88,10 +91,16 @@ cdef class Answers:
         for inference in [inference for inference in arrived if inference.read()]:
             inference.submit()
 
+    cdef bytes headers_for(self, Py_ssize_t size, Py_ssize_t json_size):
+        if size != self.size or json_size != self.json_size:
+            self.size, self.json_size = size, json_size
+            self.headers = BINARY % (size, json_size) if json_size else JSON % size
+        return self.headers
+
     cdef fail(self, Connection connection, Exchange exchange, error):
         status, body = describe_error(error)
         headers = JSON % len(body) + b"www-authenticate: Bearer\r\n" * (status == 401)
-        connection.write_head(status, headers, b"" if exchange.method == b"HEAD" else body)
+        connection.write_head(status, headers, [] if exchange.method == b"HEAD" else [body])
         exchange.release()
         tally = self.repository.http.other
         if exchange.target is not None and exchange.target.model is not None and status != 401:
@@ -120,14 +129,12 @@ cdef class Inference:
         try:
             model = self.model = self.answers.repository.model(*exchange.target.model)
             if model.session is not None and model.sequences is None:
-                json_size = exchange.fields.get(JSON_SIZE)
+                json_size = exchange.json_size
                 self.inputs, self.terms = small.read(exchange.body, json_size) or at_once(
                     read_inference(model, exchange.body, json_size, exchange.claim().take)
                 )
                 if self.terms.step is None:
-                    if self.terms.outputs is not None:
-                        check_wanted(model, self.terms)
-                    check_expected_size(model, self.inputs, self.answers.max_reply_bytes)
+                    self.answers.check(model, self.inputs, self.terms)
                     return True
         except Exception as error:
             self.answers.fail(self.connection, exchange, error)
@@ -163,9 +170,8 @@ cdef class Inference:
             self.answers.fail(self.connection, exchange, error)
             return
         if reply is not None:
-            body, json_size = reply
-            headers = JSON % len(body) if json_size is None else BINARY % (len(body), json_size)
-            self.connection.write_head(200, headers, body)
+            pieces, size, json_size = reply
+            self.connection.write_head(200, self.answers.headers_for(size, json_size or 0), pieces)
             exchange.release()
             self.model.http.record(200, monotonic() - exchange.began)
             self.connection.finish()
@@ -177,6 +183,6 @@ cdef class Inference:
         try:
             next(steps)
         except StopIteration as end:
-            return b"".join(end.value.pieces), end.value.json_size
+            return end.value
         rest = functools.partial(send_large_reply, steps, self.model.http, self.exchange.began)
         self.answers.start(Cycle(self.connection, self.exchange).run(rest))

@@ -1,5 +1,6 @@
 """The routes of the Open Inference Protocol and of Triton's extensions, as an ASGI app."""
 
+from collections.abc import Awaitable
 from importlib.metadata import version
 from time import monotonic
 
@@ -16,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from asyncnnfw import InputError
 from asyncnnfw.serve._http.bodies import CLAIM, LIMITS, TALLY, read_body
 from asyncnnfw.serve._http.errors import DISCONNECTED, error_response
-from asyncnnfw.serve._http.inference import InferenceRoute
+from asyncnnfw.serve._http.inference import INFERENCE_PATH, InferenceRoute
 from asyncnnfw.serve._limits import SMALL_BYTES, Budget, Claim, Limits
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._repository import VERSION, NotFoundError, Repository
@@ -24,12 +25,12 @@ from asyncnnfw.serve._wire import tensors, triton
 
 
 def build_app(repository: Repository, limits: Limits) -> Starlette:
-    pages = _Pages(repository)
+    pages, inference = _Pages(repository), InferenceRoute(repository, limits)
     routes = [
         Route(f"/v2/models/{{model}}{version}{path}", endpoint, methods=[method])
         for version in ("", "/versions/{version}")
         for method, path, endpoint in (
-            ("POST", "/infer", InferenceRoute(repository)),
+            ("POST", "/infer", inference),
             ("GET", "/ready", pages.model_ready),
             ("GET", "/config", pages.configuration),
             ("GET", "/stats", pages.statistics),
@@ -43,11 +44,34 @@ def build_app(repository: Repository, limits: Limits) -> Starlette:
         Route("/v2/repository/index", pages.index, methods=["POST"]),
         Route("/metrics", pages.metrics),
     ]
-    return Starlette(
-        routes=routes,
-        middleware=[Middleware(_Accounting, repository, limits)],
-        exception_handlers={HTTPException: _handle_error},
-    )
+    return _App(routes, inference, repository, limits)
+
+
+class _App(Starlette):
+    def __init__(
+        self, routes: list[Route], inference: ASGIApp, repository: Repository, limits: Limits
+    ) -> None:
+        settings = repository, limits, Budget(limits.max_held_bytes)
+        for route in routes:  # Each can then be copied into another app.
+            route.app = route.endpoint = _Accounting(route.app, *settings)
+        super().__init__(
+            routes=routes,
+            middleware=[Middleware(_Accounting, *settings)],
+            exception_handlers={HTTPException: _handle_error},
+        )
+        self._inference = _Accounting(inference, *settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Starlette's layers cost more than a small model, so an inference skips them.
+
+        It does not if the app's owner has added middleware or handlers of errors.
+        """
+        if scope.get("method") == "POST":
+            match = INFERENCE_PATH.fullmatch(scope["path"].removeprefix(scope.get("root_path", "")))
+            if match and len(self.user_middleware) == len(self.exception_handlers) == 1:
+                scope["path_params"] = match.groupdict()
+                return await self._inference(scope, receive, send)
+        await super().__call__(scope, receive, send)
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
@@ -57,21 +81,23 @@ async def _handle_error(request: Request, error: Exception) -> Response:
 class _Accounting:
     """Gives each request its limits, answers its error, and counts its response."""
 
-    def __init__(self, app: ASGIApp, repository: Repository, limits: Limits) -> None:
+    def __init__(
+        self, app: ASGIApp, repository: Repository, limits: Limits, budget: Budget
+    ) -> None:
         self._app = app
         self._repository = repository
         self._limits = limits
-        self._budget = Budget(limits.max_held_bytes)
+        self._budget = budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] != "http" or LIMITS in scope:
             return await self._app(scope, receive, send)
         began, status = monotonic(), 0
 
-        async def send_and_note(message: Message) -> None:
+        def send_and_note(message: Message) -> Awaitable[None]:
             nonlocal status
             status = message.get("status", status)
-            await send(message)
+            return send(message)
 
         scope[LIMITS] = self._limits
         claim = scope.setdefault(CLAIM, Claim(self._budget))

@@ -39,7 +39,7 @@ class Cycle:
             "path": exchange.target.path,
             "raw_path": exchange.target.raw_path,
             "query_string": exchange.target.query,
-            "headers": exchange.headers,
+            "headers": exchange.headers(),
             CLAIM: exchange.claim(),
             BUFFERED: True,
         }
@@ -73,7 +73,7 @@ class Cycle:
             body = b"%x\r\n%b\r\n" % (len(body), body) if body else b""
             body += b"0\r\n\r\n" * is_last
         if self._head:
-            self._connection.write_head(*self._head, body)
+            self._connection.write_head(*self._head, [body])
             self._head = None
         elif body:
             self._connection.write(body)
@@ -93,7 +93,7 @@ class Cycle:
             headers.append((b"transfer-encoding", b"chunked"))
         self._head = status, b"".join(b"%b: %b\r\n" % (name, value) for name, value in headers)
         if not has_length:  # A stream's first part may be long in coming.
-            self._connection.write_head(*self._head, b"")
+            self._connection.write_head(*self._head, [])
             self._head = None
 
 
@@ -109,5 +109,5 @@ async def send_large_reply(
         status = response.status_code
         await response(scope, receive, send)
     else:
-        await send_reply(reply, send)
+        await send_reply(*reply, send)
     tally.record(status, monotonic() - began)

@@ -5,10 +5,10 @@ from time import monotonic
 
 import anyio
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Receive, Scope
+from starlette.types import Message, Receive, Scope
 
 from asyncnnfw import InputError
-from asyncnnfw.serve._limits import Claim, Limits, Refusal, brief
+from asyncnnfw.serve._limits import SMALL_BYTES, Claim, Limits, Refusal, brief
 from asyncnnfw.serve._wire.pacing import Steps, paced
 
 # Keys of the ASGI scope. Our own server sets the claim, and has charged it for the body.
@@ -50,34 +50,51 @@ async def receive_body(
     encoding = headers.get(b"content-encoding", b"identity").lower().decode("latin-1")
     if encoding not in ("identity", "gzip", "deflate"):
         raise Refusal(415, f"Content-Encoding must be gzip or deflate, got {brief(encoding)}")
-    check_body_size(int(headers.get(b"content-length", 0)), limit)
+    # The server has checked that it is a number, but `int` refuses thousands of leading zeros.
+    size = int(headers.get(b"content-length", b"").lstrip(b"0") or 0)
+    check_body_size(size, limit)
     body: bytes | bytearray
     if BUFFERED in scope:
         body = (await receive())["body"]
         check_body_size(len(body), limit)
+    elif 0 < size <= SMALL_BYTES:  # It can hold little, and a timer costs more than a small model.
+        body = await _collect(receive, limit, scope[CLAIM])
     else:
-        body = await _collect(receive, limit, limits.read_timeout, scope[CLAIM])
+        body = await _collect_in_time(receive, limit, limits.read_timeout, scope[CLAIM])
     if encoding == "identity":
         return body
     return await paced(_inflate(memoryview(body), encoding, limit, scope[CLAIM]))
 
 
-async def _collect(receive: Receive, limit: int, timeout: float, claim: Claim) -> bytes | bytearray:
-    body, deadline = bytearray(), monotonic() + timeout
+async def _collect(receive: Receive, limit: int, claim: Claim) -> bytes | bytearray:
+    body = bytearray()
+    while (message := await receive())["type"] == "http.request":
+        chunk: bytes = message.get("body", b"")
+        check_body_size(len(body) + len(chunk), limit)
+        claim.take(len(chunk))
+        is_last = not message.get("more_body")
+        if is_last and not body:
+            return chunk
+        body += chunk
+        if is_last:
+            return body
+    raise ClientDisconnect
+
+
+async def _collect_in_time(
+    receive: Receive, limit: int, timeout: float, claim: Claim
+) -> bytes | bytearray:
+    deadline = monotonic() + timeout
+
+    async def receive_and_extend() -> Message:
+        nonlocal deadline
+        message = await receive()
+        deadline = extended(deadline, len(message.get("body", b"")), timeout)
+        waiting.deadline = anyio.current_time() + deadline - monotonic()
+        return message
+
     with anyio.move_on_after(timeout) as waiting:
-        while (message := await receive())["type"] == "http.request":
-            chunk: bytes = message.get("body", b"")
-            check_body_size(len(body) + len(chunk), limit)
-            claim.take(len(chunk))
-            is_last = not message.get("more_body")
-            if is_last and not body:
-                return chunk
-            body += chunk
-            if is_last:
-                return body
-            deadline = extended(deadline, len(chunk), timeout)
-            waiting.deadline = anyio.current_time() + deadline - monotonic()
-        raise ClientDisconnect
+        return await _collect(receive_and_extend, limit, claim)
     raise too_slow(timeout)
 
 

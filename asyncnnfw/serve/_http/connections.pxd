@@ -20,6 +20,6 @@ cdef class Connection:
     cdef pause(self)
     cdef advance(self)
     cdef wait_for_a_request(self)
-    cpdef write_head(self, int status, bytes headers, bytes body)
+    cpdef write_head(self, int status, bytes headers, list body)
     cpdef write(self, data)
     cpdef finish(self)

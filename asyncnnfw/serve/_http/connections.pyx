@@ -125,7 +125,7 @@ cdef class Connection:
         if self.current is None and not self.reader.ready:
             self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
-    cpdef write_head(self, int status, bytes headers, bytes body):
+    cpdef write_head(self, int status, bytes headers, list body):
         """Each line of `headers` has its ending."""
         if self.current is None:
             return
@@ -133,7 +133,7 @@ cdef class Connection:
             self.current.keep_alive = False
             headers += b"connection: close\r\n"
         line = STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
-        self.write(b"".join((line, self.shared.date, headers, b"\r\n", body)))
+        self.write(b"".join([line, self.shared.date, headers, b"\r\n", *body]))
 
     cpdef write(self, data):
         if self.is_open and not self.transport.is_closing():

@@ -1,26 +1,29 @@
 """The inference route, for any ASGI server and any kind of model."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 
 import anyio
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from asyncnnfw import InputError, Outputs
+from asyncnnfw import InputError
 from asyncnnfw._runtime.calls import running_loop
 from asyncnnfw._tensors.dtypes import Array
-from asyncnnfw.serve._http.bodies import CLAIM, LIMITS, TALLY, receive_body
-from asyncnnfw.serve._limits import Claim, brief
+from asyncnnfw.serve._http.bodies import CLAIM, TALLY, receive_body
+from asyncnnfw.serve._http.disconnects import while_connected as while_connected
+from asyncnnfw.serve._limits import Claim, Limits, brief
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._repository import Repository
 from asyncnnfw.serve._wire import replies, requests, small, triton
-from asyncnnfw.serve._wire.pacing import Steps, T, paced
+from asyncnnfw.serve._wire.pacing import Steps, paced
 
+MODEL_PATH = "/v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]+))?"
+INFERENCE_PATH = re.compile(f"{MODEL_PATH}/infer")
 JSON_SIZE = b"inference-header-content-length"
+_JSON = b"content-type", b"application/json"
+_BINARY = b"content-type", b"application/octet-stream"
 _CHUNK_BYTES = 2**18
-# Watching for a disconnect costs a task, which a request that ends sooner than this is spared.
-_UNWATCHED_SECONDS = 0.02
 
 
 def read_inference(
@@ -40,21 +43,17 @@ def read_inference(
     return requests.read_request(body, size, take)
 
 
-def headers_of(reply: replies.Reply) -> list[tuple[bytes, bytes]]:
-    length = b"content-length", b"%d" % reply.size
-    if reply.json_size is None:
-        return [length, (b"content-type", b"application/json")]
-    json_size = JSON_SIZE, b"%d" % reply.json_size
-    return [length, (b"content-type", b"application/octet-stream"), json_size]
-
-
-async def send_reply(reply: replies.Reply, send: Send) -> None:
-    await send({"type": "http.response.start", "status": 200, "headers": headers_of(reply)})
-    left = reply.size
-    for chunk in _chunks(reply.pieces) if left > _CHUNK_BYTES else [b"".join(reply.pieces)]:
-        left -= len(chunk)
-        await send({"type": "http.response.body", "body": chunk, "more_body": left > 0})
-        if left:
+async def send_reply(
+    pieces: list[bytes | memoryview], size: int, json_size: int | None, send: Send
+) -> None:
+    headers = [(b"content-length", b"%d" % size), _BINARY if json_size else _JSON]
+    if json_size:
+        headers.append((JSON_SIZE, b"%d" % json_size))
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    for chunk in _chunks(pieces) if size > _CHUNK_BYTES else [b"".join(pieces)]:
+        size -= len(chunk)
+        await send({"type": "http.response.body", "body": chunk, "more_body": size > 0})
+        if size:
             await anyio.lowlevel.checkpoint()
 
 
@@ -76,66 +75,34 @@ def _chunks(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:
 class InferenceRoute:
     """A bare ASGI app, since Starlette's requests and responses cost more than a small model."""
 
-    def __init__(self, repository: Repository) -> None:
+    def __init__(self, repository: Repository, limits: Limits) -> None:
         self._repository = repository
+        self._limit = limits.max_reply_bytes
+        self._checks = replies.Checks(limits.max_reply_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         claim: Claim = scope[CLAIM]
-        name, terms, outputs = await self._run(scope, receive)
-        claim.release()  # The body and the inputs have gone.
-        limit = scope[LIMITS].max_reply_bytes
-        if whole := small.write(name, terms, outputs, limit):
-            reply = replies.Reply([whole[0]], len(whole[0]), whole[1])
-        else:
-            reply = await paced(replies.write_reply(name, terms, outputs, limit, claim.take))
-        del outputs
-        await send_reply(reply, send)
-
-    async def _run(self, scope: Scope, receive: Receive) -> tuple[str, requests.Terms, Outputs]:
-        address = scope["path_params"]["model"], scope["path_params"].get("version")
-        model = self._repository.model(*address)
+        name, version = scope["path_params"]["model"], scope["path_params"].get("version")
+        model = self._repository.model(name, version)
         scope[TALLY] = model.http
         headers = dict(scope["headers"])
         body = await receive_body(scope, receive, headers)
         json_size = headers.get(JSON_SIZE)
         inputs, terms = small.read(body, json_size) or await paced(
-            read_inference(model, body, json_size, scope[CLAIM].take)
+            read_inference(model, body, json_size, claim.take)
         )
         del body
-        model = self._repository.model(*address)  # A reload may have replaced it meanwhile.
-        replies.check_wanted(model, terms)
-        replies.check_expected_size(model, inputs, scope[LIMITS].max_reply_bytes)
-        running = model.run(inputs, terms.timeout, terms.priority, terms.step)
-        return model.name, terms, await while_connected(running, receive)
-
-
-async def while_connected(running: Awaitable[T], receive: Receive) -> T:
-    """Cancels it, and raises ClientDisconnect, if the client leaves. The body has been read."""
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        connected.cancel()
-
-    with anyio.CancelScope() as connected:
-        if (loop := running_loop()) is None:
-            try:
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(watch)
-                    result = await running
-                    tasks.cancel_scope.cancel()
-                    return result
-            except ExceptionGroup as errors:
-                raise errors.exceptions[0] from None
-        else:
-            watchers: list[asyncio.TimerHandle | asyncio.Task[None]] = [
-                loop.call_later(
-                    _UNWATCHED_SECONDS, lambda: watchers.append(loop.create_task(watch()))
-                )
-            ]
-            try:
-                return await running
-            finally:
-                while watchers:
-                    watchers.pop().cancel()
-    raise ClientDisconnect
+        if running_loop():  # Others that came in this turn are read first, and share a batch.
+            await asyncio.sleep(0)
+        model = self._repository.model(name, version)  # A reload may have replaced it meanwhile.
+        self._checks.check(model, inputs, terms)
+        outputs = await while_connected(
+            model.run(inputs, terms.timeout, terms.priority, terms.step), receive
+        )
+        del inputs
+        claim.release()
+        reply = small.write(name, terms, outputs, self._limit) or await paced(
+            replies.write_reply(name, terms, outputs, self._limit, claim.take)
+        )
+        del outputs
+        await send_reply(*reply, send)

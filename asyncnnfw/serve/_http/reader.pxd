@@ -10,8 +10,9 @@ cdef class Exchange:
     cdef readonly bytes method
     cdef readonly str version
     cdef readonly Target target
-    cdef readonly list headers
-    cdef dict fields  # The same headers, by name.
+    cdef list fields  # Each header's name and then its value, as they came.
+    cdef bytes json_size  # The value of the binary extension's header.
+    cdef bint is_encoded
     cdef public object body
     cdef bint keep_alive
     cdef object error  # Why it was refused while it was being read. It may then lack its head.
@@ -31,12 +32,15 @@ cdef class Reader:
     cdef Py_ssize_t max_header_bytes, overhead
     cdef long long max_body_bytes
     cdef double read_timeout
-    cdef bytes url, upgrade
-    cdef list headers
+    cdef bytes url, upgrade, last_url
+    cdef Target last_target
+    cdef list fields
 
     cdef new_parser(self)
     cdef feed(self, data)
     cdef refuse(self, error)
     cdef close(self)
     cdef too_long(self)
+    cdef Target read_target(self)
+    cdef read_headers(self, Exchange exchange)
     cdef decline_upgrade(self, Exchange exchange)

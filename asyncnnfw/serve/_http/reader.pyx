@@ -1,8 +1,9 @@
 """Turns the callbacks of httptools into whole requests, and refuses those past a limit."""
 
 cimport cython
+from libc.stdlib cimport strtoll
+from posix.strings cimport strncasecmp
 
-import functools
 import re
 from time import monotonic
 from urllib.parse import unquote
@@ -10,15 +11,13 @@ from urllib.parse import unquote
 import httptools
 
 from asyncnnfw.serve._http.bodies import check_body_size, extended, too_slow
+from asyncnnfw.serve._http.inference import INFERENCE_PATH, MODEL_PATH
 from asyncnnfw.serve._limits import SMALL_BYTES, Claim, Refusal, token_matches
 
 cdef Py_ssize_t MAX_HEADERS = 256
-cdef Py_ssize_t MAX_CACHED_URL = 256
 cdef Py_ssize_t SMALL = SMALL_BYTES
 
-_MODEL = "/v2/models/([^/]+)(?:/versions/([^/]+))?"
-_INFERENCE = re.compile(f"{_MODEL}/infer")
-_HEALTH_CHECK = re.compile(f"/v2/health/live|/v2/health/ready|{_MODEL}/ready")
+_HEALTH_CHECK = re.compile(f"/v2/health/live|/v2/health/ready|{MODEL_PATH}/ready")
 
 
 @cython.final
@@ -29,18 +28,24 @@ cdef class Target:
         parts = httptools.parse_url(url)
         self.raw_path, self.query = parts.path or b"/", parts.query or b""
         self.path = unquote(self.raw_path.decode("ascii"))
-        if inference := _INFERENCE.fullmatch(self.path):
+        if inference := INFERENCE_PATH.fullmatch(self.path):
             self.model = inference.groups()
         self.is_health_check = _HEALTH_CHECK.fullmatch(self.path) is not None
 
 
-cdef object cached_target = functools.lru_cache(256)(Target)
+cdef inline bint is_named(bytes name, bytes wanted) noexcept:
+    return len(name) == len(wanted) and strncasecmp(name, wanted, len(wanted)) == 0
 
 
 @cython.final
 @cython.freelist(256)
 cdef class Exchange:
     """One request. Whoever is answering it sets `abandon`, to be called if the client leaves."""
+
+    def headers(self):
+        """As an ASGI scope has them."""
+        pairs = zip(self.fields[::2], self.fields[1::2])
+        return [(name.lower(), value.rstrip()) for name, value in pairs]
 
     cpdef claim(self):
         """Its part of the server's budget. A small request never needs one."""
@@ -71,7 +76,7 @@ cdef class Reader:
         self.max_body_bytes = min(limits.max_body_bytes, 2**62)
         self.read_timeout = limits.read_timeout
         self.budget, self.token, self.invite = budget, token, invite
-        self.ready, self.headers = [], []
+        self.ready, self.fields = [], []
         self.new_parser()
 
     cdef new_parser(self):
@@ -94,7 +99,7 @@ cdef class Reader:
             self.refuse(error.__context__)
         except httptools.HttpParserError as error:
             self.refuse(Refusal(400, f"the request is not valid HTTP: {error}"))
-        if self.overhead > self.max_header_bytes or len(self.headers) > MAX_HEADERS:
+        if self.overhead > self.max_header_bytes or len(self.fields) > 2 * MAX_HEADERS:
             self.refuse(self.too_long())
 
     cdef refuse(self, error):
@@ -106,7 +111,7 @@ cdef class Reader:
         exchange.body, exchange.keep_alive = b"", False
         exchange.error = error.with_traceback(None)
         self.ready.append(exchange)
-        self.partial, self.stopped, self.headers = None, True, []
+        self.partial, self.stopped, self.fields = None, True, []
 
     cdef close(self):
         for exchange in (*self.ready, self.partial):
@@ -128,43 +133,69 @@ cdef class Reader:
             raise Refusal(400, "a request follows the connection's last")
         self.partial = new_exchange(self.budget)
         self.deadline = self.partial.began + self.read_timeout
-        self.url, self.headers = b"", []
+        self.url, self.fields = b"", []
 
     def on_url(self, bytes url):
         self.url += url
 
     def on_header(self, bytes name, bytes value):
-        self.headers.append((name.lower(), value.rstrip()))
+        self.fields.append(name)
+        self.fields.append(value)
 
     def on_headers_complete(self):
         cdef Exchange exchange = self.partial
-        cdef list headers = self.headers
-        if len(headers) > MAX_HEADERS or (
+        cdef list fields = self.fields
+        if len(fields) > 2 * MAX_HEADERS or (
             self.overhead > self.max_header_bytes
-            and len(self.url) + sum([len(name) + len(value) + 4 for name, value in headers])
-            > self.max_header_bytes
+            and len(self.url) + sum(map(len, fields)) + 2 * len(fields) > self.max_header_bytes
         ):
             raise self.too_long()
-        self.overhead, self.headers = 0, []  # Trailers go to the new list, and are ignored.
-        exchange.method, exchange.version = self.parser.get_method(), self.parser.get_http_version()
-        exchange.headers, exchange.fields = headers, dict(headers)
-        try:
-            read = Target if len(self.url) > MAX_CACHED_URL else cached_target
-            exchange.target = read(self.url)
-        except (httptools.HttpParserInvalidURLError, UnicodeDecodeError):
-            raise Refusal(400, "the request's URL is not valid") from None
+        self.overhead, self.fields = 0, []  # Trailers go to the new list, and are ignored.
+        exchange.method, exchange.fields = self.parser.get_method(), fields
+        exchange.target = self.read_target()
+        self.read_headers(exchange)
+
+    cdef Target read_target(self):
+        if self.url != self.last_url:
+            try:
+                self.last_target, self.last_url = Target(self.url), self.url
+            except (httptools.HttpParserInvalidURLError, UnicodeDecodeError):
+                raise Refusal(400, "the request's URL is not valid") from None
+        return self.last_target
+
+    cdef read_headers(self, Exchange exchange):
+        cdef bytes name, value, authorization = b""
+        cdef long long size = 0
+        cdef bint has_options = False, expects = False
+        for i in range(0, len(exchange.fields), 2):
+            name, value = exchange.fields[i], exchange.fields[i + 1]
+            if is_named(name, b"content-length"):
+                size = strtoll(value, NULL, 10)  # The parser has checked it.
+            elif is_named(name, b"inference-header-content-length"):
+                exchange.json_size = value
+            elif is_named(name, b"content-encoding"):
+                exchange.is_encoded = True
+            elif is_named(name, b"authorization"):
+                authorization = value
+            elif is_named(name, b"expect"):
+                expects = is_named(value.rstrip(), b"100-continue")
+            elif is_named(name, b"connection") or is_named(name, b"proxy-connection"):
+                has_options = True
+        exchange.version, exchange.keep_alive = "1.1", self.parser.should_keep_alive()
+        if has_options or not exchange.keep_alive:  # Only HTTP/1.1 keeps alive unasked.
+            exchange.version = self.parser.get_http_version()
+            exchange.keep_alive &= exchange.version == "1.1"
         if self.parser.should_upgrade():
             return self.decline_upgrade(exchange)
-        exchange.keep_alive = exchange.version == "1.1" and self.parser.should_keep_alive()
         if not (
             self.token is None
             or exchange.target.is_health_check
-            or token_matches(exchange.fields.get(b"authorization", b""), self.token)
+            or token_matches(authorization, self.token)
         ):
             raise Refusal(401, "this needs the server's token, as `Authorization: Bearer TOKEN`")
-        if (size := int(exchange.fields.get(b"content-length", 0))) > self.max_body_bytes:
+        if size > self.max_body_bytes:
             check_body_size(size, self.max_body_bytes)
-        if (expect := exchange.fields.get(b"expect")) and expect.lower() == b"100-continue":
+        if expects and exchange.version == "1.1":
             self.invite()
 
     cdef decline_upgrade(self, Exchange exchange):
@@ -175,7 +206,7 @@ cdef class Reader:
         if exchange.method == b"CONNECT":
             raise Refusal(405, "this server is not a proxy")
         lines = [b"%b %b HTTP/%b" % (exchange.method, self.url, exchange.version.encode())]
-        lines += [b": ".join(header) for header in exchange.headers if header[0] != b"upgrade"]
+        lines += [b": ".join(header) for header in exchange.headers() if header[0] != b"upgrade"]
         self.upgrade = b"\r\n".join([*lines, b"", b""])
 
     def on_body(self, bytes chunk):

@@ -163,11 +163,27 @@ def _decoder(dtype: np.dtype[Any], depth: int) -> msgspec.json.Decoder[Any]:
 
 
 def write(array: Array) -> Iterator[bytes]:
-    """The elements in pieces, with neither brackets nor the commas between pieces."""
-    if is_text(array.dtype):
-        for strings in strings_of(array):
-            yield json.dumps(strings)[1:-1].encode()  # The others refuse text that was not UTF-8.
-        return
+    """What lies between the brackets of a flat array, in pieces."""
+    return _write_strings(array) if is_text(array.dtype) else _write_numbers(array)
+
+
+def _write_strings(array: Array) -> Iterator[bytes]:
+    """Only the standard library writes text that was not UTF-8."""
+    comma = b""
+    for strings in strings_of(array):
+        if sum(map(len, strings)) <= _PIECE_BYTES:
+            yield comma + json.dumps(strings, separators=(",", ":"))[1:-1].encode()
+            comma = b","
+            continue
+        for text in strings:  # Escapes can make a long string 12 times as long.
+            yield comma + b'"'
+            for start in range(0, len(text), _PIECE_BYTES):
+                yield json.dumps(text[start : start + _PIECE_BYTES])[1:-1].encode()
+            yield b'"'
+            comma = b","
+
+
+def _write_numbers(array: Array) -> Iterator[bytes]:
     flat = array.ravel()
     for start in range(0, flat.size, _PIECE_ELEMENTS):
         values = flat[start : start + _PIECE_ELEMENTS]
@@ -178,4 +194,4 @@ def write(array: Array) -> Iterator[bytes]:
         text = orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY)
         if b"n" in text:  # orjson writes null for NaN and both infinities alike.
             text = json.dumps(values.tolist(), separators=(",", ":")).encode()
-        yield text[1:-1]
+        yield b"," * bool(start) + text[1:-1]

@@ -7,13 +7,14 @@ from collections.abc import Generator
 from time import monotonic
 from typing import TypeAlias, TypeVar
 
-import anyio.lowlevel
+import anyio
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[None, None, T]
 """Work that yields every millisecond or so, and returns its result."""
 
 _TURN_SECONDS = 0.002
+_SLOW_STEP_SECONDS = 0.01
 
 
 def at_once(steps: Steps[T]) -> T:
@@ -31,7 +32,8 @@ async def paced(steps: Steps[T]) -> T:
             due = monotonic() + _TURN_SECONDS
             while monotonic() < due:
                 next(steps)
-            await anyio.lowlevel.checkpoint()
+            # Another request needs several turns, which must not each wait for a slow step.
+            await anyio.sleep(_TURN_SECONDS if monotonic() > due + _SLOW_STEP_SECONDS else 0)
     except StopIteration as end:
         result: T = end.value
         return result

@@ -4,19 +4,24 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import msgspec
 import numpy as np
 
-from asyncnnfw import InputError, Outputs
-from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw import InputError, Outputs, Session
+from asyncnnfw._tensors.dtypes import Array, is_text
 from asyncnnfw.serve._limits import SMALL_BYTES, Refusal, brief
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._repository import VERSION
 from asyncnnfw.serve._wire import json_data, tensors
 from asyncnnfw.serve._wire.pacing import Steps
 from asyncnnfw.serve._wire.requests import Terms
+
+# A session converts text and maps on the event loop, each tensor in one go.
+MAX_CHARACTERS = 2**24
+MAX_MAPS = 2**17
+MAX_MAP_ENTRIES = 2**19
 
 
 class Reply(NamedTuple):
@@ -26,14 +31,20 @@ class Reply(NamedTuple):
     """None if there is no binary data."""
 
 
-class _Rows(NamedTuple):
-    axes: dict[str, int]
-    """Where each input, by any of its names, has its rows."""
-    output_bytes: int
-    """For each row, with every dynamic size taken as 1."""
+class _Output(NamedTuple):
+    """What is known of an output's size before a request runs."""
+
+    follows: list[tuple[int, int]]
+    """For each axis that is as long as one of an input, that input's position and axis."""
+    elements: int
+    """Along the other axes, with every dynamic size taken as 1."""
+    item_bytes: int
+    is_text: bool
+    keys: int
+    """Of each map, if its rows become maps."""
 
 
-_rows: WeakKeyDictionary[Model, _Rows] = WeakKeyDictionary()
+_outputs: WeakKeyDictionary[Model, list[_Output]] = WeakKeyDictionary()
 
 
 def check_size(size: int, limit: int) -> None:
@@ -44,25 +55,54 @@ def check_size(size: int, limit: int) -> None:
 
 
 def check_expected_size(model: Model, inputs: Mapping[str, Array], limit: int) -> None:
-    """Refuses a request before it runs, if its rows are known to give too much."""
-    rows = _rows.get(model) or _rows.setdefault(model, _rows_of(model))
-    for name, array in inputs.items():
-        if (axis := rows.axes.get(name, array.ndim)) < array.ndim:
-            return check_size(array.shape[axis] * rows.output_bytes, limit)
+    """Refuses a request before it runs, if it is known to give too much, or has too much text."""
+    if not model.session:
+        return
+    if (outputs := _outputs.get(model)) is None:
+        outputs = _outputs[model] = _outputs_of(model.session)
+    positions = model.session._served.reader.positions
+    shapes = {positions.get(name): array.shape for name, array in inputs.items()}
+    size = strings = maps = entries = 0
+    for output in outputs:
+        elements = output.elements
+        for position, axis in output.follows:
+            if axis < len(shape := shapes.get(position, ())):
+                elements *= shape[axis]
+        size += elements * output.item_bytes
+        if output.keys:
+            maps, entries = maps + elements // output.keys, entries + elements
+        elif output.is_text:
+            strings += elements
+    check_size(size, limit)
+    if strings > tensors.MAX_STRINGS or maps > MAX_MAPS or entries > MAX_MAP_ENTRIES:
+        raise Refusal(
+            413,
+            f"a reply may have {tensors.MAX_STRINGS} strings, and {MAX_MAPS} maps with "
+            f"{MAX_MAP_ENTRIES} entries in all; send fewer rows at once",
+        )
+    texts = (array.flat for array in inputs.values() if is_text(array.dtype))
+    if sum(sum(map(len, items)) for items in texts) > MAX_CHARACTERS:
+        raise Refusal(413, f"a request may have {MAX_CHARACTERS} characters of text")
 
 
-def _rows_of(model: Model) -> _Rows:
-    if not model.session or not model.session._served.layout.splittable:
-        return _Rows({}, 0)
-    served = model.session._served
-    layout = served.layout
-    axes = {name: layout.input_axes[i] for name, i in served.reader.positions.items()}
-    size = 0
-    for info, axis in zip(layout.outputs, layout.output_axes, strict=True):
-        if axis is not None:
-            sizes = (n for i, n in enumerate(info.shape or ()) if i != axis and n is not None)
-            size += math.prod(sizes) * info.dtype.itemsize
-    return _Rows({name: axis for name, axis in axes.items() if axis is not None}, size)
+def _outputs_of(session: Session) -> list[_Output]:
+    layout, interface = session._served.layout, session._served.reader.interface
+    axes = enumerate(layout.input_axes[: len(session.inputs)]) if layout.has_rows else ()
+    with_rows = [(i, axis) for i, axis in axes if axis is not None and i not in layout.per_row]
+    # The steps of a sequence leave out the inputs that its state feeds.
+    rows = next((at for at in with_rows if at[0] not in session._served.state.values()), None)
+    outputs = []
+    for i, info in enumerate(layout.outputs[: len(session.outputs)]):
+        follows = {at[1]: source for at, source in layout.padding.trims.items() if at[0] == i}
+        if rows and (axis := layout.output_axes[i]) is not None:
+            follows[axis] = rows
+        sizes = [size for axis, size in enumerate(info.shape or ()) if axis not in follows]
+        keys = len(interface.map_keys.get(i, ()))
+        elements = keys or math.prod(size for size in sizes if size is not None)
+        outputs.append(
+            _Output([*follows.values()], elements, info.dtype.itemsize, is_text(info.dtype), keys)
+        )
+    return outputs
 
 
 def check_wanted(model: Model, terms: Terms) -> None:
@@ -71,6 +111,21 @@ def check_wanted(model: Model, terms: Terms) -> None:
         for name in terms.outputs:
             if name not in names:
                 raise InputError(f"the model has no output {brief(name)}; its outputs are {names}")
+
+
+class Checks:
+    """Both checks, for requests that mostly repeat the one before."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._terms: Terms | None = None
+        self._model: Callable[[], Model | None] = lambda: None
+
+    def check(self, model: Model, inputs: Mapping[str, Array], terms: Terms) -> None:
+        if terms is not self._terms or model is not self._model():
+            check_wanted(model, terms)
+            check_expected_size(model, inputs, self._limit)
+            self._terms, self._model = terms, ref(model)
 
 
 def write_reply(
@@ -85,20 +140,20 @@ def write_reply(
         array = outputs[name]
         if len(text) > 1:
             text.append(b",")
-        text.append(declaration(name, array.dtype, array.shape))
         if as_binary:
             data = yield from tensors.to_bytes(array)
             check_size(size := size + len(data), limit)
             take(len(data))
-            text.append(b',"parameters":{"binary_data_size":%d}}' % len(data))
+            text.append(declaration(name, array.dtype, array.shape, len(data)))
             binary.append(data)
             continue
         check_size(size + 2 * array.size, limit)
-        text.append(b',"data":[')
-        for number, piece in enumerate(json_data.write(array)):
+        take(array.nbytes)
+        text += declaration(name, array.dtype, array.shape, None), b"["
+        for piece in json_data.write(array):
             check_size(size := size + len(piece), limit)
             take(len(piece))
-            text += (b",", piece) if number else (piece,)
+            text.append(piece)
             if size > SMALL_BYTES:
                 yield
         text.append(b"]}")
@@ -122,6 +177,11 @@ def closing(request_id: str | None) -> bytes:
 
 
 @functools.lru_cache(1024)
-def declaration(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+def declaration(
+    name: str, dtype: np.dtype[Any], shape: tuple[int, ...], binary_size: int | None
+) -> bytes:
+    """An output's whole object if its data is binary, or else the part before the data."""
     fields = {"name": name, "datatype": tensors.datatype_of(dtype), "shape": shape}
-    return msgspec.json.encode(fields).removesuffix(b"}")
+    if binary_size is None:
+        return msgspec.json.encode(fields).removesuffix(b"}") + b',"data":'
+    return msgspec.json.encode(fields | {"parameters": {"binary_data_size": binary_size}})

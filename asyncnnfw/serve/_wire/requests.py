@@ -1,5 +1,6 @@
 """An inference request's body, as the protocol's REST text and Triton's binary extension say."""
 
+import codecs
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -67,7 +68,7 @@ _decode = msgspec.json.Decoder(_Message).decode
 
 
 class Terms(NamedTuple):
-    """All of a request but its inputs. Requests may share one, so it is never changed."""
+    """All of a request but its inputs. Those that declare the same inputs may share one."""
 
     id: str | None = None
     priority: int = 0
@@ -123,7 +124,7 @@ def parse_outline(text: bytes) -> tuple[list[_Declared], Terms]:
 
 def _parse(text: bytes) -> tuple[list[_Declared], Terms]:
     try:
-        message = _decode(text)
+        message = _decode(text.removeprefix(codecs.BOM_UTF8))
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise InputError(f"the body is not an inference request: {error}") from None
     declared: dict[str, _Declared] = {}

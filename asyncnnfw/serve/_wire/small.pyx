@@ -5,9 +5,11 @@ deals with. A test holds the two ways to the same results.
 """
 
 cimport numpy as cnp
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.math cimport isfinite
 from libc.stdint cimport int32_t, int64_t
-from libc.string cimport memchr, memcpy
+from libc.stdlib cimport atoi
+from libc.string cimport memchr, memcpy, strspn
 
 import orjson
 import simdjson
@@ -37,9 +39,11 @@ def read(body, bytes json_size):
     if end > SMALL:
         return None
     if json_size is not None:
-        if not (len(json_size) < 8 and json_size.isdigit() and 0 < int(json_size) <= end):
+        if not 0 < len(json_size) == <Py_ssize_t>strspn(json_size, b"0123456789") < 8:
             return None
-        offset = int(json_size)
+        offset = atoi(json_size)
+        if not 0 < offset <= end:
+            return None
     cdef const char* text = body
     cdef list arrays = []
     cdef dict inputs = {}
@@ -103,20 +107,29 @@ cdef cnp.ndarray numbers(bytes text, cnp.dtype dtype, tuple shape):
     cdef int kind = dtype.type_num
     if kind not in (FLOAT32, FLOAT64, INT32, INT64):
         return None
-    cdef const unsigned char[::1] parsed
+    cdef Py_buffer view
     try:
         parsed = parse_json(text).as_buffer(of_type="d" if kind in (FLOAT32, FLOAT64) else "i")
+        PyObject_GetBuffer(parsed, &view, PyBUF_SIMPLE)
     except (ValueError, TypeError, RuntimeError, OverflowError):
         return None
-    cdef Py_ssize_t i, count = len(parsed) // 8
+    try:
+        return narrowed(view.buf, view.len // 8, kind, shape)
+    finally:
+        PyBuffer_Release(&view)
+
+
+cdef cnp.ndarray narrowed(const void* values, Py_ssize_t count, int kind, tuple shape):
+    """From doubles or 64-bit integers."""
     declared = 1
     for size in shape:
         declared *= size
     if count == 0 or count != declared:
         return None
+    cdef Py_ssize_t i
     cdef cnp.ndarray array = new_array(shape, kind)
-    cdef const double* reals = <const double*>&parsed[0]
-    cdef const int64_t* wholes = <const int64_t*>&parsed[0]
+    cdef const double* reals = <const double*>values
+    cdef const int64_t* wholes = <const int64_t*>values
     cdef float* floats = <float*>cnp.PyArray_DATA(array)
     cdef int32_t* integers = <int32_t*>cnp.PyArray_DATA(array)
     cdef bint lost = False
@@ -134,9 +147,9 @@ cdef cnp.ndarray numbers(bytes text, cnp.dtype dtype, tuple shape):
 
 
 def write(model, terms, outputs, limit):
-    """The body, and the size of its JSON if binary data follows."""
+    """The fields of a `Reply`."""
     cdef list text = [opening(model)], binary = []
-    cdef Py_ssize_t total = 0, size, json_size
+    cdef Py_ssize_t total = 0, size, json_size = 0
     cdef cnp.ndarray array
     wanted = terms.outputs
     for name in wanted or outputs.keys():
@@ -148,25 +161,26 @@ def write(model, terms, outputs, limit):
             return None
         if len(text) > 1:
             text.append(b",")
-        text.append(declaration(name, array.descr, (<object>array).shape))
-        if wanted[name] if wanted else terms.binary:
-            text.append(b',"parameters":{"binary_data_size":%d}}' % size)
+        as_binary = wanted[name] if wanted else terms.binary
+        shape = (<object>array).shape
+        text.append(declaration(name, array.descr, shape, size if as_binary else None))
+        if as_binary:
             binary.append((<const char*>cnp.PyArray_DATA(array))[:size])
         elif (data := as_json(array)) is None:
             return None
         else:
-            text += b',"data":', data, b"}"
+            text += data, b"}"
             size = len(data)
         total += size
     if total > limit:
         return None
     text.append(closing(terms.id))
-    if not binary:
-        return b"".join(text), None
-    json_size = 0
     for part in text:
         json_size += len(<bytes>part)
-    return b"".join(text + binary), json_size
+    size = json_size
+    for part in binary:
+        size += len(<bytes>part)
+    return text + binary, size, json_size if binary else None
 
 
 cdef bytes as_json(cnp.ndarray array):
@@ -178,8 +192,8 @@ cdef bytes as_json(cnp.ndarray array):
     cdef cnp.ndarray wide = cnp.PyArray_SimpleNew(1, &count, FLOAT64)
     cdef const float* floats = <const float*>cnp.PyArray_DATA(array)
     cdef double* reals = <double*>cnp.PyArray_DATA(wide)
-    cdef bint finite = True
+    cdef int faults = 0
     for i in range(count):
         reals[i] = floats[i]
-        finite &= isfinite(floats[i]) != 0
-    return dumps(wide, option=AS_NUMPY) if finite else None
+        faults |= not isfinite(floats[i])
+    return None if faults else dumps(wide, option=AS_NUMPY)

@@ -115,8 +115,10 @@ def _split_strings(data: memoryview, shape: Sequence[int]) -> Steps[Array]:
 def strings_of(array: Array) -> Iterator[list[str]]:
     """The elements of a text tensor, a step's worth at a time."""
     flat = array.ravel()
-    for start in range(0, flat.size, _STRINGS_IN_A_STEP):
-        yield as_strings(flat[start : start + _STRINGS_IN_A_STEP])
+    entries = len(flat[0]) if flat.size and isinstance(flat[0], dict) else 0
+    step = max(1, _STRINGS_IN_A_STEP // (1 + entries))
+    for start in range(0, flat.size, step):
+        yield as_strings(flat[start : start + step])
 
 
 def to_bytes(array: Array) -> Steps[memoryview]:

@@ -27,6 +27,7 @@ def step_inputs(model: Model) -> list[TensorInfo]:
 
 def configuration(model: Model) -> dict[str, Any]:
     batch = _max_batch_size(model)
+    state = model.sequences.state_inputs if model.sequences else ()
 
     def describe(tensor: TensorInfo) -> dict[str, Any]:
         datatype = datatype_of(tensor.dtype).replace("BYTES", "STRING")
@@ -38,7 +39,7 @@ def configuration(model: Model) -> dict[str, Any]:
         "platform": model.platform,
         "backend": model.platform,
         "max_batch_size": batch,
-        "input": [describe(tensor) | {"optional": False} for tensor in model.inputs],
+        "input": [describe(each) | {"optional": each.name in state} for each in model.inputs],
         "output": list(map(describe, model.outputs)),
         "parameters": {key: {"string_value": text} for key, text in model.parameters.items()},
     }
@@ -81,7 +82,7 @@ def _statistics(model: Model) -> dict[str, Any]:
     return {
         "name": model.name,
         "version": VERSION,
-        "last_inference": 0,
+        "last_inference": round(max(model.http.last, model.grpc.last) * 1000),
         "inference_count": rows,
         "execution_count": runs,
         "inference_stats": {
