@@ -6,7 +6,6 @@ import queue
 import random
 import re
 import socket
-import subprocess
 import threading
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,7 +19,7 @@ import tritonclient.grpc as triton
 import tritonclient.grpc.aio as triton_aio
 from google.protobuf.message import DecodeError
 from support import grpc_fuzz, onnx_models
-from support.serving import DIGITS, held_out, metric, server, wait_until
+from support.serving import DIGITS, held_out, metric, self_signed, server, wait_until
 from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
@@ -438,10 +437,7 @@ def test_sigterm_finishes_calls_and_does_not_wait_for_an_idle_stream(folder):
 
 
 def test_tls_and_the_token_guard_all_but_health_checks(tmp_path, monkeypatch):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    more = "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate
-    subprocess.run([*command.split(), *more], check=True, capture_output=True)
+    certificate, key = self_signed(tmp_path)
     monkeypatch.setenv("ASYNCNNFW_TOKEN", "secret\n")
     flags = "--grpc-port=0", f"--ssl-certfile={certificate}", f"--ssl-keyfile={key}"
     inputs = tensors({"pixels": held_out()[0][0]})

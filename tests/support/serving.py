@@ -50,11 +50,11 @@ def wait_until(condition):
 
 
 @contextmanager
-def server(*arguments):
+def server(*arguments, under=()):
     """`asyncnnfw serve` on a free port. Yields the process, with its `grpc` port, and a client."""
     command = [sys.executable, "-P", "-m", "asyncnnfw", "serve", "--port=0", "--json", *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as process:
+    with subprocess.Popen([*under, *command], **pipes) as process:
         try:
             line = process.stdout.readline() or pytest.fail(process.stderr.read())
             url, process.grpc = map(json.loads(line).get, ["url", "grpc"])
@@ -62,6 +62,15 @@ def server(*arguments):
                 yield process, client
         finally:
             process.kill()
+
+
+def self_signed(folder):
+    """The paths of a self-signed certificate for 127.0.0.1, and of its key."""
+    chain, key = folder / "certificate.pem", folder / "key.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    more = "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", chain
+    subprocess.run([*command.split(), *more], check=True, capture_output=True)
+    return chain, key
 
 
 def fenced(text):
