@@ -2,8 +2,8 @@
 
 A filter picks rows by section, by the start of a model's name, by callers, or by several of
 these: `headline`, `corpus/resnet8`, `ad01/128`. The sections are headline, opening, sharing,
-onert, corpus, poisson, streams, million, isolation, sync, pytorch, serving, grpc, idle, import,
-analysis, crowd and depth. Notes on what was left out go to standard error.
+onert, corpus, poisson, streams, million, isolation, sync, pytorch, serving, limits, grpc, idle,
+import, analysis, crowd and depth. Notes on what was left out go to standard error.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from benchmarks import (
     costs,
     isolation,
     latency,
+    limits,
     opening,
     protocols,
     pytorch,
@@ -40,6 +41,7 @@ TABLES = [
     blocking.blocking,
     pytorch.pytorch,
     serving.serving,
+    limits.limits,
     protocols.protocols,
     costs.costs,
 ]
