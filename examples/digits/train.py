@@ -1,14 +1,16 @@
-"""Train the demo's digit classifier, and write digits.tflite and held_out.npz beside this file.
+"""Train the demo's digit classifier, and write it and held_out.npz beside this file.
 
-Needs scikit-learn, which ships the data set. README.md gives its source and licence.
+Needs onnx, and scikit-learn, which ships the data set. README.md gives its source and licence.
 """
 
 from pathlib import Path
 
 import flatbuffers
 import numpy as np
+import onnx
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import NDArray
+from onnx import helper, numpy_helper
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
@@ -68,6 +70,26 @@ def to_tflite(network: MLPClassifier) -> bytes:
     return bytes(builder.Output())
 
 
+def to_onnx(network: MLPClassifier) -> bytes:
+    """The same network as an ONNX file, which takes any number of rows."""
+    nodes, constants, latest = [], [], "pixels"
+    for i, (weights, bias) in enumerate(zip(network.coefs_, network.intercepts_, strict=True)):
+        for name, values in (f"weights{i}", weights), (f"bias{i}", bias):
+            constants.append(numpy_helper.from_array(values.astype(np.float32), name))
+        nodes.append(helper.make_node("Gemm", [latest, f"weights{i}", f"bias{i}"], [f"dense{i}"]))
+        is_last = i == len(network.coefs_) - 1
+        kind, latest = ("Softmax", "probabilities") if is_last else ("Relu", f"relu{i}")
+        nodes.append(helper.make_node(kind, [f"dense{i}"], [latest]))
+
+    def rows_of(name: str, width: int) -> list[onnx.ValueInfoProto]:
+        return [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["n", width])]
+
+    inputs, outputs = rows_of("pixels", network.n_features_in_), rows_of(latest, network.n_outputs_)
+    graph = helper.make_graph(nodes, "digits", inputs, outputs, constants)
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    return bytes(model.SerializeToString())
+
+
 def main() -> None:
     pixels, digits = load_digits(return_X_y=True)
     train_images, images, train_labels, labels = train_test_split(
@@ -76,6 +98,7 @@ def main() -> None:
     network = MLPClassifier([64, 32], alpha=0.01, max_iter=1000, random_state=0)
     network.fit(train_images, train_labels)
     (HERE / "digits.tflite").write_bytes(to_tflite(network))
+    (HERE / "digits.onnx").write_bytes(to_onnx(network))
     np.savez_compressed(HERE / "held_out.npz", images=images, labels=labels)
     print(f"accuracy on {len(labels)} held-out images: {network.score(images, labels):.1%}")
 
