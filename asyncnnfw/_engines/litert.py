@@ -51,6 +51,7 @@ class LiteRT(Engine):
             raise UnsupportedError(f"LiteRT has no {device}; use {device.kind!r}")
         elif device.kind == "npu":
             settings |= folders if "npu_dispatch" in folders else _intel_npu(library) | folders
+            settings["fixed_shapes"] = "1"
             settings["hardware"] = f"the NPU behind {settings['npu_dispatch']}"
         return settings
 

@@ -7,6 +7,7 @@ describes the inputs and outputs, serves on the CPU, and is compiled for any sha
 
 import json
 import os
+import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -42,6 +43,14 @@ def find_parts(path: Path) -> Path | None:
     return next(filter(os.path.isfile, beside), None)
 
 
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while piece := file.read(1 << 18):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum
+
+
 class PartsWriter:
     def __init__(self, archive: zipfile.ZipFile, path: Path) -> None:
         self._archive, self._path = archive, path
@@ -58,8 +67,7 @@ class PartsWriter:
         for form in forms[1:]:
             self._archive.write(form, f"{_FILES}{SHAPES}/{form.name}")
         forms[0].rename(self._path)
-        checksum = zlib.crc32(self._path.read_bytes())
-        own = {"version": _VERSION, "first": int(forms[0].name), "checksum": checksum}
+        own = {"version": _VERSION, "first": int(forms[0].name), "checksum": _checksum(self._path)}
         self._archive.writestr(_RECORD, json.dumps({**record, **own}))
 
 
@@ -80,7 +88,7 @@ def reading_parts(path: Path) -> Iterator[None]:
         raise ModelError(f"{str(path)!r} is damaged ({error!r:.200}); compile it again") from None
 
 
-def unpack(path: Path, first: bytes, folder: Path, label: str) -> tuple[Parts, bytes, bytes]:
+def unpack(path: Path, first: Path, folder: Path, label: str) -> tuple[Parts, bytes, bytes]:
     """Puts the files in the folder. Also returns the model, and its weights if it is IR."""
     with reading_parts(path), zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
@@ -88,7 +96,9 @@ def unpack(path: Path, first: bytes, folder: Path, label: str) -> tuple[Parts, b
         record = json.loads(archive.read(_RECORD))
         if record["version"] != _VERSION:
             raise ModelError(f"{label} was compiled by a later asyncnnfw; compile it again")
-        if zlib.crc32(first) != record["checksum"]:
+        (folder / SHAPES).mkdir()
+        shutil.copyfile(first, copy := folder / SHAPES / f"{record['first']:d}")
+        if _checksum(copy) != record["checksum"]:
             raise ModelError(
                 f"{label} is damaged, or is not the file that {str(path)!r} was written with; "
                 "compile it again, or if it is another model, delete that file"
@@ -97,6 +107,4 @@ def unpack(path: Path, first: bytes, folder: Path, label: str) -> tuple[Parts, b
             if member.filename.startswith(_FILES):
                 member.filename = member.filename.removeprefix(_FILES)
                 archive.extract(member, folder)
-        (folder / SHAPES).mkdir(exist_ok=True)
-        (copy := folder / SHAPES / f"{record['first']:d}").write_bytes(first)
         return Parts(path, record, copy), archive.read(_MODEL), archive.read(_WEIGHTS)

@@ -129,7 +129,7 @@ def _read_compiled(path: Path, beside: Path, label: str) -> ModelSource:
         beside.open("rb").close()
     with _copying(label) as folder:
         try:
-            parts, model, weights = unpack(beside, read_file(path, label), folder.path, label)
+            parts, model, weights = unpack(beside, path, folder.path, label)
         except BaseException:
             folder.remove()
             raise

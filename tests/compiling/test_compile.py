@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import hashlib
 import json
 import shutil
 import zipfile
@@ -14,7 +15,7 @@ from support import npus, onnx_models, tflite_models
 from support.adapter import rows
 from support.dense_reference import dense_reference
 from support.engines import require
-from support.needs import package
+from support.needs import corpus, corpus_cases, package
 from support.npus import assert_encoded, assert_near, encoder, sentence
 from support.onnx_models import build, node
 
@@ -25,10 +26,14 @@ from asyncnnfw import (
     UnsupportedError,
     compile_model,
     open_session,
+    quantize,
 )
+from asyncnnfw._cli import main
 from asyncnnfw._compiling.jobs import watching
 from asyncnnfw._engines.isolated import IsolatedRunner
 from asyncnnfw._opening import hosting, replicas
+from asyncnnfw.serve._sources import read_session
+from asyncnnfw.serve._specs import SessionSpec
 
 pytestmark = pytest.mark.asyncio
 FOURS = BatchPolicy(max_size=4)
@@ -277,3 +282,36 @@ async def test_what_has_no_compiled_form_is_refused(path):
     with pytest.raises(TypeError, match="colour"):
         await compile_model(onnx_models.dense(), path, device="cpu", colour=1)
     assert not any(path.parent.iterdir())
+
+
+@hexagon_only
+async def test_a_float_model_on_the_npu_reloads_to_its_quantized_and_compiled_form(npu, path):
+    model, cases = corpus("models", "mnist.onnx"), corpus_cases("mnist.onnx")
+    await quantize(model, path, examples=[inputs for inputs, _, _ in cases])
+    await compile_model(path, path, batching=FOURS, **npu())
+    async with open_session(model, batching=FOURS, **npu()) as session:
+        await session.reload(path)
+        results = await asyncio.gather(*(session.run(inputs) for inputs, _, _ in cases))
+        assert session.stats().mean_batch_size > 1
+    assert [y.argmax() for (y,) in results] == [label for _, _, label in cases]
+
+
+async def test_the_server_reads_it_and_names_it_by_the_hash_of_its_first_file(path):
+    await compile_model(onnx_models.dense(), path, **on_cpu())
+    source, hashes = read_session(SessionSpec("", {}, path, {}))
+    assert hashes == {"sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
+    async with open_session(source, isolation="process") as session:
+        assert session.engine == "openvino"
+        await check_rows(session)
+
+
+@hexagon_only
+async def test_the_command_writes_it_and_reports(npu, tmp_path, capsys):
+    (source := tmp_path / "dense.onnx").write_bytes(onnx_models.dense())
+    command = ["compile", str(source), "-o", str(path := tmp_path / "npu.onnx")]
+    assert await asyncio.to_thread(main, command) == 1
+    assert "--device npu" in capsys.readouterr().err
+    command += ["--device", "npu", "--engine-option", "software_npu=true", "--max-batch-size", "2"]
+    assert await asyncio.to_thread(main, [*command, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["parts"], report["batch_sizes"]) == (f"{path}.parts", [1, 2])

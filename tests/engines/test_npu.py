@@ -15,6 +15,7 @@ from support.npus import assert_encoded, assert_near, encoder, sentence
 from support.onnx_models import build, node
 
 from asyncnnfw import BatchPolicy, InferenceError, InputError, UnsupportedError, open_session
+from asyncnnfw._engines import litert
 
 pytestmark = pytest.mark.asyncio
 hexagon_only = pytest.mark.parametrize("npu", ["onnxruntime"], indirect=True)
@@ -164,6 +165,15 @@ async def test_it_serves_in_a_process_of_its_own_and_outlives_that(npu):
 async def test_openvino_fixes_the_shapes_of_a_tflite_model_too(npu):
     async with open_session(tflite_models.dense(), **npu(preflight=False)) as session:
         assert session.batching.max_size == 16
+        await check_rows(session, 40)
+
+
+async def test_litert_has_few_sizes_with_its_cpu_in_the_place_of_an_npu(monkeypatch, tmp_path):
+    real = litert.ENGINE.settings
+    monkeypatch.setattr(litert.ENGINE, "settings", lambda *given: real(*given) | {"device": "cpu"})
+    options = {"device": "npu", "engine_options": {"npu_dispatch": tmp_path}}
+    async with open_session(tflite_models.dense(), **options) as session:
+        assert (session.engine, session.batching.max_size) == ("litert", 16)
         await check_rows(session, 40)
 
 

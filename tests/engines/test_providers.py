@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -158,6 +159,25 @@ def test_intels_build_finds_no_device_where_only_the_kernel_has_one():
     assert "usable=False" in npu and "OpenVINO: it finds no npu" in npu
 
 
+def test_intels_provider_serves_with_its_cpu_in_the_place_of_an_npu():
+    in_new_process(
+        """
+        import asyncnnfw.sync
+        from asyncnnfw._engines import onnxruntime, providers
+        from support import npus, onnx_models
+
+        on_its_cpu = providers.Provider("OpenVINO", "", {"device_type": "CPU"})
+        onnxruntime.may_have_intel_gpu = lambda: True
+        providers.Search._openvino = lambda *_: on_its_cpu
+        options = dict(device="npu", engine_options={"provider": "OpenVINO"})
+        with asyncnnfw.sync.open_session(onnx_models.dense(), **options) as session:
+            assert session.batching.max_size == 16
+            npus.assert_near(session.run(x := rows(9, 16))[0], onnx_models.dense_reference(x))
+        """,
+        env=beside("onnxruntime-openvino"),
+    )
+
+
 @pytest.fixture
 def intel_npu(monkeypatch):
     if not any(litert.ENGINE.locate().parent.glob("vendors/intel_openvino/*/*.so")):
@@ -166,12 +186,9 @@ def intel_npu(monkeypatch):
 
 
 def test_litert_names_the_openvino_that_its_intel_plug_ins_need(intel_npu, tmp_path, monkeypatch):
-    """Away from its own folder, a plug-in finds no OpenVINO at all."""
+    """A plug-in looks for the openvino package beside its own, where there is none at first."""
     library = litert.ENGINE.locate()
-    for plugin in library.parent.glob("vendors/intel_openvino/*/*.so"):
-        copy = tmp_path / plugin.relative_to(library.parent)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes(plugin.read_bytes())
-    monkeypatch.setattr(litert.ENGINE, "locate", lambda: tmp_path / library.name)
+    shutil.copytree(library.parent / "vendors", tmp_path / "ai_edge_litert" / "vendors")
+    monkeypatch.setattr(litert.ENGINE, "locate", lambda: tmp_path / "ai_edge_litert" / library.name)
     with pytest.raises(UnsupportedError, match=r"run: pip install openvino==20\d\d\.\d\.\d$"):
         litert.ENGINE.describe(Device("npu"))
