@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import psutil
 import pytest
-from support import onnx_models, tflite_models
+from support import ml_models, onnx_models, tflite_models
 from support.engines import require
 from support.needs import corpus, corpus_cases, installed
 from support.onert_models import edited
@@ -40,7 +40,7 @@ async def swapped(model, path, request, **options):
 @pytest.mark.parametrize("batch", [None, 5])
 async def test_the_result_takes_the_models_place_and_the_report_is_true(tmp_path, models, batch):
     model, path = models.dense(64, batch=batch), tmp_path / "small"
-    report = await asyncnnfw.quantize(model, path, examples=[X[:20], {"x": X[20:]}])
+    report = await asyncnnfw.quantize(model, path, examples=[X[:0], X[:20], {"x": X[20:]}])
     (before,), (after,), batching = await swapped(model, path, X)
     assert batching.evidence == "proved"
     assert (report.size, report.original_size) == (path.stat().st_size, len(model))
@@ -69,6 +69,14 @@ async def test_tflite_weights_in_float16_are_quantized_too(tmp_path):
     async with asyncnnfw.open_session(tmp_path / name) as session:
         for inputs, _, has_face in cases:
             assert ((await session.run(inputs))[1].max() > 0) == has_face
+
+
+async def test_onnx_weights_in_float16_are_quantized_too(tmp_path):
+    port, x = (np.float16, ["n", 64]), X.astype(np.float16)
+    constants = {"w": WEIGHTS.astype(np.float16)}
+    model = build([node("MatMul", "x w", "y")], {"x": port}, {"y": port}, constants)
+    report = await asyncnnfw.quantize(model, tmp_path / "q", examples=[x])
+    assert report.size < 0.8 * report.original_size and report.error < 0.05
 
 
 async def test_an_old_tflite_file_keeps_its_names_and_its_lack_of_a_signature(tmp_path):
@@ -138,13 +146,20 @@ async def test_optional_inputs_stay_but_listed_weights_become_constant(tmp_path,
         assert distance((await session.run(shifted))[0], X @ WEIGHTS + X[0] * 9) < 0.05
 
 
-async def test_the_error_of_labels_is_the_share_that_changed(tmp_path):
-    nodes = [node("MatMul", "x w", "s"), node("ArgMax", "s", "label", axis=1, keepdims=0)]
-    model = build(nodes, {"x": ["n", 64]}, {"label": (np.int64, ["n"])}, {"w": WEIGHTS})
+async def test_a_classifiers_labels_are_counted_and_its_maps_are_measured(tmp_path):
+    nodes = [
+        node("MatMul", "x w", "s"),
+        node("ArgMax", "s", "label", axis=1, keepdims=0),
+        ml_models.ml_node("ZipMap", "s", "scores", classlabels_int64s=range(64)),
+    ]
+    outputs = {"label": (np.int64, ["n"]), "scores": ml_models.maps("scores", int)}
+    model = build(nodes, {"x": ["n", 64]}, outputs, {"w": WEIGHTS})
     x = np.random.default_rng(2).normal(size=(1000, 64)).astype(np.float32)
     report = await asyncnnfw.quantize(model, tmp_path / "q", examples=[x])
-    (before,), (after,), _ = await swapped(model, tmp_path / "q", x)
-    assert 0 < report.error == np.mean(before != after)
+    (before, _), (after, maps), _ = await swapped(model, tmp_path / "q", x)
+    assert 0 < report.errors["label"] == np.mean(before != after)
+    scores = np.array([list(row.values()) for row in maps])
+    assert report.errors["scores"] == pytest.approx(distance(scores, x @ WEIGHTS), rel=0.01)
 
 
 @pytest.mark.parametrize("models", [onnx_models, tflite_models], ids=["onnx", "tflite"])
@@ -165,6 +180,8 @@ async def test_a_model_may_replace_its_own_file_but_only_once(tmp_path, models):
         ({"examples": X}, InputError, "one or more requests"),
         ({"examples": [X, X[:, :3]]}, InputError, "example 1 .* needs shape"),
         ({"examples": [X * np.nan]}, InputError, "example 0 .* NaN"),
+        ({"examples": [X, X * np.inf]}, InputError, "example 1 .* infinity"),
+        ({"examples": [X[:0]]}, InputError, "every example is empty"),
         ({"precision": "int4"}, InputError, "precision must be 'int8'"),
         ({"model": np.negative}, InputError, "ONNX or TFLite"),
         ({"model": b"no model"}, ModelError, "is not a TFLite"),

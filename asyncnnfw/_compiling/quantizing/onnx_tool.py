@@ -32,6 +32,8 @@ def quantize(task: Task, step: Watcher) -> None:
     frozen, defaults = _take_initializers_off_inputs(model, task)
     inputs = list(model.graph.input)
     model = _simplified(_upgraded(model), task)
+    if any(each.data_type == onnx.TensorProto.FLOAT16 for each in model.graph.initializer):
+        model = _simplified(model, task)  # This folds the casts that the first pass put on weights.
     _flatten_biases(model.graph)
     if task.scope == "layers":
         _even_out_columns(model.graph)

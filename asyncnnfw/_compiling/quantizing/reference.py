@@ -1,7 +1,7 @@
 """The original model's answers to the examples, and how far another model's are from them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -33,10 +33,15 @@ class Reference:
                 job.step("Running the model", number, len(examples))
                 try:
                     for sample in _samples(served, example):
-                        self._answers.append(_run(served, sample))
+                        answer = _run(served, sample)
+                        if not (_all_finite(sample.values()) or _all_finite(answer)):
+                            raise InputError("it holds infinity, and the model's answer does too")
+                        self._answers.append(answer)
                         self.samples.append(sample)
                 except (InputError, InferenceError) as error:
                     raise InputError(f"example {number} cannot be used: {error}") from None
+        if not self.samples:
+            raise InputError("every example is empty; give requests that have rows")
 
     def errors(self, model: ModelFile) -> dict[str, float]:
         """Each output's error, by name. Raises ModelError if the model is no stand-in."""
@@ -53,8 +58,8 @@ class Reference:
                 except InferenceError as error:
                     raise ModelError(f"{served.engine} cannot run the result: {error}") from None
         return {
-            info.name: math.sqrt(wrong / whole) if is_float(info.dtype) else wrong / whole
-            for info, (wrong, whole) in zip(outputs, _with_scale(sums), strict=True)
+            info.name: math.sqrt(share) if is_float(answer.dtype) else share
+            for info, answer, share in zip(outputs, self._answers[0], _shares(sums), strict=True)
         }
 
 
@@ -68,7 +73,15 @@ def _served(model: ModelFile, **options: Any) -> Iterator[ServedModel]:
 
 
 def _run(served: ServedModel, sample: Sample) -> Sequence[Array]:
-    return list(run_blocking(served.pool, sample, None, 0, False))
+    """The dicts of a ZipMap become the matrix that they were made from."""
+    return [
+        np.array([[*row.values()] for row in y.flat]) if y.size and type(y.flat[0]) is dict else y
+        for y in run_blocking(served.pool, sample, None, 0, False)
+    ]
+
+
+def _all_finite(arrays: Iterable[Array]) -> bool:
+    return all(np.isfinite(array).all() for array in arrays if is_float(array.dtype))
 
 
 def _samples(served: ServedModel, example: object) -> list[Sample]:
@@ -81,6 +94,8 @@ def _samples(served: ServedModel, example: object) -> list[Sample]:
     for name, array in whole.items():
         if is_float(array.dtype) and np.isnan(array).any():
             raise InputError(f"input {name!r} holds NaN, which has no place in a range")
+    if not any(array.size for array in whole.values()):
+        return []
     batched = [(info, a) for info, a in zip(reader.infos, axes, strict=False) if a is not None]
     rows = {whole[info.name].shape[axis] for info, axis in batched}
     size = max((info.shape[axis] or 0 for info, axis in batched if info.rank), default=0)
@@ -94,8 +109,6 @@ def _samples(served: ServedModel, example: object) -> list[Sample]:
 
 def _squares(expected: Array, got: Array) -> tuple[float, float]:
     """The sums of the squared errors and of the squared values. Labels are counted instead."""
-    if expected.dtype == object and expected.size and isinstance(expected.flat[0], dict):
-        expected, got = (np.array([max(d, key=d.get) for d in a.flat]) for a in (expected, got))
     if not is_float(expected.dtype):
         same = expected.shape == got.shape
         return float(np.sum(expected != got) if same else expected.size), expected.size
@@ -105,6 +118,6 @@ def _squares(expected: Array, got: Array) -> tuple[float, float]:
     return float(np.nan_to_num(gaps @ gaps, nan=np.inf, posinf=np.inf)), float(values @ values)
 
 
-def _with_scale(sums: Array) -> list[tuple[float, float]]:
+def _shares(sums: Array) -> list[float]:
     """An output that was always zero has no size to compare with, so its error is absolute."""
-    return [(float(wrong), float(whole) or 1.0) for wrong, whole in sums]
+    return [float(wrong / (whole or 1)) for wrong, whole in sums]
