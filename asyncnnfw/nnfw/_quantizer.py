@@ -53,7 +53,7 @@ class Quantizer:
 
     def expect(self, kind: QuantizationType) -> None:
         """Records the runs from now on, if this type needs calibrating."""
-        self._recording.wanted = kind is QuantizationType.U8_ASYM
+        self._recording.wanted = kind is QuantizationType.U8_ASYM or self.status == "recording"
 
     def forget_runs(self) -> None:
         self._recording.clear()

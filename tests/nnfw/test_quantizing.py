@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
-from support import onert_models
+from support import nnfw_sessions, onert_models
 from support import tflite_models as models
 from support.needs import corpus, corpus_cases, installed
 from support.nnfw_sessions import floats, loaded, prepared
@@ -13,6 +13,7 @@ from asyncnnfw import InputError, ModelError, StateError, UnsupportedError, nnfw
 
 installed("litert_quantizer")
 pytestmark = pytest.mark.asyncio
+needs_1_31 = nnfw_sessions.needs_1_31
 
 X = np.random.default_rng(0).normal(size=(8, 4, 64)).astype(np.float32)
 DENSE = models.dense(64)
@@ -121,6 +122,29 @@ async def test_auto_compilation_switches_and_keeps_the_shapes_and_arrays(tmp_pat
             await session.run_with_auto_compilation("tvn-gen")
             assert is_rounded(y, x) and session.auto_compilation == "quantized"
         assert is_rounded((await session.infer(X.reshape(-1, 64)))[0], X.reshape(-1, 64))
+
+
+async def test_auto_compilation_keeps_the_signature_and_the_layout(tmp_path, needs_1_31):
+    first, second = models.Graph("first"), models.Graph("second")
+    for graph, kind in (first, "Mul"), (second, "Add"):
+        x, y = graph.input("x", (1, 2, 4, 8)), graph.output("y", (1, 2, 4, 8))
+        graph.op(kind.upper(), [x, x], [y], f"{kind}Options")
+    x = X[0, 0].reshape(1, 8, 2, 4)
+    async with loaded(models.build(first, second)) as session:
+        session.configure_signature("second")
+        session.set_input_layout(0, "nchw")
+        session.set_output_layout(0, "nchw")
+        await session.prepare()
+        session.set_input(0, x)
+        ask_for(session, "u8_asym", tmp_path / "q")
+        session.set_odc_param_minmax_records_count(1)
+        for _ in range(2):
+            await session.run_with_auto_compilation("tvn-gen")
+        assert session.auto_compilation == "quantized"
+        assert 0 < np.abs(session.get_output(0) - 2 * x).max() < 0.1
+        session.set_signature_run("first")
+        x = x.reshape(1, 2, 4, 8)
+        assert np.array_equal((await session.infer(x))[0], x * x)
 
 
 @pytest.mark.parametrize(

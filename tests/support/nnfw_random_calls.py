@@ -138,7 +138,9 @@ async def sequence(seed, succeeded):
                 if inspect.iscoroutine(result):
                     await result
                 succeeded[name] += 1
-                if reference and name in ("run", "wait", "infer"):
+                if name == "quantize" or session.auto_compilation == "quantized":
+                    reference = None  # From here on, values are rounded and may be clipped.
+                if reference and name in ("run", "wait", "infer", "run_with_auto_compilation"):
                     check(session, reference)
 
 
