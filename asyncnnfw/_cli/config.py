@@ -6,20 +6,21 @@ import inspect
 import json
 import re
 import tomllib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from asyncnnfw import BatchPolicy, InputError, TensorInfo, open_session
+from asyncnnfw import BatchPolicy, InputError, TensorInfo, open_generator, open_session
 from asyncnnfw._cli.files import Request, read_request, split_name
 from asyncnnfw._cli.options import size_of
+from asyncnnfw._generation.options import GeneratorOptions
 from asyncnnfw._options import Options
 from asyncnnfw._tensors.dtypes import DATATYPES, OTHER_DATATYPES
-from asyncnnfw.serve._sources import hash_of
-from asyncnnfw.serve._specs import FunctionSpec, SessionSpec, Spec
+from asyncnnfw.serve._sources import hash_of, is_generator_folder
+from asyncnnfw.serve._specs import FunctionSpec, GeneratorSpec, SessionSpec, Spec
 
 _Table = dict[str, Any]
 _Files = Annotated[list[str], msgspec.Meta(min_length=1)]
@@ -54,6 +55,17 @@ BATCHING_KEYS: Mapping[str, Any] = {
     "examples": _Files,
     "verify": bool | str,
 }
+GENERATOR_KEYS: Mapping[str, Any] = {
+    "path": str,
+    "device": str,
+    "threads": int,
+    "max_streams": int,
+    "max_length": int,
+    "max_queue": int,
+    "overflow": str,
+    "max_reuse_bytes": int,
+    "engine_options": _Table,
+}
 _FUNCTION_KEYS: Mapping[str, Any] = {"call": str, "inputs": _Tensors, "outputs": _Tensors}
 _TENSOR_KEYS: Mapping[str, Any] = {
     "name": Annotated[str, msgspec.Meta(min_length=1)],
@@ -65,7 +77,7 @@ _TENSOR_KEYS: Mapping[str, Any] = {
 def read_specs(
     models: Sequence[str], config: Path | None, flags: Mapping[str, Any]
 ) -> dict[str, Spec]:
-    """`flags` are options for each session whose table does not set them. Functions come last."""
+    """`flags` are options for each model whose table does not set them. Functions come last."""
     specs: dict[str, Spec] = {}
 
     def add(name: str, spec: Spec) -> None:
@@ -81,8 +93,14 @@ def read_specs(
         raise InputError(f"{spec.where}: {fault}" if spec.where else fault)
 
     for given, path in map(split_name, models):
-        name = path.absolute().stem if given is None else given
-        add(name, SessionSpec("", {}, path, _isolated(flags)))
+        if is_generator_folder(path):
+            name = path.absolute().name if given is None else given  # Many have a dot: "1.5B".
+            add(name, GeneratorSpec("", {}, path, _for_generator(flags, {})))
+        else:
+            add(
+                path.absolute().stem if given is None else given,
+                SessionSpec("", {}, path, _isolated(flags)),
+            )
     if config:
         for name, spec in _read_file(config, flags):
             add(name, spec)
@@ -96,22 +114,29 @@ def _isolated(options: Mapping[str, Any]) -> dict[str, Any]:
     return {"isolation": "thread" if options.get("engine") == "torch" else "process", **options}
 
 
+def _for_generator(flags: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    options = {key: flags[key] for key in ("threads", "max_queue", "overflow") if key in flags}
+    if "device" in flags and "device" not in own:
+        if len(flags["device"]) > 1:
+            raise InputError(f"device: a generator runs on one, got {flags['device']}")
+        options["device"] = flags["device"][0]
+    return {**options, **own}
+
+
 def _read_file(config: Path, flags: Mapping[str, Any]) -> Iterator[tuple[str, Spec]]:
+    readers = {"models": _session, "generators": _generator, "functions": _function}
     with _at(f"{config}: "):
         document = tomllib.loads(config.read_text("utf-8-sig"))
-        document = _typed(document, {"models": _Table, "functions": _Table})
+        document = _typed(document, dict.fromkeys(readers, _Table))
     folder = config.absolute().parent
-    for kind in "models", "functions":
+    for kind, read in readers.items():
         for name, table in document.get(kind, {}).items():
             key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else json.dumps(name)
             where = f"{config}: [{kind}.{key}]"
             if not isinstance(table, dict):
                 raise InputError(f"{config}: [{kind}] {key}: expected a table, [{kind}.NAME]")
             with _at(f"{where} "):
-                if kind == "models":
-                    spec: Spec = _session(where, table, folder, flags)
-                else:
-                    spec = _function(where, table, folder)
+                spec = read(where, table, folder, flags)
             yield name, spec
 
 
@@ -152,19 +177,42 @@ def _session(where: str, table: _Table, folder: Path, flags: Mapping[str, Any]) 
     if isinstance(options.get("batching"), dict):
         with _at("batching."):
             options["batching"] = _policy(options["batching"], folder, examples)
-    parameters = inspect.signature(open_session).parameters
-    defaults = Options(**{f.name: parameters[f.name].default for f in dataclasses.fields(Options)})
+    defaults = _defaults(Options, open_session)
     for key, value in options.items():
         with _at(f"{key}: "):
             if key == "examples":
                 options[key] = _examples(value, folder, examples)
             elif key == "input_shapes":
                 options[key] = {name: list(map(_size, shape)) for name, shape in value.items()}
-            elif key == "engine_options" and "custom_op_libraries" in value:
-                names = msgspec.convert(value["custom_op_libraries"], list[str])
-                options[key] = value | {"custom_op_libraries": [_path(n, folder) for n in names]}
+            elif key == "engine_options":
+                options[key] = _engine_options(value, folder)
             dataclasses.replace(defaults, **{key: options[key]}).check()
     return SessionSpec(where, table, path, _isolated({**flags, **options}), hash_of(examples))
+
+
+def _generator(where: str, table: _Table, folder: Path, flags: Mapping[str, Any]) -> GeneratorSpec:
+    options = _typed(table, GENERATOR_KEYS, ["path"])
+    path = _path(options.pop("path"), folder)
+    defaults = _defaults(GeneratorOptions, open_generator)
+    for key, value in options.items():
+        with _at(f"{key}: "):
+            if key == "engine_options":
+                options[key] = _engine_options(value, folder)
+            dataclasses.replace(defaults, **{key: options[key]}).check()
+    return GeneratorSpec(where, table, path, _for_generator(flags, options))
+
+
+def _defaults(kind: Any, opener: Callable[..., object]) -> Any:
+    """The options that an opener has by default, among which each key is checked alone."""
+    parameters = inspect.signature(opener).parameters
+    return kind(**{f.name: parameters[f.name].default for f in dataclasses.fields(kind)})
+
+
+def _engine_options(table: _Table, folder: Path) -> _Table:
+    if "custom_op_libraries" not in table:
+        return table
+    names = msgspec.convert(table["custom_op_libraries"], list[str])
+    return table | {"custom_op_libraries": [_path(name, folder) for name in names]}
 
 
 def _policy(table: _Table, folder: Path, examples: list[Path]) -> BatchPolicy:
@@ -196,7 +244,7 @@ def _size(size: int | str) -> int | range | None:
         raise InputError(f'a size is a number, -1 or such as "1..512", got {size!r}') from None
 
 
-def _function(where: str, table: _Table, folder: Path) -> FunctionSpec:
+def _function(where: str, table: _Table, folder: Path, flags: Mapping[str, Any]) -> FunctionSpec:
     typed = _typed(table, _FUNCTION_KEYS, _FUNCTION_KEYS)
     module, _, attribute = typed["call"].partition(":")
     if not all(part.isidentifier() for part in f"{module}.{attribute}".split(".")):

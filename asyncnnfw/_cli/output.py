@@ -16,7 +16,7 @@ from rich.markup import escape
 from rich.progress import Progress
 from rich.table import Column, Table
 
-from asyncnnfw import Session
+from asyncnnfw import Generator, Session
 from asyncnnfw._compiling.jobs import watching
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ def print_line(text: str, file: TextIO | None = None) -> None:
     print(_printable(text), file=file, flush=True)
 
 
-def batching_verdict(session: Session) -> str:
+def batching_verdict(session: Session | Generator) -> str:
     batching = session.batching
     work = f" or {batching.max_seconds:g} s of work" if batching.max_seconds else ""
     verdict = f"up to {batching.max_size} rows{work}, {batching.evidence}"

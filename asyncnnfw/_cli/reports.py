@@ -3,14 +3,18 @@
 import sys
 from collections.abc import Mapping, Sequence
 
-from asyncnnfw import Session
+from asyncnnfw import Generator, Session
 from asyncnnfw._cli.output import batching_verdict, print_error, print_json, print_line
 from asyncnnfw.serve._loader import Change
+from asyncnnfw.serve._models import engine_of
 from asyncnnfw.serve._repository import Repository
 
 
 def _summary(repository: Repository, name: str) -> str:
     served = repository.served[name]
+    if isinstance(served, Generator):
+        place = f"{engine_of(served)} on {served.device}, in this process"
+        return f"a generator, {place}; batching: {batching_verdict(served)}"
     if not isinstance(served, Session):
         return "a function"
     place = "a worker process" if served._options.isolation == "process" else "this process"

@@ -21,7 +21,8 @@ from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw.serve._http.server import MAX_CONNECTIONS, HttpServer, connection_limit, tls_context
 from asyncnnfw.serve._limits import Limits
 from asyncnnfw.serve._loader import Loader, open_loader
-from asyncnnfw.serve._repository import Repository, Servable
+from asyncnnfw.serve._models import Servable
+from asyncnnfw.serve._repository import Repository
 from asyncnnfw.serve._specs import Spec
 
 TOKEN_VARIABLE = "ASYNCNNFW_TOKEN"

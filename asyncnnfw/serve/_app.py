@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from starlette.applications import Starlette
 
-from asyncnnfw import Session
+from asyncnnfw import Generator, Session
 from asyncnnfw.serve._http.app import build_app
 from asyncnnfw.serve._limits import MAX_BODY_BYTES as MAX_BODY_BYTES
 from asyncnnfw.serve._limits import Limits
@@ -12,11 +12,11 @@ from asyncnnfw.serve._repository import Repository
 
 
 def create_app(
-    sessions: Mapping[str, Session], *, max_body_bytes: int = MAX_BODY_BYTES
+    sessions: Mapping[str, Session | Generator], *, max_body_bytes: int = MAX_BODY_BYTES
 ) -> Starlette:
-    """An ASGI app that serves each session as the model of that name.
+    """An ASGI app that serves each session or generator as the model of that name.
 
-    The caller opens and closes the sessions. The mapping is read at each request, so a lifespan
+    The caller opens and closes them. The mapping is read at each request, so a lifespan
     may fill it later. A body of more than ``max_body_bytes``, as sent or inflated, gets 413.
     """
     return build_app(Repository(sessions), Limits(max_body_bytes))

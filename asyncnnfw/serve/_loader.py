@@ -1,19 +1,27 @@
 """Fills a repository from specs, and keeps it in step with them and with their files."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from types import MappingProxyType
 from typing import NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
 
-from asyncnnfw import Error, ModelError, Session, open_session
+from asyncnnfw import Error, Generator, ModelError, Session, open_generator, open_session
 from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw.serve._functions import Function
-from asyncnnfw.serve._repository import Repository, Servable
-from asyncnnfw.serve._sources import Hashes, Modules, read_session
-from asyncnnfw.serve._specs import FunctionSpec, SessionSpec, Spec
+from asyncnnfw.serve._models import Servable
+from asyncnnfw.serve._repository import Repository
+from asyncnnfw.serve._sources import (
+    Hashes,
+    Modules,
+    generator_files,
+    hash_generator,
+    read_session,
+    stamps_of,
+)
+from asyncnnfw.serve._specs import FunctionSpec, GeneratorSpec, SessionSpec, Spec
 
 
 class Change(NamedTuple):
@@ -29,7 +37,7 @@ class Loader:
     def __init__(self, repository: Repository, served: dict[str, Servable], tasks: TaskGroup):
         self._repository, self._served, self._tasks = repository, served, tasks
         self._specs: dict[str, Spec] = {}
-        self._for_functions: dict[str, Session] = {}
+        self._for_functions: dict[str, Session | Generator] = {}
         self._retiring: set[Servable] = set()
         self._modules = Modules()
 
@@ -76,6 +84,8 @@ class Loader:
         try:
             if isinstance(spec, FunctionSpec):
                 return await self._load_function(name, spec)
+            if isinstance(spec, GeneratorSpec):
+                return await self._load_generator(name, spec)
             assert isinstance(spec, SessionSpec)
             return await self._load_session(name, spec)
         except Error as error:
@@ -102,6 +112,22 @@ class Loader:
             await session.reload(source)
         finally:
             self._repository.describers[name] = live_hashes().copy
+        return True
+
+    async def _load_generator(self, name: str, spec: GeneratorSpec) -> bool:
+        files = await in_thread(generator_files, spec.path)
+        stamps = await in_thread(stamps_of, files)
+        hashes = await in_thread(hash_generator, files)
+        if self._is_live(name, spec, hashes):
+            return False
+        async with AsyncExitStack() as on_failure:
+            opening = open_generator(spec.path, **spec.options)
+            generator = await on_failure.enter_async_context(opening)
+            # It reads the files for itself, so the hashes hold only if none has been touched.
+            if await in_thread(stamps_of, files) != stamps:
+                raise ModelError(f"{str(spec.path)!r} changed while it was loading; try again")
+            on_failure.pop_all()
+        self._put(name, spec, hashes, generator)
         return True
 
     async def _load_function(self, name: str, spec: FunctionSpec) -> bool:

@@ -1,4 +1,4 @@
-"""The statistics of sessions and of a server, as Prometheus metrics."""
+"""The statistics of sessions, of generators and of a server, as Prometheus metrics."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from prometheus_client import Metric, registry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-from asyncnnfw import Session
+from asyncnnfw import Batching, DeviceStats, Generator, GeneratorStats, Session, Stats
 from asyncnnfw.serve._traffic import BOUNDS, Traffic
 
 # For each histogram of a device's statistics: the metric's name and its help text.
@@ -20,58 +20,98 @@ _HISTOGRAMS = {
 
 
 class Collector(registry.Collector):
-    """Reports sessions, by the value of their ``model`` label, to a Prometheus registry.
+    """Reports sessions and generators, by their ``model`` label, to a Prometheus registry.
 
-    The mapping and the sessions' ``stats()`` are read at each scrape, so requests pay nothing.
+    The mapping and each ``stats()`` are read at each scrape, so requests pay nothing.
     """
 
     __module__ = "asyncnnfw.serve"
 
-    def __init__(self, sessions: Mapping[str, Session]) -> None:
+    def __init__(self, sessions: Mapping[str, Session | Generator]) -> None:
         self._sessions = sessions
 
     def collect(self) -> Iterator[Metric]:
-        models = {name: session.stats() for name, session in list(self._sessions.items())}
+        sessions: dict[str, Stats] = {}
+        generators: dict[str, GeneratorStats] = {}
+        devices: dict[tuple[str, str], tuple[Batching, DeviceStats | GeneratorStats]] = {}
+        for model, served in list(self._sessions.items()):
+            if isinstance(served, Generator):
+                generators[model] = served.stats()
+                devices[model, served.device] = served.batching, generators[model]
+            else:
+                sessions[model] = served.stats()
+                for device, stats in sessions[model].devices.items():
+                    devices[model, device] = stats.batching, stats
+        yield from _of_requests({**sessions, **generators})
+        yield _of_crashes(sessions)
+        yield from _of_devices(devices)
+        if generators:
+            yield from _of_generators(generators)
 
-        requests = CounterMetricFamily(
-            "asyncnnfw_requests", "Requests that have ended.", labels=["model", "outcome"]
-        )
-        depth = GaugeMetricFamily(
-            "asyncnnfw_queued_requests", "Requests waiting for a worker.", labels=["model"]
-        )
-        crashes = CounterMetricFamily(
-            "asyncnnfw_crashes", "Worker processes that died or were killed.", labels=["model"]
-        )
-        for model, stats in models.items():
-            outcomes = {
-                "completed": stats.completed,
-                "failed": stats.failed - stats.expired,
-                "expired": stats.expired,
-                "cancelled": stats.cancelled,
-                "rejected": stats.rejected,
-            }
-            for outcome, count in outcomes.items():
-                requests.add_metric([model, outcome], count)
-            depth.add_metric([model], stats.queued)
-            crashes.add_metric([model], stats.crashes)
-        yield from (requests, depth, crashes)
 
-        batching = GaugeMetricFamily(
-            "asyncnnfw_batching_enabled", "1 if requests share batches.", labels=["model", "device"]
-        )
-        for model, stats in models.items():
-            for device, device_stats in stats.devices.items():
-                batching.add_metric([model, device], device_stats.batching.enabled)
-        yield batching
+def _of_requests(models: Mapping[str, Stats | GeneratorStats]) -> Iterator[Metric]:
+    requests = CounterMetricFamily(
+        "asyncnnfw_requests", "Requests that have ended.", labels=["model", "outcome"]
+    )
+    depth = GaugeMetricFamily(
+        "asyncnnfw_queued_requests", "Requests waiting for a worker.", labels=["model"]
+    )
+    for model, stats in models.items():
+        outcomes = {
+            "completed": stats.completed,
+            "failed": stats.failed - stats.expired,
+            "expired": stats.expired,
+            "cancelled": stats.cancelled,
+            "rejected": stats.rejected,
+        }
+        for outcome, count in outcomes.items():
+            requests.add_metric([model, outcome], count)
+        depth.add_metric([model], stats.queued)
+    yield from (requests, depth)
 
-        for field, (name, text) in _HISTOGRAMS.items():
-            family = HistogramMetricFamily(name, text, labels=["model", "device"])
-            for model, stats in models.items():
-                for device, device_stats in stats.devices.items():
-                    histogram = getattr(device_stats, field)
-                    buckets = _buckets(histogram.bounds, histogram.counts)
-                    family.add_metric([model, device], buckets, histogram.total)
-            yield family
+
+def _of_crashes(models: Mapping[str, Stats]) -> Metric:
+    crashes = CounterMetricFamily(
+        "asyncnnfw_crashes", "Worker processes that died or were killed.", labels=["model"]
+    )
+    for model, stats in models.items():
+        crashes.add_metric([model], stats.crashes)
+    return crashes
+
+
+def _of_devices(
+    devices: Mapping[tuple[str, str], tuple[Batching, DeviceStats | GeneratorStats]],
+) -> Iterator[Metric]:
+    enabled = GaugeMetricFamily(
+        "asyncnnfw_batching_enabled", "1 if requests share batches.", labels=["model", "device"]
+    )
+    for labels, (batching, _) in devices.items():
+        enabled.add_metric(labels, batching.enabled)
+    yield enabled
+
+    for field, (name, text) in _HISTOGRAMS.items():
+        family = HistogramMetricFamily(name, text, labels=["model", "device"])
+        for labels, (_, stats) in devices.items():
+            histogram = getattr(stats, field)
+            family.add_metric(labels, _buckets(histogram.bounds, histogram.counts), histogram.total)
+        yield family
+
+
+def _of_generators(models: Mapping[str, GeneratorStats]) -> Iterator[Metric]:
+    tokens = CounterMetricFamily(
+        "asyncnnfw_tokens",
+        "Tokens of prompts, those of them that came from the cache, and tokens generated.",
+        labels=["model", "kind"],
+    )
+    running = GaugeMetricFamily(
+        "asyncnnfw_running_streams", "Streams that hold a slot.", labels=["model"]
+    )
+    for model, stats in models.items():
+        tokens.add_metric([model, "prompt"], stats.prompt_tokens)
+        tokens.add_metric([model, "reused"], stats.reused_tokens)
+        tokens.add_metric([model, "generated"], stats.generated_tokens)
+        running.add_metric([model], stats.running)
+    yield from (tokens, running)
 
 
 def _buckets(bounds: Iterable[float], counts: Iterable[int]) -> list[tuple[str, float]]:

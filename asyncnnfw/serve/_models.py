@@ -1,19 +1,28 @@
-"""A model as each protocol sees it, whether a session or a function is behind it."""
+"""A model as each protocol sees it, be it a session, a function or a generator."""
 
 from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
-from asyncnnfw import InputError, Outputs, Session, TensorInfo
+from asyncnnfw import Generator, InputError, Outputs, Session, TensorInfo
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw.serve._functions import Function
 from asyncnnfw.serve._sequences import Sequences, Step
 from asyncnnfw.serve._traffic import Tally
+
+Servable: TypeAlias = Session | Function | Generator
+
+
+def engine_of(served: Servable) -> str:
+    if isinstance(served, Session):
+        return served.engine
+    return "onnxruntime" if isinstance(served, Generator) else "python"
 
 
 class Model:
     def __init__(
         self,
         name: str,
-        source: Session | Function,
+        source: Servable,
         sequences: Sequences | None,
         describe: Callable[[], dict[str, str]],
         http: Tally,
@@ -21,7 +30,7 @@ class Model:
     ) -> None:
         self.name = name
         self.source = source
-        self.session = None if isinstance(source, Function) else source
+        self.session = source if isinstance(source, Session) else None
         """A request that is in no sequence may go straight to this."""
         self.sequences = sequences
         """None if the model has no state."""
@@ -35,11 +44,11 @@ class Model:
 
     @property
     def platform(self) -> str:
-        return self.session.engine if self.session else "python"
+        return engine_of(self.source)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        return self.source.inputs
+        return () if isinstance(self.source, Generator) else self.source.inputs
 
     @property
     def optional_inputs(self) -> tuple[TensorInfo, ...]:
@@ -47,7 +56,7 @@ class Model:
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return self.source.outputs
+        return () if isinstance(self.source, Generator) else self.source.outputs
 
     async def run(
         self,
@@ -56,6 +65,11 @@ class Model:
         priority: int,
         step: Step | None = None,
     ) -> Outputs:
+        if isinstance(self.source, Generator):
+            raise InputError(
+                f"model {self.name!r} generates text, and takes no tensors; "
+                "post to /v1/completions or /v1/chat/completions"
+            )
         if step:
             if self.sequences is None:
                 raise InputError(

@@ -3,20 +3,18 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 
-from asyncnnfw import ClosedError, Error, Session
+from asyncnnfw import ClosedError, Error, Generator, InputError, Session
 from asyncnnfw.serve import _metrics
 from asyncnnfw.serve._functions import Function
-from asyncnnfw.serve._models import Model
+from asyncnnfw.serve._models import Model, Servable
 from asyncnnfw.serve._sequences import IDLE_SECONDS, MAX_SEQUENCES, Sequences
 from asyncnnfw.serve._traffic import Traffic
 
 VERSION = "1"  # A name stands for one model, but many clients always ask for a version.
-
-Servable: TypeAlias = Session | Function
 
 
 class NotFoundError(Error):
@@ -84,12 +82,24 @@ class Repository:
         served = self._find(name, version)
         self.forget_removed()
         sequences = None
-        if not isinstance(served, Function) and Sequences.suit(served):
+        if isinstance(served, Session) and Sequences.suit(served):
             sequences = Sequences(served, *self._sequence_limits)
         tallies = self.http.models[name], self.grpc.models[name]
         describe = functools.partial(self.parameters, name)
         model = self._models[name] = Model(name, served, sequences, describe, *tallies)
         return model
+
+    def generator(self, name: str) -> Generator:
+        """As with `model`, a reload may replace the result."""
+        served = self._find(name, None)
+        if not isinstance(served, Generator):
+            raise InputError(
+                f"model {name!r} does not generate text; the generators are {self.generators()}"
+            )
+        return served
+
+    def generators(self) -> list[str]:
+        return [name for name, each in list(self.served.items()) if isinstance(each, Generator)]
 
     def parameters(self, name: str) -> dict[str, str]:
         return self.describers.get(name, dict)()
@@ -108,11 +118,13 @@ class Repository:
         """Makes this a Prometheus collector."""
         self.forget_removed()
         models = self.models()
-        sessions = {model.name: model.session for model in models if model.session}
-        yield from _metrics.Collector(sessions).collect()
+        opened = {m.name: m.source for m in models if not isinstance(m.source, Function)}
+        yield from _metrics.Collector(opened).collect()
         yield from _metrics.of_traffic({"http": self.http, "grpc": self.grpc})
         yield _metrics.of_sequences({m.name: m.sequences.count() for m in models if m.sequences})
-        yield _metrics.of_reloads(self.reloads)
+        # A series that began at 1 would show no increase, so an alert would miss the first failure.
+        zeros = {(m.name, outcome): 0 for m in models for outcome in ("completed", "failed")}
+        yield _metrics.of_reloads({("", "failed"): 0, **zeros, **self.reloads})
 
     def _find(self, name: str, version: str | None) -> Servable:
         served = self.served.get(name)

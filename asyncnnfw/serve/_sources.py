@@ -5,16 +5,20 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from asyncnnfw import InputError
-from asyncnnfw._graphs.source import mapped, read_file, read_model
+from asyncnnfw import InputError, ModelError
+from asyncnnfw._generation.folder import ModelFolder
+from asyncnnfw._graphs.blob import weight_files
+from asyncnnfw._graphs.source import mapped, private_copy, read_file, read_model
 from asyncnnfw.serve._functions import Handler
 from asyncnnfw.serve._specs import FunctionSpec, SessionSpec
 
@@ -35,6 +39,37 @@ def read_session(spec: SessionSpec) -> tuple[Any, Hashes]:
     elif source.folder:
         hashes["weights_sha256"] = hash_of(sorted(source.folder.path.rglob("*")))
     return source, hashes
+
+
+def is_generator_folder(model: Any) -> bool:
+    """Whether it has a language model's files, and is no nnpackage."""
+
+    def has(*names: str) -> bool:
+        is_path = isinstance(model, str | os.PathLike)
+        return is_path and any(os.path.lexists(Path(model, name)) for name in names)
+
+    return has("tokenizer.json", "genai_config.json") and not has("metadata/MANIFEST")
+
+
+def generator_files(path: Path) -> list[Path]:
+    """Each file that a generator may read, with its ONNX file first."""
+    folder = ModelFolder.read(path)
+    model = folder.model_file
+    files = [model, *folder.path.glob("*.json"), *folder.path.glob("*.jinja")]
+    # A mapping of the file itself would kill us if it were truncated meanwhile.
+    copy = private_copy([read_file(model, repr(str(model)))], "onnx")
+    with suppress(ModelError):  # Opening will say what is wrong with it.
+        files += (model.parent / name for name in weight_files(copy, "onnx"))
+    return list(filter(Path.is_file, dict.fromkeys(files)))
+
+
+def stamps_of(files: Iterable[Path]) -> list[tuple[int, ...]]:
+    """What changes when a file is written or replaced."""
+    return [(s.st_ino, s.st_size, s.st_mtime_ns) for s in map(Path.stat, files)]
+
+
+def hash_generator(files: Sequence[Path]) -> Hashes:
+    return {"sha256": hash_of(files[:1]), "files_sha256": hash_of(sorted(files))}
 
 
 def hash_of(paths: Iterable[Path]) -> str:

@@ -43,6 +43,19 @@ class SessionSpec(Spec):
 
 
 @dataclass(frozen=True)
+class GeneratorSpec(Spec):
+    path: Path
+    options: Mapping[str, Any] = field(compare=False)
+    """For `open_generator`. They follow from the table and the command's flags."""
+
+    def located(self, error: Error) -> Error:
+        if self.where or not isinstance(error, ModelError):
+            return super().located(error)
+        # The command line names no kind, so the user may not have meant a generator.
+        return ModelError(f"{error}\n  To serve any other kind of model, give the path of its file")
+
+
+@dataclass(frozen=True)
 class FunctionSpec(Spec):
     folder: Path
     """Where its module is looked for first."""

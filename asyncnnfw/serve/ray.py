@@ -1,13 +1,28 @@
-"""A Ray Serve deployment with one session in each replica. It needs the `ray` extra."""
+"""A Ray Serve deployment with one session or generator a replica. It needs the `ray` extra."""
 
 import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
-from asyncnnfw import Outputs, open_session
+from asyncnnfw import (
+    Generation,
+    Generator,
+    Outputs,
+    Session,
+    Token,
+    UnsupportedError,
+    open_generator,
+    open_session,
+)
 from asyncnnfw._errors import needs_extra
 from asyncnnfw._graphs.source import ModelLike
+from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw.serve._app import MAX_BODY_BYTES, create_app
+from asyncnnfw.serve._assignment import check_gpus
+from asyncnnfw.serve._models import engine_of
+from asyncnnfw.serve._sources import is_generator_folder
 
 with needs_extra("ray"):
     import ray
@@ -24,7 +39,8 @@ __all__ = ["Model"]
 class Model:
     """Bind it to a model and options of ``open_session``: ``Model.bind("a.onnx", threads=2)``.
 
-    Over HTTP the model goes by ``name``, which defaults to its file's stem, or else "model".
+    A folder that has a tokenizer takes the options of ``open_generator`` instead. Over HTTP the
+    model goes by ``name``, which defaults to its file's stem or its folder's name, or else "model".
     """
 
     async def __init__(  # type: ignore[misc]  # Ray awaits it.
@@ -35,23 +51,56 @@ class Model:
         max_body_bytes: int = MAX_BODY_BYTES,
         **options: Any,
     ) -> None:
-        # Ray only books CPUs, so a session's own default would take all those of the node.
-        context: Any = ray.get_runtime_context()
-        cpus = context.get_assigned_resources().get("CPU", 1)
-        options.setdefault("threads", 1)
-        options.setdefault("workers", max(1, int(cpus / (options["threads"] or 1))))
-        # Ray bounds what reaches us, and sends the rest to a replica that has room.
-        self._session = await open_session(model, overflow="wait", **options)
-        name = name or (Path(model).stem if isinstance(model, str | os.PathLike) else "model")
-        self._app = create_app({name: self._session}, max_body_bytes=max_body_bytes)
+        self._served = await _open(model, options)
+        if not name and isinstance(model, str | os.PathLike):
+            name = Path(model).name if isinstance(self._served, Generator) else Path(model).stem
+        self._app = create_app({name or "model": self._served}, max_body_bytes=max_body_bytes)
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return self._app
 
-    async def run(self, inputs: Any, *, timeout: float | None = None, priority: int = 0) -> Outputs:
-        """``Session.run``, for ``await handle.run.remote(inputs)``."""
-        return await self._session.run(inputs, timeout=timeout, priority=priority)
+    async def run(self, inputs: Any, **options: Any) -> Outputs | Generation:
+        """``Session.run`` or ``Generator.run``, for ``await handle.run.remote(inputs)``."""
+        return await self._served.run(inputs, **options)
+
+    async def stream(self, prompt: Any, **options: Any) -> AsyncIterator[Token]:
+        """``Generator.stream``, for ``handle.options(stream=True).stream.remote(prompt)``."""
+        if not isinstance(self._served, Generator):
+            raise UnsupportedError("only a generator streams tokens; call run for this model")
+        async with self._served.stream(prompt, **options) as tokens:
+            async for token in tokens:
+                yield token
 
     async def __del__(self) -> None:
-        if hasattr(self, "_session"):  # Ray calls this after a failed start too.
-            await self._session.aclose()
+        if hasattr(self, "_served"):  # Ray calls this after a failed start too.
+            await self._served.aclose()
+
+
+async def _open(model: Any, options: dict[str, Any]) -> Session | Generator:
+    # Ray only books CPUs, so the library's own default would take all those of the node.
+    context: Any = ray.get_runtime_context()
+    cpus = context.get_assigned_resources().get("CPU", 1)
+    async with AsyncExitStack() as on_failure:
+        served: Session | Generator
+        # Ray bounds what reaches us, and sends the rest to a replica that has room.
+        if is_generator_folder(model):
+            options.setdefault("threads", max(1, int(cpus)))
+            served = await open_generator(model, overflow="wait", **options)
+        else:
+            options.setdefault("threads", 1)
+            options.setdefault("workers", max(1, int(cpus / (options["threads"] or 1))))
+            served = await open_session(model, overflow="wait", **options)
+        await on_failure.enter_async_context(served)
+        await in_thread(_check_assignment, served, options.get("engine_options") or {})
+        on_failure.pop_all()
+    return served
+
+
+def _check_assignment(served: Session | Generator, engine_options: Mapping[str, object]) -> None:
+    """It takes an open model, because only opening tells which engine runs it."""
+    context: Any = ray.get_runtime_context()
+    if assigned := context.get_accelerator_ids().get("GPU"):
+        devices = [served.device] if isinstance(served, Generator) else [*served.stats().devices]
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        (node,) = (node for node in nodes if node["NodeID"] == context.get_node_id())
+        check_gpus(engine_of(served), devices, engine_options, assigned, node["Resources"]["GPU"])

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import ml_models, onnx_models, tflite_models
+from support.decoders import write_decoder
 from support.needs import ROOT
 from support.serving import DIGITS, fenced, run_shell
 
@@ -219,7 +220,12 @@ assert main(["bench", model, "--plot=a.png"]) == main(["serve", model, "--port=0
 
 @pytest.mark.parametrize(
     ("page", "shown"),
-    [("cli", "open_session("), ("serving", "queue_time"), ("grpc", "The digit is")],
+    [
+        ("cli", "open_session("),
+        ("serving", "queue_time"),
+        ("grpc", "The digit is"),
+        ("chat", "the sky"),
+    ],
 )
 def test_the_commands_in_the_docs_run(page, shown, tmp_path):
     text = (ROOT / "docs" / f"{page}.md").read_text()
@@ -228,6 +234,7 @@ def test_the_commands_in_the_docs_run(page, shown, tmp_path):
         for language, code in fenced(text)
     )
     (tmp_path / "examples").symlink_to(ROOT / "examples")
+    write_decoder(tmp_path / "smollm2", says="of course, the sky is blue" * 4)
     assert shown in run_shell(script, tmp_path)
 
 

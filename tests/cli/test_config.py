@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import onnx_models
 
-from asyncnnfw import BatchPolicy, TensorInfo, open_session
+from asyncnnfw import BatchPolicy, TensorInfo, open_generator, open_session
 from asyncnnfw._cli import config, main
 
 WHOLE = """
@@ -27,12 +27,18 @@ engine_options = { custom_op_libraries = ["ops.so"], optimization = "none" }
 path = "/elsewhere/net.pt2"
 engine = "torch"
 
+[generators.chat]
+path = "smollm2"
+max_streams = 4
+threads = 2
+
 [functions.search]
 call = "service:search"
 inputs = [{ name = "text", datatype = "BYTES", shape = [-1] }]
 outputs = [{ name = "vector", datatype = "FP32", shape = [-1, 384] }]
 """
 MODEL = '[models.m]\npath = "add.onnx"\n'
+GENERATOR = '[generators.g]\npath = "."\n'
 TENSOR = '[{ name = "x", datatype = "FP32", shape = [1] }]'
 FUNCTION = f'[functions.f]\ncall = "CALL"\ninputs = {TENSOR}\noutputs = {TENSOR}\n'
 
@@ -43,7 +49,7 @@ def test_tables_become_options_with_paths_from_the_file(tmp_path, encoding, newl
     np.savez(tmp_path / "one.npz", a=[1], b=[2])
     specs = config.read_specs(["other.onnx"], file, {"threads": 1, "workers": 3})
 
-    assert list(specs) == ["other", "sum.v2", "program", "search"]
+    assert list(specs) == ["other", "sum.v2", "program", "chat", "search"]
     assert specs["other"].options == {"threads": 1, "workers": 3, "isolation": "process"}
     assert specs["sum.v2"].path == tmp_path / "models" / "add.onnx"
     assert specs["sum.v2"].options == {
@@ -57,6 +63,8 @@ def test_tables_become_options_with_paths_from_the_file(tmp_path, encoding, newl
         "input_shapes": {"a": [None, range(1, 5)], "b": [None, 4]},
         "engine_options": {"custom_op_libraries": [tmp_path / "ops.so"], "optimization": "none"},
     }
+    chat = specs["chat"]
+    assert (chat.path, chat.options) == (tmp_path / "smollm2", {"max_streams": 4, "threads": 2})
     program = specs["program"]
     assert (program.path, program.options["isolation"]) == (Path("/elsewhere/net.pt2"), "thread")
     assert specs["search"].outputs == (TensorInfo(name="vector", shape=[None, 384], dtype="f4"),)
@@ -66,8 +74,19 @@ def test_tables_become_options_with_paths_from_the_file(tmp_path, encoding, newl
     assert config.read_specs([], file, {})["sum.v2"] != specs["sum.v2"]
 
 
+def test_a_folder_on_the_command_line_is_a_generator_if_it_has_a_tokenizer(tmp_path):
+    for name in "chat-1.5B/tokenizer.json", "package/tokenizer.json", "package/metadata/MANIFEST":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    flags = {"device": ["gpu"], "workers": 3, "overflow": "reject"}
+    specs = config.read_specs([f"{tmp_path}/chat-1.5B", f"{tmp_path}/package"], None, flags)
+    assert specs["chat-1.5B"].options == {"device": "gpu", "overflow": "reject"}
+    assert specs["package"].options == flags | {"isolation": "process"}
+
+
 def test_every_option_has_a_key():
     assert [*config.SESSION_KEYS][1:] == [*inspect.signature(open_session).parameters][1:]
+    assert [*config.GENERATOR_KEYS][1:] == [*inspect.signature(open_generator).parameters][1:]
     assert [*config.BATCHING_KEYS] == [field.name for field in dataclasses.fields(BatchPolicy)]
 
 
@@ -90,6 +109,8 @@ def test_every_option_has_a_key():
         (MODEL + "batching = { max_size = 0 }", "[models.m] batching.max_size: max_size must"),
         (MODEL + 'examples = ["none.npz"]', "[models.m] examples: [Errno 2]"),
         (MODEL + 'input_shapes = { a = ["many"] }', "[models.m] input_shapes: a size is"),
+        (GENERATOR + "workers = 2", "[generators.g] workers: there is no such key"),
+        (GENERATOR + "max_streams = 0", "[generators.g] max_streams: max_streams must be"),
         # These are found only when the model loads.
         ('[models.m]\npath = "none.onnx"', "[models.m] path: cannot read"),
         (MODEL + 'engine = "fast"', "[models.m] engine: engine must be"),
@@ -99,6 +120,7 @@ def test_every_option_has_a_key():
         (MODEL + "input_shapes = { z = [1] }", "[models.m] input_shapes: "),
         (MODEL + "engine_options = { speed = 1 }", "[models.m] engine_options: unknown"),
         (MODEL + 'engine_options = { optimization = "x" }', "[models.m] engine_options: "),
+        (GENERATOR, "[generators.g] path: "),
         (FUNCTION, '[functions.f] call: expected such as "service:search"'),
         (FUNCTION.replace("CALL", "a:b").replace("FP32", "F32"), "inputs[0].datatype: expected"),
         (FUNCTION.replace("CALL", "absent:f"), "[functions.f] call: call cannot import 'absent'"),
@@ -116,4 +138,6 @@ def test_an_error_names_the_file_the_table_and_the_key(text, message, tmp_path, 
     (file := tmp_path / "server.toml").write_text(text)
     assert main(["serve", "--port=0", "--config", str(file)]) == 1
     out, err = capfd.readouterr()
-    assert not out and re.fullmatch(f"asyncnnfw: error: {file}.*{re.escape(message)}.*\n", err)
+    assert not out and re.fullmatch(
+        f"asyncnnfw: error: {file}.*{re.escape(message)}.*\n(  .*\n)*", err
+    )

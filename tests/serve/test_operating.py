@@ -5,7 +5,6 @@ import io
 import itertools
 import re
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -20,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import onnx_models
 from support.crashes import DEADLY, fragile, worker_processes
 from support.needs import ROOT, minilm
-from support.serving import DIGITS, fenced, held_out, server, tensor, wait_until
+from support.serving import DIGITS, fenced, held_out, reload, server, tensor, wait_until
 
 X = np.ones((1, 16), np.float32)
 VECTOR = '[{ name = "x", datatype = "FP32", shape = [-1, -1] }]'
@@ -46,15 +45,6 @@ def hashes(client, model):
 
 def sha256(path):
     return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def reload(process):
-    """What it says, without the lines that describe a model."""
-    process.send_signal(signal.SIGHUP)
-    lines = []
-    while not (lines and ("is over" in lines[-1] or "nothing was reloaded" in lines[-1])):
-        lines.append(process.stderr.readline().strip() or pytest.fail(f"it ended after {lines}"))
-    return [line for line in lines if "; batching: " not in line and "a function" not in line]
 
 
 def samples(client):
@@ -194,6 +184,7 @@ def test_a_crash_fails_one_request_by_default_and_metrics_count_every_status(tmp
     assert found["request_duration_seconds_count", "m", "http"] == 3
     assert found["request_duration_seconds_sum", "m", "http"] > 0 < found["crashes_total", "m"]
     assert [found["batching_enabled", "cpu", name] for name in ("m", "digits")] == [0, 1]
+    assert found["reloads_total", "m", "failed"] == found["reloads_total", "", "failed"] == 0
     assert found["process_resident_memory_bytes",] > 0 < found["process_cpu_seconds_total",]
 
 

@@ -13,9 +13,10 @@ import ray
 from ray import serve
 from ray.serve.exceptions import BackPressureError
 
-from asyncnnfw import DeadlineError, InputError
+from asyncnnfw import DeadlineError, InputError, UnsupportedError
 from asyncnnfw.serve.ray import Model
 from support import onnx_models
+from support.decoders import Reference, write_decoder
 from support.needs import ROOT
 from support.serving import fenced, held_out, metric, tensor, wait_until
 
@@ -40,7 +41,10 @@ def replicas():
 
 
 def check_backpressure():
-    small = Model.options(max_ongoing_requests=2, max_queued_requests=2)
+    unused_gpu = {"num_gpus": 1}  # A model on the CPU may have any.
+    small = Model.options(
+        max_ongoing_requests=2, max_queued_requests=2, ray_actor_options=unused_gpu
+    )
     handle = serve.run(small.bind(onnx_models.slow()), name="slow", route_prefix="/slow")
     with pytest.raises(DeadlineError):
         handle.run.remote(np.float32([[1e12]]), timeout=0.05).result()
@@ -53,10 +57,44 @@ def check_backpressure():
     assert outcomes == {20_000, "refused"}
 
 
+def check_generator(handle, client, folder):
+    expected = bytes(Reference(folder).greedy("The sky", 12)).decode()
+    assert handle.run.remote("The sky", max_tokens=12).result().text == expected
+    streamed = handle.options(stream=True).stream
+    assert "".join(token.text for token in streamed.remote("The sky", max_tokens=12)) == expected
+
+    request = {"model": "smollm2", "prompt": "The sky", "max_tokens": 12, "temperature": 0}
+    answer = client.post("/chat/v1/completions", json=request).raise_for_status().json()
+    assert answer["choices"][0]["text"] == expected
+    with client.stream(
+        "POST", "/chat/v1/completions", json=request | {"stream": True, "max_tokens": 2**20}
+    ) as endless:
+        assert next(endless.iter_lines()).startswith("data: {")
+    next(tokens := streamed.remote("The sky", max_tokens=None))
+    tokens.cancel()
+    wait_until(lambda: 'outcome="cancelled"} 2' in client.get("/chat/metrics").text)
+
+
+def check_gpu_assignment():
+    """Ray believes that the node has two GPUs, and WebGPU would take the first for any replica."""
+    assigned = Model.options(ray_actor_options={"num_gpus": 1}, max_constructor_retry_count=1)
+    options = {"device": "gpu", "engine_options": {"software_gpu": True}}
+    with pytest.raises(RuntimeError, match="Deploying application gpu failed"):
+        serve.run(assigned.bind(onnx_models.dense(), **options), name="gpu", route_prefix="/gpu")
+    message = serve.status().applications["gpu"].deployments["Model"].message
+    assert "does not read that assignment" in message
+
+
 def main():
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "this needs a network namespace"
-    ray.init(num_cpus=3, include_dashboard=False, object_store_memory=10**8, _temp_dir=sys.argv[1])
-    ((_, example),) = fenced((ROOT / "docs" / "ray.md").read_text())
+    ray.init(
+        num_cpus=6,
+        num_gpus=2,
+        include_dashboard=False,
+        object_store_memory=10**8,
+        _temp_dir=sys.argv[1],
+    )
+    (_, example), (_, chat_example) = fenced((ROOT / "docs" / "ray.md").read_text())
     exec(example, names := {})
     handle = names["handle"]
 
@@ -72,7 +110,15 @@ def main():
         wait_until(lambda: not Path(f"/proc/{victim}").exists())
         check_answers(handle, client)
 
+        with pytest.raises(UnsupportedError, match="only a generator"):
+            list(handle.options(stream=True).stream.remote("text"))
+
+        folder = write_decoder("smollm2", context=2**20)
+        exec(chat_example, names)
+        check_generator(names["chat"], client, folder)
+
     check_backpressure()
+    check_gpu_assignment()
     serve.shutdown()
 
 

@@ -73,6 +73,15 @@ def self_signed(folder):
     return chain, key
 
 
+def reload(process):
+    """What a server says after SIGHUP, without the lines that describe a model."""
+    process.send_signal(signal.SIGHUP)
+    lines = []
+    while not (lines and ("is over" in lines[-1] or "nothing was reloaded" in lines[-1])):
+        lines.append(process.stderr.readline().strip() or pytest.fail(f"it ended after {lines}"))
+    return [line for line in lines if "; batching: " not in line and "a function" not in line]
+
+
 def fenced(text):
     """The (language, code) of each block of a page that the shell or a script of its own runs."""
     return re.findall(r"^```(sh|py)\n(.*?)^```", text, re.M | re.S)

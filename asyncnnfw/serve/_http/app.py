@@ -20,6 +20,7 @@ from asyncnnfw.serve._http.errors import DISCONNECTED, error_response
 from asyncnnfw.serve._http.inference import INFERENCE_PATH, InferenceRoute
 from asyncnnfw.serve._limits import SMALL_BYTES, Budget, Claim, Limits
 from asyncnnfw.serve._models import Model
+from asyncnnfw.serve._openai.routes import openai_routes
 from asyncnnfw.serve._repository import VERSION, NotFoundError, Repository
 from asyncnnfw.serve._wire import tensors, triton
 
@@ -43,6 +44,7 @@ def build_app(repository: Repository, limits: Limits) -> Starlette:
         Route("/v2/health/ready", pages.ready),
         Route("/v2/repository/index", pages.index, methods=["POST"]),
         Route("/metrics", pages.metrics),
+        *openai_routes(repository),
     ]
     return _App(routes, inference, repository, limits)
 

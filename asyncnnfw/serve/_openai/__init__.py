@@ -1,0 +1,1 @@
+"""Generators behind the completion routes of OpenAI's API."""

@@ -1,0 +1,137 @@
+"""The routes under /v1."""
+
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from functools import partial
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Message, Receive, Scope, Send
+
+from asyncnnfw import ClosedError, Error, TokenStream
+from asyncnnfw.serve._http.bodies import TALLY, read_body
+from asyncnnfw.serve._http.disconnects import while_connected
+from asyncnnfw.serve._openai import replies, requests
+from asyncnnfw.serve._repository import Repository
+
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or else nginx would hold the events back.
+]
+
+
+def openai_routes(repository: Repository) -> list[Route]:
+    created = int(time.time())
+
+    def describe(name: str) -> dict[str, object]:
+        fields = {"id": name, "object": "model", "created": created, "owned_by": "asyncnnfw"}
+        length = repository.generator(name).max_length
+        return fields | {"max_model_len": length, "parameters": repository.parameters(name)}
+
+    async def models(request: Request) -> Response:
+        return JSONResponse(
+            {"object": "list", "data": list(map(describe, repository.generators()))}
+        )
+
+    async def model(request: Request) -> Response:
+        try:
+            return JSONResponse(describe(request.path_params["model"]))
+        except Exception as error:
+            return _error_response(error)
+
+    return [
+        Route("/v1/models", models),
+        Route("/v1/models/{model:path}", model),
+        Route("/v1/completions", _Completions(repository, is_chat=False), methods=["POST"]),
+        Route("/v1/chat/completions", _Completions(repository, is_chat=True), methods=["POST"]),
+    ]
+
+
+def _error_response(error: Exception) -> Response:
+    status, body = replies.describe_error(error)
+    return Response(body, status, media_type="application/json")
+
+
+class _Completions:
+    """A bare ASGI app, so that one block holds a stream from its admission to its last event."""
+
+    def __init__(self, repository: Repository, is_chat: bool) -> None:
+        self._repository, self._is_chat = repository, is_chat
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            body = await read_body(Request(scope, receive), requests.MAX_BODY_BYTES)
+            name, given = requests.decode(body)
+            self._repository.generator(name)  # Only a known name may become a metric's label.
+            scope[TALLY] = self._repository.http.models[name]
+            asked = requests.read_completion(given, self._is_chat)
+            del body, given
+            reply = replies.Reply(name, self._is_chat, asked.streams_usage)
+            answer = _stream if asked.streams else _whole
+            await while_connected(
+                self._generate(name, asked, partial(answer, reply, send)), receive
+            )
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            await _error_response(error)(scope, receive, send)
+
+    async def _generate(
+        self,
+        name: str,
+        asked: requests.Completion,
+        answer: Callable[[TokenStream], Awaitable[None]],
+    ) -> None:
+        async with AsyncExitStack() as stack:
+            while True:
+                generator = self._repository.generator(name)
+                try:
+                    stream = generator.stream(asked.prompt, **asked.options)
+                    tokens = await stack.enter_async_context(stream)
+                    break
+                except ClosedError:
+                    # A reload may replace the generator while a long prompt is being tokenized.
+                    if self._repository.generator(name) is generator:
+                        raise
+            await answer(tokens)
+
+
+async def _whole(reply: replies.Reply, send: Send, tokens: TokenStream) -> None:
+    body = reply.whole("".join([token.text async for token in tokens]), tokens)
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await _start(send, headers)
+    await _write(send, body, more=False)
+
+
+async def _stream(reply: replies.Reply, send: Send, tokens: TokenStream) -> None:
+    # Until the first token has come, an error can still have its status.
+    token = await anext(tokens, None)
+    await _start(send, _EVENT_HEADERS[:])
+    await _write(send, reply.opening())
+    try:
+        while token:
+            if token.text:
+                await _write(send, reply.text(token.text))
+            token = await anext(tokens, None)
+        ending = reply.ending(tokens)
+    except Error as error:
+        ending = replies.event(replies.describe_error(error)[1])
+    await _write(send, ending, more=False)
+
+
+async def _start(send: Send, headers: list[tuple[bytes, bytes]]) -> None:
+    await _send(send, {"type": "http.response.start", "status": 200, "headers": headers})
+
+
+async def _write(send: Send, body: bytes, more: bool = True) -> None:
+    await _send(send, {"type": "http.response.body", "body": body, "more_body": more})
+
+
+async def _send(send: Send, message: Message) -> None:
+    try:
+        await send(message)
+    except OSError:  # Some ASGI servers tell of a disconnect in this way.
+        raise ClientDisconnect from None
