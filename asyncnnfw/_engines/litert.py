@@ -9,7 +9,7 @@ from pathlib import Path
 from asyncnnfw._engines.base import Device, Engine, Wheel, doubling
 from asyncnnfw._engines.gpus import webgpu_adapter
 from asyncnnfw._engines.npus import npu_drivers
-from asyncnnfw._engines.options import choice, flag
+from asyncnnfw._engines.options import FOR_NPUS, choice, flag
 from asyncnnfw._errors import InputError, UnsupportedError
 
 
@@ -17,7 +17,7 @@ class LiteRT(Engine):
     name = "litert"
     formats = frozenset({"tflite"})
     options = frozenset(
-        {"cpu_fallback", "npu_compiler", "npu_dispatch", "precision", "software_gpu"}
+        {"cpu_fallback", "npu_compiler", "npu_dispatch", "precision", "software_gpu", *FOR_NPUS}
     )
     checks_late = True
     survives_fork = True

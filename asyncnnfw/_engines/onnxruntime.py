@@ -8,7 +8,7 @@ from pathlib import Path
 from asyncnnfw._engines.base import Device, Engine, Wheel, doubling
 from asyncnnfw._engines.gpus import may_have_intel_gpu
 from asyncnnfw._engines.npus import npu_drivers
-from asyncnnfw._engines.options import choice, entries, files, flag
+from asyncnnfw._engines.options import FOR_NPUS, choice, entries, files, flag
 from asyncnnfw._engines.providers import COMPILING, PROVIDERS, Search, in_order, prefixed
 from asyncnnfw._errors import InputError, UnsupportedError
 
@@ -26,13 +26,12 @@ class OnnxRuntime(Engine):
         {
             "cpu_fallback",
             "custom_op_libraries",
-            "lengths",
             "optimization",
             "provider",
             "provider_options",
             "session_config",
             "software_gpu",
-            "software_npu",
+            *FOR_NPUS,
         }
     )
     survives_fork = True

@@ -20,7 +20,7 @@ from pathlib import Path
 from asyncnnfw._engines.base import Device, Engine, Wheel
 from asyncnnfw._engines.forks import claim
 from asyncnnfw._engines.model import backends
-from asyncnnfw._engines.options import choice, flag
+from asyncnnfw._engines.options import FOR_NPUS, choice, flag
 from asyncnnfw._errors import UnsupportedError
 
 _PRECISIONS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -29,7 +29,7 @@ _PRECISIONS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 class OpenVino(Engine):
     name = "openvino"
     formats = frozenset({"ir", "onnx", "tflite"})
-    options = frozenset({"int8_kernels", "lengths", "precision"})
+    options = frozenset({"int8_kernels", "precision", *FOR_NPUS})
 
     def thread_steps(self, cpus: int) -> list[int]:
         return sorted({1, cpus})  # Each step is another compiled model.

@@ -9,6 +9,8 @@ from asyncnnfw._errors import InputError
 
 COMMON = frozenset({"accept_mismatch", "preflight"})
 """The keys that every engine takes. They are for the code that opens a session."""
+FOR_NPUS = frozenset({"lengths", "software_npu"})
+"""The keys of each engine that compiles for an NPU, whether or not it has a simulator."""
 
 
 def own_options(options: Mapping[str, object]) -> dict[str, object]:

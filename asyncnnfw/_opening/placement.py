@@ -49,7 +49,8 @@ class Placement:
     """Whether these very files have loaded and run before, on the same `platform`."""
 
     def __post_init__(self) -> None:
-        flag(self.options.engine_options or {}, "accept_mismatch")
+        for key in "accept_mismatch", "software_npu":
+            flag(self.options.engine_options or {}, key)
 
     def replicate(self, clean_up: ExitStack) -> Replicas:
         replicator, lengths = self._replicator(), chosen_lengths(self._own)

@@ -16,6 +16,7 @@ from support.onnx_models import build, node
 
 from asyncnnfw import BatchPolicy, InferenceError, InputError, UnsupportedError, open_session
 from asyncnnfw._engines import litert
+from asyncnnfw._engines.npus import npu_drivers
 
 pytestmark = pytest.mark.asyncio
 hexagon_only = pytest.mark.parametrize("npu", ["onnxruntime"], indirect=True)
@@ -175,6 +176,13 @@ async def test_litert_has_few_sizes_with_its_cpu_in_the_place_of_an_npu(monkeypa
     async with open_session(tflite_models.dense(), **options) as session:
         assert (session.engine, session.batching.max_size) == ("litert", 16)
         await check_rows(session, 40)
+
+
+async def test_accepting_a_simulator_never_accepts_the_cpu():
+    if npu_drivers():
+        pytest.skip("this machine has an NPU")
+    with pytest.raises(UnsupportedError, match="litert: there is no Intel NPU"):
+        await open_session(tflite_models.dense(), device="npu", engine_options=npus.HEXAGON)
 
 
 @hexagon_only

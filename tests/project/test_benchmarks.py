@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from support.needs import ROOT, corpus, missing
+from support.npus import need_hexagon
 
 
 def benchmark(folder, *filters):
@@ -33,6 +34,14 @@ def test_the_benchmark_command_runs_every_kind_of_peer_with_right_answers():
     ]
     assert len(re.findall(r": \d+\.\d\dx", done.stdout)) == 6
     assert re.findall(r"(\S+) is left out", done.stderr) == ["while_000"]
+
+
+def test_the_benchmark_of_compiling_runs_with_right_answers():
+    need_hexagon()
+    corpus("models", "mnist.onnx")
+    command = [sys.executable, "-m", "benchmarks.compiling", "mnist", "--rounds=1"]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert re.findall(r"^\| `mnist` \| (\w+)", printed, re.M) == ["QNN", "OpenVINO"]
 
 
 def test_a_corpus_with_no_recorded_cases_is_measured_on_made_up_inputs(tmp_path):

@@ -8,6 +8,7 @@ import sys
 import pytest
 from support.decoders import write_decoder
 from support.needs import ROOT, installed, minilm
+from support.npus import need_hexagon
 from support.serving import fenced, held_out, run_shell
 
 import asyncnnfw
@@ -35,6 +36,8 @@ def snippets(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda p: p.name)
 def test_snippets_run(page, tmp_path):
     script = RUN_BLOCKS
+    if page.name == "npus.md":
+        need_hexagon()
     if page.name == "models.md":
         for name in "torch", "transformers", "skl2onnx", "keras":
             installed(name)
