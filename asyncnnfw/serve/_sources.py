@@ -32,7 +32,10 @@ def read_session(spec: SessionSpec) -> tuple[Any, Hashes]:
         return data, {"sha256": hashlib.sha256(data).hexdigest()}
     source = read_model(spec.path)
     if source.parts:
-        return source, {"sha256": hash_of([source.parts.first])}
+        return source, {
+            "sha256": hash_of([source.parts.first]),
+            "weights_sha256": hash_of([source.parts.path]),
+        }
     hashes = {"sha256": hashlib.sha256(mapped(source.blob)).hexdigest()}
     if source.weights:
         hashes["weights_sha256"] = hashlib.sha256(mapped(source.weights)).hexdigest()

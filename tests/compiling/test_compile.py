@@ -296,10 +296,11 @@ async def test_a_float_model_on_the_npu_reloads_to_its_quantized_and_compiled_fo
     assert [y.argmax() for (y,) in results] == [label for _, _, label in cases]
 
 
-async def test_the_server_reads_it_and_names_it_by_the_hash_of_its_first_file(path):
-    await compile_model(onnx_models.dense(), path, **on_cpu())
+async def test_the_server_reads_it_and_names_it_by_the_hashes_of_its_files(path):
+    written = await compile_model(onnx_models.dense(), path, **on_cpu())
     source, hashes = read_session(SessionSpec("", {}, path, {}))
-    assert hashes == {"sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
+    files = {"sha256": path, "weights_sha256": written.parts}
+    assert hashes == {key: hashlib.sha256(f.read_bytes()).hexdigest() for key, f in files.items()}
     async with open_session(source, isolation="process") as session:
         assert session.engine == "openvino"
         await check_rows(session)
