@@ -13,7 +13,7 @@ python := $(VENV)/bin/python
 install := $(python) -m pip install --quiet
 editable := $(install) --no-build-isolation --editable
 
-.PHONY: demo test corpus bench
+.PHONY: demo test language-models bench-generation corpus bench
 
 demo: $(VENV)/.demo
 	$(python) examples/digits/demo.py
@@ -24,6 +24,14 @@ torch := $(if $(TORCH),$(VENV)/.torch)
 test: $(VENV)/.test $(VENV)/.quantizer $(torch)
 	$(if $(ARGS),,tests/native/run)
 	$(python) -m pytest $(ARGS)
+
+language-models: $(VENV)/.test $(VENV)/.torch
+	$(python) -P tests/support/language_models.py $(ARGS)
+
+bench-generation: $(VENV)/.bench $(VENV)/.torch
+	$(install) --group generation-peers
+	$(python) -P tests/support/language_models.py smollm2 smollm2-optimum smollm2-ir
+	$(python) -m benchmarks.generation $(ARGS)
 
 corpus: | $(python)
 	$(python) -P tests/support/corpus.py $(ARGS)

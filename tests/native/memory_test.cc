@@ -1,8 +1,9 @@
-// The pool when its workers can get no memory.
+// The pool and a generator when their workers can get no memory.
 #include <new>
 #include <random>
 
 #include "check.h"
+#include "decoder_fixtures.h"
 #include "fixtures.h"
 
 using namespace asyncnnfw;
@@ -66,5 +67,29 @@ TEST(every_request_ends_whichever_allocations_fail) {
     pool->join();
     port->close();
     CHECK(last.has_own_result());
+  }
+}
+
+TEST(every_stream_ends_whichever_allocations_fail) {
+  is_spared = true;
+  for (unsigned period : {1, 3, 20, 100, 1000}) {
+    for (generation::Method method : std::span(generation::kMethods, 2)) {
+      std::mt19937 random(period);
+      auto scheduler = generation::start_scheduler(method, 4, 5000);
+      auto port = std::make_shared<CompletionPort>();
+      std::deque<generation::Reader> readers;
+      one_failure_in = period;
+      for (int i = 0; i < 30; ++i) {
+        scheduler->submit(readers.emplace_back(random, port).stream, kNoLimit);
+      }
+      scheduler->close(true);
+      scheduler->join();
+      one_failure_in = 0;
+      for (generation::Reader& reader : readers) {
+        reader.read(*scheduler);
+        CHECK(reader.done && (reader.stream->error || reader.text == reader.expected));
+      }
+      port->close();
+    }
   }
 }
