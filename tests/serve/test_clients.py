@@ -1,4 +1,4 @@
-"""Triton's extensions over HTTP, with the clients that use them."""
+"""Triton's extensions, with the clients that use them. test_grpc.py has Triton's for gRPC."""
 
 import csv
 import os
@@ -47,10 +47,15 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def http(folder):
+def running(folder):
     paths = [folder / name for name in MODELS]
-    with server(DIGITS, *paths, f"--config={folder / 'server.toml'}") as (_, http):
-        yield http
+    with server(DIGITS, *paths, f"--config={folder / 'server.toml'}", "--grpc-port=0") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def http(running):
+    return running[1]
 
 
 def connect(http):
@@ -175,9 +180,15 @@ def test_an_idle_sequence_ends(folder):
             infer(client, "hidden", "x", x, sequence_id=1)
 
 
-def test_kserves_client(http):
+def test_kserves_clients(running, http):
     script = ROOT / "tests" / "support" / "kserve_calls.py"
-    command = [program("ASYNCNNFW_KSERVE_PYTHON"), "-I", script, str(http.base_url)]
+    command = [
+        program("ASYNCNNFW_KSERVE_PYTHON"),
+        "-I",
+        script,
+        str(http.base_url),
+        running[0].grpc,
+    ]
     done = subprocess.run(command, env={"no_proxy": "*"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
@@ -189,13 +200,15 @@ def test_kserves_client(http):
         "-m same --input-tensor-format json --output-tensor-format json",  # Its data holds NaN.
         "-m shout",
         "-m hidden --sequence-length 4",
+        "-i grpc -m digits -b 2",
+        "-i grpc -m hidden --streaming --sequence-length 4",
     ],
 )
-def test_perf_analyzer_measures_a_model(http, flags, tmp_path):
+def test_perf_analyzer_measures_a_model(running, http, flags, tmp_path):
     command = [
         program("ASYNCNNFW_PERF_ANALYZER"),
         "-u",
-        http.base_url.netloc.decode(),
+        running[0].grpc if "grpc" in flags else http.base_url.netloc.decode(),
         *flags.split(),
     ]
     command += ["--concurrency-range", "4", "-p", "100", "-s", "999", "-f", "report.csv"]

@@ -1,6 +1,6 @@
 """Calls a server with KServe's client, in an environment of that client's own.
 
-The server, at the URL that is the argument, has the models of tests/serve/test_clients.py.
+The arguments are its URL and its gRPC address. It has the models of tests/serve/test_clients.py.
 """
 
 import asyncio
@@ -8,10 +8,10 @@ import sys
 
 import httpx
 import numpy as np
-from kserve import InferenceRESTClient, InferInput, InferRequest, RESTConfig
+from kserve import InferenceGRPCClient, InferenceRESTClient, InferInput, InferRequest, RESTConfig
 from kserve.errors import InvalidInput
 
-URL = sys.argv[1]
+URL, GRPC = sys.argv[1:]
 
 
 async def infer(client, model, name, datatype, array, binary, **parameters):
@@ -57,4 +57,21 @@ async def main():
     await client.close()
 
 
+async def over_grpc():
+    async with InferenceGRPCClient(GRPC) as client:
+        assert await client.is_server_live() and await client.is_server_ready()
+        assert await client.is_model_ready("same")
+        x, words = np.float32([[0.1, np.nan, -np.inf, 0]]), np.array([[b"a", b""]], object)
+        for binary in False, True:
+            for model, datatype, given, expected in (
+                ("same", "FP32", x, x),
+                ("shout", "BYTES", words, words + b"!"),
+            ):
+                tensor = InferInput("x", list(given.shape), datatype)
+                tensor.set_data_from_numpy(given, binary_data=binary)
+                response = await client.infer(InferRequest(model, [tensor]))
+                np.testing.assert_array_equal(response.outputs[0].as_numpy(), expected)
+
+
 asyncio.run(main())
+asyncio.run(over_grpc())
