@@ -29,7 +29,7 @@ def measured(server: Server, load: Callable[[], tuple[int, float]]) -> Round:
     """`load` gives the requests that were answered, and their rate."""
     before = server.cpu_seconds()
     count, rate = load()
-    return Round(rate, (server.cpu_seconds() - before) / count)
+    return Round(rate, (server.cpu_seconds() - before) / max(1, count))
 
 
 def calls(server: Server, address: str, seconds: float) -> tuple[int, float]:

@@ -54,3 +54,11 @@ def test_a_corpus_with_no_recorded_cases_is_measured_on_made_up_inputs(tmp_path)
         "ad01_float",
         "silero_vad",
     ]
+
+
+def test_grpc_is_measured_beside_http():
+    corpus("models", "ad01_float.tflite")
+    if not shutil.which("h2load"):
+        missing("h2load, of nghttp2-client, is not installed")
+    rows = re.findall(r"^\| (.+?) \| [\d,]+ \|", benchmark(corpus(), "grpc").stdout, re.M)
+    assert rows == ["HTTP, binary tensors", "`ModelInfer`", "`ModelStreamInfer`"]

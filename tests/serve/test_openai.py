@@ -11,6 +11,8 @@ import anyio
 import httpx
 import openai
 import pytest
+import uvicorn
+from fastapi import FastAPI
 from support.decoders import FAILS, Reference, write_decoder
 from support.serving import DIGITS, metric, reload, server, wait_until
 
@@ -86,6 +88,14 @@ def client(http):
 
 def greedy(folder, prompt, count):
     return bytes(Reference(folder).greedy(prompt, count)).decode()
+
+
+def ask_endlessly(address, prefix="", stream=False):
+    body = json.dumps(ENDLESS | {"stream": stream})
+    head = f"POST {prefix}/v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}"
+    connection = socket.create_connection(address)
+    connection.sendall(f"{head}\r\n\r\n{body}".encode())
+    return connection
 
 
 def outcomes(http, outcome):
@@ -228,22 +238,16 @@ def test_a_failure_in_mid_stream_is_its_last_event(client):
 
 
 def test_a_disconnect_frees_the_slot_or_the_place_in_the_queue(client, http):
-    def ask_for_it_whole():
-        body = json.dumps(ENDLESS).encode()
-        connection = socket.create_connection((http.base_url.host, http.base_url.port))
-        head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n"
-        connection.sendall(head % len(body) + body)
-        return connection
-
+    address = http.base_url.host, http.base_url.port
     with client.chat.completions.create(**ENDLESS, stream=True) as chunks:
         next(chunks)
-        with ask_for_it_whole():
+        with ask_endlessly(address):
             wait_until(lambda: metric(http, 'asyncnnfw_queued_requests{model="one"}') == 1)
             with pytest.raises(openai.InternalServerError, match="503"):
                 client.chat.completions.create(**ENDLESS)
         wait_until(lambda: outcomes(http, "cancelled") == 1)
     wait_until(lambda: outcomes(http, "cancelled") == 2)
-    with ask_for_it_whole():
+    with ask_endlessly(address):
         wait_until(lambda: metric(http, 'asyncnnfw_running_streams{model="one"}') == 1)
     assert client.chat.completions.create(**ENDLESS, max_tokens=2).usage.completion_tokens == 2
     assert [outcomes(http, name) for name in ("completed", "cancelled", "rejected")] == [1, 3, 1]
@@ -353,6 +357,25 @@ async def test_create_app_takes_a_generator_on_any_loop(folder):
     assert whole.json()["choices"][0]["text"] == SCRIPT
     assert events.headers["content-type"] == "text/event-stream"
     assert events.text.endswith('"finish_reason":"stop"}]}\n\ndata: [DONE]\n\n')
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_disconnect_frees_the_slot_in_an_app_of_ones_own(folder, stream):
+    async def until(condition):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+    async with open_generator(folder / "letters", threads=1) as generator:
+        (app := FastAPI()).mount("/own", create_app({"one": generator}))
+        host = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            serving = asyncio.create_task(host.serve([listener]))
+            with ask_endlessly(listener.getsockname(), "/own", stream):
+                await until(lambda: generator.stats().generated_tokens > 1)
+            await until(lambda: generator.stats().cancelled == 1)
+            host.should_exit = True
+            await serving
 
 
 @pytest.mark.asyncio
