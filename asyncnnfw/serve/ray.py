@@ -59,9 +59,11 @@ class Model:
     def __serve_build_asgi_app__(self) -> Starlette:
         return self._app
 
-    async def run(self, inputs: Any, **options: Any) -> Outputs | Generation:
+    async def run(
+        self, inputs: Any, *, timeout: float | None = None, priority: int = 0, **options: Any
+    ) -> Outputs | Generation:
         """``Session.run`` or ``Generator.run``, for ``await handle.run.remote(inputs)``."""
-        return await self._served.run(inputs, **options)
+        return await self._served.run(inputs, timeout=timeout, priority=priority, **options)
 
     async def stream(self, prompt: Any, **options: Any) -> AsyncIterator[Token]:
         """``Generator.stream``, for ``handle.options(stream=True).stream.remote(prompt)``."""
