@@ -1,6 +1,7 @@
 """The `generate` command."""
 
 import asyncio
+import io
 import re
 import sys
 from argparse import Namespace
@@ -36,6 +37,8 @@ async def _generate(args: Namespace, text: str) -> None:
             print_json(await generator.run(prompt, **settings))
             return
         on_terminal = sys.stdout.isatty()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         async with generator.stream(prompt, **settings) as tokens:
             async for token in tokens:
                 shown = _CONTROL_CODES.sub("", token.text) if on_terminal else token.text

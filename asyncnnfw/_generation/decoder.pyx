@@ -69,6 +69,10 @@ cdef class Decoder:
         for slot in range(self.slots):
             decoder.release(slot)
 
+    def truncate(self, int slot, int tokens):
+        """Forgets all but the first of a slot's tokens."""
+        self.decoder.get().cache.set_held(slot, tokens)
+
     def step(self, tokens):
         """Takes the next tokens of some slots, by slot. Returns a row of logits for each."""
         cdef vector[native.Row] rows

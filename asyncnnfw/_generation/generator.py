@@ -114,7 +114,7 @@ class Generator:
             raise ClosedError("the generator is closed")
         start = time.monotonic()
         ids = await self._loaded.prompts.ids(prompt)
-        text = TextMaker(self._loaded.tokenizer.decode, ids, settings.stop)
+        text = TextMaker(self._loaded.tokenizer, ids, settings.stop)
         room = self.max_length - len(ids)
         left = None if settings.timeout is None else settings.timeout - (time.monotonic() - start)
         ticket = self._scheduler.submit(ids, settings, min(settings.max_tokens or room, room), left)

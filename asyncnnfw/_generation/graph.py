@@ -22,7 +22,6 @@ _ATTENTION = "com.microsoft:GroupQueryAttention"
 _PROJECTIONS = {"MatMul", _BLOCK_MATMUL}
 _ELEMENTWISE = {"Add", "Cast", "Div", "Identity", "Mul", "Tanh"}
 _ROUNDING = {
-    _BLOCK_MATMUL,
     "DynamicQuantizeLinear",
     "QuantizeLinear",
     "com.microsoft:DynamicQuantizeMatMul",
@@ -64,7 +63,7 @@ def prepare(source: ModelSource) -> tuple[ModelSource, GraphFacts]:
     }
     facts = GraphFacts(
         shares_buffers=in_place >= presents.items(),
-        is_quantized=any(node.kind in _ROUNDING for node in nodes),
+        is_quantized=any(map(_rounds, nodes)),
         most_tokens=min(_switch_lengths(graph), default=None),
     )
     parts = _rewritten(file, _head(graph, readers), list(presents.values()))
@@ -78,6 +77,12 @@ def _all_nodes(graph: Graph) -> Iterator[Node]:
         yield node
         for body in node.bodies:
             yield from _all_nodes(body)
+
+
+def _rounds(node: Node) -> bool:
+    if node.kind == _BLOCK_MATMUL:  # Levels 0 and 1 compute in the input's own type.
+        return bool(node.attributes.get("accuracy_level", 0) > 1)
+    return node.kind in _ROUNDING
 
 
 def _switch_lengths(graph: Graph) -> Iterator[int]:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from asyncnnfw._engines.forks import claim
 from asyncnnfw._engines.isolated import IsolatedModel
 from asyncnnfw._engines.limits import TimeLimits
 from asyncnnfw._engines.model import Model, Runner, release_free_memory
+from asyncnnfw._engines.options import flag, own_options
 from asyncnnfw._engines.selection import first_that_loads, log
-from asyncnnfw._errors import Crash, InputError, ModelError, UnsupportedError
+from asyncnnfw._errors import Crash, InferenceError, InputError, ModelError, UnsupportedError
 from asyncnnfw._generation import trials
 from asyncnnfw._generation.decoder import Decoder
 from asyncnnfw._generation.folder import ModelFolder
@@ -26,6 +27,7 @@ from asyncnnfw._generation.tokenizer import Tokenizer
 from asyncnnfw._graphs.analysis import Analysis
 from asyncnnfw._graphs.source import ModelSource, read_model
 from asyncnnfw._graphs.survey import survey
+from asyncnnfw._opening.mismatch import ACCEPT
 from asyncnnfw._options import Batching, Evidence, require
 from asyncnnfw._runtime.cpus import usable_cpus
 from asyncnnfw._tensors.info import TensorInfo
@@ -87,35 +89,37 @@ class _Opening:
         model = self._model(threads)
         layout = Layout.of(model.inputs, self.folder, self.source.label)
         analysis = self._analyse(model, layout)
-        obstacle = analysis.fault.text if analysis.fault else None
+        fault, obstacle = analysis.fault.text if analysis.fault else None, None
         if rows := model.inputs[[each.role for each in layout.inputs].index("ids")].shape[0]:
             obstacle = f"the model is fixed at {rows} row; export it with a dynamic batch axis"
 
         room = max(max_length, min(context, trials.LONGEST))
-        decoder = self._decoder(model, layout, room, threads)
+        slots = max(options.max_streams, trials.SLOTS)
+        decoder = self._decoder(model, layout, slots, room, threads)
         is_half = any(each.dtype != np.float32 for each in layout.cache)
-        verdict = trials.Trials(
+        tried = trials.Trials(
             decoder,
             abandoned,
             room,
             may_work_in_place=on_cpu and self.facts.shares_buffers,
             is_half=is_half or self.engine.computes_in_half(self.device, self._engine_options),
             is_quantized=self.facts.is_quantized,
-        ).decide(obstacle, layout.has("mask"))
+        )
+        if not (flag(self._engine_options, "accept_mismatch") or on_cpu):
+            self._compare_with_cpu(tried, layout)
+        verdict = tried.decide(fault, obstacle, layout.has("mask"))
         batching = Batching(False, 1, verdict.reason)
         if verdict.method.sharing != "none":
             evidence: Evidence = "proved" if analysis.proves else "tested"
             batching = Batching(True, int(options.max_streams), verdict.reason, evidence)
         log.info("%s on %s: %r, %r", self.source.label, self.device, verdict.method, batching)
 
-        # What mixes the rows of a batch, as dynamic quantization does, mixes a prompt's tokens too.
-        may_reuse = verdict.method.pieces and not analysis.fault
         ends = self.folder.end_tokens() | tokenizer.end_tokens
         scheduler = Scheduler(
             decoder,
             end_tokens=[token for token in ends if 0 <= token < verdict.vocabulary],
             max_streams=options.max_streams,
-            reuse_bytes=options.max_reuse_bytes if may_reuse else 0,
+            reuse_bytes=options.max_reuse_bytes if verdict.method.pieces else 0,
             max_queue=min(options.max_queue, 1 << 48),
             reject=options.overflow == "reject",
             threads=threads,
@@ -143,8 +147,8 @@ class _Opening:
         return context, int(wanted or context)
 
     def _model(self, threads: int) -> Model:
-        own = dict(self._engine_options)
-        preflight = own.pop("preflight", True)
+        own = own_options(self._engine_options)
+        preflight = self._engine_options.get("preflight", True)
         require(isinstance(preflight, bool), "preflight", preflight, "True or False")
         settings = self.engine.settings(self.device, own) | {"most_threads": str(threads)}
         if preflight:  # A damaged file can crash an engine, so another process loads it first.
@@ -155,6 +159,21 @@ class _Opening:
                 raise crash.at_open("engine_options={'preflight': False}") from None
         claim(self.engine)
         return self.clean_up.enter_context(closing(Model(self.engine.name, self.source, settings)))
+
+    def _compare_with_cpu(self, tried: trials.Trials, layout: Layout) -> None:
+        with ExitStack() as clean_up:
+            cpu = replace(self, device=Device("cpu"), clean_up=clean_up)
+            try:
+                reference = cpu._decoder(cpu._model(1), layout, trials.SLOTS, trials.LONGEST, 1)
+                matches = tried.matches(reference)
+            except (InferenceError, ModelError, UnsupportedError) as error:
+                log.info("%s is not compared with the CPU: %r", self.device, str(error))
+                return
+        if not matches:
+            raise UnsupportedError(
+                f"{self.device} fails on this model, or its logits differ from the CPU's by more "
+                f"than rounding explains; use device='cpu'; {ACCEPT}"
+            )
 
     def _analyse(self, model: Model, layout: Layout) -> Analysis:
         """Follows the rows of a shared step through the graph."""
@@ -167,9 +186,10 @@ class _Opening:
         outputs = list_tensors("output", model.outputs).infos
         return survey(self.source, "", inputs, outputs, axes, may_lift=False).analysis
 
-    def _decoder(self, model: Model, layout: Layout, room: int, threads: int) -> Decoder:
+    def _decoder(
+        self, model: Model, layout: Layout, slots: int, room: int, threads: int
+    ) -> Decoder:
         runner = self.clean_up.enter_context(closing(Runner(model)))
-        slots = max(self.options.max_streams, trials.SLOTS)
         try:
             decoder = Decoder(runner, layout, slots, min(room, 1 << 48), threads)
         except (MemoryError, RuntimeError):

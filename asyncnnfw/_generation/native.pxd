@@ -42,6 +42,9 @@ cdef extern from "generation/scheduler.h" namespace "asyncnnfw::generation" nogi
         const float* data()
         size_t size()
 
+    cdef cppclass Cache:
+        void set_held(int, int64_t)
+
     cdef cppclass Decoder:
         Decoder(unique_ptr[Runner], Layout, int, int64_t) except +
         void step(const vector[Row]&) except +raise_native_error
@@ -49,6 +52,7 @@ cdef extern from "generation/scheduler.h" namespace "asyncnnfw::generation" nogi
         void release(int)
         void use_threads(int)
         Method method
+        Cache cache
 
     cdef cppclass Sampling:
         double temperature, top_p
@@ -56,7 +60,7 @@ cdef extern from "generation/scheduler.h" namespace "asyncnnfw::generation" nogi
         uint64_t seed
 
     cdef enum class Finish:
-        stop, length
+        none, stop, length
 
     cdef cppclass Stream(Request):
         vector[int32_t] tokens

@@ -156,6 +156,8 @@ cdef class Ticket:
         cdef native.Stream* stream = self.stream.get()
         if stream.error.has_value():
             return exception_for(stream.error.value())
+        if stream.finish == native.Finish.none:
+            return StateError("the stream ended with the event loop that it was entered on")
         return "length" if stream.finish == native.Finish.length else "stop"
 
     @property

@@ -1,12 +1,16 @@
 """The tokens of one stream, as its caller reads them."""
 
 from collections import deque
+from time import perf_counter
 from typing import Self
+
+from anyio.lowlevel import checkpoint
 
 from asyncnnfw._errors import StateError
 from asyncnnfw._generation.scheduler import Ticket
 from asyncnnfw._generation.text import TextMaker
 from asyncnnfw._generation.values import FinishReason, Token
+from asyncnnfw._streaming.tasks import TIME_SLICE
 
 
 class TokenStream:
@@ -23,6 +27,7 @@ class TokenStream:
         # While text is held back, so is the latest token, to carry that text if no other comes.
         self._carrier: Token | None = None
         self._outcome: FinishReason | Exception | None = None
+        self._due = perf_counter() + TIME_SLICE  # When the reader must next give way.
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -47,6 +52,10 @@ class TokenStream:
         return self
 
     async def __anext__(self) -> Token:
+        # A reader that is slower than the model never has to wait.
+        if perf_counter() > self._due:
+            await checkpoint()
+            self._due = perf_counter() + TIME_SLICE
         while not self._ready:
             if isinstance(self._outcome, Exception):
                 # A new one each time, since one that is kept would keep its readers' frames.

@@ -34,6 +34,8 @@ class Tokenizer:
         self._special = folder.special_tokens()
         end = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
         self.end_tokens: set[int] = set() if end is None else {end}
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._special_ids = {token: each.content for token, each in added.items() if each.special}
         # A template that does not compile leaves the model fit for plain text.
         self._template: jinja2.Template | str | None = None
         if source := _template_source(folder):
@@ -57,6 +59,11 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._tokenizer.decode(list(ids), skip_special_tokens=True)
         return text
+
+    def unprinted(self, token: int) -> str | None:
+        """For a token that `decode` leaves out, how it is spelled. Otherwise None."""
+        known = self._tokenizer.id_to_token(token) is not None
+        return self._special_ids.get(token) if known else ""
 
     def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         """A chat as the model's text, up to where the assistant's reply begins."""

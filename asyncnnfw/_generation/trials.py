@@ -2,7 +2,9 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -12,14 +14,17 @@ from asyncnnfw._generation.layout import Method, Sharing
 from asyncnnfw._tensors.dtypes import Array
 
 SLOTS = 3
-LONGEST = 24  # Tokens.
+LONGEST = 68  # Tokens.
 
-_PROMPTS = (13, 22, 4)  # Their lengths, if the context has room.
+# Their lengths, if the context has room. Engines have other kernels for long prompts: WebGPU's
+# attention in ONNX Runtime 1.32 can be right for 31 tokens and wrong for 32.
+_PROMPTS = (66, 13, 4)
 _STEPS = 2
-# Shares of the spread of a row's logits.
-_FLOAT32, _HALF, _QUANTIZED = 2e-4, 2e-2, 0.25
+_FLOAT32, _HALF = 2e-4, 2e-2  # Shares of the spread of a row's logits.
+# A share of the change that another past makes. SmolLM2 in int4 has 0.04, and wrong padding 1.
+_QUANTIZED = 0.15
 
-Texts = Sequence[Sequence[int]]
+Text = Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -39,72 +44,109 @@ class Trials:
     is_half: bool
     is_quantized: bool
 
-    def decide(self, obstacle: str | None, has_mask: bool) -> Verdict:
-        """`obstacle` says why streams must not share steps, if that is known already."""
-        self.decoder.start_over(Method())
+    def matches(self, reference: Decoder) -> bool:
+        """Whether the same model on another device gives these logits."""
+        other = replace(self, decoder=reference)
+        texts = self._texts(other._whole([0]).shape[1])
+        slack = other._slack(texts[1])
+        return all(
+            self._holds(partial(self._alone, text), other._alone(text), slack) for text in texts
+        )
+
+    def decide(self, fault: str | None, obstacle: str | None, has_mask: bool) -> Verdict:
+        """`fault` says how the graph mixes rows, and `obstacle` why else it takes only one."""
         try:
-            vocabulary = self._step({0: [0]}).shape[1]
+            vocabulary = self._whole([0]).shape[1]
             texts = self._texts(vocabulary)
-            alone = [self._logits(Method(), [text])[0] for text in texts]
-            whole = self._whole(texts[0])
+            alone = np.array([self._alone(text) for text in texts])
+            whole = np.concatenate([self._whole(text) for text in texts])
+            slack = self._slack(texts[1])
         except InferenceError as error:
             raise ModelError(f"the model fails on a short prompt: {error}") from None
-        if any(np.isnan(each).any() for each in alone):
+        if np.isnan(alone).any():
             raise ModelError("the model gives NaN logits for a short prompt")
-        if not self._agree(whole, alone[0][-1], other_kernels=True):
+        # Dynamic quantization mixes a prompt's tokens too, so these two may differ by any amount.
+        if not (fault and self.is_quantized) and not self._agree(whole, alone[:, -1], slack):
             raise ModelError(
                 "the model's logits change when its past comes from its cache; export it again"
             )
 
-        method = Method()
-        if self.may_work_in_place:
-            in_place = Method(in_place=True)
-            if self._holds(lambda: self._logits(in_place, texts[:1])[0], alone[0]):
-                method = in_place
-        pieces = self._holds(lambda: self._in_pieces(method, texts[0]), whole, other_kernels=True)
-        method = replace(method, pieces=pieces)
-        if not (reason := obstacle):
-            sharing, reason = self._sharing(method, texts, alone, has_mask)
+        method, in_place = Method(), Method(in_place=True)
+        if self.may_work_in_place and self._holds(
+            partial(self._alone, texts[0], in_place), alone[0]
+        ):
+            method = in_place
+        method = replace(method, pieces=self._takes_pieces(method, texts[0], whole[:1], slack))
+        if not (reason := fault or obstacle):
+            sharing, reason = self._sharing(method, texts, alone, slack, has_mask)
             method = replace(method, sharing=sharing)
         self.decoder.start_over(method)
         return Verdict(method, vocabulary, reason)
 
-    def _sharing(
-        self, method: Method, texts: Texts, alone: Sequence[Array], has_mask: bool
-    ) -> tuple[Sharing, str | None]:
-        equal = replace(method, sharing="equal_lengths")
+    def _takes_pieces(self, method: Method, text: Text, whole: Array, slack: float) -> bool:
+        """Whether a prompt may be cut anywhere, and a beginning be used for another ending."""
+        half, kept = len(text) // 2, len(text) * 3 // 4
+
+        def add_after_half(rest: Text) -> Array:
+            self.decoder.truncate(0, half)
+            return self._step({0: rest})
+
+        def after_kept() -> Array:
+            self.decoder.truncate(0, kept)
+            return self._step({0: text[:1]})
+
         try:
-            # A quantized model has other kernels for one row than for several. So its rows are held
-            # to what they give among copies of themselves.
-            expected = alone
-            if self.is_quantized:
-                expected = [self._logits(equal, [text] * SLOTS)[0] for text in texts]
-                if not self._agree(np.array(expected), np.array(alone), other_kernels=True):
-                    return "none", "a stream's logits change with the size of its batch"
-            sides: list[Sharing] = ["padded_right"] if has_mask else []
-            if has_mask and not method.in_place:
-                sides.insert(0, "padded_left")
-            for side in sides:
-                padded = replace(method, sharing=side)
-                if self._holds(lambda: self._logits(padded, texts), np.array(expected)):  # noqa: B023
+            self.decoder.start_over(method)
+            self._step({0: text[:half]})
+            in_pieces, before = add_after_half(text[half:]), after_kept()
+            add_after_half([*text[half:kept], *_other(text[kept:])])
+            return self._agree(in_pieces, whole, slack) and self._agree(after_kept(), before)
+        except InferenceError:
+            return False
+
+    def _sharing(
+        self, method: Method, texts: Sequence[Text], alone: Array, slack: float, has_mask: bool
+    ) -> tuple[Sharing, str | None]:
+        def holds(sharing: Sharing, texts: Sequence[Text], rows: slice) -> bool:
+            shared = replace(method, sharing=sharing)
+            got = self._logits(shared, texts)
+            if not self._agree(got[rows], alone[rows], slack):
+                return False
+            # Slack could hide a leak. With the same shapes, the same kernels must give the same.
+            others = [_other(texts[0]), texts[1], _other(texts[2])]
+            return not slack or self._agree(self._logits(shared, others)[1], got[1])
+
+        sides: list[Sharing] = (
+            ["padded_right"] if method.in_place else ["padded_left", "padded_right"]
+        )
+        for side in sides if has_mask else ():
+            with suppress(InferenceError):
+                if holds(side, texts, slice(None)):
                     return side, None
-            others = [np.resize(text, len(texts[1])).tolist() for text in (texts[0], texts[2])]
-            among_others = self._logits(equal, [others[0], texts[1], others[1]])[1]
+        try:
+            equal = [np.resize(text, len(texts[1])).tolist() for text in texts]
+            if not holds("equal_lengths", equal, slice(1, 2)):
+                return "none", "a stream's logits change with the other streams in its batch"
         except InferenceError as error:
             return "none", f"the model fails on several rows: {error}"
-        if not self._agree(among_others, expected[1]):
-            return "none", "a stream's logits change with the other streams in its batch"
         cause = "padding on either side changes its logits" if has_mask else "it takes no mask"
         return "equal_lengths", f"only streams of equal length share this model's steps: {cause}"
 
-    def _texts(self, vocabulary: int) -> Texts:
+    def _texts(self, vocabulary: int) -> list[Text]:
         random = np.random.default_rng(0)
         scale = min(1, (self.context - _STEPS) / (LONGEST - _STEPS))
         lengths = [max(int(length * scale), 1) + _STEPS for length in _PROMPTS]
         # The end of a vocabulary may be rows that were never trained.
         return [random.integers(0, vocabulary * 3 // 4 + 1, n).tolist() for n in lengths]
 
-    def _logits(self, method: Method, texts: Texts) -> Array:
+    def _slack(self, text: Text) -> float:
+        """How far a quantized model's logits may move when another kernel computes them."""
+        if not self.is_quantized:
+            return 0
+        another = self._alone([*_other(text[:-_STEPS]), *text[-_STEPS:]])
+        return _QUANTIZED * float(_distances(another, self._alone(text)).mean())
+
+    def _logits(self, method: Method, texts: Sequence[Text]) -> Array:
         """For each text, those of its last few tokens, which are stepped through together."""
         self.decoder.start_over(method)
         for slot, text in enumerate(texts):
@@ -115,35 +157,42 @@ class Trials:
         ]
         return np.stack(steps, axis=1)
 
-    def _whole(self, text: Sequence[int]) -> Array:
+    def _alone(self, text: Text, method: Method | None = None) -> Array:
+        logits: Array = self._logits(method or Method(), [text])[0]
+        return logits
+
+    def _whole(self, text: Text) -> Array:
         self.decoder.start_over(Method())
         return self._step({0: text})
 
-    def _in_pieces(self, method: Method, text: Sequence[int]) -> Array:
-        self.decoder.start_over(method)
-        self._step({0: text[: len(text) // 2]})
-        return self._step({0: text[len(text) // 2 :]})
-
-    def _step(self, tokens: dict[int, Sequence[int]]) -> Array:
+    def _step(self, tokens: dict[int, Text]) -> Array:
         if self.abandoned.is_set():
             raise ClosedError("opening the generator was cancelled")
         return self.decoder.step(tokens)
 
-    def _holds(
-        self, run: Callable[[], Array], expected: Array, other_kernels: bool = False
-    ) -> bool:
+    def _holds(self, run: Callable[[], Array], expected: Array, slack: float = 0) -> bool:
         try:
-            return self._agree(run(), expected, other_kernels)
+            return self._agree(run(), expected, slack)
         except InferenceError:
             return False
 
-    def _agree(self, got: Array, expected: Array, other_kernels: bool = False) -> bool:
+    def _agree(self, got: Array, expected: Array, slack: float = 0) -> bool:
         share = _HALF if self.is_half else _FLOAT32
-        if other_kernels and self.is_quantized:
-            share = _QUANTIZED
         # A model may rule tokens out with huge negative logits, so the spread is of the upper half.
         spread = expected.max(-1, keepdims=True) - np.median(expected, -1, keepdims=True)
         # Rounding also grows with an offset that all the logits share, as GPT-2's do.
-        allowed = share * spread + min(share, _HALF) / 8 * np.abs(expected)
+        allowed = share * (spread + np.abs(expected) / 8)
         with np.errstate(invalid="ignore"):
-            return bool(((got == expected) | (np.abs(got - expected) <= allowed)).all())
+            close = (got == expected) | (np.abs(got - expected) <= allowed)
+        return bool(close.all() or (_distances(got, expected) < slack).all())
+
+
+def _other(text: Text) -> Text:
+    return [token // 2 if token else 1 for token in text]
+
+
+def _distances(a: Array, b: Array) -> Array:
+    """For each row, the typical difference, leaving out any that all its logits share."""
+    with np.errstate(invalid="ignore"):
+        distances: Array = np.where(a == b, 0, a - b).std(-1)
+    return distances

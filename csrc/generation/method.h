@@ -15,7 +15,8 @@ struct Method {
   Sharing sharing = Sharing::none;
   // Whether the engine adds to the cache where it lies. That implies padding on the right.
   bool in_place = false;
-  // Whether it takes several new tokens onto a past. If not, a prompt is computed whole.
+  // Whether it takes several new tokens onto a past, and none of them affects those before it. If
+  // not, a prompt is computed whole.
   bool pieces = false;
 };
 

@@ -50,7 +50,8 @@ Scheduler::Verdict Scheduler::submit(const StreamPtr& stream, double timeout) {
 
   Section section(*this);
   if (closed_) return Verdict::closed;
-  if (admission_.limits.reject && !admission_.open_to(*stream)) {
+  if (admission_.limits.reject &&
+      admission_.size() + parked_.size() >= admission_.limits.requests) {
     ++counts_.rejected;
     return Verdict::full;
   }
@@ -119,8 +120,10 @@ void Scheduler::fill_slots(Section& section) {
     StreamPtr stream = first_of(admission_.ready);
     if (!stream) return;
     if (running_.size() == max_streams_) {
-      auto paused = std::ranges::find(running_, true, &Stream::paused);
-      if (paused == running_.end()) return;
+      auto paused = std::ranges::min_element(running_, {}, [](const StreamPtr& each) {
+        return std::pair(!each->paused, each->priority);
+      });
+      if (!(*paused)->paused) return;
       parked_.push(*paused);
       running_.erase(paused);
     }

@@ -27,6 +27,10 @@ std::vector<Stepper::Outcome> Stepper::plan(std::span<const Running> running) {
     Progress& progress = progress_[slot];
     progress.held = decoder_->cache.held(slot);
     progress.pending = paused ? 0 : std::ssize(stream->tokens) - progress.held;
+    // Where a cut can change the answer, a stream that lost its slot takes the same steps again.
+    if (!decoder_->method.pieces && progress.held == 0) {
+      progress.pending = std::min(progress.pending, stream->prompt_length);
+    }
   }
   step_ = choose_step(progress_, decoder_->method);
   std::vector<Outcome> outcomes;

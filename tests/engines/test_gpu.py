@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import onnx_models, tflite_models
 from support.adapter import in_new_process, load, rows, runner
 from support.dense_reference import dense_reference
+from support.gpus import need_gpu
 from support.needs import corpus, corpus_cases, missing
 
 from asyncnnfw import BatchPolicy, UnsupportedError, open_session
@@ -23,13 +24,7 @@ QUICK = {**ANY_GPU, "preflight": False}  # A trial process would compile every s
 
 @pytest.fixture(params=MODELS)
 def engine(request):
-    try:
-        engine_named(request.param).settings(Device("gpu"), ANY_GPU)
-    except UnsupportedError as error:
-        missing(f"no GPU: {error}")
-    hardware = gpus.webgpu_adapter(Device("gpu"), allow_software=True)
-    if "llvmpipe" in hardware:
-        missing('lavapipe may be too old for WebGPU; run eval "$(.ci/vulkan)"')
+    need_gpu(request.param)
     return request.param
 
 

@@ -61,9 +61,41 @@ async def test_the_trials_find_mixing_that_the_graph_does_not_show(tmp_path, mon
     assert "other streams" in generator.batching.reason
 
 
-async def test_a_cache_that_changes_the_answer_is_refused(tmp_path):
+@pytest.mark.parametrize("int4", [False, True])
+async def test_a_cache_that_changes_the_answer_is_refused(tmp_path, int4):
     with pytest.raises(ModelError, match="past comes from its cache"):
-        await open_generator(write_decoder(tmp_path, "plain", quirk="stale_cache"))
+        await open_generator(write_decoder(tmp_path, "plain", quirk="stale_cache", int4=int4))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("family", "quirk", "pads", "reuses"),
+    [
+        ("gqa", None, True, True),
+        ("plain", None, True, True),
+        ("plain", "one_token", True, False),
+        ("plain", "no_positions", False, True),
+    ],
+)
+async def test_the_rounding_of_int4_hides_no_fault(tmp_path, family, quirk, pads, reuses, seed):
+    write_decoder(tmp_path, family, quirk=quirk, int4=True, seed=seed)
+    async with open_generator(tmp_path) as generator:
+        for _ in range(2):
+            result = await generator.run("x" * 40, max_tokens=1)
+    assert generator.batching.enabled
+    assert (generator.batching.reason is None, result.reused_tokens > 0) == (pads, reuses)
+
+
+async def test_dynamic_int8_runs_alone_and_repeats_itself_after_losing_its_slot(tmp_path):
+    write_decoder(tmp_path, "plain", quirk="dynamic")
+    async with open_generator(tmp_path, max_streams=1) as generator:
+        for prompt in prompts(4, longest=100):
+            alone = await generator.run(prompt, max_tokens=150)
+            async with generator.stream(prompt, max_tokens=150) as paused:
+                await generator.run("another", max_tokens=1)
+                assert [token.id async for token in paused] == alone.ids
+    assert "DynamicQuantizeLinear" in generator.batching.reason
+    assert generator.stats().reused_tokens == 0
 
 
 @pytest.mark.parametrize("family", ["gqa", "plain"])

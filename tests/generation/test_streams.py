@@ -1,5 +1,6 @@
 """The life of a stream: leaving, deadlines, slow readers, the queue and closing, on every loop."""
 
+import contextlib
 import gc
 import pickle
 import threading
@@ -106,12 +107,35 @@ async def test_a_slow_reader_holds_up_nobody_and_loses_nothing(folder):
         assert generator.stats().prompt_tokens == len("slowquick")
 
 
+async def test_a_reader_that_never_has_to_wait_can_be_cancelled(folder):
+    async with open_generator(folder) as generator, generator.stream("x", max_tokens=60) as stream:
+        await until(lambda: generator.stats().completed)
+        with anyio.CancelScope() as scope:
+            async for _ in stream:
+                scope.cancel()
+                time.sleep(0.005)
+        assert scope.cancelled_caught and stream.generated_tokens < 10
+
+
+async def test_streams_that_nobody_reads_count_towards_the_queue(folder):
+    opening = open_generator(folder, max_streams=1, max_queue=2, overflow="reject")
+    async with opening as generator, contextlib.AsyncExitStack() as unread:
+        for count in 1, 2, 3:
+            await unread.enter_async_context(generator.stream("x"))
+            await until(lambda n=count: generator.stats().generated_tokens == n * BACKLOG)
+        with pytest.raises(QueueFullError):
+            await generator.run("x")
+
+
 async def test_higher_priorities_get_a_slot_first_and_a_full_queue_rejects(endless):
-    finished = []
+    """What each prompt reuses shows which ran before it."""
+    reused = {}
 
     async def run(priority):
-        await generator.run("x", max_tokens=40, priority=priority)
-        finished.append(priority)
+        result = await generator.run(
+            "x" * {5: 17, 0: 33, -1: 49}[priority], max_tokens=1, priority=priority
+        )
+        reused[priority] = result.reused_tokens
 
     async def hold(scope):
         with scope:
@@ -127,7 +151,7 @@ async def test_higher_priorities_get_a_slot_first_and_a_full_queue_rejects(endle
         with pytest.raises(QueueFullError, match="max_queue=3"):
             await generator.run("x")
         scope.cancel()
-    assert finished == [5, 0, -1]
+    assert reused == {5: 0, 0: 16, -1: 32}
     assert generator.stats().rejected == 1
 
 
@@ -209,10 +233,14 @@ def test_a_closed_loop_takes_its_streams_with_it_and_exit_waits_for_none(endless
         loop.close()
         print(generator.stats().running, generator.stats().cancelled)
         loop = asyncio.new_event_loop()
+        try:
+            loop.run_until_complete(anext(kept[0][1]))
+        except asyncnnfw.StateError as error:
+            print("ended with the event loop" in str(error))
         loop.run_until_complete(start())
         print(generator.stats().running)
     """
-    assert run_program(program, endless).split() == ["0", "1", "1"]
+    assert run_program(program, endless).split() == ["0", "1", "True", "1"]
 
 
 def test_a_forked_child_is_told_to_open_its_own(tmp_path):

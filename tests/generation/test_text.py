@@ -1,5 +1,7 @@
 """Text never holds half a character or any part of a stop string."""
 
+from types import SimpleNamespace
+
 import pytest
 import tokenizers
 from hypothesis import given, settings
@@ -24,6 +26,7 @@ SAYS = "né 🙂! one, two. STOP three"
         ({"stop": "STOP", "max_tokens": 22}, "né 🙂! one, two. ST", 22, "length"),
         ({"stop": ["two", "🙂"]}, "né ", 8, "stop"),
         ({"stop": ["STORY", "threes"]}, SAYS, 30, "stop"),
+        ({"ignore_eos": True, "stop": ["<|end|>", "three!"]}, SAYS, 31, "stop"),
         ({"ignore_eos": True, "max_tokens": 33}, SAYS, 33, "length"),
     ],
 )
@@ -65,7 +68,8 @@ texts = st.text("ab é🙂語", max_size=30)
     stops=st.lists(st.text("ab é🙂", min_size=1, max_size=3), max_size=3),
 )
 def test_the_pieces_add_up_to_the_text_before_the_first_stop(tokenizer, prompt, answer, stops):
-    maker = TextMaker(tokenizer.decode, tokenizer.encode("b" + prompt).ids, stops)
+    vocabulary = SimpleNamespace(decode=tokenizer.decode, unprinted=lambda _: None)
+    maker = TextMaker(vocabulary, tokenizer.encode("b" + prompt).ids, stops)
     ids, pieces = tokenizer.encode(answer).ids, []
     while len(pieces) < len(ids) and not maker.stopped:
         pieces.append(maker.add(ids[len(pieces)]))

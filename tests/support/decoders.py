@@ -42,7 +42,7 @@ def byte_tokenizer():
     return tokenizer
 
 
-def write_decoder(folder, family="gqa", *, context=256, says=None, quirk=None, seed=0):
+def write_decoder(folder, family="gqa", *, context=256, says=None, quirk=None, int4=False, seed=0):
     """Writes a folder as the builder ("gqa") or optimum ("plain") would, and returns its path.
 
     `says` is text or ids that the model writes after a prompt of one token, before END. After a
@@ -51,7 +51,7 @@ def write_decoder(folder, family="gqa", *, context=256, says=None, quirk=None, s
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     script = list(says.encode()) if isinstance(says, str) else says
-    onnx.save(_Builder(family, script, quirk, seed).model(), folder / "model.onnx")
+    onnx.save(_Builder(family, script, quirk, int4, seed).model(), folder / "model.onnx")
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     tokenizer_config = {"eos_token": "<|end|>"}
     if family == "gqa":
@@ -105,12 +105,13 @@ class _Builder:
     "stale_cache"   its presents are not the keys that it used
     "hub_inputs"    it also takes use_cache_branch and num_logits_to_keep
     "one_row"       its batch axis is fixed at 1
-    "mixes"         a row depends on the others, as with dynamic quantization
+    "dynamic"       it quantizes its activations with one scale for all rows and tokens
+    "mixes"         a row depends on the others
     "half"          its cache and logits are float16
     """
 
-    def __init__(self, family, script, quirk, seed):
-        self.family, self.script, self.quirk = family, script, quirk
+    def __init__(self, family, script, quirk, int4, seed):
+        self.family, self.script, self.quirk, self.int4 = family, script, quirk, int4
         self.random = np.random.default_rng(seed)
         self.nodes, self.weights, self.inputs, self.outputs = [], [], [], []
         self.rows = 1 if quirk == "one_row" else "batch"
@@ -137,7 +138,19 @@ class _Builder:
         return name
 
     def dense(self, x, width=WIDTH):
-        return self.op("MatMul", x, self.random.normal(0, 1.5 / WIDTH**0.5, (WIDTH, width)))
+        weights = self.random.normal(0, 1.5 / WIDTH**0.5, (WIDTH, width))
+        if self.quirk == "dynamic":
+            x = self.op(
+                "DynamicQuantizeLinear", x, outputs=[f"{x}.{k}{len(self.nodes)}" for k in "qsz"]
+            )
+            x = self.op("DequantizeLinear", *self.nodes[-1].output)
+        if not self.int4:
+            return self.op("MatMul", x, weights)
+        scales = np.abs(weights).max(0) / 7
+        steps = (np.rint(weights / scales).T + 8).astype(np.uint8)[:, None]
+        packed = steps[..., ::2] | steps[..., 1::2] << 4
+        sizes = {"K": WIDTH, "N": width, "bits": 4, "block_size": WIDTH, "accuracy_level": 4}
+        return self.op("MatMulNBits", x, packed, scales, domain="com.microsoft", **sizes)
 
     def size(self, tensor, axis):
         return self.op("Gather", self.op("Shape", tensor), axis)
