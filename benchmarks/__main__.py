@@ -64,12 +64,15 @@ def main() -> None:
     parser.add_argument(
         "--peers", type=Path, metavar="PYTHON", help="of an environment with the peers group"
     )
+    parser.add_argument(
+        "--earlier", type=Path, metavar="PYTHON", help="of one with an earlier release, to serve"
+    )
     args = parser.parse_args()
     if not (args.corpus / "models").is_dir():
         parser.error(f"{args.corpus} has no models; run `make corpus`, or give --corpus")
 
-    peers = args.peers and args.peers.absolute()
-    settings = Settings(args.corpus, args.filters, args.seconds, args.rounds, peers)
+    pythons = [path and path.absolute() for path in (args.peers, args.earlier)]
+    settings = Settings(args.corpus, args.filters, args.seconds, args.rounds, *pythons)
     if args.plot:
         throughput.curves(settings, args.plot)
         return

@@ -27,6 +27,8 @@ class Settings:
     rounds: int
     peers: Path | None = None
     """The Python of an environment that has mosec and Triton."""
+    earlier: Path | None = None
+    """The Python of an environment that has an earlier release of asyncnnfw."""
 
     def wants(self, section: str, model: str = "", callers: int | None = None) -> bool:
         """Whether some filter fits this row with each of its parts, as `corpus/resnet/8` might."""

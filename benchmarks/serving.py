@@ -136,29 +136,38 @@ def requests_for(body: str, name: str, row: np.ndarray) -> tuple[Request, Reques
     )
 
 
-def contenders(
-    body: str, workload: workloads.Workload, peers: Path | None, stack: ExitStack
-) -> dict[str, dict[str, Server]]:
+def contenders(body: str, settings: Settings, stack: ExitStack) -> dict[str, dict[str, Server]]:
     """For each kind of server, its set-ups. Each has given a right answer."""
+    workload, peers = settings.workload(MODEL), settings.peers
     with workloads.opened(workload.path, batching=False) as session:
         names = {"INPUT": session.inputs[0].name, "OUTPUT": session.outputs[0].name}
     request, bare = requests_for(body, names["INPUT"], workload.requests[0][0])
     model = workload.path.resolve()
 
-    def start(command: list[object], request: Request = request, **settings: int) -> Server:
-        environment = {"MODEL": model, "BODY": body, **names, **settings}
+    def start(command: list[object], request: Request = request, **more: object) -> Server:
+        environment = {"MODEL": model, "BODY": body, **names, **more}
         return stack.enter_context(started(command, environment, request))
 
+    on_uvicorn = SCRIPTS / "on_uvicorn.py", "{port}"
     found = {
-        "serve": {"": start([sys.executable, "-m", "asyncnnfw", "serve", model, "--port={port}"])},
-        "create_app": {"": start([sys.executable, SCRIPTS / "on_uvicorn.py", "{port}"])},
+        "`serve`": {
+            "": start([sys.executable, "-m", "asyncnnfw", "serve", model, "--port={port}"])
+        },
+        "`create_app`": {"": start([sys.executable, *on_uvicorn])},
     }
+    if settings.earlier:
+        found["The earlier `create_app`"] = {"": start([settings.earlier, *on_uvicorn])}
     if peers:
         mosec = [peers, SCRIPTS / "on_mosec.py", "--address=127.0.0.1", "--port={port}"]
+        mosec += ["--log-level=error"]
         found["mosec"] = {
-            f"{n} x {size}": start([*mosec, "--log-level=error"], bare, WORKERS=n, BATCH=size)
-            for n, size in MOSEC
+            f"{n} x {size}": start(mosec, bare, WORKERS=n, BATCH=size) for n, size in MOSEC
         }
+        if body == "JSON":
+            found["mosec with its own JSON"] = {
+                f"2 x {size}": start(mosec, bare, WORKERS=2, BATCH=size, BODY="own JSON")
+                for size in (16, 32)
+            }
         triton = [peers, SCRIPTS / "on_triton.py", "--http-address=127.0.0.1", "--http-port={port}"]
         triton += ["--allow-grpc=false", "--allow-metrics=false"]
         found["Triton"] = {
@@ -201,14 +210,14 @@ def serving(settings: Settings) -> Iterator[Row]:
         if not settings.peers:
             print("mosec and Triton are left out: they need --peers", file=sys.stderr)
         with ExitStack() as stack:
-            groups = contenders(body, settings.workload(MODEL), settings.peers, stack)
+            groups = contenders(body, settings, stack)
             best = race(groups, settings)
         for group in groups:
             name, (rate, cpu_seconds) = best[group]
             yield {
                 "Body": body,
-                "Server": f"{group} ({name})" if name else f"`{group}`",
+                "Server": f"{group} ({name})" if name else group,
                 "Requests": f"{rate:,.0f}",
                 "CPU": f"{cpu_seconds * 1e6:.0f} µs",
-                "`serve` against it": f"{best['serve'][1].rate / rate:.2f}x",
+                "`serve` against it": f"{best['`serve`'][1].rate / rate:.2f}x",
             }

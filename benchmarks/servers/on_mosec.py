@@ -30,10 +30,17 @@ class Json(Binary):
         return orjson.dumps(data, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
+class OwnJson(mosec.Worker):
+    """mosec reads and writes with the standard library, unless a worker does so itself."""
+
+    def forward(self, data: list[list[float]]) -> list[list[float]]:
+        return batches.run(np.array(data, np.float32)).tolist()
+
+
 if __name__ == "__main__":
     server = mosec.Server()
     server.append_worker(
-        Json if os.environ["BODY"] == "JSON" else Binary,
+        {"binary": Binary, "JSON": Json, "own JSON": OwnJson}[os.environ["BODY"]],
         num=int(os.environ["WORKERS"]),
         max_batch_size=int(os.environ["BATCH"]),
         max_wait_time=1,
