@@ -11,7 +11,7 @@ import pytest
 from support import http_fuzz as fuzz
 from support import onnx_models
 from support.raw_http import Wire, ask, get, post
-from support.serving import server
+from support.serving import server, tensor
 
 from asyncnnfw import InputError, Outputs
 from asyncnnfw._tensors.dtypes import DATATYPES
@@ -88,20 +88,34 @@ def test_a_reply_holds_each_value_exactly_whichever_way_it_is_written(seed, piec
         arrays = fuzz.sound_request(random, "ab")[2]
         wanted = {name: random.random() < 0.5 for name in "ba"}
         terms = Terms(random.choice([None, "é"]), outputs=random.choice([None, wanted]))
-        pieces, size, json_size = at_once(write_reply("m", terms, Outputs(arrays), 2**20, int))
-        body = b"".join(pieces)
-        assert len(body) == size
-        if quick := small.write("m", terms, Outputs(arrays), 2**20):
-            assert (b"".join(quick[0]), *quick[1:]) == (body, size, json_size)
-        binary = body[json_size or size :]
-        for fields in json.loads(body[:json_size])["outputs"]:
-            array = arrays[fields["name"]]
-            assert tuple(fields["shape"]) == array.shape
-            if "data" in fields:
-                np.testing.assert_equal(fields["data"], array.ravel().tolist())
-            else:
-                assert binary.startswith(array.tobytes())
-                binary = binary[fields["parameters"]["binary_data_size"] :]
+        outputs = Outputs(arrays)
+        assert_holds(at_once(write_reply("m", terms, outputs, 2**20, int)), terms, arrays)
+        if quick := small.write("m", terms, outputs, 2**20):
+            assert_holds(quick, terms, arrays)
+
+
+def assert_holds(reply, terms, arrays):
+    pieces, size, json_size = reply
+    body, expected, binary = b"".join(pieces), [], b""
+    for name, as_binary in (terms.outputs or dict.fromkeys(arrays, False)).items():
+        expected.append(tensor(name, arrays[name]))
+        if as_binary:
+            del expected[-1]["data"]
+            expected[-1]["parameters"] = {"binary_data_size": arrays[name].nbytes}
+            binary += arrays[name].tobytes()
+    message = {"model_name": "m", "model_version": "1", "outputs": expected}
+    message |= {"id": terms.id} if terms.id else {}
+    assert json.dumps(json.loads(body[:json_size])) == json.dumps(message)
+    assert (len(body), body[json_size or size :]) == (size, binary)
+
+
+def test_the_quick_writer_gives_floats_of_every_size_exactly(seed):
+    bits = np.random.default_rng(seed).integers(0, 2**32, 10_000, np.uint32)
+    powers = np.float32([*10.0 ** np.arange(-45, 39), *2.0 ** np.arange(-149, 128)])
+    near = [(powers.view(np.int32) + step).view(np.float32) for step in (-1, 0, 1)]
+    values = np.concatenate([bits.view(np.float32), *near, -powers, np.float32([-0.0, 1200])])
+    arrays = {"y": values[np.isfinite(values)]}
+    assert_holds(small.write("m", Terms(), Outputs(arrays), 2**20), Terms(), arrays)
 
 
 @pytest.fixture(scope="module")
