@@ -121,6 +121,19 @@ def test_statistics_count_rows_and_requests(client):
     assert new["compute_infer"]["ns"] > old["compute_infer"]["ns"]
 
 
+def test_the_compute_time_between_two_readings_is_that_of_their_requests(client, http):
+    def reading():
+        (stats,) = client.get_inference_statistics("same")["model_stats"]
+        seconds = metric(http, 'asyncnnfw_compute_time_seconds_sum{device="cpu",model="same"}')
+        return np.array([stats["inference_stats"]["compute_infer"]["ns"] / 1e9, seconds])
+
+    infer(client, "same", "x", np.ones((1000, 4), np.float32))
+    before = reading()
+    infer(client, "same", "x", np.ones((1, 4), np.float32))
+    reported, measured = reading() - before
+    assert reported == pytest.approx(measured, abs=1e-8)
+
+
 def bare(http, model, data):
     answer = ask(http.base_url.port, post(model, b"", data))
     if answer.status != 200:

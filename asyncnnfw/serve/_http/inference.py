@@ -11,7 +11,7 @@ from asyncnnfw import InputError
 from asyncnnfw._runtime.calls import running_loop
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw.serve._http.bodies import CLAIM, TALLY, receive_body
-from asyncnnfw.serve._http.disconnects import while_connected as while_connected
+from asyncnnfw.serve._http.disconnects import while_connected
 from asyncnnfw.serve._limits import Claim, Limits, brief
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._repository import Repository

@@ -1,9 +1,10 @@
 """What Triton's extensions say of models, in the form of its JSON."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-from asyncnnfw import TensorInfo
+from asyncnnfw import Stats, TensorInfo
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._repository import VERSION, Repository
 from asyncnnfw.serve._wire.tensors import datatype_of, sizes_of
@@ -64,6 +65,29 @@ def statistics(models: Iterable[Model]) -> dict[str, Any]:
     return {"model_stats": list(map(_statistics, models))}
 
 
+class _Reading(NamedTuple):
+    completed: int = 0
+    batches: int = 0
+    batch_seconds: float = 0
+    request_seconds: float = 0
+
+
+_readings: WeakKeyDictionary[Model, _Reading] = WeakKeyDictionary()
+
+
+def _compute_seconds(model: Model, stats: Stats) -> float:
+    """Triton gives each request the whole time of its batch, and a session times only batches.
+
+    Clients subtract one reading from the next, so each adds the estimate for its own interval.
+    """
+    last = _readings.get(model, _Reading())
+    sharing = (stats.completed - last.completed) / max(1, stats.batches - last.batches)
+    added = (stats.compute_time.total - last.batch_seconds) * max(1, sharing)
+    seconds = last.request_seconds + added
+    _readings[model] = _Reading(stats.completed, stats.batches, stats.compute_time.total, seconds)
+    return seconds
+
+
 def _statistics(model: Model) -> dict[str, Any]:
     def duration(count: int, seconds: float = 0) -> dict[str, int]:
         return {"count": count, "ns": round(seconds * 1e9)}
@@ -72,8 +96,7 @@ def _statistics(model: Model) -> dict[str, Any]:
         stats = model.session.stats()
         done, failed = stats.completed, stats.failed + stats.cancelled + stats.rejected
         rows, runs = round(stats.batch_size.total), stats.batches
-        # Triton gives each request the whole time of its batch.
-        queue, compute = done * stats.queue_time.mean, done * stats.compute_time.mean
+        queue, compute = stats.queue_time.total, _compute_seconds(model, stats)
     else:
         total = sum(model.http.statuses.values()) + sum(model.grpc.statuses.values())
         done = rows = runs = model.http.statuses.get(200, 0) + model.grpc.statuses.get("OK", 0)
