@@ -62,3 +62,12 @@ def test_grpc_is_measured_beside_http():
         missing("h2load, of nghttp2-client, is not installed")
     rows = re.findall(r"^\| (.+?) \| [\d,]+ \|", benchmark(corpus(), "grpc").stdout, re.M)
     assert rows == ["HTTP, binary tensors", "`ModelInfer`", "`ModelStreamInfer`"]
+
+
+def test_servers_and_costly_requests_are_measured():
+    if not shutil.which("h2load"):
+        missing("h2load, of nghttp2-client, is not installed")
+    corpus("models", "ad01_float.tflite")
+    done = benchmark(corpus(), "serving/json", "limits/long_name")
+    assert re.findall(r"^\| JSON \| `(.+?)`.*\dx", done.stdout, re.M) == ["serve", "create_app"]
+    assert re.search(r"20 MB \| 400 .* ms", done.stdout)
