@@ -196,5 +196,6 @@ def test_tls_and_the_token_guard_all_but_health_checks(folder, tmp_path, monkeyp
         with pytest.raises(httpx.TransportError):
             client.get(client.base_url.copy_with(scheme="http"))
         assert silent.answer() is None
+        client.close()
         process.terminate()
         assert (process.wait(), process.stderr.read()) == (0, "")
