@@ -49,7 +49,7 @@ foreach module : [
     'asyncnnfw' / module + '.pyx',
     cpp_args: ['-I' + numpy_include, '-DNPY_NO_DEPRECATED_API=NPY_1_23_API_VERSION'],
     cython_args: ['-3', '--module-name', 'asyncnnfw.' + module.replace('/', '.')],
-    dependencies: module.startswith('serve/') ? native_dep.partial_dependency(includes: true) : native_dep,
+    dependencies: module.startswith('serve/') ? [] : native_dep,
     override_options: ['cython_language=cpp'],
     install: true,
     install_rpath: '$ORIGIN/..',

@@ -6,7 +6,6 @@ deals with. A test holds the two ways to the same results.
 
 cimport numpy as cnp
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
-from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.math cimport isfinite
 from libc.stdint cimport int32_t, int64_t
 from libc.stdlib cimport atoi
@@ -23,10 +22,6 @@ from asyncnnfw.serve._wire.requests import parse_outline
 
 cdef extern from "<string.h>":
     void* memmem(const void* text, size_t size, const void* wanted, size_t wanted_size)
-
-cdef extern from "support/json_floats.h":
-    size_t room_for_floats "asyncnnfw::json_floats::room"(size_t count)
-    char* write_floats "asyncnnfw::json_floats::write"(const float* values, size_t count, char* out)
 
 cnp.import_array()
 
@@ -189,15 +184,16 @@ def write(model, terms, outputs, limit):
 
 
 cdef bytes as_json(cnp.ndarray array):
+    cdef cnp.npy_intp i, count = cnp.PyArray_SIZE(array)
     if cnp.PyArray_ISINTEGER(array):
         return dumps(array.ravel(), option=AS_NUMPY)
-    cdef size_t count = cnp.PyArray_SIZE(array)
-    if cnp.PyArray_TYPE(array) != FLOAT32 or count == 0:
+    if cnp.PyArray_TYPE(array) != FLOAT32:
         return None
-    cdef bytes room = PyBytes_FromStringAndSize(NULL, 1 + room_for_floats(count))
-    cdef char* text = room
-    cdef char* end = write_floats(<const float*>cnp.PyArray_DATA(array), count, text + 1)
-    if end == NULL:
-        return None
-    text[0], end[-1] = c"[", c"]"
-    return text[:end - text]
+    cdef cnp.ndarray wide = cnp.PyArray_SimpleNew(1, &count, FLOAT64)
+    cdef const float* floats = <const float*>cnp.PyArray_DATA(array)
+    cdef double* reals = <double*>cnp.PyArray_DATA(wide)
+    cdef int faults = 0
+    for i in range(count):
+        reals[i] = floats[i]
+        faults |= not isfinite(floats[i])
+    return None if faults else dumps(wide, option=AS_NUMPY)
