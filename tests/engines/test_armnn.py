@@ -1,14 +1,19 @@
 """Arm NN's own limits. The contract suite has the rest."""
 
+import platform
+
 import numpy as np
 import pytest
 from support import tflite_models
 from support.adapter import in_new_process, rows
 from support.engines import EngineAndFormat, require
+from support.needs import missing
+from support.pools import outcomes
 
 import asyncnnfw
 from asyncnnfw import InputError, ModelError, UnsupportedError
 from asyncnnfw._engines import armnn
+from asyncnnfw._engines.base import Device
 
 open_session = EngineAndFormat("armnn", "tflite").open
 
@@ -22,6 +27,18 @@ async def test_a_dynamic_dimension_is_declared_as_the_one_size_that_runs():
         assert np.array_equal(y, 2 * rows(3, 1))
         with pytest.raises(InputError, match="needs shape"):
             await session.run([rows(1, 2), rows(1, 2)])
+
+
+@pytest.mark.asyncio
+async def test_this_cpus_best_backend_serves_several_workers_with_no_other_behind_it():
+    require("armnn")
+    backend = "CpuAcc" if platform.machine() == "aarch64" else "CpuRef"
+    if backend not in armnn.ENGINE.describe(Device("cpu")):
+        missing(f"Arm NN's backend {backend} is not installed")
+    requests, model = rows(64, 128)[:, None], tflite_models.dense(128, batch=1)
+    async with open_session(model, workers=3, engine_options={"backend": backend}) as session:
+        for x, (y,) in zip(requests, await outcomes(session, requests), strict=True):
+            assert np.allclose(y, tflite_models.dense_reference(x), atol=1e-4)
 
 
 @pytest.mark.asyncio

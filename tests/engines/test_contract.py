@@ -1,5 +1,7 @@
 """What every engine promises. One that cannot do a thing must refuse it, never get it wrong."""
 
+import platform
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -20,6 +22,8 @@ MISSING_TYPES = {
     "openvino": "float64",
     "armnn": "bool int8 uint8 int64 uint16 uint32 uint64 float16 float64",
 }
+if platform.machine() == "aarch64":
+    MISSING_TYPES["armnn"] += " int16"  # Only CpuRef has it.
 
 
 async def run_once(target, model, *inputs, **options):

@@ -132,8 +132,11 @@ class ArmNnRunner final : public Runner {
       targets.emplace_back(id,
                            ::armnn::Tensor(info, outputs[i++].allocate(spec.dtype, spec.shape)));
     }
+    // Shapes and indices have been checked, so the request is not at fault. In 20.08, CpuAcc
+    // accepts a model with int16 tensors and fails only here.
     if (Runtime::get().engine->EnqueueWorkload(id_, sources, targets) != ::armnn::Status::Success) {
-      throw Error(ErrorKind::inference, "Arm NN failed to run the model");
+      throw Error(ErrorKind::model,
+                  "Arm NN loaded the model but cannot run it; use another backend or engine");
     }
   }
 
