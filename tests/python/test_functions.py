@@ -25,7 +25,6 @@ from asyncnnfw import (
     sync,
     tune,
 )
-from asyncnnfw.serve import create_app
 
 pytestmark = pytest.mark.anyio
 
@@ -291,6 +290,8 @@ async def test_streams_sequences_and_reload_work():
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_it_is_served(anyio_backend):
+    from asyncnnfw.serve import create_app  # The other tests here need no extra.
+
     async with open_session(lambda x: {"y": -x}, examples=[X]) as session:
         transport = httpx.ASGITransport(create_app({"f": session}))
         async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:

@@ -112,7 +112,7 @@ def test_a_child_forked_during_a_call_opens_its_own_session_and_exits():
     """)
 
 
-def test_a_forked_child_runs_a_module_on_several_threads():
+def test_a_forked_child_runs_a_torch_module_on_several_threads():
     installed("torch")
     run_program("""
         import torch

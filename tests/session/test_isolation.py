@@ -1,6 +1,7 @@
 """Sessions whose engine runs in a worker process. tests/native has the races."""
 
 import asyncio
+import ctypes
 import os
 import select
 import signal
@@ -183,6 +184,13 @@ async def test_isolation_is_checked():
         await open_session(onnx_models.identity(), isolation=True)
 
 
+def pidfd_open(pid):
+    """A Python that was built on an old system, as conda's are, lacks `os.pidfd_open`."""
+    if (pidfd := ctypes.CDLL(None, use_errno=True).syscall(434, pid, 0)) < 0:
+        raise OSError(ctypes.get_errno(), "pidfd_open failed")
+    return pidfd
+
+
 def ends(pidfd):
     with os.fdopen(pidfd, "rb") as process:
         return select.select([process], [], [], 30)[0]
@@ -205,13 +213,14 @@ PARENT = """
 
 
 def test_the_child_goes_with_a_killed_parent_that_has_forked():
-    command = [sys.executable, "-c", textwrap.dedent(PARENT)]
+    command = [sys.executable, "-P", "-c", textwrap.dedent(PARENT)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=ROOT / "tests", **pipes) as parent:
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    with subprocess.Popen(command, env=environment, **pipes) as parent:
         try:
             parent.stdout.readline()
             (child,) = worker_processes(parent.pid)
-            end = os.pidfd_open(child)
+            end = pidfd_open(child)
         finally:
             parent.kill()
         assert ends(end)
@@ -235,7 +244,7 @@ def test_the_child_goes_with_a_parent_that_has_given_up_root(ending):
         timeout=60,
     )
     with suppress(ProcessLookupError):
-        assert ends(os.pidfd_open(int(done.stdout)))
+        assert ends(pidfd_open(int(done.stdout)))
 
 
 @pytest.mark.parametrize("engine", ["onert", "openvino"])

@@ -16,6 +16,7 @@ import psutil
 import pytest
 import trio
 from support import exits, onnx_models, tflite_models
+from support.engines import require
 from support.pools import FOREVER, open_slow, outcomes, quick, until
 from support.programs import run_program
 
@@ -56,6 +57,7 @@ def models(tmp_path_factory):
 @pytest.mark.parametrize("number", range(EXITS))
 def test_the_program_ends_under_load(models, number):
     engine, how = ENGINES[number % len(ENGINES)], exits.WAYS[number // len(ENGINES) % 6]
+    require(engine)
     delay = np.random.default_rng(number).uniform(0.005, 0.05)
     command = [sys.executable, exits.__file__, models[engine], engine, how, str(delay)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
@@ -84,6 +86,7 @@ def test_an_endless_run_does_not_hold_up_exit_or_change_its_status():
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_forked_child_gets_a_clear_error_or_a_working_session(models, engine):
+    require(engine)
     program = """
         x = np.ones((1, 512), np.float32)
         opening = lambda: asyncnnfw.open_session(sys.argv[1], engine=sys.argv[2])
