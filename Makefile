@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+DIST ?= dist
 
 # The editable install rebuilds on import, with the ninja that is on the path.
 export PATH := $(abspath $(VENV))/bin:$(PATH)
@@ -13,7 +14,7 @@ python := $(VENV)/bin/python
 install := $(python) -m pip install --quiet
 editable := $(install) --no-build-isolation --editable
 
-.PHONY: demo test language-models bench-generation corpus bench
+.PHONY: demo test language-models bench-generation corpus bench wheel
 
 demo: $(VENV)/.demo
 	$(python) examples/digits/demo.py
@@ -40,6 +41,13 @@ bench: $(VENV)/.bench $(torch)
 	$(VENV)/bin/hf download --quiet Xenova/all-MiniLM-L6-v2 onnx/model.onnx
 	$(python) -m benchmarks $(ARGS)
 
+# Arm NN is left out, because its adapter works only with the system's own version of it.
+wheel: $(VENV)/.wheel
+	rm -rf build/wheel
+	$(python) -m build --wheel --no-isolation --outdir build/wheel/plain \
+	  -Cbuild-dir=build/wheel -Csetup-args=-Darmnn=disabled
+	$(python) -m auditwheel repair --wheel-dir $(DIST) build/wheel/plain/*.whl
+
 $(python):
 	$(PYTHON) -m venv $(VENV)
 
@@ -57,6 +65,10 @@ $(VENV)/.torch: $(VENV)/.build
 	$(editable) '.[torch]'
 	$(VENV)/bin/hf download --quiet sentence-transformers/all-MiniLM-L6-v2 \
 	  config.json model.safetensors tokenizer.json tokenizer_config.json
+	touch $@
+
+$(VENV)/.wheel: $(VENV)/.build
+	$(install) --group wheel
 	touch $@
 
 $(VENV)/.quantizer: $(VENV)/.build
