@@ -1,5 +1,6 @@
 """The user's own async functions, served as models."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
@@ -41,6 +42,12 @@ def _as_bytes(item: str | bytes) -> bytes:
 
 def _as_str(item: str | bytes) -> str:
     return item if isinstance(item, str) else item.decode("utf-8", "surrogateescape")
+
+
+def _cancels_this_call(error: BaseException) -> bool:
+    """A function also gets CancelledError from a future that another has cancelled."""
+    task = asyncio.current_task() if isinstance(error, asyncio.CancelledError) else None
+    return bool(task and task.cancelling())
 
 
 class Function:
@@ -87,7 +94,9 @@ class Function:
     async def _call(self, arrays: dict[str, Array]) -> object:
         try:
             return await self._handler(arrays, self._models)
-        except (Exception, SystemExit) as raised:
+        except (Exception, SystemExit, asyncio.CancelledError) as raised:
+            if _cancels_this_call(raised):
+                raise
             error: BaseException = raised
             while isinstance(error, ExceptionGroup):  # The function used a task group.
                 error = error.exceptions[0]

@@ -1,5 +1,7 @@
 """Sequences and functions, as every protocol sees them."""
 
+import asyncio
+
 import anyio
 import numpy as np
 import pytest
@@ -182,3 +184,19 @@ async def test_calls_of_a_function_are_bounded_and_have_deadlines():
     for _ in range(2):
         with pytest.raises(DeadlineError):
             await model.run(DATA, 0.001, 0)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_function_fails_if_what_it_awaits_is_cancelled_by_another():
+    shared = asyncio.get_running_loop().create_future()
+
+    async def wait(inputs, models):
+        await shared
+
+    first, second = (asyncio.create_task(function(wait).run(DATA, None, 0)) for _ in range(2))
+    await anyio.wait_all_tasks_blocked()
+    first.cancel()  # Its client has left.
+    await asyncio.wait([first, second])
+    assert first.cancelled()
+    with pytest.raises(InferenceError, match="raised CancelledError"):
+        second.result()
