@@ -124,6 +124,7 @@ def _add_server_arguments(add: Callable[..., object]) -> None:
         ("--max-held-bytes", None, "for all bodies and replies together (512 MiB)"),
         ("--max-header-bytes", None, "answer 431 to a longer URL and headers (64 KiB)"),
         ("--max-connections", None, "past this, idle ones give way (4096, if descriptors allow)"),
+        ("--max-grpc-streams", 1024, "past this, idle ones give way (%(default)s)"),
         ("--max-sequences", 1024, "that each model keeps the state of (%(default)s)"),
         ("--drain-seconds", 30, "time that requests get to finish after SIGTERM (%(default)s)"),
     ):

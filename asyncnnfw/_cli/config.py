@@ -75,10 +75,16 @@ _TENSOR_KEYS: Mapping[str, Any] = {
 
 
 def read_specs(
-    models: Sequence[str], config: Path | None, flags: Mapping[str, Any]
+    models: Sequence[str],
+    config: Path | None,
+    flags: Mapping[str, Any],
+    kept: Mapping[str, Spec] | None = None,
 ) -> dict[str, Spec]:
-    """`flags` are options for each model whose table does not set them. Functions come last."""
-    specs: dict[str, Spec] = {}
+    """`flags` are options for each model whose table does not set them.
+
+    Those in `kept` come first, and functions last.
+    """
+    specs = dict(kept or {})
 
     def add(name: str, spec: Spec) -> None:
         if name in ("", ".", "..") or "/" in name:

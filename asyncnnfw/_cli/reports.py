@@ -1,13 +1,27 @@
 """What `serve` says when it is ready, and after each SIGHUP."""
 
+import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 from asyncnnfw import Generator, Session
 from asyncnnfw._cli.output import batching_verdict, print_error, print_json, print_line
 from asyncnnfw.serve._loader import Change
 from asyncnnfw.serve._models import engine_of
 from asyncnnfw.serve._repository import Repository
+
+
+@contextmanager
+def _if_anyone_reads(descriptor: int) -> Iterator[None]:
+    """A server outlives its terminal, and a script that reads only its first line."""
+    try:
+        yield
+    except OSError:
+        # What is left in the buffer would fail again at exit, and so would a function's `print`.
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), descriptor)
 
 
 def _summary(repository: Repository, name: str) -> str:
@@ -22,6 +36,7 @@ def _summary(repository: Repository, name: str) -> str:
     return f"{served.engine} on {devices}, in {place}; batching: {batching_verdict(served)}"
 
 
+@_if_anyone_reads(1)
 def report_start(addresses: Mapping[str, str], repository: Repository, as_json: bool) -> None:
     summaries = {name: _summary(repository, name) for name in repository.served}
     if as_json:
@@ -35,6 +50,12 @@ def report_start(addresses: Mapping[str, str], repository: Repository, as_json: 
         print_line(f"{name}: {summary}")
 
 
+@_if_anyone_reads(2)
+def report_bad_config(error: Exception) -> None:
+    print_error(f"nothing was reloaded: {error}")
+
+
+@_if_anyone_reads(2)
 def report_change(repository: Repository, change: Change) -> None:
     name, kind, error = change
     if error:
@@ -47,6 +68,7 @@ def report_change(repository: Repository, change: Change) -> None:
         print_line(f"{name}: {_summary(repository, name)}", sys.stderr)
 
 
+@_if_anyone_reads(2)
 def report_reload(changes: Sequence[Change]) -> None:
     failed = sum(change.error is not None for change in changes)
     print_line(f"The reload is over: {len(changes) - failed} changed, {failed} failed", sys.stderr)

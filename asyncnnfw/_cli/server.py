@@ -11,11 +11,10 @@ from typing import Protocol
 
 import anyio
 
-from asyncnnfw import Error, InputError
+from asyncnnfw import InputError
 from asyncnnfw._cli.config import read_specs
 from asyncnnfw._cli.options import session_options
-from asyncnnfw._cli.output import print_error
-from asyncnnfw._cli.reports import report_change, report_reload, report_start
+from asyncnnfw._cli.reports import report_bad_config, report_change, report_reload, report_start
 from asyncnnfw._errors import needs_extra
 from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw.serve._http.server import MAX_CONNECTIONS, HttpServer, connection_limit, tls_context
@@ -37,8 +36,10 @@ class _Server(Protocol):
 
 async def run_server(args: Namespace) -> None:
     flags = {"overflow": args.overflow, **session_options(args)}
-    read = functools.partial(read_specs, args.models, args.config, flags)
-    specs = read()
+    specs = read_specs(args.models, args.config, flags)
+    # The arguments are read once, because a folder that has gone would get another name.
+    given = {name: spec for name, spec in specs.items() if not spec.where}
+    read = functools.partial(read_specs, [], args.config, flags, given)
     served: dict[str, Servable] = {}
     repository = Repository(
         served, max_sequences=args.max_sequences, sequence_idle_seconds=args.sequence_idle_seconds
@@ -112,7 +113,13 @@ def _servers(
         # Each protocol gets half of the descriptors, so that neither can starve the other.
         each = connection_limit(2 * (limits.max_connections or MAX_CONNECTIONS)) // 2
         limits = dataclasses.replace(limits, max_connections=each)
-        grpc = GrpcServer(repository, limits, token=token, drain_seconds=args.drain_seconds)
+        grpc = GrpcServer(
+            repository,
+            limits,
+            token=token,
+            drain_seconds=args.drain_seconds,
+            max_streams=args.max_grpc_streams,
+        )
         port = grpc.listen(host, args.grpc_port, args.ssl_certfile, args.ssl_keyfile)
         addresses["grpc"] = f"{host}:{port}"
         servers.append(grpc)
@@ -141,8 +148,8 @@ async def _reload(
 ) -> None:
     try:
         specs = await in_thread(read)
-    except Error as error:
+    except Exception as error:  # No file may end a server that is reloading.
         repository.reloads["", "failed"] += 1
-        print_error(f"nothing was reloaded: {error}")
+        report_bad_config(error)
     else:
         report_reload(await loader.update(specs, functools.partial(report_change, repository)))

@@ -138,7 +138,8 @@ def test_each_of_our_fields_is_as_in_tritons_own_definitions():
     def compare(ours, theirs):
         for mine in ours.fields:
             if mine.name not in theirs.fields_by_name:
-                assert mine.name in ("parameters", "contents") and "Metadata" in theirs.name
+                assert mine.name in ("parameters", "contents", "properties")
+                assert "Metadata" in theirs.name and mine.number not in theirs.fields_by_number
                 continue
             other = theirs.fields_by_name[mine.name]
             assert (mine.number, mine.type) == (other.number, other.type), mine.full_name
@@ -180,6 +181,19 @@ def test_health_metadata_and_tritons_extensions(client):
     for call, status in (client.get_model_config, "NOT_FOUND"), (client.load_model, "UNIMPLEM"):
         with pytest.raises(InferenceServerException, match=status):
             call("other")
+
+
+def test_metadata_has_the_hash_whichever_type_a_client_gives_that_field(running):
+    with channel_to(running[0]) as channel:
+        ask = channel.unary_unary(f"{SERVICE}/ModelMetadata")
+        reply = ask(service_pb2.ModelMetadataRequest(name="digits").SerializeToString())
+    key = f"sha256:{hashlib.sha256(DIGITS.read_bytes()).hexdigest()}"
+    assert MESSAGES.ModelMetadataResponse.FromString(reply).properties == {key: ""}
+    # MLServer's field 6 is a map of InferParameter, as field 4 of this message is.
+    entry = reply[reply.index(key.encode()) - 2 :]
+    assert reply.endswith(b"".join(field(6, [entry])))
+    as_mlserver_reads_it = service_pb2.ModelInferResponse.FromString(b"".join(field(4, [entry])))
+    assert [*as_mlserver_reads_it.parameters] == [key]
 
 
 def test_results_are_right_for_each_datatype(client):
@@ -486,6 +500,33 @@ def test_the_limits_on_replies_headers_uploads_and_connections():
             for connection in silent:  # The server has ended each, or will.
                 while connection.recv(4096):
                     pass
+
+
+def test_at_the_limit_on_streams_one_that_has_long_been_quiet_gives_way():
+    flags = "--grpc-port=0", "--max-grpc-streams=2", "--read-timeout=1"
+    with server(DIGITS, *flags) as (process, _), channel_to(process) as channel, ExitStack() as end:
+
+        def stream():
+            end.callback((requests := queue.Queue()).put, None)
+            call = channel.stream_stream(f"{SERVICE}/ModelStreamInfer")(iter(requests.get, None))
+
+            def ask():
+                requests.put(digit_request())
+                try:
+                    return next(call) and "answered"
+                except grpc.RpcError as error:
+                    return f"{error.code().name}: {error.details()}"
+
+            return ask
+
+        busy, quiet = stream(), stream()
+        assert quiet() == busy() == "answered"
+        refusals = set()
+        while (outcome := stream()()) != "answered":
+            refusals.add(outcome)
+            assert busy() == "answered"
+        assert refusals <= {"UNAVAILABLE: the server has its limit of 2 open streams"}
+        assert quiet().startswith("UNAVAILABLE: this stream was idle") and busy() == "answered"
 
 
 def test_a_taken_port_is_an_error(running):

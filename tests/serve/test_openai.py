@@ -336,6 +336,10 @@ def test_sighup_replaces_a_generator_while_its_streams_go_on(tmp_path, monkeypat
         (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
         assert reload(process)[0] == "Reloaded m-0.5"
         third = client.models.retrieve("m-0.5").parameters
+
+        folder.rename(tmp_path / "away")
+        assert "m-0.5 keeps its old model" in reload(process)[0] and ask().choices[0].text == new
+        (tmp_path / "away").rename(folder)
         assert third["sha256"] == second["sha256"] and third != second
 
         (folder / "tokenizer.json").write_text("{")

@@ -5,6 +5,7 @@ import io
 import itertools
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -218,3 +219,45 @@ def test_the_function_in_the_docs_names_the_digit_in_a_jpeg(tmp_path):
         path, bare = "/v2/models/read_digit/infer", {"Inference-Header-Content-Length": "0"}
         assert client.post(path, content=jpeg.getvalue(), headers=bare).content.endswith(b"four")
         assert client.post(path, content=b"text", headers=bare).status_code == 400
+
+
+def test_sighup_outlives_the_working_directory(tmp_path, monkeypatch):
+    (folder := tmp_path / "release").mkdir()
+    (folder / "a.onnx").write_bytes(onnx_models.dense())
+    monkeypatch.chdir(folder)
+    with server("a.onnx") as (process, client):
+        monkeypatch.undo()
+        shutil.rmtree(folder)
+        assert "a keeps its old model" in reload(process)[0] and infer(client, "a").is_success
+
+
+def test_it_goes_on_when_nobody_reads_what_it_says():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-Pm", "asyncnnfw", "serve", DIGITS, f"--port={port}"]
+
+    def is_ready():
+        assert process.poll() is None
+        with suppress(httpx.TransportError):
+            return httpx.get(f"http://127.0.0.1:{port}/v2/health/ready", trust_env=False).is_success
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.close()  # As `head -1` does, once it has the URL.
+            wait_until(is_ready)
+            assert is_ready()
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+
+
+def test_a_reload_can_be_reported_to_a_closed_pipe(tmp_path):
+    (path := tmp_path / "a.onnx").write_bytes(onnx_models.dense(seed=0))
+    with server(path) as (process, client):
+        process.stderr.close()
+        for seed in 1, 2:
+            path.write_bytes(onnx_models.dense(seed=seed))
+            process.send_signal(signal.SIGHUP)
+            wait_until(lambda: hashes(client, "a") == {"sha256": sha256(path)})
+        process.terminate()
+        assert process.wait() == 0

@@ -30,6 +30,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "platform": (3, "string"),
         "inputs": (4, "repeated Tensor"),
         "outputs": (5, "repeated Tensor"),
+        "properties": (6, "map string"),
     },
     "ModelInferRequest": {
         "model_name": (1, "string"),

@@ -32,6 +32,8 @@ def queries(repository: Repository) -> dict[str, Query]:
             "platform": model.platform,
             "inputs": list(map(tensors.describe, model.inputs)),
             "outputs": list(map(tensors.describe, model.outputs)),
+            # The protocol's values are strings, and MLServer's are messages. Only "" is both.
+            "properties": {f"{key}:{digest}": "" for key, digest in model.parameters.items()},
         }
 
     def model_config(request: Any) -> dict[str, Any]:

@@ -3,7 +3,9 @@
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from pathlib import Path
+from time import monotonic
 from typing import Any, NamedTuple
 
 import anyio
@@ -20,7 +22,7 @@ from asyncnnfw.serve._limits import SMALL_BYTES, Budget, Limits, Refusal, token_
 from asyncnnfw.serve._repository import Repository
 from asyncnnfw.serve._wire.pacing import paced
 
-MAX_STREAMS = 1024
+_MAX_CALLS = 1024  # Of one connection.
 MAX_IN_FLIGHT = 256  # The requests of one stream. It is not read while it has this many.
 
 _SERVICE = "inference.GRPCInferenceService"
@@ -28,6 +30,7 @@ _INFER_RESPONSE = 2  # A field of ModelStreamInferResponse.
 _MAX_OPTION = 2**31 - 1
 _SLOW_SECONDS = 2.0
 _KEEPALIVE_SECONDS = 120  # A ping finds a client that has vanished with calls open.
+_STOPPING = "the server is stopping"
 
 _Answer = Callable[[Exchange, bytes], Awaitable[bytes]]
 
@@ -37,9 +40,29 @@ class _Pending(NamedTuple):
     response: asyncio.Future[list[encoding.Part]]
 
 
+@dataclass(eq=False)
+class _Stream:
+    reader: asyncio.Task[None] = field(init=False)
+    unanswered: int = 0
+    active: float = field(default_factory=monotonic)
+    """When it was opened or last answered."""
+    why_ended: str = ""
+
+    def end(self, why: str) -> None:
+        """The requests that have been read are still answered."""
+        self.why_ended = why
+        self.reader.cancel()
+
+
 class GrpcServer:
     def __init__(
-        self, repository: Repository, limits: Limits, *, token: bytes | None, drain_seconds: float
+        self,
+        repository: Repository,
+        limits: Limits,
+        *,
+        token: bytes | None,
+        drain_seconds: float,
+        max_streams: int,
     ) -> None:
         budget = Budget(limits.max_held_bytes)
         self._new_exchange = functools.partial(Exchange, repository, limits, budget)
@@ -47,7 +70,8 @@ class GrpcServer:
         self._stopping = asyncio.Event()
         self._drain = anyio.CancelScope()
         self._slow_uploads: set[asyncio.Timeout] = set()
-        self._stream_readers: set[asyncio.Task[None]] = set()
+        self._streams: set[_Stream] = set()
+        self._max_streams = max_streams
         # Each method is declared to take a stream, which looks the same to clients. A handler then
         # runs before its message is read, so it can check the token and set a time limit first.
         unary = {
@@ -79,8 +103,8 @@ class GrpcServer:
             with anyio.CancelScope(shield=True):
                 await self._server.start()
             await self._stopping.wait()
-            for reader in self._stream_readers:  # A stream would stay open while it is idle.
-                reader.cancel()
+            for stream in self._streams:  # It would stay open while it is idle.
+                stream.end(_STOPPING)
             with self._drain:
                 await self._server.stop(self._drain_seconds)
         finally:
@@ -150,33 +174,56 @@ class GrpcServer:
         """Its requests run together and are answered in order. One that fails does not end it."""
         try:
             self._check_token(context)
-            if len(self._stream_readers) >= MAX_STREAMS:
-                raise Refusal(503, f"the server has its limit of {MAX_STREAMS} open streams")
+            self._make_room_for_stream()
         except Refusal as error:
             return self._refuse(context, error)
         pending: asyncio.Queue[_Pending | None] = asyncio.Queue()
         room = asyncio.Semaphore(MAX_IN_FLIGHT)
-        reader = asyncio.create_task(self._read_stream(context, pending.put_nowait, room))
-        reader.add_done_callback(lambda _: pending.put_nowait(None))
-        self._stream_readers.add(reader)
+        stream = _Stream()
+        stream.reader = asyncio.create_task(
+            self._read_stream(context, stream, pending.put_nowait, room)
+        )
+        stream.reader.add_done_callback(lambda _: pending.put_nowait(None))
+        self._streams.add(stream)
         try:
             while item := await pending.get():
                 await _write(context, item)
                 room.release()
+                stream.unanswered -= 1
+                stream.active = monotonic()
                 del item
-            if reader.cancelled():
-                self._refuse(context, ClosedError("the server is stopping"))
+            if stream.reader.cancelled():
+                self._refuse(context, ClosedError(stream.why_ended))
         finally:
-            self._stream_readers.remove(reader)
-            reader.cancel()
+            self._streams.discard(stream)
+            stream.reader.cancel()
             while not pending.empty():
                 if item := pending.get_nowait():
                     _abandon(item)
 
+    def _make_room_for_stream(self) -> None:
+        """grpcio cannot tell an idle stream from a stalled message, so both stay until now."""
+        if self._stopping.is_set():
+            raise Refusal(503, _STOPPING)
+        if len(self._streams) < self._max_streams:
+            return
+        full = f"the server has its limit of {self._max_streams} open streams"
+        idle = (stream for stream in self._streams if not stream.unanswered)
+        oldest = min(idle, key=lambda stream: stream.active, default=None)
+        if oldest is None or monotonic() - oldest.active < self._limits.read_timeout:
+            raise Refusal(503, full)
+        self._streams.remove(oldest)
+        oldest.end(f"this stream was idle, and gave way to another because {full}")
+
     async def _read_stream(
-        self, context: Any, put: Callable[[_Pending], None], room: asyncio.Semaphore
+        self,
+        context: Any,
+        stream: _Stream,
+        put: Callable[[_Pending], None],
+        room: asyncio.Semaphore,
     ) -> None:
         while await room.acquire() and isinstance(data := await context.read(), bytes):
+            stream.unanswered += 1
             exchange = self._new_exchange(context)
             exchange.head.parameters["triton_final_response"].bool_param = True
             try:
@@ -244,7 +291,7 @@ def _options(limits: Limits) -> list[tuple[str, int]]:
         "max_metadata_size": limits.max_header_bytes,
         "absolute_max_metadata_size": limits.max_header_bytes,
         "max_allowed_incoming_connections": limits.max_connections,
-        "max_concurrent_streams": MAX_STREAMS,
+        "max_concurrent_streams": _MAX_CALLS,
         "server_handshake_timeout_ms": max(1, round(limits.read_timeout * 1000)),
         "keepalive_time_ms": _KEEPALIVE_SECONDS * 1000,
         "max_connection_idle_ms": max(1000, round(limits.read_timeout * 1000)),
