@@ -33,6 +33,29 @@ void copy_row(const TensorView& from, int64_t from_row, const TensorView& to, in
   }
 }
 
+bool repeats_first_row(const TensorView& tensor, int64_t row, int axis) {
+  Pieces pieces(tensor.shape, axis);
+  size_t size = item_size(tensor.dtype);
+  for (size_t block = 0; pieces.elements && block < pieces.blocks; ++block) {
+    if (std::memcmp(tensor.data + pieces.start(block, 0) * size,
+                    tensor.data + pieces.start(block, row) * size, pieces.elements * size)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// The rows as far as the last one that differs from the first.
+int64_t telling_rows(const BatchLayout& layout, int64_t rows, std::span<const TensorView> inputs) {
+  for (; rows > 1; --rows) {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      int axis = layout.inputs[i].axis;
+      if (axis != kNoAxis && !repeats_first_row(inputs[i], rows - 1, axis)) return rows;
+    }
+  }
+  return rows;
+}
+
 double from_half(uint16_t bits) {
   int exponent = bits >> 10 & 31, fraction = bits & 1023;
   double size = exponent == 31 ? INFINITY
@@ -88,12 +111,16 @@ void ShapeGuard::run(const Run& run, int64_t rows, std::span<const TensorView> i
     return std::ranges::equal(verdict.shapes, inputs, {}, {}, &TensorView::shape);
   });
   if (known != verdicts_.end()) {
-    return known->is_sound ? run(inputs, outputs) : run_rows(run, rows, inputs, outputs);
+    if (!known->is_sound) return run_rows(run, rows, inputs, outputs);
+    if (known->telling_rows == rows || known->telling_rows >= telling_rows(layout_, rows, inputs)) {
+      return run(inputs, outputs);
+    }
+    verdicts_.erase(known);
   }
   std::vector<Tensor> together(outputs.size());
   run(inputs, together);
   run_rows(run, rows, inputs, outputs);
-  Verdict verdict{{}, true};
+  Verdict verdict{{}, true, telling_rows(layout_, rows, inputs)};
   for (const TensorView& input : inputs) verdict.shapes.push_back(input.shape);
   for (size_t i = 0; i < outputs.size(); ++i) {
     verdict.is_sound &= rows_agree(outputs[i].view(), together[i].view(), layout_.outputs[i].axis);

@@ -8,7 +8,8 @@ namespace asyncnnfw {
 
 // An NPU's compiler can get a batch wrong at one shape and right at another, as QNN 2.7 does with
 // MiniLM, and trials cannot run every shape. So the first batch of each shape also runs row by row.
-// If the results differ, that shape always runs row by row.
+// If the results differ, that shape always runs row by row. Copies of the first row, such as
+// filler, cannot show that rows are mixed up, so a batch with fewer of them is checked anew.
 class ShapeGuard {
  public:
   using Run = std::function<void(std::span<const TensorView>, std::span<Tensor>)>;
@@ -23,6 +24,7 @@ class ShapeGuard {
   struct Verdict {
     std::vector<Shape> shapes;
     bool is_sound;
+    int64_t telling_rows;  // Of the batch that was checked: all but the copies at its end.
   };
 
   void run_rows(const Run& run, int64_t rows, std::span<const TensorView> inputs,

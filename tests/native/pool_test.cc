@@ -82,6 +82,30 @@ TEST(the_first_batch_of_a_shape_is_checked_and_a_faulty_shape_runs_row_by_row) {
         std::vector<Shape>{{2, 3}, {1, 3}, {1, 3}, {2, 5}, {1, 5}, {1, 5}, {1, 3}, {1, 3}, {2, 5}});
 }
 
+TEST(copies_of_the_first_row_do_not_vouch_for_a_shape) {
+  BatchLayout layout = test_layout();
+  ShapeGuard guard(layout);
+  Bench bench;
+  FakeRunner sound(bench);
+  auto last_row_gets_the_first = [&](std::span<const TensorView> inputs,
+                                     std::span<Tensor> outputs) {
+    sound.run(inputs, outputs, {});
+    auto* values = reinterpret_cast<int32_t*>(outputs[0].view().data);
+    values[inputs[0].shape[0] - 1] = values[0];
+  };
+  std::vector<size_t> runs;
+  for (int different : {1, 1, 2, 2, 1, 3, 3}) {
+    Caller caller(3, 1);
+    std::fill(caller.data.begin() + different, caller.data.end(), caller.data[0]);
+    caller.request->outputs.resize(1);
+    guard.run(last_row_gets_the_first, 3, caller.request->inputs, caller.request->outputs);
+    caller.request->ended = true;
+    CHECK(caller.has_own_result());
+    runs.push_back(std::exchange(bench.runs, {}).size());
+  }
+  CHECK(runs == std::vector<size_t>{4, 1, 4, 1, 1, 4, 3});
+}
+
 TEST(one_bad_request_fails_alone_at_a_bounded_cost) {
   Held held;
   for (int i = 0; i < 8; ++i) held.submit(i == 5 ? -9 : 10 * i);
