@@ -23,7 +23,7 @@ from asyncnnfw._opening.fixed_shapes import (
     planned,
 )
 from asyncnnfw._opening.hosting import Hosted, host
-from asyncnnfw._opening.mismatch import precision_of
+from asyncnnfw._opening.mismatch import INT8, precision_of
 from asyncnnfw._opening.policy import Decision
 from asyncnnfw._opening.reference import Probe, compare_with_cpu
 from asyncnnfw._opening.replicas import Replicas, Replicator, Verdict
@@ -87,7 +87,11 @@ class Placement:
         def host_on(source: ModelSource, closer: ExitStack) -> AbstractContextManager[Hosted]:
             if isinstance(self.engine, CodeEngine):
                 return self.engine.host(self.device, closer)
-            where = self.device, self.settings, self.workers
+            settings = dict(self.settings)
+            on_npu = self.device.kind == "npu" and self.compares
+            if on_npu and precision_of(self.source, device_halves=True) is not INT8:
+                settings["float16_inputs"] = "1"
+            where = self.device, settings, self.workers
             return host(self.engine, source, self.options, *where, closer, self.tried)
 
         exact = self.device == _CPU and self._own.get("precision", "float32") == "float32"

@@ -25,6 +25,10 @@ Error import_failure();
 // The error being handled, as the failure to compile for these shapes.
 Error compile_failure(const Shapes& shapes);
 
+// An NPU gives a finite, wrong answer for a value beyond float16's range, so this refuses one.
+// It is for models that have the setting "float16_inputs".
+void check_fits_float16(const TensorSpec& spec, const TensorView& input);
+
 // What a model's runners share: its compiled form for each of the shapes that were used last.
 template <class Compiled>
 class ShapeCache {

@@ -255,3 +255,19 @@ async def test_it_works_beside_the_stock_binding(npu):
             npus.assert_near(session.run(x := rows(1, 16))[0], onnx_models.dense_reference(x))
         """
     )
+
+
+async def test_a_float_beyond_float16_is_refused_unless_that_is_accepted(npu):
+    model = build(
+        [node("Mul", "x k", "y")], {"x": ["n", 2]}, {"y": ["n", 2]}, {"k": np.float32(1e-3)}
+    )
+    largest, beyond = np.float32([[65504, -65504]]), np.float32([[1, -2e5]])
+    async with open_session(model, batching=FOURS, **npu(preflight=False)) as session:
+        runs = map(session.run, [largest, beyond, largest])
+        first, refused, last = await asyncio.gather(*runs, return_exceptions=True)
+    assert isinstance(refused, InputError)
+    assert "'x' holds a value beyond 65504" in str(refused)
+    assert_near(np.concatenate([*first, *last]), np.concatenate([largest, largest]) / 1000)
+    accepting = npu(preflight=False, accept_mismatch=True)
+    async with open_session(model, batching=False, **accepting) as session:
+        assert (await session.run(beyond))[0].shape == (1, 2)

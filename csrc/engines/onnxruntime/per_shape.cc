@@ -28,7 +28,10 @@ class PerShapeModel final : public Model {
                   "this device compiles the defaults of optional inputs into the model; "
                   "leave them out, or use the CPU");
     }
-    for (size_t i = 0; i < inputs.size(); ++i) check_fits_int32(inputs[i], given[i], "an NPU");
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      check_fits_int32(inputs[i], given[i], "an NPU");
+      if (float16_inputs_) check_fits_float16(inputs[i], given[i]);
+    }
     check_indices(graph_, given);
   }
 
@@ -80,6 +83,7 @@ class PerShapeModel final : public Model {
 
   const ModelSpec spec_;
   const decltype(Engine::load) load_;
+  const bool float16_inputs_ = spec_.settings.contains("float16_inputs");
   tflite::Graph graph_;
   ShapeCache<Model> compiled_;
 };

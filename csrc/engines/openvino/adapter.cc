@@ -38,6 +38,7 @@ class OpenVinoModel final : public Model {
         device_(spec.settings.at("device")),
         on_cpu_(device_ == "CPU"),
         fixed_shapes_(spec.settings.contains("fixed_shapes")),
+        float16_inputs_(spec.settings.contains("float16_inputs")),
         negative_indices_(spec.format == "onnx"),
         // OpenVINO 2025.4 and 2026.5: streams that share quantized weights race to dequantize
         // them in place, and then give wrong results with no error.
@@ -61,7 +62,10 @@ class OpenVinoModel final : public Model {
   const Source& source() const { return source_; }
 
   void check_values(std::span<const TensorView> given) const {
-    for (size_t i : source_.used_inputs) check_fits_int32(inputs[i], given[i], "OpenVINO");
+    for (size_t i : source_.used_inputs) {
+      check_fits_int32(inputs[i], given[i], "OpenVINO");
+      if (float16_inputs_) check_fits_float16(inputs[i], given[i]);
+    }
     // OpenVINO's Gather answers an index out of range with zeros.
     check_indices(source_.graph, given, negative_indices_);
   }
@@ -237,7 +241,7 @@ class OpenVinoModel final : public Model {
   Source source_;
   Settings settings_;
   std::string device_;
-  bool on_cpu_, fixed_shapes_, negative_indices_, shared_;
+  bool on_cpu_, fixed_shapes_, float16_inputs_, negative_indices_, shared_;
   Properties properties_, wide_properties_;
   Pattern declared_;
   ShapeCache<Compiled> fixed_;  // With `fixed_shapes_`, it takes the place of all that follows.
