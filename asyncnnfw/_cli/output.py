@@ -1,12 +1,14 @@
 """Tables, JSON, progress and errors. Names and paths stay text: none of it is read as markup."""
 
 import asyncio
+import ctypes
 import dataclasses
 import json
 import math
 import os
 import sys
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any, TextIO, TypeVar
 
 import numpy as np
@@ -58,6 +60,19 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     # In a pipe each row stays on one line, for grep, unless a width is given.
     width = None if sys.stdout.isatty() or "COLUMNS" in os.environ else 10_000
     Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+@contextmanager
+def only_our_output() -> Iterator[None]:
+    """What an engine's library prints goes to standard error, so that JSON can be parsed."""
+    with ExitStack() as stack:
+        if sys.stdout is sys.__stdout__ and sys.stdout and sys.__stderr__:
+            ours = stack.enter_context(os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding))
+            stack.callback(os.dup2, ours.fileno(), 1)
+            stack.callback(ctypes.CDLL(None).fflush, None)  # C's own buffer may still hold some.
+            stack.enter_context(redirect_stdout(ours))
+            os.dup2(2, 1)
+        yield
 
 
 def print_json(value: object) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from asyncnnfw._compiling.compilation import Compilation
-from asyncnnfw._compiling.files import whole_files
+from asyncnnfw._compiling.files import spare_weight_files, whole_files
 from asyncnnfw._compiling.jobs import Job
 from asyncnnfw._engines.base import Device, Engine
 from asyncnnfw._engines.options import own_options
@@ -41,6 +41,9 @@ def export(
         if source.folder:
             clean_up.callback(source.folder.remove)
         clean_up.callback(source.release)
+        spare_weight_files(source, path)
+        if source.parts:
+            options = Compiled.read(source.parts).filled_in(options)
         with writing_parts(file) as writer:
             files = source.folder.path if source.folder else None
             writer.add_model(mapped(source.blob), mapped(source.weights), files)

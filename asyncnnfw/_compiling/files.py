@@ -8,6 +8,8 @@ from pathlib import Path
 
 from asyncnnfw._errors import InputError
 from asyncnnfw._graphs.folders import PrivateFolder
+from asyncnnfw._graphs.parts import parts_of, remove_parts
+from asyncnnfw._graphs.source import ModelSource
 from asyncnnfw._options import require
 
 
@@ -28,10 +30,18 @@ def whole_files(path: str | os.PathLike[str]) -> Iterator[Path]:
             yield folder.path / target.name
             others = [file for file in folder.path.iterdir() if file.name != target.name]
             _move([*others, folder.path / target.name], target.parent)
+            if parts_of(folder.path / target.name) not in others:
+                remove_parts(target)
         finally:
             folder.remove()
     except OSError as error:
         raise InputError(f"cannot write {str(target)!r}: {error.strerror or error}") from error
+
+
+def spare_weight_files(source: ModelSource, path: str | os.PathLike[str]) -> None:
+    """Refuses a target that the source needs beside it, and would be ruined without."""
+    if os.path.realpath(path) in map(os.path.realpath, source.companions):
+        raise InputError(f"{source.label} needs {os.fsdecode(path)!r}; write to another path")
 
 
 def _may_replace(path: Path) -> bool:

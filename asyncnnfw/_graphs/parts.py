@@ -11,7 +11,7 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,13 @@ def find_parts(path: Path) -> Path | None:
     """They lie beside the file, or beside what it links to."""
     beside = (parts_of(each) for each in (path, Path(os.path.realpath(path))))
     return next(filter(os.path.isfile, beside), None)
+
+
+def remove_parts(path: Path) -> None:
+    """For a compiled file that another model has replaced, which would not open beside them."""
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(parts_of(path)) as archive:
+        if {_RECORD, _MODEL} <= set(archive.namelist()):
+            parts_of(path).unlink()
 
 
 def _checksum(path: Path) -> int:

@@ -66,6 +66,8 @@ class ModelSource:
     interface: Interface = field(default_factory=Interface)
     parts: Parts | None = None
     """For a file of `compile_model`, where all of the above is the model that it was made from."""
+    companions: Sequence[Path] = ()
+    """The user's other files that were read with the one that they named."""
 
     @property
     def path(self) -> str:
@@ -118,9 +120,11 @@ def read_model(model: ModelLike) -> ModelSource:
     if kind == "ir" and _IR_CONSTANT in bytes(mapped(source.blob)):
         upper = path.with_suffix(".BIN")
         bin_file = upper if upper.exists() else path.with_suffix(".bin")
-        return replace(source, weights=_copy_file(bin_file, repr(str(bin_file)), kind))
+        weights = _copy_file(bin_file, repr(str(bin_file)), kind)
+        return replace(source, weights=weights, companions=[bin_file])
     if names := _weight_files(source):
-        return replace(source, folder=_copy_weights(names, path.parent, label))
+        folder = _copy_weights(names, path.parent, label)
+        return replace(source, folder=folder, companions=[path.parent / name for name in names])
     return source
 
 
@@ -135,7 +139,8 @@ def _read_compiled(path: Path, beside: Path, label: str) -> ModelSource:
             raise
     kind = _format(model[:_HEAD], ".onnx", label)
     own_weights = private_copy([weights], kind) if weights else None
-    return ModelSource(kind, private_copy([model], kind), label, folder, own_weights, parts=parts)
+    blob = private_copy([model], kind)
+    return ModelSource(kind, blob, label, folder, own_weights, parts=parts, companions=[beside])
 
 
 def _read_bytes(model: Any) -> ModelSource:

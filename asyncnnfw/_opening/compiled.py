@@ -161,6 +161,12 @@ class Compiled:
             **self.graph_options,
         )
 
+    def filled_in(self, options: Options) -> Options:
+        """For compiling it again, so that it computes the same unless the user asks otherwise."""
+        kept = {name: was for name, was in self.graph_options.items() if not getattr(options, name)}
+        batching = self.batching if options.batching is True else options.batching
+        return replace(options, batching=batching, **kept)
+
     def replicate(self, placement: Placement, clean_up: ExitStack) -> Replicas:
         """Trials are run again only for another batch policy, or for other lengths."""
         settings = {**placement.settings, "compiled_in": f"{placement.source.path}/{SHAPES}"}

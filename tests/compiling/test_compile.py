@@ -5,6 +5,8 @@ import base64
 import hashlib
 import json
 import shutil
+import subprocess
+import sys
 import zipfile
 import zlib
 
@@ -316,3 +318,44 @@ async def test_the_command_writes_it_and_reports(npu, tmp_path, capsys):
     assert await asyncio.to_thread(main, [*command, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["parts"], report["batch_sizes"]) == (f"{path}.parts", [1, 2])
+
+
+@hexagon_only
+async def test_what_the_simulator_prints_stays_out_of_a_commands_json(npu, tmp_path):
+    (source := tmp_path / "dense.onnx").write_bytes(onnx_models.dense())
+    np.save(request := tmp_path / "x.npy", x := rows(1, 16))
+    command = [sys.executable, "-m", "asyncnnfw", "run", source, request, "--json", "--device=npu"]
+    command += ["--engine-option=software_npu=true", "--engine-option=preflight=false"]
+    printed = await asyncio.to_thread(subprocess.check_output, command)
+    assert_near(json.loads(printed)["y"], dense_reference(x))
+
+
+async def test_compiling_it_again_keeps_its_signature_unless_another_is_given(path):
+    model, options = corpus("models", "multi_signatures.tflite"), on_cpu()
+    options["engine_options"] = {"preflight": False}
+    await compile_model(model, path, signature="sub", batching=False, **options)
+    for more, expected in ({}, 3), ({"signature": "add"}, 7):
+        await compile_model(path, path, **more, **options)
+        async with open_session(path) as session:
+            assert (await session.run({"x": np.float32([5]), "y": np.float32([2])}))[0] == expected
+
+
+async def test_a_file_that_the_model_needs_is_no_target(tmp_path):
+    onnx_file = onnx_models.save_apart(onnx_models.dense(32), folder := tmp_path / "source")
+    openvino = package("openvino")
+    openvino.save_model(openvino.Core().read_model(onnx_file), folder / "model.xml")
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    for model, target in ("model.onnx", "model.onnx_data"), ("model.xml", "model.bin"):
+        with pytest.raises(InputError, match=f"needs '.*{target}'"):
+            await compile_model(folder / model, folder / target, **on_cpu())
+    with pytest.raises(InputError, match="write to another path"):
+        await quantize(onnx_file, folder / "model.onnx_data", examples=[rows(4, 32)])
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+
+async def test_a_quantized_model_replaces_a_compiled_one_and_its_parts(path):
+    await compile_model(onnx_models.dense(seed=1), path, batching=False, **on_cpu())
+    await quantize(onnx_models.dense(), path, examples=[x := rows(50, 16)])
+    assert list(path.parent.iterdir()) == [path]
+    async with open_session(path) as session:
+        np.testing.assert_allclose((await session.run(x))[0], dense_reference(x), atol=0.1)

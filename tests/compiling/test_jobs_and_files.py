@@ -26,6 +26,13 @@ def test_a_file_arrives_with_its_companions_and_keeps_the_old_ones_mode(tmp_path
     assert target.stat().st_mode & 0o777 == 0o640
 
 
+def test_a_strangers_file_that_is_named_like_the_parts_stays(tmp_path):
+    (tmp_path / "model.parts").write_text("mine")
+    with whole_files(tmp_path / "model") as file:
+        file.write_text("new")
+    assert contents(tmp_path) == {"model": "new", "model.parts": "mine"}
+
+
 def test_a_failure_changes_nothing(tmp_path):
     (tmp_path / "model").write_text("old")
     with pytest.raises(ZeroDivisionError), whole_files(tmp_path / "model") as file:

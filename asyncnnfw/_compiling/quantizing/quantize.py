@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from asyncnnfw._compiling.files import whole_files
+from asyncnnfw._compiling.files import spare_weight_files, whole_files
 from asyncnnfw._compiling.jobs import Job, run_job
 from asyncnnfw._compiling.quantizing.child import require_tool, run_tool
 from asyncnnfw._compiling.quantizing.reference import Reference
@@ -80,6 +80,7 @@ def write_quantized(
         stack.callback(source.release)
         if source.folder:
             stack.callback(source.folder.remove)
+        spare_weight_files(source, path)
         original_size, copy = source.size, _copy_for_tool(source, folder.path)
         reference = Reference(model, examples, job, **{"engine": _ENGINES[source.format]} | options)
         samples, signature = reference.samples, options.get("signature")
