@@ -14,21 +14,21 @@ namespace {
 
 using namespace std::chrono_literals;
 
-std::atomic<unsigned> generation{0};
+std::atomic<unsigned> forks{0};
 std::atomic<int> users{0};
 std::atomic<int> runs{0}, threads{0};
 std::atomic<bool> exiting{false};
 std::atomic<bool> forked_in_use{false};
 
 [[maybe_unused]] const int fork_hook = pthread_atfork(nullptr, nullptr, [] {
-  ++generation;
+  ++forks;
   runs = threads = 0;
   if (users.exchange(0) > 0) forked_in_use = true;
 });
 
 }  // namespace
 
-unsigned fork_generation() { return generation.load(std::memory_order_relaxed); }
+unsigned fork_generation() { return forks.load(std::memory_order_relaxed); }
 
 EngineUse::EngineUse() {
   ++users;

@@ -26,7 +26,7 @@ ThreadChooser doubling_to(int most) {
   return ThreadChooser(steps);
 }
 
-struct Caller {
+struct LoneCaller {
   ThreadChooser chooser;
   std::mt19937 random{0};
   std::map<int, int> runs;  // By their threads.
@@ -64,7 +64,7 @@ TEST(a_lone_run_may_have_every_core_and_a_full_machine_gives_one_each) {
 
 TEST(a_large_model_soon_takes_all_cores_and_loses_little_by_checking) {
   for (int cpus : {2, 6, 16, 64}) {
-    Caller caller{doubling_to(cpus)};
+    LoneCaller caller{doubling_to(cpus)};
     Cost cost = divisible(0.5, 10e-6);
     for (int i = 0; i < 14; ++i) caller.run(cpus, cost);
     CHECK(caller.run(cpus, cost) == cpus);
@@ -75,38 +75,38 @@ TEST(a_large_model_soon_takes_all_cores_and_loses_little_by_checking) {
 
 TEST(a_middling_model_stops_where_threads_no_longer_pay) {
   for (int cpus : {16, 64}) {
-    Caller caller{doubling_to(cpus)};
+    LoneCaller caller{doubling_to(cpus)};
     CHECK(caller.settle(cpus, divisible(2e-3, 100e-6)) == 4);
     CHECK(!caller.runs.contains(32));
   }
 }
 
 TEST(a_tiny_model_never_gets_a_second_thread) {
-  Caller caller{doubling_to(64)};
+  LoneCaller caller{doubling_to(64)};
   caller.settle(64, divisible(40e-6, 0));
   CHECK(caller.runs.size() == 1 && caller.runs[1] == 2000);
 }
 
 TEST(a_model_that_cannot_use_threads_keeps_to_one) {
-  Caller caller{doubling_to(16)};
+  LoneCaller caller{doubling_to(16)};
   CHECK(caller.settle(16, [](int) { return 0.01; }) == 1);
   CHECK(caller.runs[1] > 1900);
 }
 
 TEST(threads_that_the_user_has_set_never_change) {
-  Caller caller{ThreadChooser({4})};
+  LoneCaller caller{ThreadChooser({4})};
   for (int spare : {1, 4, 64}) CHECK(caller.settle(spare, divisible(0.5, 0)) == 4);
 }
 
 TEST(short_and_long_inputs_are_judged_apart) {
-  Caller caller{doubling_to(16)};
+  LoneCaller caller{doubling_to(16)};
   CHECK(caller.settle(16, divisible(50e-6, 20e-6), 10) == 1);
   CHECK(caller.settle(16, divisible(50e-3, 20e-6), 10000) == 16);
   CHECK(caller.run(16, divisible(50e-6, 20e-6), 10) == 1);
 }
 
 TEST(it_gives_way_to_another_process_and_comes_back) {
-  Caller caller{doubling_to(16)};
+  LoneCaller caller{doubling_to(16)};
   Cost free = divisible(0.1, 10e-6),
        crowded = [&](int n) { return free(std::min(n, 4)) * (n > 4 ? 2 : 1); };
   CHECK(caller.settle(16, free) == 16);
@@ -117,15 +117,15 @@ TEST(it_gives_way_to_another_process_and_comes_back) {
 
 TEST(sessions_with_a_caller_each_divide_the_cores) {
   for (auto [cpus, sessions] : {std::pair{2, 2}, {16, 2}, {16, 4}, {64, 2}, {64, 8}}) {
-    std::vector<Caller> callers(sessions, {doubling_to(cpus)});
+    std::vector<LoneCaller> callers(sessions, {doubling_to(cpus)});
     std::vector<int> threads(sessions);
     Cost cost = divisible(0.5, 10e-6);
     callers[0].settle(cpus, cost);  // It has had the machine to itself.
     CpuUse use;
     int even = 0;
-    for (Caller& caller : callers) caller.clock = 0;
+    for (LoneCaller& caller : callers) caller.clock = 0;
     for (int turn = 0; turn < 2000; ++turn) {
-      size_t next = std::ranges::min_element(callers, {}, &Caller::clock) - callers.begin();
+      size_t next = std::ranges::min_element(callers, {}, &LoneCaller::clock) - callers.begin();
       use = {use.runs - (threads[next] > 0), use.threads - threads[next]};
       int spare = spare_threads(cpus, use, 0);
       threads[next] = callers[next].run(spare, cost);
