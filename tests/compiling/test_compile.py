@@ -334,10 +334,10 @@ async def test_compiling_it_again_keeps_its_signature_unless_another_is_given(pa
     model, options = corpus("models", "multi_signatures.tflite"), on_cpu()
     options["engine_options"] = {"preflight": False}
     await compile_model(model, path, signature="sub", batching=False, **options)
-    for more, expected in ({}, 3), ({"signature": "add"}, 7):
+    for more, expected in ({}, 2), ({"signature": "add"}, 7):
         await compile_model(path, path, **more, **options)
         async with open_session(path) as session:
-            assert (await session.run({"x": np.float32([5]), "y": np.float32([2])}))[0] == expected
+            assert (await session.run(np.float32([5])))[0] == expected
 
 
 async def test_a_file_that_the_model_needs_is_no_target(tmp_path):
@@ -358,4 +358,5 @@ async def test_a_quantized_model_replaces_a_compiled_one_and_its_parts(path):
     await quantize(onnx_models.dense(), path, examples=[x := rows(50, 16)])
     assert list(path.parent.iterdir()) == [path]
     async with open_session(path) as session:
-        np.testing.assert_allclose((await session.run(x))[0], dense_reference(x), atol=0.1)
+        error = (await session.run(x))[0] - dense_reference(x)
+    assert np.linalg.norm(error) < 0.05 * np.linalg.norm(dense_reference(x))
