@@ -29,6 +29,16 @@ def exported(name):
     return language_models.FOLDER / name
 
 
+@pytest.fixture
+def one_torch_thread():
+    """PyTorch's threads spin, which takes minutes while other tests are using the cores."""
+    torch = package("torch")
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @functools.cache
 def expected(model):
     """For each prompt: its length, the new ids without the end token, and their text."""
@@ -52,7 +62,7 @@ def expected(model):
 
 
 @pytest.mark.parametrize("name", ["smollm2", "smollm2-optimum", "distilgpt2"])
-async def test_greedy_tokens_are_those_of_transformers(name):
+async def test_greedy_tokens_are_those_of_transformers(name, one_torch_thread):
     folder = exported(name)
     prompts, wanted = zip(*expected(language_models.EXPORTS[name][0]), strict=True)
     async with open_generator(folder) as generator:
