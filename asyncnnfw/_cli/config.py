@@ -23,13 +23,14 @@ from asyncnnfw.serve._sources import hash_of, is_generator_folder
 from asyncnnfw.serve._specs import FunctionSpec, GeneratorSpec, SessionSpec, Spec
 
 _Table = dict[str, Any]
+_Text = Annotated[str, msgspec.Meta(min_length=1)]
 _Files = Annotated[list[str], msgspec.Meta(min_length=1)]
 _Tensors = Annotated[list[_Table], msgspec.Meta(min_length=1)]
 _Fill = bool | int | float
 
 # The keys of each kind of table, and their types.
 SESSION_KEYS: Mapping[str, Any] = {
-    "path": str,
+    "path": _Text,
     "engine": str,
     "device": str | list[str],
     "workers": int,
@@ -56,7 +57,7 @@ BATCHING_KEYS: Mapping[str, Any] = {
     "verify": bool | str,
 }
 GENERATOR_KEYS: Mapping[str, Any] = {
-    "path": str,
+    "path": _Text,
     "device": str,
     "threads": int,
     "max_streams": int,
@@ -68,7 +69,7 @@ GENERATOR_KEYS: Mapping[str, Any] = {
 }
 _FUNCTION_KEYS: Mapping[str, Any] = {"call": str, "inputs": _Tensors, "outputs": _Tensors}
 _TENSOR_KEYS: Mapping[str, Any] = {
-    "name": Annotated[str, msgspec.Meta(min_length=1)],
+    "name": _Text,
     "datatype": str,
     "shape": list[Annotated[int, msgspec.Meta(ge=-1, le=1 << 48)]],
 }

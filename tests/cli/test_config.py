@@ -98,6 +98,7 @@ def test_every_option_has_a_key():
         ("[model.m]", "model: there is no such key; did you mean models?"),
         ('[models]\npath = "add.onnx"', "[models] path: expected a table"),
         ("[models.m]", "[models.m] path: this key is required"),
+        ('[models.m]\npath = ""', "[models.m] path: Expected `str` of length >= 1"),
         ('[models.v1.5]\npath = "add.onnx"', "[models.v1] 5: there is no such key; a name with"),
         ('[models."a/b"]\npath = "add.onnx"', "[models.\"a/b\"]: 'a/b' cannot name a model"),
         (MODEL + FUNCTION.replace(".f]", ".m]").replace("CALL", "a:b"), "two models are named"),
