@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 from asyncnnfw import Generator, Session
 from asyncnnfw._cli.output import batching_verdict, print_error, print_json, print_line
@@ -14,14 +15,14 @@ from asyncnnfw.serve._repository import Repository
 
 
 @contextmanager
-def _if_anyone_reads(descriptor: int) -> Iterator[None]:
+def _if_anyone_reads(stream: Literal["stdout", "stderr"]) -> Iterator[None]:
     """A server outlives its terminal, and a script that reads only its first line."""
     try:
         yield
     except OSError:
         # What is left in the buffer would fail again at exit, and so would a function's `print`.
         with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), descriptor)
+            os.dup2(nowhere.fileno(), getattr(sys, stream).fileno())
 
 
 def _summary(repository: Repository, name: str) -> str:
@@ -36,7 +37,7 @@ def _summary(repository: Repository, name: str) -> str:
     return f"{served.engine} on {devices}, in {place}; batching: {batching_verdict(served)}"
 
 
-@_if_anyone_reads(1)
+@_if_anyone_reads("stdout")
 def report_start(addresses: Mapping[str, str], repository: Repository, as_json: bool) -> None:
     summaries = {name: _summary(repository, name) for name in repository.served}
     if as_json:
@@ -50,12 +51,12 @@ def report_start(addresses: Mapping[str, str], repository: Repository, as_json: 
         print_line(f"{name}: {summary}")
 
 
-@_if_anyone_reads(2)
+@_if_anyone_reads("stderr")
 def report_bad_config(error: Exception) -> None:
     print_error(f"nothing was reloaded: {error}")
 
 
-@_if_anyone_reads(2)
+@_if_anyone_reads("stderr")
 def report_change(repository: Repository, change: Change) -> None:
     name, kind, error = change
     if error:
@@ -68,7 +69,7 @@ def report_change(repository: Repository, change: Change) -> None:
         print_line(f"{name}: {_summary(repository, name)}", sys.stderr)
 
 
-@_if_anyone_reads(2)
+@_if_anyone_reads("stderr")
 def report_reload(changes: Sequence[Change]) -> None:
     failed = sum(change.error is not None for change in changes)
     print_line(f"The reload is over: {len(changes) - failed} changed, {failed} failed", sys.stderr)

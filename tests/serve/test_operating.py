@@ -231,10 +231,11 @@ def test_sighup_outlives_the_working_directory(tmp_path, monkeypatch):
         assert "a keeps its old model" in reload(process)[0] and infer(client, "a").is_success
 
 
-def test_it_goes_on_when_nobody_reads_what_it_says():
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_it_goes_on_when_nobody_reads_what_it_says(flags):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-Pm", "asyncnnfw", "serve", DIGITS, f"--port={port}"]
+    command = [sys.executable, "-Pm", "asyncnnfw", "serve", DIGITS, f"--port={port}", *flags]
 
     def is_ready():
         assert process.poll() is None
