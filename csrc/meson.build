@@ -25,6 +25,7 @@ native_sources = files(
   'engines/onnxruntime/values.cc',
   'engines/openvino/adapter.cc',
   'engines/openvino/api.cc',
+  'engines/openvino/program.cc',
   'engines/openvino/reader.cc',
   'engines/registry.cc',
   'formats/onnx.cc',

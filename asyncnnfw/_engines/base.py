@@ -42,6 +42,8 @@ class Engine(ABC):
     """Whether it can load a model and only then, in the first run, refuse it or crash."""
     input_shapes: ClassVar[Literal["any", "narrower", "none"]] = "any"
     """What `input_shapes=` may do. To change a fixed size, an engine must check every operator."""
+    checks_indices: ClassVar[bool] = False
+    """Whether, on the CPU, it fails on an index that is out of range. No accelerator does."""
     survives_fork: ClassVar[bool] = False
     """Whether a forked child can load a model after its parent has used the engine."""
 

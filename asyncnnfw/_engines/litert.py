@@ -20,6 +20,7 @@ class LiteRT(Engine):
         {"cpu_fallback", "npu_compiler", "npu_dispatch", "precision", "software_gpu", *FOR_NPUS}
     )
     checks_late = True
+    checks_indices = True
     survives_fork = True
 
     def thread_steps(self, cpus: int) -> list[int]:

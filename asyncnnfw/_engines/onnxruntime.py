@@ -35,6 +35,7 @@ class OnnxRuntime(Engine):
         }
     )
     survives_fork = True
+    checks_indices = True
 
     def thread_steps(self, cpus: int) -> list[int]:
         return doubling(cpus)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from asyncnnfw._graphs import sizes
 from asyncnnfw._graphs.candidates import Axes, candidates, leading_input
+from asyncnnfw._graphs.expected import ExpectedSizes
 from asyncnnfw._graphs.follow import Follower, TooComplexError
 from asyncnnfw._graphs.graph import Declared, ModelGraph
 from asyncnnfw._graphs.operation import Edit
@@ -35,6 +36,7 @@ class Analysis:
     """For an ONNX model that is fixed at one row, what lifting that takes."""
     wanted_sizes: Mapping[tuple[int, int], int] = field(default_factory=dict)
     """For an input's dynamic axis, the size that the weights need."""
+    expected: ExpectedSizes = field(default_factory=ExpectedSizes)
 
     @property
     def proves(self) -> bool:
@@ -111,7 +113,8 @@ def _follow(
         for axis, size in enumerate(value.shape)
         if size in follower.wanted_sizes and size != sizes.ROWS
     }
-    return Analysis(axes, output_axes, fault, doubt, follower.edits, wanted)
+    expected = ExpectedSizes.of(inputs, paths)
+    return Analysis(axes, output_axes, fault, doubt, follower.edits, wanted, expected)
 
 
 def _output_fault(position: int, name: str, value: Value, axes: dict[int, int]) -> Finding | None:

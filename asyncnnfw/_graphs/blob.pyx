@@ -84,6 +84,11 @@ def weight_files(Blob blob not None, str format):
     return [os.fsdecode(name) for name in names]
 
 
+def check_tflite(Blob blob not None, str signature):
+    """Raises for a TFLite or circle file that is not safe to read in Python."""
+    describe_tflite(blob.blob.get().bytes(), signature.encode())
+
+
 def narrowest_type(Blob blob not None, str format):
     """Whether an ONNX or TFLite model computes in "int8", "float16" or "float32", at its least."""
     cdef OnnxGraph graph

@@ -13,9 +13,10 @@ Part = bytes | memoryview
 _INT64 = 7
 
 
-def constant(name: str, values: Sequence[int]) -> list[Part]:
-    raw = np.array(values, "<i8").tobytes()
-    tensor = [*number(1, len(values)), *number(2, _INT64), *field(9, [raw])]
+def constant(name: str, values: int | Sequence[int]) -> list[Part]:
+    array = np.array(values, "<i8")
+    shape = number(1, array.size) if array.ndim else []
+    tensor = [*shape, *number(2, _INT64), *field(9, [array.tobytes()])]
     value = [*text(1, "value"), *field(5, tensor), *number(20, AttributeType.TENSOR)]
     return node("Constant", [], name, value)
 

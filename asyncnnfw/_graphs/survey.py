@@ -1,15 +1,14 @@
 """What a model's file says about its rows. The way in to the rest of this package's analysis."""
 
-import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from asyncnnfw._graphs.analysis import Analysis, analyse
 from asyncnnfw._graphs.categories import Categories, find_categories
-from asyncnnfw._graphs.graph import Declared, ModelGraph
+from asyncnnfw._graphs.graph import Declared
 from asyncnnfw._graphs.lifting import lift
-from asyncnnfw._graphs.readers import onnx
+from asyncnnfw._graphs.readers import onnx, package_members, read_graph, read_tflite
 from asyncnnfw._graphs.source import CODE, ModelSource, is_ort, mapped, private_copy
 from asyncnnfw._tensors.info import TensorInfo
 
@@ -34,28 +33,28 @@ def survey(
 ) -> Survey:
     """For a model that an engine has loaded. `axes` has the inputs' that the user chose.
 
-    With None for `axes`, it reads the shapes alone.
+    With None for `axes`, batching is off, so the analysis has only the sizes to expect.
     """
     shapes: list[Declared] = [info.shape for info in inputs]
     if source.format == CODE:
         return Survey(shapes, Analysis(doubt="the model is Python code"))
     undeclared: set[str] = set()
     try:
-        if len(members := _members(source)) > 1:
+        if len(members := package_members(source)) > 1:
             return Survey(shapes, _analyse_chain(members) if axes is not None else Analysis())
-        file = mapped(source.blob)
-        model = _read(file, source, signature, inputs, outputs)
+        order = [info.name for info in inputs], [info.name for info in outputs]
+        model = read_graph(source, signature, order)
         if model.operators == "onnx":
             names = *model.main.inputs, *model.main.outputs
             undeclared = {name for name in names if model.main.declared(name) is None}
             pairs = zip(model.main.inputs, inputs, strict=True)
             shapes = [_named(model.main.declared(name), info) for name, info in pairs]
-        if axes is None:
-            return Survey(shapes, undeclared=undeclared)
         if (len(model.main.inputs), len(model.main.outputs)) != (len(inputs), len(outputs)):
             raise ValueError("the engine gives it other inputs or outputs")
-        may_lift &= source.format == "onnx" and not is_ort(file)
-        analysis = analyse(model, shapes, [info.name for info in outputs], axes, may_lift)
+        may_lift &= source.format == "onnx" and not is_ort(mapped(source.blob))
+        analysis = analyse(model, shapes, order[1], axes or {}, may_lift)
+        if axes is None:
+            return Survey(shapes, Analysis(expected=analysis.expected), undeclared)
         return Survey(shapes, analysis, undeclared, find_categories(model.main))
     except MemoryError:
         raise
@@ -75,36 +74,6 @@ def lifted(source: ModelSource, analysis: Analysis) -> ModelSource:
     return replace(source, blob=private_copy(lift(file, axes, analysis.edits), "onnx"))
 
 
-def _read(
-    file: memoryview,
-    source: ModelSource,
-    signature: str,
-    inputs: Sequence[TensorInfo],
-    outputs: Sequence[TensorInfo],
-) -> ModelGraph:
-    # Each reader is imported only for its own format, because the schemas are slow to load.
-    if source.format == "ir":
-        from asyncnnfw._graphs.readers import ir
-
-        names = ([info.name for info in infos] for infos in (inputs, outputs))
-        return ir.read(file, mapped(source.weights), *names)
-    if source.format != "onnx":
-        return _read_tflite(file, signature)
-    if is_ort(file):
-        from asyncnnfw._graphs.readers import ort
-
-        return ort.read(file)
-    return onnx.read(file)
-
-
-def _read_tflite(file: memoryview, signature: str) -> ModelGraph:
-    from asyncnnfw._graphs.readers import tflite
-
-    if bytes(file[4:8]) not in (b"TFL3", b"CIR0"):
-        raise ValueError("it is compiled for an NPU")
-    return tflite.read(file, signature)
-
-
 def _named(declared: Declared | None, info: TensorInfo) -> Declared:
     pairs = zip(info.shape, declared or (), strict=True)
     return tuple(
@@ -112,17 +81,10 @@ def _named(declared: Declared | None, info: TensorInfo) -> Declared:
     )
 
 
-def _members(source: ModelSource) -> list[Path]:
-    if source.format != "nnpackage":
-        return []
-    manifest = json.loads(Path(source.path, "metadata", "MANIFEST").read_text())
-    return [Path(source.path, name) for name in manifest["models"]]
-
-
 def _analyse_chain(members: Sequence[Path]) -> Analysis:
     """Each model of a package can refuse. How they are joined is not followed."""
     for member in (member for member in members if member.suffix != ".tvn"):
-        model = _read_tflite(memoryview(member.read_bytes()), "")
+        model = read_tflite(memoryview(member.read_bytes()), "")
         shapes = [model.main.declared(name) or () for name in model.main.inputs]
         axes = {i: 0 if shape else None for i, shape in enumerate(shapes)}
         if fault := analyse(model, shapes, model.main.outputs, axes).fault:

@@ -10,6 +10,7 @@ from asyncnnfw._graphs.source import CODE, ModelSource
 from asyncnnfw._graphs.survey import Survey, survey
 from asyncnnfw._opening.axes import Axes, chosen_axes
 from asyncnnfw._opening.exposure import Exposure, engine_outputs
+from asyncnnfw._opening.hosting import Hosted
 from asyncnnfw._opening.padding import default_mask, pad_values
 from asyncnnfw._opening.samples import Samples
 from asyncnnfw._opening.trials import Request
@@ -35,9 +36,12 @@ class Description:
     pad: dict[int, Array]
     mask: int | None
     """The attention mask, if `pad` is a default that it brings."""
+    unguarded: str | None
+    """See Hosted."""
 
     @classmethod
-    def of(cls, model: Model, source: ModelSource, options: Options) -> Self:
+    def of(cls, hosted: Hosted, source: ModelSource, options: Options) -> Self:
+        model = hosted.model
         if not model.outputs:
             raise ModelError(f"{source.label} has no outputs")
         inputs = list_tensors("input", model.inputs)
@@ -83,6 +87,7 @@ class Description:
             samples,
             pad,
             mask,
+            hosted.unguarded,
         )
 
     @property

@@ -29,6 +29,8 @@ class Hosted:
     """A runner in a second process, for a model that is loaded in this one."""
     integer_reach: int | None = field(default=None, kw_only=True)
     """See TrialRunner."""
+    unguarded: str | None = field(default=None, kw_only=True)
+    """Why an index that is out of range could reach into another request's data."""
     _clean_up: ExitStack
     _own: Background[Model] | None = field(default=None, kw_only=True)
     """Loads the model that will serve, if `model` is only for trials."""

@@ -121,7 +121,7 @@ def _load_on(
 
     replicas = [replicate(*share) for share in workers.items()]
     first = replicas[0].model
-    layout = shared_layout(first.layout, [replica.decision for replica in replicas], first.axes)
+    layout = shared_layout(first, [replica.decision for replica in replicas])
     reader, outputs = first.exposure.reader(first.axes, layout.splittable), first.exposure.outputs
     state = _state(options.state or {}, reader, outputs)
     setups = {

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from asyncnnfw._engines.base import Device, Engine
 from asyncnnfw._engines.options import flag, own_options
 from asyncnnfw._engines.selection import log
 from asyncnnfw._errors import ModelError, UnsupportedError
+from asyncnnfw._graphs.guarding import Guarded, guard_indices
 from asyncnnfw._graphs.source import ModelSource
 from asyncnnfw._opening.code import CodeEngine
 from asyncnnfw._opening.description import Description
@@ -35,6 +36,10 @@ _CPU = Device("cpu")
 _FOR_ONE_DEVICE = {"backend", "backends"}  # Options whose values the CPU would refuse.
 
 
+class _GuardRefused(Exception):
+    """A model with guards on its indices does not load or run. The original may."""
+
+
 @dataclass(frozen=True)
 class Placement:
     engine: Engine
@@ -47,6 +52,8 @@ class Placement:
     progress: Progress = lambda *_: None
     tried: bool = False
     """Whether these very files have loaded and run before, on the same `platform`."""
+    may_guard: bool = True
+    """Whether to add guards to the graph, for indices that the engine does not check."""
 
     def __post_init__(self) -> None:
         for key in "accept_mismatch", "software_npu":
@@ -54,10 +61,12 @@ class Placement:
 
     def replicate(self, clean_up: ExitStack) -> Replicas:
         replicator, lengths = self._replicator(), chosen_lengths(self._own)
-        if "fixed_shapes" in self.settings and (verdict := self._verdict_of_cpu()):
-            confirm = partial(self._confirmed, lengths)
-            return replicator.follow(self.source, verdict, confirm, clean_up)
-        return replicator.replicate(self.source, clean_up, self._compare)
+        with suppress(_GuardRefused):
+            if "fixed_shapes" in self.settings and (verdict := self._verdict_of_cpu()):
+                confirm = partial(self._confirmed, lengths)
+                return replicator.follow(self.source, verdict, confirm, clean_up)
+            return replicator.replicate(self.source, clean_up, self._compare)
+        return replace(self, may_guard=False).replicate(clean_up)
 
     def restore(self, verdict: Verdict, probe: Probe | None, clean_up: ExitStack) -> Replicas:
         """From what was found when the model was compiled for this kind of device."""
@@ -67,7 +76,9 @@ class Placement:
                 self._compare(padding_as(trials, decision), model, decision.policy.merge)
             return decision
 
-        return self._replicator().follow(self.source, verdict, check, clean_up)
+        with suppress(_GuardRefused):
+            return self._replicator().follow(self.source, verdict, check, clean_up)
+        return replace(self, may_guard=False).restore(verdict, probe, clean_up)
 
     @property
     def platform(self) -> str:
@@ -84,18 +95,39 @@ class Placement:
         return own_options(self.options.engine_options or {})
 
     def _replicator(self) -> Replicator:
-        def host_on(source: ModelSource, closer: ExitStack) -> AbstractContextManager[Hosted]:
-            if isinstance(self.engine, CodeEngine):
-                return self.engine.host(self.device, closer)
-            settings = dict(self.settings)
-            on_npu = self.device.kind == "npu" and self.compares
-            if on_npu and precision_of(self.source, device_halves=True) is not INT8:
-                settings["float16_inputs"] = "1"
-            where = self.device, settings, self.workers
-            return host(self.engine, source, self.options, *where, closer, self.tried)
-
         exact = self.device == _CPU and self._own.get("precision", "float32") == "float32"
-        return Replicator(self.engine, host_on, self.options, self.workers, exact, self.abandoned)
+        return Replicator(
+            self.engine, self._host, self.options, self.workers, exact, self.abandoned
+        )
+
+    @contextmanager
+    def _host(self, source: ModelSource, closer: ExitStack) -> Iterator[Hosted]:
+        if isinstance(self.engine, CodeEngine):
+            with self.engine.host(self.device, closer) as hosted:
+                yield hosted
+            return
+        guarded, on_npu = Guarded(source), self.device.kind == "npu"
+        if not (self.engine.checks_indices and self.device == _CPU):
+            # QNN 2.7 reads the wrong place for a negative index.
+            signature = self.options.signature or ""
+            guarded = guard_indices(source, signature, self.may_guard, from_end=not on_npu)
+        settings = {**self.settings, **guarded.settings}
+        if on_npu and self.compares and precision_of(self.source, device_halves=True) is not INT8:
+            settings["float16_inputs"] = "1"
+        unguarded = guarded.unguarded and (
+            f"{self.engine.name} does not check the indices of {guarded.unguarded} on "
+            f"{self.device}, and no guard could be added, so a bad one could read another "
+            "request's data; to batch, use another engine or device"
+        )
+        where = self.device, settings, self.workers
+        try:
+            with host(self.engine, guarded.source, self.options, *where, closer, self.tried) as on:
+                yield replace(on, unguarded=unguarded)
+        except (ModelError, UnsupportedError) as error:
+            if guarded.source is source:
+                raise
+            log.info("%s does not run the guards on indices: %r", self.device, str(error))
+            raise _GuardRefused from None
 
     def _on_cpu(self) -> Replicator:
         """In another process where that is allowed, so that all of its memory goes afterwards."""

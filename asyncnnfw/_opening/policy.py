@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from asyncnnfw._errors import Crash, Error, ModelError, UnsupportedError
-from asyncnnfw._opening.axes import Axes
 from asyncnnfw._opening.costs import element_seconds, measure_costs
 from asyncnnfw._opening.description import Description
 from asyncnnfw._opening.hostile import try_hostile_neighbours
@@ -48,13 +47,27 @@ class Decision:
         return Batching(enabled, rows, self.reason, self.evidence, policy.max_seconds)
 
 
-def shared_layout(layout: BatchLayout, decisions: Sequence[Decision], axes: Axes) -> BatchLayout:
+def shared_layout(model: Description, decisions: Sequence[Decision]) -> BatchLayout:
     """The layout of a pool whose devices may have decided differently."""
     merges = [decision.policy.merge for decision in decisions]
-    splittable = axes.row_by_row or all(merges)
+    splittable = model.axes.row_by_row or all(merges)
     padding = next((d.padding for d in decisions if d.policy.pad), Padding())
-    has_rows = splittable or any(merges)
-    return replace(layout, has_rows=has_rows, splittable=splittable, padding=padding)
+    expected, fault = model.analysis.expected, model.analysis.fault
+    if any(decision.evidence for decision in decisions) and not (fault and fault.in_shape):
+        # Batching relies on every output's rows, whether or not the graph could show them.
+        inputs, outputs = (
+            [(i, axis) for i, axis in enumerate(axes) if axis is not None]
+            for axes in (model.axes.inputs, model.axes.outputs)
+        )
+        rows, same_rows = dict.fromkeys(outputs, inputs[0]), [(at, inputs[0]) for at in inputs]
+        expected = replace(expected, rows=rows, same_rows=same_rows)
+    return replace(
+        model.layout,
+        has_rows=splittable or any(merges),
+        splittable=splittable,
+        padding=padding,
+        expected=expected,
+    )
 
 
 def refusal(model: Description) -> str | None:
@@ -66,6 +79,8 @@ def refusal(model: Description) -> str | None:
         return "max_size is 1"
     if analysis.fault and asked.verify:
         return f"{analysis.fault.text}; to batch, {analysis.fault.advice}"
+    if model.unguarded and asked.verify:
+        return model.unguarded
     if analysis.doubt and asked.verify == "proof" and not model.axes.obstacle:
         return f"nothing is proved, because {analysis.doubt}; verify=True would test the model"
     return model.axes.obstacle

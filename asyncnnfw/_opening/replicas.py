@@ -67,7 +67,7 @@ class Replicator:
             # An ONNX model of fixed shapes may yet be replaced by a lifted copy.
             if source.format != "onnx" or any(None in spec.shape for spec in hosted.model.inputs):
                 hosted.expect_to_serve()
-            model = Description.of(hosted.model, source, self.options)
+            model = Description.of(hosted, source, self.options)
             trials, reason = self._trials(hosted, model), refusal(model)
             if check:
                 check(trials, model)
@@ -105,10 +105,14 @@ class Replicator:
             hosted.expect_to_serve()
             trials = self._trials(hosted, model)
             decision = adjust(trials, model, verdict.decision)
+            # The verdict may be another device's, or that of a release which knew fewer faults.
+            if decision.evidence and (reason := refusal(model)):
+                policy = replace(decision.policy, max_rows=1)
+                decision = replace(decision, policy=policy, evidence=None, reason=reason)
             return replace(self._staff(hosted, model, trials, decision), lifted=verdict.lifted)
 
         with self._loaded(source, clean_up) as (hosted, loaded):
-            model = Description.of(hosted.model, source, self.options)
+            model = Description.of(hosted, source, self.options)
             if not verdict.lifted:
                 return staff(hosted, model)
             loaded.close()

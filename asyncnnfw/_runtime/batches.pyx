@@ -19,10 +19,25 @@ cdef int axis_of(layout, axis):
     return axis if layout.has_rows and axis is not None else native.kNoAxis
 
 
+cdef vector[scheduler.Trim] trims_of(int output, sources):
+    cdef vector[scheduler.Trim] trims
+    cdef scheduler.Trim trim
+    for (i, trim.axis), (trim.source.input, trim.source.axis) in sources.items():
+        if i == output:
+            trims.push_back(trim)
+    return trims
+
+
+cdef vector[scheduler.Tie] ties_of(pairs):
+    cdef vector[scheduler.Tie] ties
+    cdef scheduler.Tie tie
+    for (tie.first.input, tie.first.axis), (tie.second.input, tie.second.axis) in pairs:
+        ties.push_back(tie)
+    return ties
+
+
 cdef set_layout(scheduler.BatchLayout& out, layout):
     cdef scheduler.InputLayout* entry
-    cdef scheduler.Trim trim
-    cdef scheduler.Tie tie
     out.inputs.resize(len(layout.inputs))
     for i, info in enumerate(layout.inputs):
         entry = &out.inputs[i]
@@ -39,14 +54,14 @@ cdef set_layout(scheduler.BatchLayout& out, layout):
     for i, info in enumerate(layout.outputs):
         out.outputs[i].name = info.name.encode()
         out.outputs[i].axis = axis_of(layout, layout.output_axes[i])
+        out.outputs[i].trims = trims_of(i, layout.padding.trims)
+        out.outputs[i].rows = trims_of(i, layout.expected.rows)
+        out.outputs[i].lengths = trims_of(i, layout.expected.lengths)
     for i, shape in enumerate(layout.padding.shapes):
         out.outputs[i].shape = to_shape(shape)
-    for (i, trim.axis), (trim.source.input, trim.source.axis) in layout.padding.trims.items():
-        out.outputs[i].trims.push_back(trim)
-    for (tie.first.input, tie.first.axis), (tie.second.input, tie.second.axis) in (
-        layout.padding.ties
-    ):
-        out.ties.push_back(tie)
+    out.ties = ties_of(layout.padding.ties)
+    out.same_rows = ties_of(layout.expected.same_rows)
+    out.same_lengths = ties_of(layout.expected.same_lengths)
     out.splittable = layout.splittable
     if layout.padding.mask is not None:
         out.mask = <int>layout.padding.mask

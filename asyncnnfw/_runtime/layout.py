@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from asyncnnfw._graphs.expected import ExpectedSizes
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.interface import TensorAxis
@@ -41,6 +42,7 @@ class BatchLayout:
     """Whether the pool looks at those axes at all."""
     splittable: bool = True
     padding: Padding = field(default_factory=Padding)
+    expected: ExpectedSizes = field(default_factory=ExpectedSizes)
 
 
 @dataclass(frozen=True)

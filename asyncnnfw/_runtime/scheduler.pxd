@@ -64,7 +64,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
     cdef cppclass OutputLayout:
         string name
         int axis
-        vector[Trim] trims
+        vector[Trim] trims, rows, lengths
         Shape shape
 
     cdef cppclass Tie:
@@ -78,7 +78,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
     cdef cppclass BatchLayout:
         vector[InputLayout] inputs
         vector[OutputLayout] outputs
-        vector[Tie] ties
+        vector[Tie] ties, same_rows, same_lengths
         vector[Bound] bounds
         bool splittable
         optional[int] mask

@@ -60,7 +60,7 @@ class Runner {
   // engine can write straight into that memory, and must not touch it after returning.
   //
   // Once `stop` is requested nobody wants the result, and the runner may throw early. After any
-  // failure it must be fit for the next run.
+  // failure it must be fit for the next run, and so must the model's other runners.
   virtual void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
                    std::stop_token stop) = 0;
 

@@ -17,9 +17,10 @@ std::string text_of(const Shapes& shapes) {
 }
 
 // FNV-1a of the sizes, since a model can have too many inputs for a name that spells them out.
-// These names are stored in users' files, so they must never change.
-std::string file_name(const Shapes& shapes) {
-  uint64_t hash = 0xcbf29ce484222325;
+// These names are stored in users' files, so they must never change. A model with guards on its
+// indices has another output, so its forms have other names.
+std::string file_name(const Shapes& shapes, bool is_guarded) {
+  uint64_t hash = 0xcbf29ce484222325 + is_guarded;
   for (const Shape& shape : shapes) {
     std::string text = ";";
     for (int64_t size : shape) text += std::to_string(size) + ",";
@@ -54,7 +55,8 @@ void check_fits_float16(const TensorSpec& spec, const TensorView& input) {
 std::shared_ptr<const Blob> compiled_file(const Settings& settings, const Shapes& shapes,
                                           const std::function<void(const std::string&)>& write) {
   if (!settings.contains("compiled_in")) return nullptr;
-  std::string path = settings.at("compiled_in") + "/" + file_name(shapes);
+  std::string path =
+      settings.at("compiled_in") + "/" + file_name(shapes, settings.contains("index_guard"));
   if (!fs::exists(path)) {
     if (!settings.contains("export")) return nullptr;
     std::string unfinished = path + ".unfinished";

@@ -1,5 +1,7 @@
 #include "engines/indices.h"
 
+#include <iomanip>
+#include <sstream>
 #include <utility>
 
 #include "support/error.h"
@@ -7,33 +9,64 @@
 namespace asyncnnfw {
 namespace {
 
-template <class T>
-void check_range(const TensorView& indices, int64_t first, int64_t limit, const std::string& name) {
-  for (T index : std::span(reinterpret_cast<const T*>(indices.data), indices.shape.elements())) {
-    // A Cast truncates floats.
-    if (index > first - 1.0 && index < static_cast<double>(limit)) continue;
-    throw Error(ErrorKind::input, "input '" + name + "' needs indices from " +
-                                      std::to_string(first) + " to " + std::to_string(limit - 1) +
-                                      ", got " + std::to_string(index));
+class CheckedModel final : public Model {
+ public:
+  CheckedModel(std::shared_ptr<Model> model, const Settings& settings)
+      : Model(*model), inner(std::move(model)) {
+    graph.inputs = inputs;
+    std::istringstream fields(settings.at("index_inputs"));
+    for (tflite::IndexInput use;
+         fields >> use.input >> use.limit >> use.table_input >> use.axis >> use.from_end;) {
+      int rank = use.table_input < 0 ? kMaxRank : inputs.at(use.table_input).shape.rank;
+      if (use.axis < 0) use.axis += rank;
+      if (use.input < std::ssize(inputs) && use.axis >= 0 && use.axis < rank) {
+        graph.index_inputs.push_back(use);
+      }
+    }
+    if (!settings.contains("index_guard")) return;
+    guarded = settings.at("index_guard");
+    outputs.pop_back();
   }
-}
 
-auto range_check_for(DType dtype) -> decltype(&check_range<int8_t>) {
-  switch (dtype) {
-      // clang-format off
-    case DType::boolean: case DType::u8: return check_range<uint8_t>;
-    case DType::u16: return check_range<uint16_t>;
-    case DType::u32: return check_range<uint32_t>;
-    case DType::u64: return check_range<uint64_t>;
-    case DType::i8: return check_range<int8_t>;
-    case DType::i16: return check_range<int16_t>;
-    case DType::i32: return check_range<int32_t>;
-    case DType::i64: return check_range<int64_t>;
-    case DType::f32: return check_range<float>;
-    case DType::f64: return check_range<double>;
-    default: return nullptr;  // C++20 has no float16.
-      // clang-format on
+  std::unique_ptr<Runner> make_runner() override;
+
+  const std::shared_ptr<Model> inner;
+  tflite::Graph graph;
+  std::string guarded;
+};
+
+class CheckedRunner final : public Runner {
+ public:
+  explicit CheckedRunner(std::shared_ptr<const CheckedModel> model)
+      : model_(std::move(model)),
+        runner_(model_->inner->make_runner()),
+        results_(model_->inner->outputs.size()) {}
+
+  void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+           std::stop_token stop) override {
+    check_indices(model_->graph, inputs);
+    if (results_.size() == outputs.size()) return runner_->run(inputs, outputs, stop);
+    // The engine writes to the caller's own buffers, whose addresses tend to repeat.
+    std::ranges::swap_ranges(outputs, results_);
+    runner_->run(inputs, results_, stop);
+    std::ranges::swap_ranges(outputs, results_);
+    if (results_.back().bytes() == 0 || number_at(results_.back().view(), 0) != 0) {
+      throw Error(ErrorKind::inference,
+                  "the model computed an index that is out of range for " + model_->guarded);
+    }
   }
+
+  void use_threads(int threads) noexcept override { runner_->use_threads(threads); }
+
+ private:
+  std::shared_ptr<const CheckedModel> model_;
+  std::unique_ptr<Runner> runner_;
+  std::vector<Tensor> results_;
+};
+
+std::unique_ptr<Runner> CheckedModel::make_runner() {
+  return std::make_unique<CheckedRunner>(
+      std::static_pointer_cast<const CheckedModel>(shared_from_this()));
 }
 
 template <class Int>
@@ -54,12 +87,23 @@ void check_fits_int32(const TensorSpec& spec, const TensorView& input, const cha
   if (input.dtype == DType::u32) check_fits<uint32_t>(spec, input, engine);
 }
 
-void check_indices(const tflite::Graph& graph, std::span<const TensorView> inputs, bool from_end) {
+std::shared_ptr<Model> with_index_checks(std::shared_ptr<Model> model, const Settings& settings) {
+  if (!settings.contains("index_inputs")) return model;
+  return std::make_shared<CheckedModel>(std::move(model), settings);
+}
+
+void check_indices(const tflite::Graph& graph, std::span<const TensorView> inputs) {
   for (const tflite::IndexInput& use : graph.index_inputs) {
     const TensorView& indices = inputs[use.input];
     int64_t limit = use.table_input < 0 ? use.limit : inputs[use.table_input].shape[use.axis];
-    if (auto check = range_check_for(indices.dtype)) {
-      check(indices, from_end ? -limit : 0, limit, graph.inputs[use.input].name);
+    int64_t first = use.from_end ? -limit : 0;
+    for (size_t i = 0, count = indices.shape.elements(); i < count; ++i) {
+      double index = number_at(indices, i);
+      if (index > first - 1.0 && index < limit) continue;  // A Cast truncates floats.
+      std::ostringstream message;
+      message << "input '" << graph.inputs[use.input].name << "' needs indices from " << first
+              << " to " << limit - 1 << ", got " << std::setprecision(19) << index;
+      throw Error(ErrorKind::input, message.str());
     }
   }
 }

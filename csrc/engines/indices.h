@@ -3,14 +3,20 @@
 
 #include <span>
 
+#include "engines/engine.h"
 #include "formats/tflite.h"
 
 namespace asyncnnfw {
 
+// The model behind the checks that asyncnnfw/_graphs/guarding asks for in these settings:
+//
+// "index_inputs"  The fields of each IndexInput, as numbers with spaces between them.
+// "index_guard"   The operators that have a guard. The model's last output, which is then hidden,
+//                 counts their indices that were out of range.
+std::shared_ptr<Model> with_index_checks(std::shared_ptr<Model> model, const Settings& settings);
+
 // For a Gather that takes any index. Throws ErrorKind::input.
-// With `from_end`, as in ONNX, -1 is the last row.
-void check_indices(const tflite::Graph& graph, std::span<const TensorView> inputs,
-                   bool from_end = false);
+void check_indices(const tflite::Graph& graph, std::span<const TensorView> inputs);
 
 // For an `engine` that computes wide integers as int32. Throws ErrorKind::input.
 void check_fits_int32(const TensorSpec& spec, const TensorView& input, const char* engine);

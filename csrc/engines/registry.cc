@@ -1,6 +1,7 @@
 #include "engines/registry.h"
 
 #include "engines/armnn/adapter.h"
+#include "engines/indices.h"
 #include "engines/litert/adapter.h"
 #include "engines/onert/adapter.h"
 #include "engines/onnxruntime/adapter.h"
@@ -24,7 +25,7 @@ Engine find_engine(const std::string& name) {
 std::shared_ptr<Model> load_model(const std::string& engine, const ModelSpec& spec) {
   EngineUse use;
   try {
-    return find_engine(engine).load(spec);
+    return with_index_checks(find_engine(engine).load(spec), spec.settings);
   } catch (...) {
     throw current_error(ErrorKind::model);
   }

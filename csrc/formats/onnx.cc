@@ -1,6 +1,5 @@
 #include "formats/onnx.h"
 
-#include <map>
 #include <string_view>
 
 #include "formats/protobuf.h"
@@ -13,19 +12,19 @@ using protobuf::Message;
 
 // Field numbers of onnx.proto.
 namespace model {
-enum { graph = 7 };
+enum { graph = 7, function = 25 };
 }
 namespace graph {
 enum { node = 1, initializer = 5, input = 11, output = 12 };
 }
 namespace node {
-enum { input = 1, output = 2, op_type = 4, attribute = 5 };
+enum { op_type = 4, attribute = 5 };
 }
 namespace attribute {
-enum { integer = 3, tensor = 5, graph = 6 };
+enum { tensor = 5, graph = 6 };
 }
 namespace tensor {
-enum { dims = 1, data_type = 2, name = 8, external_data = 13, data_location = 14 };
+enum { data_type = 2, name = 8, external_data = 13, data_location = 14 };
 }
 namespace entry {
 enum { key = 1, value = 2 };
@@ -80,6 +79,7 @@ void survey_weights(Message body, Graph& result, int depth = 0) {
   std::ranges::for_each(body.children(graph::initializer), note);
   for (Message step : body.children(graph::node)) {
     auto kind = step.child(node::op_type).text();
+    result.branches |= kind == "If";
     result.quantized |= kind.ends_with("QuantizeLinear");
     for (Message setting : step.children(node::attribute)) {
       std::ranges::for_each(setting.children(attribute::tensor), note);
@@ -88,43 +88,14 @@ void survey_weights(Message body, Graph& result, int depth = 0) {
   }
 }
 
-using Weights = std::map<std::string_view, Message>;
-
-std::vector<tflite::IndexInput> find_index_inputs(Message body, const std::vector<Value>& values,
-                                                  const Weights& weights) {
-  std::map<std::string_view, int> inputs;
-  for (int position = 0; const Value& input : values) inputs[input.name] = position++;
-  auto sources = inputs;  // For each tensor that holds just an input's values, that input.
-  std::vector<tflite::IndexInput> found;
-  for (Message step : body.children(graph::node)) {
-    auto kind = step.child(node::op_type).text();
-    auto operands = step.children(node::input);
-    if (operands.empty()) continue;
-    auto first = operands[0].text(), last = operands.back().text();
-    if (kind == "Reshape" || kind == "Squeeze" || kind == "Unsqueeze" || kind == "Identity") {
-      if (sources.contains(first)) sources[step.child(node::output).text()] = sources[first];
-    } else if (kind == "Gather" && sources.contains(last)) {
-      int table = inputs.contains(first) ? inputs[first] : -1;
-      std::vector<int64_t> dims;
-      if (weights.contains(first)) dims = weights.at(first).numbers(tensor::dims);
-      if (table >= 0 && values[table].shape) dims.resize(values[table].shape->rank);
-      int64_t axis = step.child(node::attribute).number(attribute::integer);
-      if (axis < 0) axis += std::ssize(dims);
-      if (axis < 0 || axis >= std::ssize(dims)) continue;
-      found.push_back({sources[last], dims[axis], table, static_cast<int>(axis)});
-    }
-  }
-  return found;
-}
-
 }  // namespace
 
 Graph describe(std::span<const std::byte> file) {
   Message root({reinterpret_cast<const char*>(file.data()), file.size()});
   Message body = root.child(model::graph);
-  Weights weights;
+  std::set<std::string_view> weights;
   for (Message stored : body.children(graph::initializer)) {
-    weights[stored.child(tensor::name).text()] = stored;
+    weights.insert(stored.child(tensor::name).text());
   }
   Graph result;
   for (Message input : body.children(graph::input)) {
@@ -135,8 +106,8 @@ Graph describe(std::span<const std::byte> file) {
     result.outputs.push_back(describe_value(output, "output"));
   }
   if (result.outputs.empty()) damaged("it holds no graph with outputs");
-  result.index_inputs = find_index_inputs(body, result.inputs, weights);
   survey_weights(body, result);
+  result.branches |= !root.children(model::function).empty();  // They are not looked into.
   return result;
 }
 

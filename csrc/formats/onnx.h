@@ -24,10 +24,10 @@ struct Value {
 
 struct Graph {
   std::vector<Value> inputs, outputs;  // Inputs that have a default value are left out.
-  std::vector<tflite::IndexInput> index_inputs;
   std::set<std::string> weight_files;  // As it names them, relative to its own folder.
   bool quantized = false;  // It quantizes, or has weights of a narrow type other than float16.
-  bool halved = false;     // It has weights of float16 or bfloat16.
+  bool branches = false;
+  bool halved = false;  // It has weights of float16 or bfloat16.
 };
 
 // Throws ErrorKind::model for a damaged file, and ErrorKind::unsupported for an input or output

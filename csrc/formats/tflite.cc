@@ -228,6 +228,7 @@ class Reader {
       for (Table operation : graph.vector<Table>(subgraph::operators)) {
         int kind = builtin_of(codes_, operation);
         if (kind == kAssignVariable) refuse_hidden_state("a resource variable");
+        graph_.branches |= kind == kIf;
         graph_.has_dense_layer |= kind == kFullyConnected || kind == kBatchMatmul;
         graph_.has_convolution |= kind == kConv || kind == kDepthwiseConv;
         graph_.quantizes_to_int8 |= kind == kQuantize &&

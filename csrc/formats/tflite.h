@@ -16,6 +16,7 @@ struct IndexInput {
   int64_t limit;         // The length of the indexed axis, unless `table_input` is set.
   int table_input = -1;  // The input that is indexed, if it is one; its axis is `axis`.
   int axis = 0;
+  bool from_end = false;  // Whether -1 is the last place.
 };
 
 struct Graph {
@@ -27,6 +28,7 @@ struct Graph {
   std::vector<TensorSpec> inputs, outputs;
   std::vector<IndexInput> index_inputs;
   std::set<size_t> variable_inputs;  // Those that an operator overwrites with its new state.
+  bool branches = false;
   bool has_dense_layer = false, has_convolution = false;
   // It branches, or an operator takes integers that are not constant, and may be sizes or axes.
   bool shapes_may_follow_data = false;

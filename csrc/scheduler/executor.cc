@@ -25,10 +25,11 @@ void hand_over(std::span<Tensor> outputs, Request& request) {
 
 }  // namespace
 
-Executor::Executor(const BatchLayout& layout, const DevicePolicy& policy,
+Executor::Executor(const BatchLayout& layout, const DevicePolicy& policy, KnownFailures& failures,
                    std::unique_ptr<Runner> runner)
     : layout_(layout),
       policy_(policy),
+      failures_(failures),
       lengths_(policy.lengths),
       runner_(std::move(runner)),
       guard_(layout),
@@ -111,9 +112,10 @@ bool Executor::attempt(std::span<Slice> slices, Method method, const std::stop_t
   for (size_t i = 0; i < inputs_.size(); ++i) input_views_[i] = inputs_[i].view();
   record.padding = rows * row_elements(layout_, input_views_) - record.elements;
 
+  failures_.check(input_views_);
   runs.push_back(record);
   Time start = Clock::now();
-  {
+  try {
     EngineUse use;
     auto run = [&](auto inputs, auto outputs) { (*runner_.*method)(inputs, outputs, stop); };
     if (policy_.guard_shapes && rows > 1 && !slices[0].request->as_is) {
@@ -121,9 +123,13 @@ bool Executor::attempt(std::span<Slice> slices, Method method, const std::stop_t
     } else {
       run(std::span(input_views_), std::span(outputs_));
     }
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::costly) failures_.add(input_views_, error);
+    throw;
   }
   runs.back().seconds = seconds_between(start, Clock::now());
 
+  layout_.check_result(input_views_, outputs_);
   if (slices[0].whole() && slices[0].rows == rows && record.padding == 0) {
     hand_over(outputs_, *slices[0].request);
     return true;

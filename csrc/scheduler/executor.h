@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engines/engine.h"
+#include "scheduler/known_failures.h"
 #include "scheduler/policy.h"
 #include "scheduler/shape_guard.h"
 #include "scheduler/stats.h"
@@ -10,7 +11,8 @@ namespace asyncnnfw {
 // Takes one worker's batches through its runner.
 class Executor {
  public:
-  Executor(const BatchLayout& layout, const DevicePolicy& policy, std::unique_ptr<Runner> runner);
+  Executor(const BatchLayout& layout, const DevicePolicy& policy, KnownFailures& failures,
+           std::unique_ptr<Runner> runner);
   ~Executor();
 
   // Leaves each slice with its rows in its request's outputs, or with an error, unless its request
@@ -32,6 +34,7 @@ class Executor {
 
   const BatchLayout& layout_;
   const DevicePolicy& policy_;
+  KnownFailures& failures_;
   std::span<const int64_t> lengths_;  // The policy's, except in `run_at_own_length`.
   std::unique_ptr<Runner> runner_;
   ShapeGuard guard_;

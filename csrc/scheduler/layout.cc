@@ -120,6 +120,33 @@ void BatchLayout::read_mask(Request& request) const {
   }
 }
 
+// The graph has told the sizes for requests that keep to its declarations and have no optional
+// input. An empty axis may be treated in any way, and a length of 1 may be broadcast.
+void BatchLayout::check_result(std::span<const TensorView> given,
+                               std::span<const Tensor> results) const {
+  auto size = [&](InputAxis at) { return given[at.input].shape[at.axis]; };
+  auto hold = [&](const std::vector<Tie>& axes, int64_t least) {
+    return std::ranges::all_of(axes, [&](Tie tie) {
+      return size(tie.first) == size(tie.second) && size(tie.first) >= least;
+    });
+  };
+  if (given.size() > inputs.size() || !hold(same_rows, 1) || !hold(same_lengths, 1)) return;
+  bool with_lengths = hold(same_lengths, 2);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Shape& shape = results[i].shape;
+    auto require = [&](Trim trim) {
+      if (trim.axis < shape.rank && shape[trim.axis] == size(trim.source)) return;
+      throw Error(ErrorKind::inference,
+                  "output '" + outputs[i].name + "' should have the request's size, " +
+                      std::to_string(size(trim.source)) + ", on axis " + std::to_string(trim.axis) +
+                      ", but the model gave another, so its result is withheld; if that size "
+                      "follows the data, open with batching=False");
+    };
+    std::ranges::for_each(outputs[i].rows, require);
+    if (with_lengths) std::ranges::for_each(outputs[i].lengths, require);
+  }
+}
+
 bool BatchLayout::compatible(const Request& a, const Request& b, bool pad) const {
   if (a.as_is || b.as_is || a.row_by_row || b.row_by_row) return false;
   pad = pad && a.paddable && b.paddable;

@@ -27,7 +27,7 @@ struct InputLayout {
   std::array<std::byte, 8> pad_value{};
 };
 
-// An output axis that is as long as an input axis, and so must lose the same padding.
+// An output axis that is as long as an input axis.
 struct Trim {
   int axis = 0;
   InputAxis source;
@@ -36,8 +36,9 @@ struct Trim {
 struct OutputLayout {
   std::string name;
   int axis = kNoAxis;
-  std::vector<Trim> trims;
+  std::vector<Trim> trims;  // These lose the padding of their input axes.
   Shape shape;  // As padding was verified with. Only the axes that hold no rows and no Trim count.
+  std::vector<Trim> rows = {}, lengths = {};  // What every result must have. See `check_result`.
 };
 
 // Two input axes that were never seen at different lengths, so that a Trim could follow either.
@@ -61,11 +62,17 @@ struct BatchLayout {
   // An input whose rows must each begin with a value other than 0, for a request to be padded.
   std::optional<int> mask;
 
+  // The dynamic axes of the inputs, each with the first that is declared to be as long.
+  std::vector<Tie> same_rows = {}, same_lengths = {};
+
   // Checks the shapes of a request whose ranks are right, and records its size.
   bool measure(Request& request) const;
 
   // The part of `measure` that needs the inputs' values, which a deferred request gets later.
   void read_mask(Request& request) const;
+
+  // Throws if an output of a run lacks the rows or a length that its inputs call for.
+  void check_result(std::span<const TensorView> given, std::span<const Tensor> results) const;
 
   // Whether two requests can share a batch, as they are or else padded.
   bool compatible(const Request& a, const Request& b, bool pad) const;

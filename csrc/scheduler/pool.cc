@@ -57,6 +57,7 @@ void Pool::Section::stop(Worker& worker) noexcept {
 Pool::Pool(PoolConfig& config)
     : layout_(config.layout),
       cpus_(config.cpus),
+      failures_(config.devices.size()),
       admission_(config.limits),
       ranking_(rank(config)),
       wakeups_(quickest_workers(config, ranking_), config.cpus) {
@@ -71,7 +72,7 @@ Pool::Pool(PoolConfig& config)
       Worker& worker = workers_.emplace_back();
       worker.index = workers_.size() - 1;
       worker.device = device;
-      worker.executor.emplace(layout_, policies_[device], std::move(runner));
+      worker.executor.emplace(layout_, policies_[device], failures_[device], std::move(runner));
     }
   }
 }

@@ -122,6 +122,7 @@ class Pool {
   const BatchLayout layout_;
   const int cpus_;
   std::vector<DevicePolicy> policies_;
+  std::deque<KnownFailures> failures_;  // For each device.
   std::deque<Worker> workers_;
   std::mutex join_mutex_;
   std::atomic<size_t> workers_gone_{0};

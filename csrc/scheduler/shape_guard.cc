@@ -1,6 +1,5 @@
 #include "scheduler/shape_guard.h"
 
-#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -56,34 +55,6 @@ int64_t telling_rows(const BatchLayout& layout, int64_t rows, std::span<const Te
   return rows;
 }
 
-double from_half(uint16_t bits) {
-  int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  double size = exponent == 31 ? INFINITY
-                : exponent     ? std::ldexp(1024 + fraction, exponent - 25)
-                               : std::ldexp(fraction, -24);
-  return bits >> 15 ? -size : size;
-}
-
-double value(const TensorView& tensor, size_t i) {
-  auto as = [&]<class T>(T) { return reinterpret_cast<const T*>(tensor.data)[i]; };
-  switch (tensor.dtype) {
-      // clang-format off
-    case DType::i8: return as(int8_t());
-    case DType::i16: return as(int16_t());
-    case DType::i32: return as(int32_t());
-    case DType::i64: return as(int64_t());
-    case DType::u16: return as(uint16_t());
-    case DType::u32: return as(uint32_t());
-    case DType::u64: return as(uint64_t());
-    case DType::f16: return from_half(as(uint16_t()));
-    case DType::bf16: return std::bit_cast<float>(uint32_t{as(uint16_t())} << 16);
-    case DType::f32: return as(float());
-    case DType::f64: return as(double());
-    default: return as(uint8_t());
-      // clang-format on
-  }
-}
-
 bool rows_agree(const TensorView& alone, const TensorView& together, int axis) {
   if (alone.dtype != together.dtype || alone.shape != together.shape) return false;
   Pieces pieces(alone.shape, axis);
@@ -91,7 +62,7 @@ bool rows_agree(const TensorView& alone, const TensorView& together, int axis) {
     double squares = 0, errors = 0;
     for (size_t block = 0; block < pieces.blocks; ++block) {
       for (size_t i = pieces.start(block, row), end = i + pieces.elements; i < end; ++i) {
-        double expected = value(alone, i), error = value(together, i) - expected;
+        double expected = number_at(alone, i), error = number_at(together, i) - expected;
         if (!std::isfinite(expected)) continue;
         squares += expected * expected;
         errors += error * error;

@@ -11,6 +11,7 @@ enum class ErrorKind {
   unsupported,  // A device, version, option or tensor kind that cannot be had here.
   input,        // Values that were refused before they reached the engine.
   inference,    // Any other failure of a run.
+  costly,       // One from which the engine is slow to recover. See KnownFailures.
   closed,
   deadline,
   // These three never reach a caller. See Crash.
@@ -26,7 +27,7 @@ constexpr const char* exception_name(ErrorKind kind) {
     case ErrorKind::model: return "ModelError";
     case ErrorKind::unsupported: return "UnsupportedError";
     case ErrorKind::input: return "InputError";
-    case ErrorKind::inference: return "InferenceError";
+    case ErrorKind::inference: case ErrorKind::costly: return "InferenceError";
     case ErrorKind::closed: return "ClosedError";
     case ErrorKind::deadline: return "DeadlineError";
     case ErrorKind::crash: return "Crash";

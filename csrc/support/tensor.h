@@ -130,4 +130,7 @@ struct TensorView {
   std::span<Text> texts() const { return {reinterpret_cast<Text*>(data), shape.elements()}; }
 };
 
+// An element of a tensor that holds numbers.
+double number_at(const TensorView& tensor, size_t i);
+
 }  // namespace asyncnnfw

@@ -41,7 +41,6 @@ bool is_read(std::vector<std::byte> file, bool is_onnx) {
     if (is_onnx) {
       onnx::weight_files(file);
       onnx::Graph graph = onnx::describe(file);
-      for (const tflite::IndexInput& use : graph.index_inputs) graph.inputs.at(use.input);
       onnx::is_compiled(file);
       std::vector<TensorSpec> fixed(graph.inputs.size());
       for (size_t i = 0; i < fixed.size(); ++i) fixed[i].name = graph.inputs[i].name;

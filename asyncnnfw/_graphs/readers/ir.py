@@ -44,9 +44,9 @@ class Body(NamedTuple):
 
 
 def read(
-    file: memoryview, weights: memoryview, inputs: Sequence[str], outputs: Sequence[str]
+    file: memoryview, weights: memoryview, order: tuple[Sequence[str], Sequence[str]] | None
 ) -> ModelGraph:
-    """`inputs` and `outputs` are the engine's names for them, in its order."""
+    """`order` has the engine's names for the inputs and the outputs. None keeps the file's."""
     names: dict[str, list[str]] = {}
     graph, _ = _graph(ElementTree.fromstring(bytes(file)), weights, names, 0)
 
@@ -56,7 +56,8 @@ def read(
             raise ModelError("its inputs or outputs have no names")
         return [by_name[name] for name in wanted] if len(tensors) > 1 else tensors
 
-    graph.inputs, graph.outputs = in_order(graph.inputs, inputs), in_order(graph.outputs, outputs)
+    if order:
+        graph.inputs, graph.outputs = map(in_order, (graph.inputs, graph.outputs), order)
     return ModelGraph("openvino", graph)
 
 

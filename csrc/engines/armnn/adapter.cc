@@ -6,7 +6,7 @@
 #include <set>
 #include <sstream>
 
-#include "engines/indices.h"
+#include "formats/tflite.h"
 #include "formats/weight_files.h"
 
 namespace asyncnnfw::armnn {
@@ -125,7 +125,6 @@ class ArmNnRunner final : public Runner {
       }
       sources.emplace_back(id, ::armnn::ConstTensor(as_input(info), input.data));
     }
-    check_indices(model_->graph, inputs);
     ::armnn::OutputTensors targets;
     for (size_t i = 0; const auto& [id, info] : model_->output_bindings) {
       const TensorSpec& spec = model_->outputs[i];

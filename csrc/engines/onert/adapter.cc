@@ -148,8 +148,8 @@ class OnertRunner : public Runner {
 
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
            std::stop_token) override {
-    // onert's Gather reads out of bounds, with no error.
-    check_indices(recipe_->contents.graph, inputs);
+    // The checks that every engine gets do not follow the inputs of a chained package.
+    if (recipe_->contents.is_chained) check_indices(recipe_->contents.graph, inputs);
     auto fits = [&](const Plan& plan) { return plan.fits(inputs); };
     plans_.get(fits, [&] { return prepare(inputs, outputs.size()); }).run(inputs, outputs);
   }

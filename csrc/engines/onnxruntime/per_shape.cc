@@ -2,7 +2,6 @@
 
 #include "engines/fixed_shapes.h"
 #include "engines/indices.h"
-#include "formats/onnx.h"
 #include "formats/onnx_shapes.h"
 
 namespace asyncnnfw::onnxruntime {
@@ -15,13 +14,11 @@ class PerShapeModel final : public Model {
   PerShapeModel(const ModelSpec& spec, decltype(Engine::load) load)
       : Model(*load(for_describing(spec))), spec_(spec), load_(load) {
     reshaping = Reshaping::costly;
-    graph_.inputs = inputs;
-    graph_.index_inputs = onnx::describe(spec.blob->bytes()).index_inputs;
   }
 
   std::unique_ptr<Runner> make_runner() override;
 
-  // QNN 2.7 keeps the low 32 bits of an integer. Only its simulator is known to check an index.
+  // QNN 2.7 keeps the low 32 bits of an integer.
   void check(std::span<const TensorView> given) const {
     if (given.size() > inputs.size()) {
       throw Error(ErrorKind::input,
@@ -32,7 +29,6 @@ class PerShapeModel final : public Model {
       check_fits_int32(inputs[i], given[i], "an NPU");
       if (float16_inputs_) check_fits_float16(inputs[i], given[i]);
     }
-    check_indices(graph_, given);
   }
 
   std::shared_ptr<Model> compiled_for(const Shapes& shapes) {
@@ -84,7 +80,6 @@ class PerShapeModel final : public Model {
   const ModelSpec spec_;
   const decltype(Engine::load) load_;
   const bool float16_inputs_ = spec_.settings.contains("float16_inputs");
-  tflite::Graph graph_;
   ShapeCache<Model> compiled_;
 };
 

@@ -60,7 +60,7 @@ Api::Api(const Library& library) {
   library.bind(infer, "ov_infer_request_infer");
   library.bind(start, "ov_infer_request_start_async");
   library.bind(wait, "ov_infer_request_wait");
-  library.bind(cancel, "ov_infer_request_cancel");
+  library.bind(set_callback, "ov_infer_request_set_callback");
   library.bind(free_request, "ov_infer_request_free");
   library.bind(wrap_array, "ov_tensor_create_from_host_ptr");
   library.bind(array_shape, "ov_tensor_get_shape");

@@ -33,6 +33,10 @@ struct Names {
   char** values;
   size_t size;
 };
+struct Callback {
+  void (*function)(void*);
+  void* argument;
+};
 
 inline constexpr int kInvalidParameter = -14;
 
@@ -89,7 +93,7 @@ struct Api {
   int (*infer)(Request*);
   int (*start)(Request*);
   int (*wait)(Request*);
-  int (*cancel)(Request*);
+  int (*set_callback)(Request*, const Callback*);  // It keeps the pointer.
   void (*free_request)(Request*);
 
   int (*wrap_array)(int element, Dims, void* data, Array**);

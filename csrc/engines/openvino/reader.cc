@@ -143,8 +143,8 @@ class Reader {
       auto shape = merge(output.shape, inferred[i++].shape);
       source_.graph.outputs.push_back(spec_of("output", {output.name, output.dtype, shape}));
     }
-    source_.graph.index_inputs = declared.index_inputs;
     source_.graph.quantized = declared.quantized;
+    source_.graph.branches = declared.branches;
   }
 
   void read_ir() {
@@ -160,6 +160,7 @@ class Reader {
           "element_type=\"i16", "element_type=\"nf4", "element_type=\"f4", "element_type=\"f8"}) {
       source_.graph.quantized |= text.find(sign) != text.npos;
     }
+    source_.graph.branches = text.find("type=\"If\"") != text.npos;
     read_memory(spec_.weights ? ir_weights().get() : nullptr);
     for (auto& port : inputs()) source_.graph.inputs.push_back(spec_of("input", port));
     for (auto& port : outputs()) source_.graph.outputs.push_back(spec_of("output", port));
