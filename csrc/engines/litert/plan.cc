@@ -68,8 +68,9 @@ void Plan::compile() {
                      recipe_.environment.get(), model_.get(), options_.get());
   check_acceleration();
   // Asked between operators, so it ends loops, but not a graph that XNNPACK took whole.
-  api_.SetCompiledModelCancellationFunction(compiled_.get(), &stop_, [](void* stop) {
-    return static_cast<std::stop_token*>(stop)->stop_requested();
+  api_.SetCompiledModelCancellationFunction(compiled_.get(), this, [](void* self) {
+    Plan& plan = *static_cast<Plan*>(self);
+    return plan.stop_.stop_requested() || plan.would_overrun();
   });
 }
 
@@ -125,8 +126,10 @@ void Plan::run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
                                           buffers_.data(), outputs.size(), &buffers_[input_count_]);
     // Shapes that depend on the data are known only now.
     read_output_shapes(false);
-    if (status == 0) break;
-    if (!make_room()) fail("run the model");
+    if (!make_room()) {
+      if (status == 0) break;
+      fail("run the model");
+    }
     compile();  // LiteRT 2.4 gave up halfway through its memory plan, and would later crash.
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -185,10 +188,27 @@ void Plan::bind_outputs(std::span<Tensor> outputs) {
       bind(input_count_ + i, shape, bindings_[*binding.origin].data,
            bindings_[*binding.origin].size);
     } else {
-      size_t size = std::max(shape.elements() * item_size(binding.dtype), binding.room);
+      size_t size = std::max(output_bytes(i), binding.room);
       bind(input_count_ + i, shape, outputs[i].buffer.reserve(size), size);
     }
   }
+}
+
+// After an operator whose result has a size that only the run tells, LiteRT 2.4 sizes the rest of
+// the graph. If XNNPACK has a part of it, LiteRT then writes an output that has outgrown its buffer
+// past that buffer's end, and reports success.
+bool Plan::would_overrun() noexcept try {
+  read_output_shapes(false);
+  for (size_t i = 0; i < output_dims_.size(); ++i) {
+    if (output_bytes(i) > bindings_[input_count_ + i].size) return true;
+  }
+  return false;
+} catch (const std::exception&) {
+  return true;
+}
+
+size_t Plan::output_bytes(size_t i) const {
+  return output_dims_[i].shape().elements() * item_size(bindings_[input_count_ + i].dtype);
 }
 
 // Whether the run stopped at an output that had outgrown its buffer, and should be repeated.
@@ -196,7 +216,7 @@ bool Plan::make_room() {
   bool grew = false;
   for (size_t i = 0; i < output_dims_.size(); ++i) {
     Binding& binding = bindings_[input_count_ + i];
-    size_t needed = output_dims_[i].shape().elements() * item_size(binding.dtype);
+    size_t needed = output_bytes(i);
     if (needed <= binding.size) continue;
     binding.room = 2 * needed;
     grew = true;

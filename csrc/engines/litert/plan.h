@@ -63,6 +63,8 @@ class Plan {
   void read_output_shapes(bool allocate);
   void bind(size_t binding, const Shape& shape, std::byte* data, size_t size);
   void bind_outputs(std::span<Tensor> outputs);
+  size_t output_bytes(size_t i) const;
+  bool would_overrun() noexcept;
   bool make_room();
   std::string take_messages();
   [[noreturn]] void fail(const std::string& what);
