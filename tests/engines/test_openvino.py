@@ -5,13 +5,14 @@ import os
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import onnx_models, tflite_models
+from support import marks, onnx_models, tflite_models
 from support.adapter import in_new_process, rows
 from support.engines import EngineAndFormat, require
+from support.onnx_models import node
 from support.pools import outcomes
 
 import asyncnnfw
-from asyncnnfw import InputError, ModelError, UnsupportedError
+from asyncnnfw import InferenceError, InputError, ModelError, UnsupportedError
 from asyncnnfw._engines import base, openvino
 
 pytestmark = pytest.mark.asyncio
@@ -110,6 +111,59 @@ async def test_a_worker_serves_on_after_runs_are_cancelled():
         await outcomes(session, [x] * 20, timeout=0.003)
         (y,) = await session.run(x)
     assert_allclose(y, onnx_models.dense_reference(x, 8), atol=1e-2)
+
+
+async def test_impossible_shapes_do_not_reach_the_engine():
+    marked = marks.Marked("onnx")
+    requests = [[np.ones((1, t, marks.WIDTH), "f"), [[1]]] for t in (9, 10, 3, 11, 8)]
+    async with open_session(marked.model, batching=False) as session:
+        results = [(await outcomes(session, [x]))[0] for x in requests]
+    # Shape inference words its objection in one way, and the CPU's kernels theirs in another.
+    assert all("While validating" in str(results[i]) for i in (0, 1, 3))
+    assert (results[2][0].shape[1], results[4][0].shape[1]) == (3, 8)
+
+
+@pytest.mark.parametrize("wrong", [(2, 2), (1, 4), (3, 5), (4, 4)])
+async def test_a_size_that_the_weights_do_not_take_fails(wrong):
+    nodes = [node("Flatten", "x", "flat"), node("MatMul", "flat w", "y")]
+    weights = {"w": np.eye(8, dtype="f")}
+    model = onnx_models.build(nodes, {"x": ["n", "h", "w"]}, {"y": ["n", 8]}, weights)
+    async with open_session(model) as session:
+        for shape in (1, 8), (8, 1), (2, 4):
+            assert (await session.run(np.ones((1, *shape), "f")))[0].sum() == 8
+        with pytest.raises(InferenceError):
+            await session.run(np.ones((1, *wrong), "f"))
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_values_that_have_failed_are_not_run_again(workers):
+    inputs = {"x": ["n"], "shape": (np.int64, [2])}
+    model = onnx_models.build([node("Reshape", "x shape", "y")], inputs, {"y": [None, None]})
+    x = np.arange(6, dtype="f")
+    async with open_session(model, workers=workers, threads=1) as session:
+        # The first runs show that the model is quick enough to run on a worker's own thread.
+        for shape in *[[2, 3]] * 20, [4, 4], [4, 4], [2, 3], [4, 4], [3, 2]:
+            (result,) = await outcomes(session, [[x, np.array(shape)]])
+            assert isinstance(result, InferenceError) or result[0].shape == tuple(shape)
+        assert (session.stats().failed, session.stats().batches) == (3, 23)
+
+
+async def test_a_shape_that_fails_in_one_branch_may_suit_the_other():
+    def branch(size):
+        nodes = [node("Add", f"x w{size}", f"y{size}")]
+        return onnx_models.graph(nodes, {}, {f"y{size}": ["n", None]})
+
+    nodes = [node("If", "wide", "y", then_branch=branch(4), else_branch=branch(2))]
+    weights = {f"w{size}": np.ones(size, "f") for size in (2, 4)}
+    inputs = {"x": ["n", "t"], "wide": (bool, [])}
+    model = onnx_models.build(nodes, inputs, {"y": ["n", None]}, weights)
+    async with open_session(model, batching=False) as session:
+        for value, size, wide in (1, 2, True), (2, 2, True), (3, 2, False), (4, 4, True):
+            (result,) = await outcomes(session, [[np.full((1, size), value, "f"), np.array(wide)]])
+            if wide == (size == 4):
+                assert result[0].tolist() == [[value + 1] * size]
+            else:
+                assert isinstance(result, InferenceError)
 
 
 async def test_it_pins_no_thread_and_leaves_no_file(stock, tmp_path, monkeypatch):

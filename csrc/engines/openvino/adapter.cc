@@ -2,7 +2,6 @@
 
 #include <filesystem>
 #include <mutex>
-#include <numeric>
 #include <thread>
 
 #include "engines/fixed_shapes.h"
@@ -46,6 +45,7 @@ class OpenVinoModel final : public Model {
     for (size_t i : source_.used_inputs) declared_.push_back(inputs[i].shape);
     current_ = declared_;
     if (fixed_shapes_) return;
+    loosen();
     try {
       as_declared_ = make_program(declared_, properties_);
     } catch (const Error& error) {
@@ -229,14 +229,29 @@ class OpenVinoModel final : public Model {
     return error;
   }
 
+  // The first change of shapes makes OpenVINO rewrite a Reshape before a MatMul, so that it always
+  // gives the size that the weights take. The screen accepts what that network accepts, so the
+  // engine must run the same one. Wrong sizes then show in the number of the result's rows.
+  void loosen() try {
+    Pattern other = declared_;
+    for (Shape& shape : other) {
+      for (int axis = 0; axis < shape.rank; ++axis) {
+        if (shape[axis] == kDynamic) shape[axis] = 1;
+      }
+    }
+    reshape(other);
+  } catch (const Error&) {  // It has rewritten the network all the same.
+  }
+
   // If it throws, OpenVINO has put back the shapes that the network had.
   void reshape(const Pattern& pattern) {
     if (pattern == current_) return;
-    std::vector<size_t> ports(pattern.size());
-    std::iota(ports.begin(), ports.end(), 0);
+    std::vector<size_t> ports;
     std::vector<std::array<Interval, kMaxRank>> dims(pattern.size());
     std::vector<PartialShape> shapes;
-    for (size_t i : ports) {
+    for (size_t i = 0; i < pattern.size(); ++i) {
+      if (pattern[i] == current_[i]) continue;  // The C API would turn a scalar into a vector.
+      ports.push_back(i);
       std::ranges::transform(pattern[i], dims[i].begin(),
                              [](int64_t size) { return Interval{size, size}; });
       shapes.push_back({{pattern[i].rank, pattern[i].rank}, dims[i].data()});

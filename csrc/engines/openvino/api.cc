@@ -58,6 +58,7 @@ Api::Api(const Library& library) {
   library.bind(set_input, "ov_infer_request_set_input_tensor_by_index");
   library.bind(get_output, "ov_infer_request_get_output_tensor_by_index");
   library.bind(infer, "ov_infer_request_infer");
+  library.bind(compiled_property, "ov_compiled_model_get_property");
   library.bind(start, "ov_infer_request_start_async");
   library.bind(wait, "ov_infer_request_wait");
   library.bind(set_callback, "ov_infer_request_set_callback");

@@ -91,6 +91,7 @@ struct Api {
   int (*set_input)(Request*, size_t index, const Array*);
   int (*get_output)(const Request*, size_t index, Array**);
   int (*infer)(Request*);
+  int (*compiled_property)(Compiled*, const char* key, char** value);
   int (*start)(Request*);
   int (*wait)(Request*);
   int (*set_callback)(Request*, const Callback*);  // It keeps the pointer.

@@ -105,7 +105,11 @@ class Call {
 class Program::Build {
  public:
   Build(const Api& api, const Source& source, std::shared_ptr<Compiled> compiled)
-      : api_(api), source_(source), compiled_(std::move(compiled)) {}
+      : api_(api), source_(source), compiled_(std::move(compiled)) {
+    char* threads = nullptr;
+    api_.compiled_property(compiled_.get(), "INFERENCE_NUM_THREADS", &threads);
+    may_run_here_ = api_.take(threads) != "1";
+  }
 
   // Returns false if another run has spoiled the build, so that this one proves nothing.
   bool run(std::span<const TensorView> inputs, std::span<Tensor> outputs, bool must_be_alone) {
@@ -116,11 +120,11 @@ class Program::Build {
     std::shared_lock beside_others(overlap_, std::defer_lock);
     if (std::lock_guard in_turn(entrance_); must_be_alone) {
       alone.lock();
-    } else if (call.expected_seconds() >= kLongRun || !alone.try_lock()) {
+    } else if (!may_run_here_ || call.expected_seconds() >= kLongRun || !alone.try_lock()) {
       beside_others.lock();
     }
     if (spoiled) return false;
-    std::optional<Error> error = call.infer(alone.owns_lock());
+    std::optional<Error> error = call.infer(may_run_here_ && alone.owns_lock());
     if (!report(*call.place, error.has_value())) return false;
     if (error) throw Error(ErrorKind::costly, *error);
     for (size_t i = 0; i < outputs.size(); ++i) call.fetch(i, outputs[i]);
@@ -153,6 +157,9 @@ class Program::Build {
   const Api& api_;
   const Source& source_;
   const std::shared_ptr<Compiled> compiled_;
+  // OpenVINO 2026.5, with one thread in all: if a run on the caller's thread fails, it reports
+  // success, and the outputs are those of the run before.
+  bool may_run_here_;
   std::shared_mutex overlap_;
   std::mutex entrance_;  // Held while waiting for `overlap_`, which would let others push in.
   std::atomic<uint64_t> ended_{0};

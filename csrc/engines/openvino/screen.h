@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -8,8 +9,11 @@
 
 namespace asyncnnfw::openvino {
 
-// Each run that fails costs a compilation. So once one has, this keeps inputs of impossible shapes
-// from the engine. It asks OpenVINO's shape inference, once for each set of shapes.
+// Keeps inputs of impossible shapes from the engine. Each run that fails costs a compilation. And
+// OpenVINO 2026.5 multiplies by weights without comparing the sizes, so that it reads other rows.
+//
+// It asks OpenVINO's shape inference, which takes milliseconds, once for each set of shapes. Until
+// a run has failed, it does not ask about sizes that lie between two sets that were accepted.
 class Screen {
  public:
   // Returns why the model cannot take inputs of these shapes, if it cannot.
@@ -23,7 +27,7 @@ class Screen {
 
   // Throws the objection to these inputs, if there is one.
   void check(std::span<const TensorView> inputs) {
-    if (!has_failed_) return;
+    if (!has_failed_ && (branches_ || lies_between_accepted(inputs))) return;
     if (auto objection = find(inputs, !branches_)) throw *objection;
   }
 
@@ -33,8 +37,29 @@ class Screen {
   }
 
  private:
-  static constexpr size_t kMostKnown = 1 << 14;
+  static constexpr size_t kMostKnown = 1 << 14, kMostAccepted = 256;
   static constexpr size_t kSmall = 8;  // Elements.
+
+  // The first axis of a matrix is left out, as the one that changes from batch to batch.
+  static void each_size(std::span<const TensorView> inputs, auto visit) {
+    for (const TensorView& input : inputs) {
+      for (int axis = input.shape.rank > 1; axis < input.shape.rank; ++axis) {
+        visit(input.shape[axis]);
+      }
+    }
+  }
+
+  bool lies_between_accepted(std::span<const TensorView> inputs) {
+    std::lock_guard lock(mutex_);
+    auto has_bound = [&](auto compare) {
+      return std::ranges::any_of(accepted_, [&](const std::vector<int64_t>& bound) {
+        size_t i = 0, held = 0;
+        each_size(inputs, [&](int64_t size) { held += compare(bound.at(i++), size); });
+        return held == i;
+      });
+    };
+    return has_bound(std::less_equal()) && has_bound(std::greater_equal());
+  }
 
   std::optional<Error> find(std::span<const TensorView> inputs, bool may_ask) {
     std::string key;
@@ -52,13 +77,17 @@ class Screen {
     std::optional<Error> objection = objection_(inputs);
     lock.lock();
     if (known_.size() >= kMostKnown) known_.clear();
+    if (!objection && !has_failed_ && accepted_.size() < kMostAccepted) {
+      each_size(inputs, [&bound = accepted_.emplace_front()](int64_t n) { bound.push_back(n); });
+    }
     return known_[key] = objection;
   }
 
   const Objection objection_;
   const bool branches_;
   std::atomic<bool> has_failed_{false};
-  std::mutex mutex_;  // Guards `known_`.
+  std::mutex mutex_;  // Guards the rest.
+  std::deque<std::vector<int64_t>> accepted_;
   std::map<std::string, std::optional<Error>> known_;
 };
 
