@@ -44,6 +44,8 @@ class Engine(ABC):
     """What `input_shapes=` may do. To change a fixed size, an engine must check every operator."""
     checks_indices: ClassVar[bool] = False
     """Whether, on the CPU, it fails on an index that is out of range. No accelerator does."""
+    skips_empty: ClassVar[bool] = False
+    """Whether it skips an operator that has an empty operand, and leaves an old result in place."""
     survives_fork: ClassVar[bool] = False
     """Whether a forked child can load a model after its parent has used the engine."""
 

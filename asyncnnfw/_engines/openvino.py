@@ -30,6 +30,7 @@ class OpenVino(Engine):
     name = "openvino"
     formats = frozenset({"ir", "onnx", "tflite"})
     options = frozenset({"int8_kernels", "precision", *FOR_NPUS})
+    skips_empty = True
 
     def thread_steps(self, cpus: int) -> list[int]:
         return sorted({1, cpus})  # Each step is another compiled model.

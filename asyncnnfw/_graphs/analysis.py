@@ -10,6 +10,7 @@ from asyncnnfw._graphs.expected import ExpectedSizes
 from asyncnnfw._graphs.follow import Follower, TooComplexError
 from asyncnnfw._graphs.graph import Declared, ModelGraph
 from asyncnnfw._graphs.operation import Edit
+from asyncnnfw._graphs.rules.engines import UNSTEADY_ON_NAN
 from asyncnnfw._graphs.values import Finding, Rows, Value
 
 # A step is one node. Loops and functions visit their nodes several times, and a hostile file could
@@ -37,6 +38,8 @@ class Analysis:
     wanted_sizes: Mapping[tuple[int, int], int] = field(default_factory=dict)
     """For an input's dynamic axis, the size that the weights need."""
     expected: ExpectedSizes = field(default_factory=ExpectedSizes)
+    unsteady_on_nan: bool = False
+    """Whether a batch could change the result of a row that holds NaN."""
 
     @property
     def proves(self) -> bool:
@@ -49,14 +52,18 @@ def analyse(
     output_names: Sequence[str],
     given: Mapping[int, int | None],
     may_lift: bool = False,
+    engine: str = "",
 ) -> Analysis:
-    """Tries the likely batch axes of inputs with these shapes. `given` has the chosen ones."""
+    """Tries the likely batch axes of inputs with these shapes. `given` has the chosen ones.
+
+    See Follower for `engine`.
+    """
     lead = leading_input(shapes, given)
     first: Analysis | None = None
     spent = 0
     for axes in candidates(shapes, given, resizes=model.operators != "onnx"):
         assert lead is not None
-        follower = _follower(model, shapes[lead][axes[lead] or 0], may_lift)
+        follower = _follower(model, shapes[lead][axes[lead] or 0], may_lift, engine)
         found = _follow(follower, shapes, output_names, axes)
         first = first or found
         assert first.input_axes is not None
@@ -69,7 +76,7 @@ def analyse(
     return first or Analysis(doubt="no input has a batch axis")
 
 
-def _follower(model: ModelGraph, batch: int | str | None, may_lift: bool) -> Follower:
+def _follower(model: ModelGraph, batch: int | str | None, may_lift: bool, engine: str) -> Follower:
     rules = importlib.import_module(f"{__package__}.rules.{model.operators}").RULES
     return Follower(
         model,
@@ -78,6 +85,7 @@ def _follower(model: ModelGraph, batch: int | str | None, may_lift: bool) -> Fol
         fixed_rows=batch if isinstance(batch, int) else None,
         edits=[] if may_lift and batch == 1 else None,
         batch_name=batch if isinstance(batch, str) else None,
+        engine=engine,
     )
 
 
@@ -114,7 +122,8 @@ def _follow(
         if size in follower.wanted_sizes and size != sizes.ROWS
     }
     expected = ExpectedSizes.of(inputs, paths)
-    return Analysis(axes, output_axes, fault, doubt, follower.edits, wanted, expected)
+    unsteady = not UNSTEADY_ON_NAN.isdisjoint(follower.kinds)
+    return Analysis(axes, output_axes, fault, doubt, follower.edits, wanted, expected, unsteady)
 
 
 def _output_fault(position: int, name: str, value: Value, axes: dict[int, int]) -> Finding | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from asyncnnfw._graphs.graph import MAX_NESTING, Graph, ModelGraph, Node
 from asyncnnfw._graphs.operation import Edit, ImpossibleError, Operation, UnfollowedError
+from asyncnnfw._graphs.rules.engines import DEPARTURES
 from asyncnnfw._graphs.sizes import ROWS, Size, unknown, uses_rows
 from asyncnnfw._graphs.values import Rows, Value
 
@@ -48,6 +49,10 @@ class Follower:
     """The file's name for the number of rows."""
     wanted_sizes: dict[Size, int] = field(default_factory=dict)
     """For a dynamic size, a value that some weights need it to have."""
+    engine: str = ""
+    """The one that will run the model, and its kind of device, as in "litert gpu"."""
+    kinds: set[str] = field(default_factory=set)
+    """Those of the operators that it has met."""
     steps: int = 0
     depth: int = 0
 
@@ -150,6 +155,7 @@ class _Scope:
                 for outputs in paths
             ):
                 raise UnfollowedError
+            self._check_engine(operation, paths)
         except ImpossibleError:
             if not (operation.guessed or any(v and (v.fault or v.doubt) for v in operation.inputs)):
                 return []
@@ -160,6 +166,16 @@ class _Scope:
         for outputs in paths:
             _check_results(operation, outputs[: len(node.outputs)])
         return [_marked(operation, outputs, operation.guessed) for outputs in paths]
+
+    def _check_engine(self, operation: Operation, paths: Sequence[Sequence[Value]]) -> None:
+        kind, (name, *_) = operation.node.kind, self._follower.engine.partition(" ")
+        self._follower.kinds.add(kind)
+        for key in name, self._follower.engine:
+            departs = DEPARTURES.get(key, {}).get(kind)
+            for outputs in paths if departs else ():
+                if departs and any(v.rows for v in outputs) and departs(operation, outputs[0]):
+                    how = f"does not keep the rows apart on {key}"
+                    operation.mixes(how, "use another engine or device", in_shape=True)
 
     def _guess(self, operation: Operation, known: bool) -> list[Value]:
         """Outputs for a node that cannot be followed, so that later operators can still refuse."""

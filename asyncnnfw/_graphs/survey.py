@@ -30,6 +30,7 @@ def survey(
     outputs: Sequence[TensorInfo],
     axes: Mapping[int, int | None] | None,
     may_lift: bool = True,
+    engine: str = "",
 ) -> Survey:
     """For a model that an engine has loaded. `axes` has the inputs' that the user chose.
 
@@ -41,7 +42,9 @@ def survey(
     undeclared: set[str] = set()
     try:
         if len(members := package_members(source)) > 1:
-            return Survey(shapes, _analyse_chain(members) if axes is not None else Analysis())
+            return Survey(
+                shapes, _analyse_chain(members, engine) if axes is not None else Analysis()
+            )
         order = [info.name for info in inputs], [info.name for info in outputs]
         model = read_graph(source, signature, order)
         if model.operators == "onnx":
@@ -52,7 +55,7 @@ def survey(
         if (len(model.main.inputs), len(model.main.outputs)) != (len(inputs), len(outputs)):
             raise ValueError("the engine gives it other inputs or outputs")
         may_lift &= source.format == "onnx" and not is_ort(mapped(source.blob))
-        analysis = analyse(model, shapes, order[1], axes or {}, may_lift)
+        analysis = analyse(model, shapes, order[1], axes or {}, may_lift, engine)
         if axes is None:
             return Survey(shapes, Analysis(expected=analysis.expected), undeclared)
         return Survey(shapes, analysis, undeclared, find_categories(model.main))
@@ -81,12 +84,12 @@ def _named(declared: Declared | None, info: TensorInfo) -> Declared:
     )
 
 
-def _analyse_chain(members: Sequence[Path]) -> Analysis:
+def _analyse_chain(members: Sequence[Path], engine: str) -> Analysis:
     """Each model of a package can refuse. How they are joined is not followed."""
     for member in (member for member in members if member.suffix != ".tvn"):
         model = read_tflite(memoryview(member.read_bytes()), "")
         shapes = [model.main.declared(name) or () for name in model.main.inputs]
         axes = {i: 0 if shape else None for i, shape in enumerate(shapes)}
-        if fault := analyse(model, shapes, model.main.outputs, axes).fault:
+        if fault := analyse(model, shapes, model.main.outputs, axes, engine=engine).fault:
             return Analysis(fault=fault)
     return Analysis(doubt="the package chains several models")

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from asyncnnfw._engines.model import Model
 from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._graphs.analysis import Analysis
 from asyncnnfw._graphs.source import CODE, ModelSource
@@ -49,10 +48,11 @@ class Description:
         asked = BatchPolicy() if options.batching is True else options.batching or None
         axis = asked.axis if asked else 0
         chosen = chosen_axes(inputs, outputs, axis)[0] if asked else None
-        found = survey(source, options.signature or "", inputs.infos, outputs.infos, chosen)
+        tensors, engine = (inputs.infos, outputs.infos), hosted.engine
+        found = survey(source, options.signature or "", *tensors, chosen, engine=engine)
         if model.optional_inputs and any(e.how == "replace" for e in found.analysis.edits or ()):
             # The operand that lifting would replace may be one that a request overrides.
-            found = survey(source, "", inputs.infos, outputs.infos, chosen, may_lift=False)
+            found = survey(source, "", *tensors, chosen, may_lift=False, engine=engine)
         exposure = Exposure.of(model, source.interface, found)
         if unranked := [info.name for info in exposure.inputs.infos if info.shape is None]:
             found = Survey(found.shapes)
@@ -96,10 +96,11 @@ class Description:
         tensors = self.inputs.infos, self.outputs.infos
         return BatchLayout(*tensors, axes.inputs, axes.outputs, axes.same_rows, axes.per_row)
 
-    def after_lifting(self, model: Model, source: ModelSource) -> Self:
+    def after_lifting(self, hosted: Hosted, source: ModelSource) -> Self:
         """With the analysis of the rewritten graph, which is the one that will serve."""
+        model, axes = hosted.model, dict(enumerate(self.axes.inputs))
         inputs, outputs = list_tensors("input", model.inputs), list_tensors("output", model.outputs)
-        found = survey(source, "", inputs.infos, outputs.infos, dict(enumerate(self.axes.inputs)))
+        found = survey(source, "", inputs.infos, outputs.infos, axes, engine=hosted.engine)
         return replace(self, analysis=found.analysis)
 
 

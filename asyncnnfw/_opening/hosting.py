@@ -29,6 +29,8 @@ class Hosted:
     """A runner in a second process, for a model that is loaded in this one."""
     integer_reach: int | None = field(default=None, kw_only=True)
     """See TrialRunner."""
+    engine: str = field(default="", kw_only=True)
+    """With its kind of device, as in "litert gpu"."""
     unguarded: str | None = field(default=None, kw_only=True)
     """Why an index that is out of range could reach into another request's data."""
     _clean_up: ExitStack

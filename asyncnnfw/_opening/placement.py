@@ -11,7 +11,7 @@ from asyncnnfw._engines.base import Device, Engine
 from asyncnnfw._engines.options import flag, own_options
 from asyncnnfw._engines.selection import log
 from asyncnnfw._errors import ModelError, UnsupportedError
-from asyncnnfw._graphs.guarding import Guarded, guard_indices
+from asyncnnfw._graphs.guarding import Guarded, guard
 from asyncnnfw._graphs.source import ModelSource
 from asyncnnfw._opening.code import CodeEngine
 from asyncnnfw._opening.description import Description
@@ -108,9 +108,13 @@ class Placement:
             return
         guarded, on_npu = Guarded(source), self.device.kind == "npu"
         if not (self.engine.checks_indices and self.device == _CPU):
-            # QNN 2.7 reads the wrong place for a negative index.
-            signature = self.options.signature or ""
-            guarded = guard_indices(source, signature, self.may_guard, from_end=not on_npu)
+            guarded = guard(
+                source,
+                self.options.signature or "",
+                rewrite=self.may_guard,
+                from_end=not on_npu,  # QNN 2.7 reads the wrong place for a negative index.
+                refuse_empty=self.engine.skips_empty,
+            )
         settings = {**self.settings, **guarded.settings}
         if on_npu and self.compares and precision_of(self.source, device_halves=True) is not INT8:
             settings["float16_inputs"] = "1"
@@ -122,7 +126,9 @@ class Placement:
         where = self.device, settings, self.workers
         try:
             with host(self.engine, guarded.source, self.options, *where, closer, self.tried) as on:
-                yield replace(on, unguarded=unguarded)
+                yield replace(
+                    on, engine=f"{self.engine.name} {self.device.kind}", unguarded=unguarded
+                )
         except (ModelError, UnsupportedError) as error:
             if guarded.source is source:
                 raise

@@ -11,7 +11,7 @@ from asyncnnfw._opening.hostile import try_hostile_neighbours
 from asyncnnfw._opening.padding import verify_padding
 from asyncnnfw._opening.samples import Samples
 from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe, Untestable
-from asyncnnfw._opening.verify import run_alone, verify_rows
+from asyncnnfw._opening.verify import run_alone, verify_among_nan, verify_rows
 from asyncnnfw._options import Batching, BatchPolicy, Evidence
 from asyncnnfw._runtime.layout import BatchLayout, DevicePolicy, Padding
 from asyncnnfw._tensors import made_up
@@ -67,6 +67,7 @@ def shared_layout(model: Description, decisions: Sequence[Decision]) -> BatchLay
         splittable=splittable,
         padding=padding,
         expected=expected,
+        nan_runs_alone=model.analysis.unsteady_on_nan,
     )
 
 
@@ -157,6 +158,8 @@ def _batched(
     timed[size] = trials.runner.seconds
     if evidence == "tested":
         try_hostile_neighbours(trials, model.samples.inputs, groups, limit)
+    elif evidence == "proved":
+        verify_among_nan(trials, groups[0][0], size)
 
     if fixed:
         warm_up = [trials.merge([groups[0][0].inputs]).inputs]

@@ -145,7 +145,7 @@ class Replicator:
         try:
             with self._loaded(copy, clean_up) as (hosted, _):
                 hosted.expect_to_serve()
-                model = model.after_lifting(hosted.model, copy)
+                model = model.after_lifting(hosted, copy)
                 trials = self._trials(hosted, model)
                 run_again(trials, originals, _LIFTING)
                 decision = self._decide(hosted, model, trials, refusal(model))

@@ -1,10 +1,14 @@
 """The test that rows do not affect each other: run them alone and together, and compare."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
 
 from asyncnnfw._errors import Crash, ModelError, UnsupportedError
 from asyncnnfw._opening.samples import ASK_FOR_EXAMPLES, Samples
 from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe, Untestable
+from asyncnnfw._tensors.dtypes import is_float
 
 _BRIEF = 0.04  # Seconds.
 
@@ -73,3 +77,19 @@ def verify_rows(trials: TrialRunner, samples: Sequence[Sample], most: int, compa
     except RUN_FAILURES as error:
         raise Unsafe(f"the engine cannot run a batch of {size} rows: {error}") from None
     return size
+
+
+def verify_among_nan(trials: TrialRunner, sample: Sample, size: int) -> None:
+    """An engine may weigh another row by zero, which only NaN shows. Raises Unsafe if it does."""
+    pairs = zip(sample.inputs, trials.axes.inputs, strict=True)
+    spoilt = [
+        np.full_like(x, np.nan) if axis is not None and is_float(x.dtype) else x
+        for x, axis in pairs
+    ]
+    if all(a is b for a, b in zip(spoilt, sample.inputs, strict=True)):
+        return
+    for place in range(size) if size < 3 else [1]:
+        with suppress(*RUN_FAILURES):  # Such a request fails alone, and harms nobody.
+            rows = [sample.inputs if i == place else spoilt for i in range(size)]
+            result = trials.results(trials.merge(rows))[place]
+            trials.compare([sample], [result], "sharing a batch with rows of NaN")

@@ -63,6 +63,7 @@ cdef set_layout(scheduler.BatchLayout& out, layout):
     out.same_rows = ties_of(layout.expected.same_rows)
     out.same_lengths = ties_of(layout.expected.same_lengths)
     out.splittable = layout.splittable
+    out.nan_runs_alone = layout.nan_runs_alone
     if layout.padding.mask is not None:
         out.mask = <int>layout.padding.mask
 

@@ -43,6 +43,7 @@ class BatchLayout:
     splittable: bool = True
     padding: Padding = field(default_factory=Padding)
     expected: ExpectedSizes = field(default_factory=ExpectedSizes)
+    nan_runs_alone: bool = False
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         vector[OutputLayout] outputs
         vector[Tie] ties, same_rows, same_lengths
         vector[Bound] bounds
-        bool splittable
+        bool splittable, nan_runs_alone
         optional[int] mask
         bool measure(Request&)
         bool compatible(const Request&, const Request&, bool) except +raise_native_error

@@ -23,6 +23,8 @@ class CheckedModel final : public Model {
         graph.index_inputs.push_back(use);
       }
     }
+    std::istringstream positions(settings.contains("not_empty") ? settings.at("not_empty") : "");
+    for (size_t i; positions >> i && i < inputs.size();) not_empty.push_back(i);
     if (!settings.contains("index_guard")) return;
     guarded = settings.at("index_guard");
     outputs.pop_back();
@@ -32,6 +34,7 @@ class CheckedModel final : public Model {
 
   const std::shared_ptr<Model> inner;
   tflite::Graph graph;
+  std::vector<size_t> not_empty;
   std::string guarded;
 };
 
@@ -45,11 +48,17 @@ class CheckedRunner final : public Runner {
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
            std::stop_token stop) override {
     check_indices(model_->graph, inputs);
-    if (results_.size() == outputs.size()) return runner_->run(inputs, outputs, stop);
     // The engine writes to the caller's own buffers, whose addresses tend to repeat.
     std::ranges::swap_ranges(outputs, results_);
     runner_->run(inputs, results_, stop);
     std::ranges::swap_ranges(outputs, results_);
+    for (size_t i : model_->not_empty) {
+      if (inputs[i].bytes() > 0 || std::ranges::none_of(outputs, &Tensor::bytes)) continue;
+      throw Error(ErrorKind::input, "input '" + model_->inputs[i].name +
+                                        "' is empty, and this engine would then fill the result "
+                                        "with an earlier request's values; use another engine");
+    }
+    if (results_.size() == outputs.size()) return;
     if (results_.back().bytes() == 0 || number_at(results_.back().view(), 0) != 0) {
       throw Error(ErrorKind::inference,
                   "the model computed an index that is out of range for " + model_->guarded);

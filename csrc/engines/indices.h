@@ -13,6 +13,7 @@ namespace asyncnnfw {
 // "index_inputs"  The fields of each IndexInput, as numbers with spaces between them.
 // "index_guard"   The operators that have a guard. The model's last output, which is then hidden,
 //                 counts their indices that were out of range.
+// "not_empty"     The positions of the inputs that may be empty only if every output is.
 std::shared_ptr<Model> with_index_checks(std::shared_ptr<Model> model, const Settings& settings);
 
 // For a Gather that takes any index. Throws ErrorKind::input.

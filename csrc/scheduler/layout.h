@@ -61,6 +61,7 @@ struct BatchLayout {
   bool splittable = false;
   // An input whose rows must each begin with a value other than 0, for a request to be padded.
   std::optional<int> mask;
+  bool nan_runs_alone = false;  // Whether a batch could change the result of a row that holds NaN.
 
   // The dynamic axes of the inputs, each with the first that is declared to be as long.
   std::vector<Tie> same_rows = {}, same_lengths = {};

@@ -1,10 +1,11 @@
-"""The rules for operators that ONNX's own test cases leave out, against ONNX Runtime."""
+"""The rules for operators that ONNX's own test cases leave out, against the engines."""
 
 import numpy as np
 import pytest
-from onnx import helper
-from support.onnx_models import graph
-from support.proofs import analysis_of, assert_rows_apart, stock
+from onnx import helper, load_from_string
+from support import ml_models
+from support.onnx_models import graph, node, tensor_type
+from support.proofs import analysis_of, assert_rows_apart, count_apart, stock
 
 random = np.random.default_rng(0)
 OPSETS = [
@@ -46,17 +47,25 @@ class Case:
         self.inputs = {name: each for name, each in given.items() if isinstance(each, Input)}
         constants = {name: each for name, each in given.items() if name not in self.inputs}
         domain = {"ms": "com.microsoft", "ml": "ai.onnx.ml"}.get(domain, domain)
-        node = helper.make_node(self.kind, names, results, domain=domain, **attributes)
+        step = helper.make_node(self.kind, names, results, domain=domain, **attributes)
         inputs = {name: (each.dtype, each.shape) for name, each in self.inputs.items()}
         outputs = {name: helper.make_empty_tensor_value_info(name) for name in results if name}
-        body = graph([node], inputs, outputs, constants)
+        body = graph([step], inputs, outputs, constants)
         self.model = helper.make_model(body, ir_version=9, opset_imports=OPSETS).SerializeToString()
 
     def __str__(self):
         return self.kind
 
-    def analysis(self):
-        return analysis_of(self.model, dict(enumerate(each.axis for each in self.inputs.values())))
+    def analysis(self, target=""):
+        axes = dict(enumerate(each.axis for each in self.inputs.values()))
+        return analysis_of(self.model, axes, engine=target)
+
+    def typed(self):
+        """The model with the types of its outputs, which OpenVINO needs."""
+        model = load_from_string(self.model)
+        for output, y in zip(model.graph.output, stock(self.model)(self.rows()[0]), strict=True):
+            output.type.tensor_type.elem_type = tensor_type(y.dtype)
+        return model.SerializeToString()
 
     def rows(self):
         return [[each.row(number) for each in self.inputs.values()] for number in range(4)]
@@ -88,7 +97,26 @@ def four_bits(accuracy):
     return Case("ms:MatMulNBits", X, packed, scales, accuracy_level=accuracy, **sizes)
 
 
+def resize(mode, *scales):
+    return Case("Resize", Input("n", *[3] * len(scales)), None, np.float32([1, *scales]), mode=mode)
+
+
+TEXTS = Input("n", dtype=object, values=["good film", "", " ", "Ü"])
 APART = [
+    *(
+        resize(mode, *scales)
+        for mode in ("nearest", "linear", "cubic")
+        for scales in ((1, 2, 2), (2, 2, 1))
+    ),
+    resize("linear", 1, 2, 2, 2),
+    Case("StringNormalizer", TEXTS, case_change_action="UPPER", locale="C.UTF-8"),
+    Case("StringConcat", TEXTS, TEXTS),
+    Case("RegexFullMatch", TEXTS, pattern=" ?"),
+    Case("Equal", TEXTS, np.array("", object)),
+    Case("ms:MurmurHash3", TEXTS),
+    Case("ml:LabelEncoder", TEXTS, keys_strings=["", "Ü"], values_int64s=[1, 2]),
+    Case("ml:CategoryMapper", TEXTS, cats_strings=["", "Ü"], cats_int64s=[1, 2]),
+    Case("ml:OneHotEncoder", TEXTS, cats_strings=["", "Ü"]),
     *(
         Case("ms:Attention", X, *PROJECTION, mask, **HEADS)
         for mask in (None, integers("n", values=[0, 1, 3]), integers("n", 3), integers("n", 3, 3))
@@ -263,3 +291,45 @@ def test_rows_that_a_rule_keeps_apart_stay_apart(case):
 @pytest.mark.parametrize("case", MIXED, ids=str)
 def test_an_operator_that_works_across_the_rows_is_named(case):
     assert case.analysis().fault.text.startswith(case.kind)
+
+
+@pytest.mark.parametrize("target", ["openvino cpu", "onnxruntime gpu"])
+def test_they_stay_apart_on_the_other_engines(target):
+    analysed = ((case, case.analysis(target)) for case in APART)
+    cases = (
+        ((str(c), i), c.typed(), a, c.rows(), None) for i, (c, a) in enumerate(analysed) if a.proves
+    )
+    assert len(count_apart(target, cases)) > 15
+
+
+@pytest.mark.parametrize(
+    ("target", "case"),
+    [
+        ("openvino", resize("cubic", 1, 1, 2, 2)),
+        ("openvino", resize("cubic", 2, 2, 1)),
+        ("openvino", Case("DFT", Input(1, "n", 3, 1), None, np.int64(2))),
+        ("openvino", Case("ms:FusedMatMul", Input(3, "n", 32), normal(1, 32, 4), transBatchA=1)),
+        ("onnxruntime gpu", resize("linear", 2, 2, 1)),
+    ],
+    ids=str,
+)
+def test_a_rule_does_not_hold_on_an_engine_that_departs_from_it(target, case):
+    assert case.analysis("onnxruntime cpu").proves
+    assert case.analysis(target).fault.text.endswith(f"does not keep the rows apart on {target}")
+
+
+@pytest.mark.parametrize("mark", [0, 1])
+@pytest.mark.parametrize("word", ["bad", "\x03"])
+def test_counted_words_stay_apart_among_empty_texts(mark, word):
+    splitting = {"mark": mark, "mincharnum": 1, "pad_value": "#", "separators": [" "]}
+    counting = {"min_gram_length": 1, "max_gram_length": 1, "max_skip_count": 0, "mode": "TF"}
+    counting |= {"ngram_counts": [0], "ngram_indexes": [0, 1], "pool_strings": ["good", word]}
+    nodes = [
+        node("Tokenizer", "x", "words", domain="com.microsoft", **splitting),
+        node("TfIdfVectorizer", "words", "y", **counting),
+    ]
+    model = ml_models.build(nodes, {"x": (str, ["n"])}, {"y": ["n", 2]}, domains=["com.microsoft"])
+    analysis = analysis_of(model)
+    assert analysis.proves == (not mark or word == "bad")
+    if analysis.proves:
+        assert_rows_apart(stock(model), analysis, [[TEXTS.row(i)] for i in range(4)])

@@ -1,8 +1,12 @@
-"""The rules, against ONNX's own test cases for its operators."""
+"""The rules, against ONNX's own test cases for its operators.
+
+ASYNCNNFW_CASES=500 gives the slower engines up to that many of each operator's cases.
+"""
 
 import collections
 import contextlib
 import itertools
+import os
 import warnings
 
 import numpy as np
@@ -10,11 +14,13 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case import node as onnx_cases
-from support.proofs import Rejected, analysis_of, assert_rows_apart, stock
+from support.proofs import Rejected, analysis_of, assert_rows_apart, count_apart, stock
 
 from asyncnnfw._graphs.follow import Follower
 from asyncnnfw._graphs.readers import onnx as reader
 from asyncnnfw._graphs.rules.onnx import RULES
+
+EACH = int(os.environ.get("ASYNCNNFW_CASES", "2"))
 
 
 @pytest.fixture(scope="module")
@@ -77,23 +83,36 @@ def ways_to_batch(inputs):
     return [dict(way) for way in unique if inputs[way[0][0]].shape[way[0][1]] > 1]
 
 
-def test_where_a_rule_keeps_rows_apart_the_engine_does(cases):
-    wrong, checked = [], collections.Counter()
+def proved(cases, target=""):
+    """Each way to batch a case of one operator that the rules allow."""
     for case in (case for case in cases if len(case.model.graph.node) == 1):
         inputs = case.data_sets[0][0]
         for axes in ways_to_batch(inputs):
             model = with_constants(case, axes)
-            analysis = analysis_of(model, dict(enumerate(axes.values())))
-            if not analysis.proves:
-                continue
-            (size,) = {inputs[i].shape[axis] for i, axis in axes.items()}
-            rows = [
-                [inputs[i].take([k], at) for i, at in axes.items()] for k in range(min(size, 4))
-            ]
-            try:
-                with contextlib.suppress(Rejected):  # ONNX Runtime lacks some types and operators.
-                    assert_rows_apart(stock(model), analysis, rows, size)
-                    checked[case.model.graph.node[0].op_type] += 1
-            except AssertionError:
-                wrong.append((case.name, axes))
+            analysis = analysis_of(model, dict(enumerate(axes.values())), engine=target)
+            if analysis.proves:
+                (size,) = {inputs[i].shape[axis] for i, axis in axes.items()}
+                rows = [[inputs[i].take([k], at) for i, at in axes.items()] for k in range(size)]
+                yield (case.model.graph.node[0].op_type, case.name), model, analysis, rows[:4], size
+
+
+def test_where_a_rule_keeps_rows_apart_the_engine_does(cases):
+    wrong, checked = [], set()
+    for name, model, analysis, rows, size in proved(cases):
+        try:
+            with contextlib.suppress(Rejected):  # ONNX Runtime lacks some types and operators.
+                assert_rows_apart(stock(model), analysis, rows, size)
+                checked.add(name[0])
+        except AssertionError:
+            wrong.append(name)
     assert not wrong and len(checked) > 120
+
+
+@pytest.mark.timeout(120 + 2 * EACH)
+@pytest.mark.parametrize(("target", "least"), [("openvino cpu", 100), ("onnxruntime gpu", 45)])
+def test_the_other_engines_do_too(cases, target, least):
+    by_kind = collections.defaultdict(list)
+    for case in proved(cases, target):
+        by_kind[case[0][0]].append(case)
+    chosen = (case for own in by_kind.values() for case in own[:: -(-len(own) // EACH)])
+    assert len({kind for kind, _ in count_apart(target, chosen)}) > least

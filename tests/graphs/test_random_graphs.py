@@ -7,7 +7,16 @@ import collections
 import os
 
 import pytest
-from support.proofs import Rejected, analysis_of, as_ir, as_ort, assert_rows_apart, lift, stock
+from support.proofs import (
+    Rejected,
+    analysis_of,
+    as_ir,
+    as_ort,
+    assert_rows_apart,
+    count_apart,
+    lift,
+    stock,
+)
 from support.random_onnx import RandomOnnx
 from support.random_tflite import RandomTflite
 
@@ -36,6 +45,13 @@ def made_up_rows(declared, axes, random):
     ]
 
 
+def rows_and_size(graph, analysis):
+    pairs = zip(graph.declared, analysis.input_axes, strict=True)
+    sizes = {shape[axis] for (shape, _), axis in pairs if axis is not None}
+    size = next((size for size in sizes if isinstance(size, int) and size > 1), None)
+    return made_up_rows(graph.declared, analysis.input_axes, graph.values), size
+
+
 def analysis_of_file(path, declared):
     inputs = [
         TensorInfo(name=name, shape=[None if isinstance(n, str) else n for n in shape], dtype=dtype)
@@ -55,10 +71,7 @@ def verdict(kind, seed, fixed, convert=None):
     analysis = converted or analysis_of(model, may_lift=kind is RandomOnnx)
     if not analysis.proves:
         return "refused" if analysis.fault else "doubted"
-    rows = made_up_rows(graph.declared, analysis.input_axes, graph.values)
-    pairs = zip(graph.declared, analysis.input_axes, strict=True)
-    sizes = {shape[axis] for (shape, _), axis in pairs if axis is not None}
-    size = next((size for size in sizes if isinstance(size, int) and size > 1), None)
+    rows, size = rows_and_size(graph, analysis)
     try:
         original = run = stock(model)
         if analysis.edits is not None:
@@ -95,3 +108,20 @@ def test_what_is_proved_keeps_rows_apart(kind, fixed):
 @pytest.mark.parametrize("convert", [as_ort, as_ir])
 def test_what_is_proved_after_conversion_keeps_rows_apart(convert, fixed, tmp_path):
     check_graphs(GRAPHS // 2, RandomOnnx, fixed, lambda model: convert(model, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("kind", "target"),
+    [
+        (RandomOnnx, "openvino cpu"),
+        *((RandomTflite, f"{engine} cpu") for engine in ("litert", "onert", "openvino")),
+    ],
+)
+def test_what_is_proved_for_an_engine_keeps_rows_apart_there(kind, target):
+    def cases():
+        for seed in range(GRAPHS):
+            model = (graph := kind(seed, [None, None, 1, 3][seed % 4])).make()
+            if (analysis := analysis_of(model, engine=target)).proves:
+                yield seed, model, analysis, *rows_and_size(graph, analysis)
+
+    assert len(count_apart(target, cases())) > GRAPHS / 10

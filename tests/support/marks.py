@@ -87,7 +87,7 @@ class MarkedDense:
 
 
 async def send(session, inputs, is_valid, source, patience=0.003):
-    """Sends one request, which may be given up. Returns how it ended, and raises if that is wrong."""
+    """Sends a request, and may give it up. Returns how it ended, and raises if that is wrong."""
     luck, wait = source.random(), source.uniform(0, patience)
     try:
         async with asyncio.timeout(wait if luck < 0.1 else None):

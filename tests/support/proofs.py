@@ -1,4 +1,4 @@
-"""Judges the analysis of a graph alone, against the engines' own bindings."""
+"""Judges the analysis of a graph alone, against the engines' own bindings and our adapters."""
 
 import contextlib
 
@@ -6,10 +6,17 @@ import numpy as np
 import onnxruntime
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
+from asyncnnfw._engines.base import Device
+from asyncnnfw._engines.isolated import IsolatedModel, IsolatedRunner
+from asyncnnfw._engines.limits import TimeLimits
+from asyncnnfw._engines.registry import engine_named
 from asyncnnfw._graphs.analysis import analyse
+from asyncnnfw._graphs.guarding import guard
 from asyncnnfw._graphs.readers import onnx, tflite
 from asyncnnfw._graphs.source import read_model
 from asyncnnfw._graphs.survey import lifted
+from support.engines import require
+from support.gpus import need_gpu
 from support.needs import package
 from support.pools import outcomes
 
@@ -44,6 +51,21 @@ def stock(model):
     return _engine()(lambda inputs: session.run(None, dict(zip(names, inputs, strict=True))))
 
 
+def adapted(target, model):
+    """As `stock`, through our adapter for a target such as "litert gpu", in a worker process."""
+    name, kind = target.split()
+    require(name) if kind == "cpu" else need_gpu(name)
+    engine, source = engine_named(name), read_model(model)
+    options = {} if kind == "cpu" else {"software_gpu": True, "cpu_fallback": True}
+    settings = engine.settings(Device(kind), options)
+    if kind != "cpu" or not engine.checks_indices:
+        guarded = guard(source, "", rewrite=True, from_end=True, refuse_empty=engine.skips_empty)
+        source, settings = guarded.source, settings | guarded.settings
+    with _engine():
+        runner = IsolatedRunner(IsolatedModel(name, source, settings, TimeLimits.of(source)))
+    return _engine()(runner.run)
+
+
 def _run_tflite(model, inputs):
     plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     interpreter = Interpreter(model_content=model, experimental_op_resolver_type=plain)
@@ -57,11 +79,11 @@ def _run_tflite(model, inputs):
     return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
 
 
-def analysis_of(model, given=None, may_lift=False):
+def analysis_of(model, given=None, may_lift=False, engine=""):
     view = memoryview(model)
     read = tflite.read(view, "") if is_tflite(model) else onnx.read(view)
     shapes = [read.main.declared(name) for name in read.main.inputs]
-    return analyse(read, shapes, read.main.outputs, given or {}, may_lift)
+    return analyse(read, shapes, read.main.outputs, given or {}, may_lift, engine)
 
 
 def as_ort(model, folder):
@@ -95,13 +117,19 @@ def assert_rows_apart(run, analysis, rows, size=None, alone=None):
 
     def results(members, run=run):
         columns = zip(zip(*members, strict=True), analysis.input_axes, strict=True)
-        outputs = run([own[0] if at is None else np.concatenate(own, at) for own, at in columns])
+        inputs = [own[0] if at is None else np.concatenate(own, at) for own, at in columns]
+        outputs = run(inputs)
+        for (i, axis), (k, source) in analysis.expected.lengths.items():
+            assert outputs[i].shape[axis] == inputs[k].shape[source], "an output has another length"
         pairs = [(y, analysis.output_axes[i]) for i, y in enumerate(outputs)]
         assert all(y.shape[at] == len(members) for y, at in pairs), "an output has other rows"
         return [[y.take([place], at) for y, at in pairs] for place in range(len(members))]
 
     def check(got, wanted):
         for a, b in zip(got, wanted, strict=True):
+            if a.dtype == object:
+                np.testing.assert_array_equal(a, b, strict=True)
+                continue
             scale = np.abs(np.nan_to_num(b.astype(float), posinf=0, neginf=0)).max(initial=1)
             np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-3 * scale, strict=True)
 
@@ -120,6 +148,21 @@ def assert_rows_apart(run, analysis, rows, size=None, alone=None):
         members[place := turn % len(members)] = rows[0]
         with contextlib.suppress(Rejected):  # A request that fails harms nobody.
             check(results(members)[place], own[0])
+    check(results([rows[0]] * (size or 1), alone or run)[0], own[0])  # They left nothing behind.
+
+
+def count_apart(target, cases):
+    """Takes (name, model, analysis, rows, size). Returns the names of those that the target ran."""
+    ran, wrong = [], []
+    for name, model, analysis, rows, size in cases:
+        try:
+            with contextlib.suppress(Rejected):  # Each engine lacks some types and operators.
+                assert_rows_apart(adapted(target, model), analysis, rows, size)
+                ran.append(name)
+        except AssertionError:
+            wrong.append(name)
+    assert not wrong
+    return set(ran)
 
 
 async def assert_stock_results(session, model, requests):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from asyncnnfw._graphs.blob import Blob, check_tflite
+from asyncnnfw._graphs.guarding.emptiness import inputs_that_spread_emptiness
 from asyncnnfw._graphs.guarding.lookups import Lookups, find_lookups
 from asyncnnfw._graphs.readers import package_members, read_graph, read_tflite
 from asyncnnfw._graphs.source import ModelSource, mapped
@@ -28,8 +29,13 @@ class Guarded:
     """The operator whose indices could still reach into another request's data."""
 
 
-def guard_indices(source: ModelSource, signature: str, rewrite: bool, from_end: bool) -> Guarded:
-    """Without `from_end`, no input's index may count from the end, whatever its operator allows."""
+def guard(
+    source: ModelSource, signature: str, *, rewrite: bool, from_end: bool, refuse_empty: bool
+) -> Guarded:
+    """Without `from_end`, no input's index may count from the end, whatever its operator allows.
+
+    With `refuse_empty`, an empty input may only give empty results.
+    """
     members = package_members(source)
     if all(member.suffix == ".tvn" for member in members or [Path()]):
         return Guarded(source)  # It is compiled, and has no graph.
@@ -46,6 +52,8 @@ def guard_indices(source: ModelSource, signature: str, rewrite: bool, from_end: 
         return Guarded(source, unguarded="a graph that cannot be read")
     checks = (use._replace(from_end=use.from_end and from_end) for use in lookups.of_inputs)
     settings = {"index_inputs": " ".join(str(int(n)) for use in dict.fromkeys(checks) for n in use)}
+    if refuse_empty:
+        settings["not_empty"] = " ".join(map(str, inputs_that_spread_emptiness(model.main)))
     kind = _WRITERS.get(bytes(mapped(source.blob)[4:8]), source.format)
     if lookups.computed and rewrite and kind:
         writer = importlib.import_module(f"{__package__}.{kind}").Writer(lookups.computed)

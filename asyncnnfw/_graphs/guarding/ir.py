@@ -64,10 +64,8 @@ class Writer(GuardWriter[Tensor]):
         for prefix in prefixes:
             (net,), (ports,) = layer.findall(f"{prefix}body"), layer.findall(f"{prefix}port_map")
             result = self._graph(net, node.attributes[f"{prefix}body"].graph)
-            joins = {"external_port_id": str(len(node.outputs))} if prefix else _STACKED
-            SubElement(
-                ports, "output", {"external_port_id": port, "internal_layer_id": result} | joins
-            )
+            ends = {"external_port_id": port, "internal_layer_id": result}
+            SubElement(ports, "output", ends if prefix else ends | _STACKED)
         return [self.total((layer.attrib["id"], port))]
 
     def _add(self, kind: str, *operands: Tensor, version: int = 1, **data: str) -> Tensor:

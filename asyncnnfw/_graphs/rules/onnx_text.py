@@ -35,7 +35,11 @@ def _is_only_counted(graph: Graph, name: str, tokenizer: Node) -> bool:
             return _is_only_counted(graph, node.outputs[0], tokenizer)
         words = node.attributes.get("pool_strings") if node.kind == "TfIdfVectorizer" else None
         padding = tokenizer.attributes["pad_value"]
-        return isinstance(words, list) and isinstance(padding, str) and padding not in words
+        # A batch of nothing but empty texts gets no marks for the start and the end.
+        unsteady = [padding, *"\x02\x03" * bool(tokenizer.attributes.get("mark"))]
+        return isinstance(words, list) and all(
+            isinstance(word, str) and word not in words for word in unsteady
+        )
 
     readers = (node for node in graph.nodes if name in reads(node))
     return name not in graph.outputs and all(map(ignores_padding, readers))

@@ -1,0 +1,29 @@
+"""TFLite's rules, one operator at a time, against each engine that reads the format."""
+
+import pytest
+from support.proofs import analysis_of, count_apart
+from support.tflite_cases import CASES
+
+
+@pytest.mark.parametrize(
+    ("target", "least", "departures"),
+    [
+        ("litert cpu", 95, ""),
+        ("litert gpu", 70, "MIRROR_PAD PAD PADV2"),
+        ("onert cpu", 65, "FULLY_CONNECTED GATHER SELECT SPLIT_V"),
+        ("openvino cpu", 90, ""),
+        ("armnn cpu", 25, ""),
+    ],
+)
+def test_where_a_rule_keeps_rows_apart_the_engine_does(target, least, departures):
+    def analysis(case):
+        return analysis_of(case.model, dict.fromkeys(range(len(case.inputs)), 0), engine=target)
+
+    size = 3 if target == "armnn cpu" else None  # It runs only the shapes that a file stores.
+    cases = [
+        ((c.kind, i), c.stored_for_three_rows if size else c.model, analysis(c), c.rows(), size)
+        for i, c in enumerate(CASES)
+    ]
+    assert {case[0][0] for case in cases if not case[2].proves} == set(departures.split())
+    ran = count_apart(target, (case for case in cases if case[2].proves))
+    assert len({kind for kind, _ in ran}) > least
