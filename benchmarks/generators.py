@@ -63,7 +63,8 @@ def ours(folder: Path, **options: Any) -> Serve:
 
     async def one(job: Job, start: float) -> None:
         await asyncio.sleep(start + job.due - time.perf_counter())
-        async with generator.stream(job.prompt, max_tokens=job.count, ignore_eos=True) as tokens:
+        settings = {"max_tokens": job.count, "ignore_eos": True, "cache_key": "benchmark"}
+        async with generator.stream(job.prompt, **settings) as tokens:
             async for token in tokens:
                 job.add(token.id, start)
 

@@ -26,7 +26,8 @@ async def chat(generator: asyncnnfw.Generator, name: str, questions: list[str]) 
         print(f"{name:>6} > {question}")
         messages.append({"role": "user", "content": question})
         answer, printed = "", 0
-        async with generator.stream(messages, max_tokens=60, timeout=120) as tokens:
+        # With a key, the next turn skips what this one has computed. No other chat can.
+        async with generator.stream(messages, max_tokens=60, timeout=120, cache_key=name) as tokens:
             async for token in tokens:
                 if len(answer) - printed > 60 and token.text.startswith(" "):
                     print(f"{name:>6} |", *answer[printed:].split())

@@ -65,6 +65,7 @@ GENERATOR_KEYS: Mapping[str, Any] = {
     "max_queue": int,
     "overflow": str,
     "max_reuse_bytes": int,
+    "share_cache": bool,
     "engine_options": _Table,
 }
 _FUNCTION_KEYS: Mapping[str, Any] = {"call": str, "inputs": _Tensors, "outputs": _Tensors}

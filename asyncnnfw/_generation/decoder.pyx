@@ -66,6 +66,8 @@ cdef class Decoder:
         decoder.method.sharing = <native.Sharing><int>SHARINGS[method.sharing]
         decoder.method.in_place = method.in_place
         decoder.method.pieces = method.pieces
+        decoder.method.filler = method.filler
+        decoder.method.retraces = method.retraces
         for slot in range(self.slots):
             decoder.release(slot)
 

@@ -48,7 +48,7 @@ class Generator:
     @property
     def has_chat_template(self) -> bool:
         """Whether a prompt may be a list of chat messages."""
-        return self._loaded.tokenizer.has_template
+        return self._loaded.has_template
 
     @property
     def batching(self) -> Batching:
@@ -72,13 +72,15 @@ class Generator:
         ignore_eos: bool = False,
         timeout: float | None = None,
         priority: int = 0,
+        cache_key: str | None = None,
     ) -> AbstractAsyncContextManager[TokenStream]:
         """Continues text or token ids, or answers a list of chat messages. Use `async with`.
 
-        Leaving the block ends the stream. docs/generation.md describes each option.
+        Leaving the block ends the stream. Streams with the same `cache_key`, such as the turns of
+        one chat, skip the beginning that their prompts share. docs/generation.md has the rest.
         """
         given = max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos, timeout, priority
-        return self._stream(prompt, StreamSettings.of(*given))
+        return self._stream(prompt, StreamSettings.of(*given, cache_key))
 
     async def run(
         self,
@@ -93,10 +95,11 @@ class Generator:
         ignore_eos: bool = False,
         timeout: float | None = None,
         priority: int = 0,
+        cache_key: str | None = None,
     ) -> Generation:
         """All that `stream` would give."""
         given = max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos, timeout, priority
-        async with self._stream(prompt, StreamSettings.of(*given)) as stream:
+        async with self._stream(prompt, StreamSettings.of(*given, cache_key)) as stream:
             tokens = [token async for token in stream]
         assert stream.finish_reason
         return Generation(
@@ -185,6 +188,7 @@ def open_generator(
     max_queue: int = 1024,
     overflow: Literal["wait", "reject"] = "wait",
     max_reuse_bytes: int = 512 << 20,
+    share_cache: bool = False,
     engine_options: Mapping[str, object] | None = None,
 ) -> GeneratorOpener:
     """Loads a language model, finds out how its streams can share steps, and starts its worker.
@@ -200,6 +204,7 @@ def open_generator(
         max_queue,
         overflow,
         max_reuse_bytes,
+        share_cache,
         engine_options,
     )
 

@@ -31,6 +31,8 @@ class Method:
     sharing: Sharing = "none"
     in_place: bool = False
     pieces: bool = False
+    filler: bool = False
+    retraces: bool = False
 
 
 class Input(NamedTuple):

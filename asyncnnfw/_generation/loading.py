@@ -16,6 +16,7 @@ from asyncnnfw._engines.options import flag, own_options
 from asyncnnfw._engines.selection import first_that_loads, log
 from asyncnnfw._errors import Crash, InferenceError, InputError, ModelError, UnsupportedError
 from asyncnnfw._generation import trials
+from asyncnnfw._generation.chat import ChatEncoder
 from asyncnnfw._generation.decoder import Decoder
 from asyncnnfw._generation.folder import ModelFolder
 from asyncnnfw._generation.graph import GraphFacts, prepare
@@ -23,6 +24,7 @@ from asyncnnfw._generation.layout import Layout
 from asyncnnfw._generation.options import GeneratorOptions
 from asyncnnfw._generation.prompts import Prompts
 from asyncnnfw._generation.scheduler import Scheduler
+from asyncnnfw._generation.template import ChatTemplate
 from asyncnnfw._generation.tokenizer import Tokenizer
 from asyncnnfw._graphs.analysis import Analysis
 from asyncnnfw._graphs.source import ModelSource, read_model
@@ -39,6 +41,7 @@ class Loaded:
     scheduler: Scheduler
     tokenizer: Tokenizer
     prompts: Prompts
+    has_template: bool
     device: str
     batching: Batching
 
@@ -52,13 +55,14 @@ def load(path: object, options: GeneratorOptions, abandoned: threading.Event) ->
             "an NPU needs fixed shapes, and a generator's cache grows; use 'cpu' or 'gpu'"
         )
     folder = ModelFolder.read(path)
-    tokenizer = Tokenizer(folder)
+    tokenizer = Tokenizer(folder.text("tokenizer.json"), repr(str(folder.path / "tokenizer.json")))
+    template = ChatTemplate(folder)
     source = read_model(folder.model_file)
 
     def load_on(engine: Engine) -> Loaded:
         with ExitStack() as clean_up:
             opening = _Opening(engine, device, options, folder, source, facts, clean_up)
-            return opening.start(tokenizer, abandoned)
+            return opening.start(tokenizer, template, abandoned)
 
     try:
         source, facts = prepare(source)
@@ -82,7 +86,9 @@ class _Opening:
     facts: GraphFacts
     clean_up: ExitStack
 
-    def start(self, tokenizer: Tokenizer, abandoned: threading.Event) -> Loaded:
+    def start(
+        self, tokenizer: Tokenizer, template: ChatTemplate, abandoned: threading.Event
+    ) -> Loaded:
         options, on_cpu = self.options, self.device.kind == "cpu"
         context, max_length = self._lengths()
         threads = int(options.threads or (doubling(usable_cpus())[-1] if on_cpu else 1))
@@ -94,7 +100,7 @@ class _Opening:
             obstacle = f"the model is fixed at {rows} row; export it with a dynamic batch axis"
 
         room = max(max_length, min(context, trials.LONGEST))
-        slots = max(options.max_streams, trials.SLOTS)
+        slots = max(options.max_streams + 1, trials.SLOTS)  # The last is for a filler row.
         decoder = self._decoder(model, layout, slots, room, threads)
         is_half = any(each.dtype != np.float32 for each in layout.cache)
         tried = trials.Trials(
@@ -107,27 +113,34 @@ class _Opening:
         )
         if not (flag(self._engine_options, "accept_mismatch") or on_cpu):
             self._compare_with_cpu(tried, layout)
-        verdict = tried.decide(fault, obstacle, layout.has("mask"))
+        verdict = tried.decide(fault, obstacle, layout.has("mask"), options.max_streams > 1)
         batching = Batching(False, 1, verdict.reason)
         if verdict.method.sharing != "none":
             evidence: Evidence = "proved" if analysis.proves else "tested"
             batching = Batching(True, int(options.max_streams), verdict.reason, evidence)
         log.info("%s on %s: %r, %r", self.source.label, self.device, verdict.method, batching)
 
-        ends = self.folder.end_tokens() | tokenizer.end_tokens
+        ends = self.folder.end_tokens() | {tokenizer.id_of(template.variables.get("eos_token", ""))}
         scheduler = Scheduler(
             decoder,
-            end_tokens=[token for token in ends if 0 <= token < verdict.vocabulary],
+            end_tokens=[
+                token for token in ends if token is not None and 0 <= token < verdict.vocabulary
+            ],
             max_streams=options.max_streams,
             reuse_bytes=options.max_reuse_bytes if verdict.method.pieces else 0,
+            share_cache=options.share_cache,
             max_queue=min(options.max_queue, 1 << 48),
             reject=options.overflow == "reject",
             threads=threads,
             share_cpus=options.threads is None,
             folder=self.source.folder,
         )
-        prompts = Prompts(tokenizer, verdict.vocabulary, max_length)
-        return Loaded(scheduler, tokenizer, prompts, str(self.device), batching)
+        prompts = Prompts(
+            tokenizer, ChatEncoder(template, tokenizer), verdict.vocabulary, max_length
+        )
+        return Loaded(
+            scheduler, tokenizer, prompts, bool(template.source), str(self.device), batching
+        )
 
     @property
     def _engine_options(self) -> Mapping[str, object]:

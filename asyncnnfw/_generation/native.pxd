@@ -4,6 +4,7 @@ from libcpp cimport bool
 from libcpp.atomic cimport atomic
 from libcpp.memory cimport shared_ptr, unique_ptr
 from libcpp.optional cimport optional
+from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 from asyncnnfw._native cimport DType, Runner, raise_native_error
@@ -32,7 +33,7 @@ cdef extern from "generation/scheduler.h" namespace "asyncnnfw::generation" nogi
 
     cdef cppclass Method:
         Sharing sharing
-        bool in_place, pieces
+        bool in_place, pieces, filler, retraces
 
     cdef cppclass Row "asyncnnfw::generation::Decoder::Row":
         int slot
@@ -67,6 +68,7 @@ cdef extern from "generation/scheduler.h" namespace "asyncnnfw::generation" nogi
         int64_t max_tokens
         Sampling sampling
         bool ignore_eos
+        string cache_key
         atomic[int64_t] reused
         Finish finish
 

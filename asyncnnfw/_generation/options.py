@@ -6,6 +6,7 @@ import os
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any, Literal, Self, TypeGuard
 
 from asyncnnfw._errors import InputError
@@ -27,6 +28,7 @@ class GeneratorOptions:
     max_queue: int
     overflow: Literal["wait", "reject"]
     max_reuse_bytes: int
+    share_cache: bool
     engine_options: Mapping[str, object] | None
 
     def check(self) -> None:
@@ -41,6 +43,9 @@ class GeneratorOptions:
         require(known, "overflow", self.overflow, "'wait' or 'reject'")
         sized = is_integer(self.max_reuse_bytes) and 0 <= self.max_reuse_bytes < 1 << 63
         require(sized, "max_reuse_bytes", self.max_reuse_bytes, "a whole number, 0 or more")
+        require(
+            isinstance(self.share_cache, bool), "share_cache", self.share_cache, "True or False"
+        )
         mapping = isinstance(self.engine_options, Mapping | None)
         require(mapping, "engine_options", self.engine_options, "a mapping")
 
@@ -58,6 +63,8 @@ class StreamSettings:
     ignore_eos: bool
     timeout: float | None
     priority: int
+    cache_key: bytes | None
+    """A hash of the one that was given."""
 
     @classmethod
     def of(
@@ -71,6 +78,7 @@ class StreamSettings:
         ignore_eos: Any,
         timeout: Any,
         priority: Any,
+        cache_key: Any,
     ) -> Self:
         def check(holds: bool, name: str, value: object, expected: str) -> None:
             if not holds:
@@ -97,6 +105,7 @@ class StreamSettings:
         check(timed, "timeout", timeout, "seconds or None")
         ranked = is_integer(priority) and -(1 << 63) <= priority < 1 << 63
         check(ranked, "priority", priority, "a 64-bit integer")
+        check(isinstance(cache_key, str | None), "cache_key", cache_key, "text or None")
         return cls(
             max_tokens=None if max_tokens is None else int(max_tokens),
             temperature=float(temperature),
@@ -107,6 +116,9 @@ class StreamSettings:
             ignore_eos=ignore_eos,
             timeout=None if timeout is None else float(timeout),
             priority=int(priority),
+            cache_key=sha256(cache_key.encode(errors="surrogatepass")).digest()
+            if cache_key
+            else None,
         )
 
 

@@ -13,6 +13,7 @@ from asyncnnfw._runtime.calls import running_loop
 from asyncnnfw._runtime.conversions import Converter
 
 if TYPE_CHECKING:
+    from asyncnnfw._generation.chat import ChatEncoder
     from asyncnnfw._generation.tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray[Any, Any]
@@ -24,9 +25,11 @@ _CUT_TOKENS = 64  # The most that cutting a text in mid-word is taken to add.
 
 
 class Prompts:
-    def __init__(self, tokenizer: "Tokenizer", vocabulary: int, max_length: int) -> None:
+    def __init__(
+        self, tokenizer: "Tokenizer", chat: "ChatEncoder", vocabulary: int, max_length: int
+    ) -> None:
         self.max_length = max_length
-        self._tokenizer = tokenizer
+        self._tokenizer, self._chat = tokenizer, chat
         self._vocabulary = vocabulary
         self._converter = Converter(lambda finish: finish())
 
@@ -42,20 +45,19 @@ class Prompts:
         if not prompt:
             raise InputError("the prompt is empty")
         if isinstance(prompt, str):
-            size, make = len(prompt), functools.partial(self._encode, prompt, True)
+            size, make = len(prompt), functools.partial(self._encode, self._tokenizer, prompt, True)
         elif isinstance(prompt[0], Mapping):
             self._check_length(len(prompt), "messages")
             messages = [_message(each, place) for place, each in enumerate(prompt)]
             size = sum(len(each["content"]) + _FOR_EACH_MESSAGE for each in messages)
-            make = functools.partial(self._encode_chat, messages)
+            make = functools.partial(self._chat.encode, messages, self._encode)
         else:
             return self._checked(prompt)
         return make() if size <= _SHORT else await _Job(make).on(self._converter)
 
-    def _encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        return self._encode(self._tokenizer.render(messages), False)
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def _encode(
+        self, tokenizer: "Tokenizer", text: str, add_special_tokens: bool = False
+    ) -> list[int]:
         """Reads ever more of the text, so that one which is far too long is refused quickly."""
         size = _FIRST_LOOK * (self.max_length + _CUT_TOKENS)
         while True:
@@ -64,7 +66,7 @@ class Prompts:
                 part.encode()
             except UnicodeEncodeError as error:
                 raise InputError(f"the prompt is not valid Unicode: {error}") from None
-            ids = self._tokenizer.encode(part, add_special_tokens)
+            ids = tokenizer.encode(part, add_special_tokens)
             if size >= len(text):
                 return self._checked(ids)
             if len(ids) > self.max_length + _CUT_TOKENS:

@@ -16,6 +16,7 @@ class Scheduler:
         end_tokens: Sequence[int],
         max_streams: int,
         reuse_bytes: int,
+        share_cache: bool,
         max_queue: int,
         reject: bool,
         threads: int,

@@ -21,11 +21,13 @@ cdef class Scheduler:
 
     cdef shared_ptr[native.Scheduler] scheduler
     cdef unsigned generation
+    cdef bint share_cache
     cdef object folder, max_queue
 
     def __init__(
         self, Decoder decoder not None, *,
-        end_tokens, max_streams, reuse_bytes, max_queue, reject, threads, share_cpus, folder,
+        end_tokens, max_streams, reuse_bytes, share_cache, max_queue, reject, threads, share_cpus,
+        folder,
     ):
         """It takes the decoder. `join` removes `folder`."""
         cdef native.Config config
@@ -37,7 +39,7 @@ cdef class Scheduler:
         config.threads = threads
         config.share_cpus = share_cpus
         config.decoder = move(decoder.decoder)
-        self.folder = folder
+        self.folder, self.share_cache = folder, share_cache
         self.generation = fork_generation()
         with nogil:
             self.scheduler = native.Scheduler.start(config)
@@ -74,6 +76,7 @@ cdef class Scheduler:
         stream.sampling.top_p = settings.top_p
         stream.sampling.seed = settings.seed
         stream.ignore_eos = settings.ignore_eos
+        stream.cache_key = b"shared" if self.share_cache else settings.cache_key or b""
         stream.priority = settings.priority
         stream.port = ticket.port.port
         cdef double seconds = INFINITY if timeout is None else timeout

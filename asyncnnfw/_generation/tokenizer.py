@@ -1,115 +1,71 @@
-"""A folder's tokenizer and chat template."""
+"""A tokenizer.json, on either generation of the `tokenizers` library."""
 
+import functools
 import json
-import re
-from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
-from asyncnnfw._errors import InputError, ModelError, needs_extra
-from asyncnnfw._generation.folder import ModelFolder, read_json
+from asyncnnfw._errors import ModelError, needs_extra
 
 with needs_extra("generate"):
-    import jinja2
-    import jinja2.sandbox
     import tokenizers
-
-# transformers adds these tags to mark the assistant's words for training. They change no text.
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
 class Tokenizer:
-    """Any thread may use it."""
+    """It neither pads nor truncates, whatever its file says. Any thread may use it."""
 
-    def __init__(self, folder: ModelFolder) -> None:
-        text = folder.text("tokenizer.json")
+    def __init__(self, text: str, label: str) -> None:
+        self._text, self._label = text, label
+        self._encode: Callable[..., Any]  # Those for batches release the GIL.
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+            loaded: Any = tokenizers.Tokenizer.from_str(text)
+            if hasattr(loaded, "compile"):  # From version 1.0.
+                loaded = loaded.compile()
+                self._encode = functools.partial(loaded.encode_batch, padding=None, truncation=None)
+                added = loaded.added_tokens
+            else:
+                loaded.no_truncation()
+                loaded.no_padding()
+                self._encode, added = loaded.encode_batch_fast, loaded.get_added_tokens_decoder()
         except Exception as error:  # The library has no class of its own.
-            raise ModelError(
-                f"cannot read {str(folder.path / 'tokenizer.json')!r}: {error}"
-            ) from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self._special = folder.special_tokens()
-        end = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
-        self.end_tokens: set[int] = set() if end is None else {end}
-        added = self._tokenizer.get_added_tokens_decoder()
-        self._special_ids = {token: each.content for token, each in added.items() if each.special}
-        # A template that does not compile leaves the model fit for plain text.
-        self._template: jinja2.Template | str | None = None
-        if source := _template_source(folder):
-            try:
-                self._template = _compile(source)
-            except jinja2.TemplateError as error:
-                self._template = f"the chat template in {str(folder.path)!r} is wrong: {error}"
-
-    @property
-    def has_template(self) -> bool:
-        return self._template is not None
+            raise ModelError(f"cannot read {label}: {error}") from None
+        self._loaded = loaded
+        self.added: Mapping[int, str] = {token: each.content for token, each in added.items()}
+        """The tokens that are looked for in a text before it is cut into words."""
+        self.special = {token for token, each in added.items() if each.special}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, this releases the GIL.
-        (encoding,) = self._tokenizer.encode_batch_fast(
-            [text], add_special_tokens=add_special_tokens
-        )
-        ids: list[int] = encoding.ids
-        return ids
+        return list(self._encode([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def decode(self, ids: Sequence[int]) -> str:
-        text: str = self._tokenizer.decode(list(ids), skip_special_tokens=True)
+        text: str = self._loaded.decode(list(ids), skip_special_tokens=True)
         return text
+
+    def id_of(self, spelling: str) -> int | None:
+        token: int | None = self._loaded.token_to_id(spelling)
+        return token
 
     def unprinted(self, token: int) -> str | None:
         """For a token that `decode` leaves out, how it is spelled. Otherwise None."""
-        known = self._tokenizer.id_to_token(token) is not None
-        return self._special_ids.get(token) if known else ""
+        if token in self.special:
+            return self.added[token]
+        return "" if self._loaded.id_to_token(token) is None else None
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        """A chat as the model's text, up to where the assistant's reply begins."""
-        if self._template is None:
-            raise InputError("the model has no chat template, so give the prompt as text")
-        if isinstance(self._template, str):
-            raise ModelError(self._template)
-        try:
-            return self._template.render(
-                self._special, messages=messages, add_generation_prompt=True, tools=None
-            )
-        except jinja2.exceptions.SecurityError as error:
-            raise ModelError(
-                f"the chat template does what Jinja's sandbox forbids: {error}"
-            ) from None
-        except Exception as error:  # A template is code, and may raise anything.
-            raise InputError(f"the chat template refuses these messages: {error!s:.300}") from None
-
-
-def _template_source(folder: ModelFolder) -> str | None:
-    if (folder.path / "chat_template.jinja").exists():
-        return folder.text("chat_template.jinja")
-    settings = {**folder.tokenizer_config, **read_json(folder.path / "chat_template.json")}
-    source = settings.get("chat_template")
-    if isinstance(source, list):  # Several, by name.
-        defaults = (e for e in source if isinstance(e, dict) and e.get("name") == "default")
-        source = next(defaults, {}).get("template")
-    return source if isinstance(source, str) else None
-
-
-def _compile(source: str) -> jinja2.Template:
-    """With the settings and helpers that templates on the Hugging Face Hub are written for."""
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def to_json(value: object, **options: Any) -> str:  # Jinja's own escapes for HTML.
-        return json.dumps(value, **{"ensure_ascii": False, **options})
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = to_json
-    environment.globals["raise_exception"] = raise_exception
-    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    plain = _GENERATION_TAG.sub(
-        lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if 1'}{tag[3]}", source
-    )
-    return environment.from_string(plain)
+    def respelled(self, spellings: Mapping[str, str]) -> Self:
+        """A copy in which these added tokens have new spellings, and the old are plain text."""
+        file = json.loads(self._text) | {"post_processor": None}
+        model = file["model"]
+        for token in file["added_tokens"]:
+            token["content"] = spellings.get(token["content"], token["content"])
+        if isinstance(vocabulary := model["vocab"], dict):
+            model["vocab"] = {spellings.get(word, word): n for word, n in vocabulary.items()}
+        else:
+            model["vocab"] = [[spellings.get(word, word), score] for word, score in vocabulary]
+        if model.get("unk_token") in spellings:
+            model["unk_token"] = spellings[model["unk_token"]]
+        if "merges" in model:
+            pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
+            model["merges"] = [
+                [a, b] for a, b in pairs if spellings.keys().isdisjoint((a, b, a + b))
+            ]
+        return type(self)(json.dumps(file), self._label)

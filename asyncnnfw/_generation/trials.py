@@ -53,7 +53,9 @@ class Trials:
             self._holds(partial(self._alone, text), other._alone(text), slack) for text in texts
         )
 
-    def decide(self, fault: str | None, obstacle: str | None, has_mask: bool) -> Verdict:
+    def decide(
+        self, fault: str | None, obstacle: str | None, has_mask: bool, may_share: bool
+    ) -> Verdict:
         """`fault` says how the graph mixes rows, and `obstacle` why else it takes only one."""
         try:
             vocabulary = self._whole([0]).shape[1]
@@ -76,10 +78,13 @@ class Trials:
             partial(self._alone, texts[0], in_place), alone[0]
         ):
             method = in_place
-        method = replace(method, pieces=self._takes_pieces(method, texts[0], whole[:1], slack))
+        pieces = self._takes_pieces(method, texts[0], whole[:1], slack)
+        method = replace(method, pieces=pieces, retraces=self.is_quantized or not pieces)
         if not (reason := fault or obstacle):
             sharing, reason = self._sharing(method, texts, alone, slack, has_mask)
             method = replace(method, sharing=sharing)
+            if may_share and sharing != "none":
+                method = replace(method, filler=self._needs_filler(method, texts[2], texts[1]))
         self.decoder.start_over(method)
         return Verdict(method, vocabulary, reason)
 
@@ -131,6 +136,19 @@ class Trials:
             return "none", f"the model fails on several rows: {error}"
         cause = "padding on either side changes its logits" if has_mask else "it takes no mask"
         return "equal_lengths", f"only streams of equal length share this model's steps: {cause}"
+
+    def _needs_filler(self, method: Method, text: Text, longer: Text) -> bool:
+        """Whether a lone step differs from a shared one, and a filler row all but ends that."""
+        neighbour = _other(text) if method.sharing == "equal_lengths" else longer
+        try:
+            shared = self._logits(method, [text, neighbour])[0]
+            lone = _distances(self._alone(text, method), shared).max()
+            if lone == 0:
+                return False
+            filled = _distances(self._alone(text, replace(method, filler=True)), shared).max()
+        except InferenceError:
+            return False
+        return bool(filled <= lone / 10)
 
     def _texts(self, vocabulary: int) -> list[Text]:
         random = np.random.default_rng(0)

@@ -36,6 +36,14 @@ void Decoder::step(const std::vector<Row>& rows, std::stop_token stop) {
   if (extent.past + extent.added > most_tokens_) {
     throw Error(ErrorKind::inference, "the step does not fit in the cache");
   }
+  if (method.filler && extent.rows == 1 && extent.added == 1 && extent.past > 0) {
+    // What its past holds does not matter. Where it is as long as the stream's, it stays so from
+    // step to step, and a copied batch need not be built again.
+    bool may_be_short = method.in_place && method.sharing != Sharing::equal_lengths;
+    int64_t held = may_be_short ? 1 : extent.past;
+    if (cache.held(last_slot()) != held) cache.set_held(last_slot(), held);
+    return step({rows[0], {last_slot(), rows[0].tokens}}, stop);
+  }
   order_.resize(rows.size());
   method.in_place ? step_in_place(rows, extent, stop) : step_by_copying(rows, extent, stop);
 }
@@ -133,6 +141,7 @@ std::span<const float> Decoder::logits(size_t i) const {
 
 void Decoder::release(int slot) noexcept {
   cache.release(slot);
+  if (method.filler) cache.release(last_slot());
   if (method.in_place && cache.total_held() > 0) return;
   past_stamps_.clear();
   for (Grid* copy : {past_.get(), present_.get()}) copy->discard_beyond(2 * cache.total_held());

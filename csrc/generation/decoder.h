@@ -46,6 +46,9 @@ class Decoder {
   // For the token after `rows[i]` of the last step.
   std::span<const float> logits(size_t i) const;
   void release(int slot) noexcept;
+  int64_t held_tokens() const {
+    return cache.total_held() - method.filler * cache.held(last_slot());
+  }
   void use_threads(int threads) noexcept { runner_->use_threads(threads); }
 
   Method method;
@@ -61,6 +64,7 @@ class Decoder {
   void run(const std::vector<Row>& rows, Extent extent, const Grid& past, const Grid& present,
            int64_t first_row, std::stop_token stop);
   void fill(const Input& input, const std::vector<Row>& rows, Extent extent, Tensor& tensor) const;
+  int last_slot() const { return cache.slots() - 1; }
   // The padding before a slot's tokens.
   int64_t margin(int slot, Extent extent) const;
   std::vector<uint64_t> stamps(const std::vector<Row>& rows) const;

@@ -13,20 +13,22 @@ namespace asyncnnfw::generation {
 class Prefixes {
  public:
   static constexpr int64_t kBlock = 16;  // Tokens.
+  // A block is found only in the scope that it was remembered in.
+  using Scope = std::pair<std::string_view, uint64_t>;
 
   Prefixes(Cache& cache, size_t most_bytes);
   Prefixes(const Prefixes&) = delete;
 
   // `tokens` begins with those that the slot holds. With no memory, it keeps fewer.
-  void remember(int slot, std::span<const int32_t> tokens) noexcept;
+  void remember(int slot, Scope scope, std::span<const int32_t> tokens) noexcept;
   // Fills the slot with as many more of `tokens` as are known.
-  void recall(int slot, std::span<const int32_t> tokens);
+  void recall(int slot, Scope scope, std::span<const int32_t> tokens);
   size_t bytes() const { return blocks_.size() * block_bytes_; }
 
  private:
   struct Block;
   using Blocks = std::list<Block>;
-  using Key = std::array<int32_t, kBlock>;
+  using Key = std::tuple<std::string, uint64_t, std::array<int32_t, kBlock>>;
   using Children = std::map<Key, Blocks::iterator>;
   struct Block {
     Key key;
@@ -34,7 +36,7 @@ class Prefixes {
     Children children = {};
     Buffer data = {};
   };
-  static Key key_at(std::span<const int32_t> tokens, int64_t position);
+  static Key key_at(Scope scope, std::span<const int32_t> tokens, int64_t position);
 
   Cache& cache_;
   const size_t block_bytes_, most_blocks_;

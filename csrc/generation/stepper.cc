@@ -1,6 +1,14 @@
 #include "generation/stepper.h"
 
 namespace asyncnnfw::generation {
+namespace {
+
+// A stream with no key has a scope of its own, for coming back after it has lost its slot.
+Prefixes::Scope scope_of(const Stream& stream) {
+  return {stream.cache_key, stream.cache_key.empty() ? stream.turn : 0};
+}
+
+}  // namespace
 
 Stepper::Stepper(std::unique_ptr<Decoder> decoder, std::vector<int32_t> end_tokens,
                  size_t reuse_bytes)
@@ -27,9 +35,9 @@ std::vector<Stepper::Outcome> Stepper::plan(std::span<const Running> running) {
     Progress& progress = progress_[slot];
     progress.held = decoder_->cache.held(slot);
     progress.pending = paused ? 0 : std::ssize(stream->tokens) - progress.held;
-    // Where a cut can change the answer, a stream that lost its slot takes the same steps again.
-    if (!decoder_->method.pieces && progress.held == 0) {
-      progress.pending = std::min(progress.pending, stream->prompt_length);
+    if (decoder_->method.retraces) {
+      int64_t rest_of_prompt = stream->prompt_length - progress.held;
+      progress.pending = std::min(progress.pending, std::max<int64_t>(rest_of_prompt, 1));
     }
   }
   step_ = choose_step(progress_, decoder_->method);
@@ -40,7 +48,10 @@ std::vector<Stepper::Outcome> Stepper::plan(std::span<const Running> running) {
 }
 
 void Stepper::vacate(int slot) {
-  prefixes_.remember(slot, occupants_[slot]->tokens);
+  const Stream& stream = *occupants_[slot];
+  if (!stream.cache_key.empty() || !stream.ended) {
+    prefixes_.remember(slot, scope_of(stream), stream.tokens);
+  }
   decoder_->release(slot);
   occupants_[slot].reset();
   progress_[slot] = {};
@@ -49,7 +60,8 @@ void Stepper::vacate(int slot) {
 void Stepper::recall(int slot) {
   std::span<const int32_t> tokens = occupants_[slot]->tokens;
   if (std::ssize(tokens) - decoder_->cache.held(slot) <= 1) return;
-  prefixes_.recall(slot, tokens.first(tokens.size() - 1));  // The last one gives the logits.
+  // The last one gives the logits.
+  prefixes_.recall(slot, scope_of(*occupants_[slot]), tokens.first(tokens.size() - 1));
   count_prompt(slot, true);
 }
 
@@ -108,7 +120,9 @@ void Stepper::conclude(int slot, std::span<const float> logits, Outcome& outcome
     decoder_->release(slot);  // So that no other stream reuses it.
     throw Error(ErrorKind::inference, "the model gave NaN or infinite logits for this stream");
   }
-  if (step_.tokens > 1) prefixes_.remember(slot, stream.tokens);
+  if (step_.tokens > 1 && !stream.cache_key.empty()) {
+    prefixes_.remember(slot, scope_of(stream), stream.tokens);
+  }
   if (!caught_up) return;
   if (!stream.ignore_eos && std::ranges::find(end_tokens_, *token) != end_tokens_.end()) {
     outcome.finish = Finish::stop;

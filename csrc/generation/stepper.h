@@ -36,7 +36,7 @@ class Stepper {
   // Runs that step, and fills in what `plan` returned.
   void run(std::span<Outcome> outcomes, int threads, std::stop_token stop) noexcept;
 
-  int64_t held_tokens() const { return decoder_->cache.total_held(); }
+  int64_t held_tokens() const { return decoder_->held_tokens(); }
   size_t reuse_bytes() const { return prefixes_.bytes(); }
 
   Tally tally;

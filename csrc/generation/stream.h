@@ -17,6 +17,8 @@ struct Stream : Request {
   int64_t max_tokens = 0;
   Sampling sampling;
   bool ignore_eos = false;
+  std::string
+      cache_key;  // It reuses the cache only of streams with the same one, unless it is empty.
 
   int64_t prompt_length = 0;       // Set by Scheduler::submit.
   int64_t counted = 0;             // The worker's: how much of the prompt the statistics have had.

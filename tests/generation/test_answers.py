@@ -7,9 +7,10 @@ import re
 import numpy as np
 import pytest
 from support.decoders import END, FAILS, POISON, START, Reference, write_decoder
+from support.pools import until
 
 from asyncnnfw import InferenceError, ModelError, open_generator
-from asyncnnfw._generation import loading
+from asyncnnfw._generation import loading, trials
 from asyncnnfw._graphs.analysis import Analysis
 
 pytestmark = pytest.mark.asyncio
@@ -81,7 +82,7 @@ async def test_the_rounding_of_int4_hides_no_fault(tmp_path, family, quirk, pads
     write_decoder(tmp_path, family, quirk=quirk, int4=True, seed=seed)
     async with open_generator(tmp_path) as generator:
         for _ in range(2):
-            result = await generator.run("x" * 40, max_tokens=1)
+            result = await generator.run("x" * 40, max_tokens=1, cache_key="x")
     assert generator.batching.enabled
     assert (generator.batching.reason is None, result.reused_tokens > 0) == (pads, reuses)
 
@@ -153,11 +154,11 @@ async def test_samples_follow_the_models_probabilities(tmp_path, options):
 async def test_a_chats_next_turn_reuses_its_cache(folder):
     chat = [{"role": "user", "content": "tell me " * 12}]
     async with open_generator(folder) as generator:
-        first = await generator.run(chat, max_tokens=40)
+        first = await generator.run(chat, max_tokens=40, cache_key="chat")
         chat += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "and?"}]
-        second = await generator.run(chat, max_tokens=20)
+        second = await generator.run(chat, max_tokens=20, cache_key="chat")
         stats = generator.stats()
-    async with open_generator(folder, max_reuse_bytes=0) as generator:
+    async with open_generator(folder, share_cache=True, max_reuse_bytes=0) as generator:
         await generator.run(chat, max_tokens=1)
         fresh = await generator.run(chat, max_tokens=20)
     assert second.ids == fresh.ids
@@ -166,9 +167,58 @@ async def test_a_chats_next_turn_reuses_its_cache(folder):
     assert stats.prompt_tokens == first.prompt_tokens + second.prompt_tokens
 
 
+@pytest.mark.parametrize("together", [False, True])
+async def test_only_streams_with_one_key_share_a_cache(folder, together):
+    keys = [None, None, "", "", "a", "b", "A", "a\0", "\ud800", "shared", "a"]
+    async with open_generator(folder) as generator:
+        runs = [generator.run("x" * 150, max_tokens=20, cache_key=key) for key in keys]
+        results = await asyncio.gather(*runs) if together else [await run for run in runs]
+    assert [result.reused_tokens for result in results] == [0] * 10 + [144]
+
+
+async def test_a_stream_with_no_key_leaves_nothing_unless_it_loses_its_slot(folder):
+    async with open_generator(folder, max_streams=1) as generator:
+        alone = await generator.run("x" * 40, max_tokens=100)
+        await generator.run("y", max_tokens=1)
+        assert generator.stats().reuse_bytes == 0
+        async with generator.stream("x" * 40, max_tokens=100) as paused:
+            assert (await generator.run("x" * 40, max_tokens=1)).reused_tokens == 0
+            assert generator.stats().reuse_bytes > 0
+            assert [token.id async for token in paused] == alone.ids
+
+
+@pytest.mark.parametrize(
+    ("family", "quirk"), [("gqa", None), ("plain", None), ("plain", "no_mask")]
+)
+async def test_a_filler_row_changes_no_answer(tmp_path, monkeypatch, family, quirk):
+    """Whether a model needs one depends on the CPU."""
+    monkeypatch.setattr(trials.Trials, "_needs_filler", lambda *_: True)
+    await check_crowd(write_decoder(tmp_path, family, quirk=quirk))
+    async with open_generator(tmp_path) as generator:
+        assert (await generator.run("abc", max_tokens=9)).ids == Reference(tmp_path).greedy(
+            "abc", 9
+        )
+        async with generator.stream("abc", max_tokens=100):
+            await until(lambda: generator.stats().held_tokens == 3 + 63)
+
+
+@pytest.mark.parametrize("max_streams", [1, 2])
+async def test_int4_gives_one_text_alone_among_others_and_after_losing_its_slot(
+    tmp_path, max_streams
+):
+    write_decoder(tmp_path, "gqa", int4=True)
+    settings = {"max_tokens": 150, "temperature": 1, "seed": 0, "ignore_eos": True}
+    async with open_generator(tmp_path, max_streams=max_streams, max_reuse_bytes=0) as generator:
+        alone = [await generator.run(prompt, **settings) for prompt in prompts(6, longest=100)]
+        async with generator.stream(prompts(1, longest=100)[0], **settings) as paused:
+            runs = (generator.run(prompt, **settings) for prompt in prompts(6, longest=100))
+            assert await asyncio.gather(*runs) == alone
+            assert [token.id async for token in paused] == alone[0].ids
+
+
 async def test_streams_that_arrive_together_compute_a_shared_beginning_once(folder):
     work = [list(range(192)) + prompt for prompt in prompts(6, longest=20)]
-    async with open_generator(folder) as generator:
+    async with open_generator(folder, share_cache=True) as generator:
         results = await asyncio.gather(*(generator.run(p, max_tokens=5) for p in work))
     assert [each.ids for each in results] == [Reference(folder).greedy(p, 5) for p in work]
     assert sorted(each.reused_tokens for each in results) == [0] + [192] * 5
@@ -177,7 +227,7 @@ async def test_streams_that_arrive_together_compute_a_shared_beginning_once(fold
 async def test_reuse_keeps_to_its_bound_and_forgets_the_oldest(folder):
     work = [[i] * 65 for i in range(5)]
     bound = 8 * 16 * 512  # Two of these prompts.
-    async with open_generator(folder, max_reuse_bytes=bound) as generator:
+    async with open_generator(folder, share_cache=True, max_reuse_bytes=bound) as generator:
         for prompt in work:
             await generator.run(prompt, max_tokens=1)
             assert 0 < generator.stats().reuse_bytes <= bound

@@ -65,7 +65,7 @@ def expected(model):
 async def test_greedy_tokens_are_those_of_transformers(name, one_torch_thread):
     folder = exported(name)
     prompts, wanted = zip(*expected(language_models.EXPORTS[name][0]), strict=True)
-    async with open_generator(folder) as generator:
+    async with open_generator(folder, share_cache=True) as generator:
         together = await asyncio.gather(*(generator.run(p, max_tokens=COUNT) for p in prompts))
         assert generator.stats().mean_batch_size > 2
         alone = [await generator.run(prompt, max_tokens=COUNT) for prompt in prompts]
@@ -75,13 +75,14 @@ async def test_greedy_tokens_are_those_of_transformers(name, one_torch_thread):
     assert alone[3].reused_tokens >= 128
 
 
-async def test_int4_shares_steps_and_chooses_tokens_that_the_stock_binding_ranks_high():
-    """Its kernels for one row and for several differ by up to 1.0, so its tokens may too."""
+async def test_int4_gives_one_text_alone_and_shared_which_the_stock_binding_ranks_high():
+    """Its logits for a token of a prompt and of a step differ by up to 1.0."""
     folder = exported("smollm2-int4")
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompts = [tokenizer.encode(text).ids for text in TEXTS]
     async with open_generator(folder) as generator:
         results = await asyncio.gather(*(generator.run(p, max_tokens=COUNT) for p in prompts))
+        assert [await generator.run(prompt, max_tokens=COUNT) for prompt in prompts] == results
     assert generator.batching.enabled and generator.batching.reason is None
     stock = onnxruntime.InferenceSession(folder / "model.onnx")
     feed = {each.name: np.zeros((1, 3, 0, 64), np.float32) for each in stock.get_inputs()}

@@ -141,7 +141,9 @@ async def test_higher_priorities_get_a_slot_first_and_a_full_queue_rejects(endle
         with scope:
             await generator.run([1] * 500_000)
 
-    opening = open_generator(endless, max_streams=1, max_queue=3, overflow="reject")
+    opening = open_generator(
+        endless, max_streams=1, max_queue=3, overflow="reject", share_cache=True
+    )
     async with opening as generator, anyio.create_task_group() as group:
         group.start_soon(hold, scope := anyio.CancelScope())
         await until(lambda: generator.stats().running)

@@ -99,6 +99,7 @@ struct Reader {
     stream->tokens = text;
     stream->max_tokens = random() % 3 ? random() % 20 : random() % 190;
     stream->priority = random() % 3;
+    stream->cache_key = random() % 3 ? "key" : "";
     stream->port = std::move(port);
     stream->owner = this;
     expected = continuation(text, stream->max_tokens);

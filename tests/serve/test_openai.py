@@ -135,7 +135,7 @@ def test_a_chat_goes_through_the_template_and_its_next_turn_reuses_the_cache(cli
     messages = [{"role": "developer", "content": system}, {"role": "user", "content": parts}]
     ids = [257, *b"system:", *system.encode(), 256, 257, *b"user:Hello", 256, 257, *b"assistant:"]
     expected = greedy(folder / "letters", ids, 10)
-    asked = {"model": "letters", "temperature": 0, "max_completion_tokens": 10}
+    asked = {"model": "letters", "temperature": 0, "max_completion_tokens": 10, "user": "me"}
     whole = client.chat.completions.create(messages=messages, **asked)
     assert (whole.choices[0].message.content, whole.usage.prompt_tokens) == (expected, len(ids))
 
@@ -150,6 +150,17 @@ def test_a_chat_goes_through_the_template_and_its_next_turn_reuses_the_cache(cli
     messages += [whole.choices[0].message.model_dump(), {"role": "user", "content": "More"}]
     second = client.chat.completions.create(messages=messages, **asked)
     assert second.usage.prompt_tokens_details.cached_tokens >= len(system)
+
+
+def test_requests_share_a_cache_only_if_they_give_the_same_keys(client):
+    def cached(**keys):
+        reply = client.completions.create(model="letters", prompt="k" * 40, extra_body=keys)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    names = "cache_salt", "prompt_cache_key", "user", "safety_identifier"
+    keyed = [{name: "ab"} for name in names] + [{"cache_salt": "a", "prompt_cache_key": "b"}]
+    assert [cached(**keys) for keys in [{}, {"user": ""}, *keyed]] == [0] * 7
+    assert [cached(**keys) for keys in [{}, {"user": ""}, *keyed]] == [0, 0] + [32] * 5
 
 
 @pytest.mark.parametrize(
@@ -249,6 +260,7 @@ def test_a_disconnect_frees_the_slot_or_the_place_in_the_queue(client, http):
     wait_until(lambda: outcomes(http, "cancelled") == 2)
     with ask_endlessly(address):
         wait_until(lambda: metric(http, 'asyncnnfw_running_streams{model="one"}') == 1)
+    wait_until(lambda: outcomes(http, "cancelled") == 3)
     assert client.chat.completions.create(**ENDLESS, max_tokens=2).usage.completion_tokens == 2
     assert [outcomes(http, name) for name in ("completed", "cancelled", "rejected")] == [1, 3, 1]
 

@@ -40,7 +40,10 @@ class _Message(Struct, gc=False):
     audio: Raw = _NULL
 
 
+# Requests share a cache only if they agree on all of these, and give at least one.
+_CACHE_KEYS = ("cache_salt", "prompt_cache_key", "user", "safety_identifier")
 _SHARED: Mapping[str, Any] = {
+    **dict.fromkeys(_CACHE_KEYS, str),
     "max_tokens": Annotated[int, Meta(ge=1)],
     "temperature": float,
     "top_p": float,
@@ -75,12 +78,9 @@ _IGNORED = {
     "metadata",
     "parallel_tool_calls",
     "prediction",
-    "prompt_cache_key",
     "prompt_cache_retention",
-    "safety_identifier",
     "service_tier",
     "store",
-    "user",
 }
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
@@ -139,7 +139,9 @@ def read_completion(given: Mapping[str, Raw], is_chat: bool) -> Completion:
         top_p, top_k = None, 1
     # The defaults are those of OpenAI's API, and not those of `Generator.stream`.
     most = values.get("max_tokens", None if is_chat else 16)
+    keys = [values.get(key, "") for key in _CACHE_KEYS]
     options = {
+        "cache_key": msgspec.json.encode(keys).decode() if any(keys) else None,
         "max_tokens": values.get("max_completion_tokens", most),
         "temperature": values.get("temperature", 1.0),
         "top_p": top_p,

@@ -1,0 +1,66 @@
+"""Turns a chat into token ids, so that only the template can write a marker.
+
+A marker is a token that gives a chat its structure, such as <|im_end|>. A template may cut, join or
+change the messages, so searching them for markers would not do. Instead it renders a second copy,
+in which the characters that markers begin and end with are masked. The markers there are its own.
+"""
+
+import functools
+import re
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from asyncnnfw._generation.template import ChatTemplate
+from asyncnnfw._generation.tokenizer import Tokenizer
+
+_FIRST_MASK = 0xD800  # Masks are lone surrogates, which no valid text holds.
+_BRACKETED = re.compile(r"[^\w\s].*\w.*[^\w\s]")
+
+
+class ChatEncoder:
+    """Any thread may use it."""
+
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+        self._template, self._tokenizer = template, tokenizer
+        # Not every model calls its markers special. But other added tokens are words or spaces.
+        written = " ".join([template.source, *template.variables.values()])
+        self._markers = {
+            token: text
+            for token, text in tokenizer.added.items()
+            if (token in tokenizer.special and text.strip())
+            or (text in written and _BRACKETED.fullmatch(text))
+        }
+        spellings = sorted(self._markers.values(), key=len, reverse=True)
+        self._any_marker = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        edges = {edge for text in spellings for edge in (text.strip()[0], text.strip()[-1])}
+        self._masks = {ord(edge): _FIRST_MASK + i for i, edge in enumerate(edges)}
+        # Templates read words, such as the roles. So a letter is masked only in a whole marker.
+        self._symbol_masks = {c: mask for c, mask in self._masks.items() if not chr(c).isalnum()}
+        self._aliases = {text: secrets.token_hex(16) for text in spellings}
+
+    def encode(
+        self, messages: Sequence[Mapping[str, Any]], encode: Callable[[Tokenizer, str], list[int]]
+    ) -> list[int]:
+        text = self._template.render(messages)
+        ids = encode(self._tokenizer, text)
+        if (masked := self._masked(messages)) != messages:
+            text = self._template.render(masked)
+        found = [self._markers[token] for token in ids if token in self._markers]
+        if found == self._any_marker.findall(text):
+            return ids
+        text = self._any_marker.sub(lambda marker: self._aliases[marker[0]], text)
+        return encode(self._by_aliases, text.translate({m: c for c, m in self._masks.items()}))
+
+    @functools.cached_property
+    def _by_aliases(self) -> Tokenizer:
+        """It knows the markers only by spellings that nobody can guess. Few chats need it."""
+        return self._tokenizer.respelled(self._aliases)
+
+    def _masked(self, value: Any) -> Any:
+        if isinstance(value, str):
+            value = value.translate(self._symbol_masks)
+            return self._any_marker.sub(lambda marker: marker[0].translate(self._masks), value)
+        if isinstance(value, Mapping):
+            return {self._masked(key): self._masked(each) for key, each in value.items()}
+        return list(map(self._masked, value)) if isinstance(value, list | tuple) else value
