@@ -109,19 +109,26 @@ def _servers(
     servers: list[_Server] = []
     if args.grpc_port is not None:
         with needs_extra("grpc"):
+            from asyncnnfw.serve._grpc.relay import DESCRIPTORS
             from asyncnnfw.serve._grpc.server import GrpcServer
         # Each protocol gets half of the descriptors, so that neither can starve the other.
-        each = connection_limit(2 * (limits.max_connections or MAX_CONNECTIONS)) // 2
-        limits = dataclasses.replace(limits, max_connections=each)
+        wanted = limits.max_connections or MAX_CONNECTIONS
+        half = connection_limit(2 * DESCRIPTORS * wanted) // 2
+        limits = dataclasses.replace(limits, max_connections=min(wanted, half))
+        try:
+            grpc_listener = _listen(listener.getsockname()[0], args.grpc_port)
+        except OSError as error:
+            raise InputError(f"gRPC cannot listen on {host}:{args.grpc_port}: {error}") from None
+        addresses["grpc"] = f"{host}:{grpc_listener.getsockname()[1]}"
         grpc = GrpcServer(
             repository,
-            limits,
+            grpc_listener,
+            dataclasses.replace(limits, max_connections=max(1, half // DESCRIPTORS)),
+            tls=tls and tls_context(args.ssl_certfile, args.ssl_keyfile),
             token=token,
             drain_seconds=args.drain_seconds,
             max_streams=args.max_grpc_streams,
         )
-        port = grpc.listen(host, args.grpc_port, args.ssl_certfile, args.ssl_keyfile)
-        addresses["grpc"] = f"{host}:{port}"
         servers.append(grpc)
     http = HttpServer(
         repository, listener, limits, tls=tls, token=token, drain_seconds=args.drain_seconds

@@ -10,6 +10,7 @@ MAX_BODY_BYTES = 64 * 2**20
 MAX_TENSORS = 1024  # The inputs of a request, and the outputs that it names.
 MAX_NAME = 1024  # The characters of a tensor's name, or of a request's id.
 SMALL_BYTES = 64 * 2**10  # A request may hold this much whatever the others hold.
+UPLOAD_LAG_SECONDS = 1  # An upload that is this far behind gives way when others need its memory.
 
 
 @dataclass(frozen=True)

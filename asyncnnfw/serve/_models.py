@@ -6,10 +6,12 @@ from typing import TypeAlias
 from asyncnnfw import Generator, InputError, Outputs, Session, TensorInfo
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw.serve._functions import Function
+from asyncnnfw.serve._peers import Peer
 from asyncnnfw.serve._sequences import Sequences, Step
 from asyncnnfw.serve._traffic import Tally
 
 Servable: TypeAlias = Session | Function | Generator
+_UNKNOWN = Peer()
 
 
 def engine_of(served: Servable) -> str:
@@ -64,6 +66,7 @@ class Model:
         timeout: float | None,
         priority: int,
         step: Step | None = None,
+        peer: Peer = _UNKNOWN,
     ) -> Outputs:
         if isinstance(self.source, Generator):
             raise InputError(
@@ -76,7 +79,7 @@ class Model:
                     f"model {self.name!r} carries no state, so it takes no sequences; "
                     "leave sequence_id out, or open the model with the state option"
                 )
-            return await self.sequences.run(step, inputs, timeout, priority)
+            return await self.sequences.run(step, peer, inputs, timeout, priority)
         if self.session:
             return await self.session.run(inputs, timeout=timeout, priority=priority)
         return await self.source.run(inputs, timeout=timeout)

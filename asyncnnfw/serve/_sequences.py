@@ -1,18 +1,20 @@
 """Triton's sequences: the state that a model keeps for each client's `sequence_id`."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
 
 from asyncnnfw import InputError, Outputs, QueueFullError, Sequence, Session
 from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw.serve._peers import Peer
 
 MAX_SEQUENCES = 1024
 IDLE_SECONDS = 60.0
 
 _MAX_ID_LENGTH = 128  # Triton's limit.
+_MOST_REFUSED = 256  # The connections that a sequence remembers having refused.
 
 
 class Step(NamedTuple):
@@ -43,8 +45,25 @@ def step_of(sequence_id: object, start: object, end: object) -> Step | None:
 @dataclass
 class _Open:
     sequence: Sequence
+    starter: Peer
+    latest: Peer
+    """Its latest step may have come on another connection of the client's pool."""
     used: float = 0.0
     steps_running: int = 0
+    refused: deque[Peer] = field(default_factory=lambda: deque(maxlen=_MOST_REFUSED))
+
+    def turns_away(self, peer: Peer, starts: bool) -> bool:
+        if peer == self.starter:
+            return False
+        if not starts:  # A client may have sent more steps before it hears that its start failed.
+            return peer in self.refused
+        others = (each for each in (self.starter, self.latest) if each != peer)
+        # Where the kernel does not know the asker's connection, it knows nothing of the others.
+        if peer.is_connected() and not any(each.is_connected() for each in others):
+            return False
+        if peer not in self.refused:
+            self.refused.append(peer)
+        return True
 
 
 class Sequences:
@@ -69,16 +88,27 @@ class Sequences:
         return sum(bool(e.steps_running) or e.used >= oldest for e in list(self._open.values()))
 
     async def run(
-        self, step: Step, inputs: Mapping[str, Array], timeout: float | None, priority: int
+        self,
+        step: Step,
+        peer: Peer,
+        inputs: Mapping[str, Array],
+        timeout: float | None,
+        priority: int,
     ) -> Outputs:
         """Steps run in the order of these calls: nothing suspends before one has its place."""
         self._drop_idle()
         before = self._open.get(step.id)
+        if before and before.turns_away(peer, step.start):
+            raise InputError(
+                f"another connection has sequence {step.id!r} open; "
+                "choose another id, or end the sequence there first"
+            )
         if step.start:
-            entry = await self._start(step.id, inputs)
+            entry = await self._start(step.id, peer, inputs)
             inputs = {name: x for name, x in inputs.items() if name not in self.state_inputs}
         elif before:
             entry = before
+            entry.latest = peer
         else:
             raise InputError(
                 f"sequence {step.id!r} is not open: it has ended, was idle for "
@@ -102,7 +132,9 @@ class Sequences:
             if self._open.get(step.id) is entry:
                 self._put(step.id, after)
 
-    async def _start(self, sequence_id: int | str, inputs: Mapping[str, Array]) -> _Open:
+    async def _start(
+        self, sequence_id: int | str, peer: Peer, inputs: Mapping[str, Array]
+    ) -> _Open:
         if sequence_id not in self._open and len(self._open) >= self.limit:
             raise QueueFullError(
                 f"the model has its limit of {self.limit} open sequences; "
@@ -111,7 +143,7 @@ class Sequences:
         initial = {name: inputs[name] for name in self.state_inputs if name in inputs}
         # A sequence holds only its state, so one that is dropped needs no exit.
         sequence = await self._session.sequence(initial).__aenter__()
-        self._put(sequence_id, entry := _Open(sequence))
+        self._put(sequence_id, entry := _Open(sequence, peer, peer))
         return entry
 
     def _put(self, sequence_id: int | str, entry: _Open | None) -> None:

@@ -17,6 +17,7 @@ import psutil
 import pytest
 import tritonclient.grpc as triton
 import tritonclient.grpc.aio as triton_aio
+import tritonclient.http as triton_http
 from google.protobuf.message import DecodeError
 from support import grpc_fuzz, onnx_models
 from support.serving import DIGITS, held_out, metric, self_signed, server, wait_until
@@ -393,6 +394,42 @@ def test_a_stream_carries_sequences_in_order_and_outlives_an_error(client):
         client.infer("sum", inputs, sequence_id=7)
 
 
+@pytest.mark.parametrize("first", ["http", "grpc"])
+@pytest.mark.parametrize("second", ["http", "grpc"])
+def test_a_sequence_is_not_started_over_one_that_a_live_connection_has(running, first, second):
+    process, http = running
+
+    def connect(protocol, stack):
+        if protocol == "http":
+            url = f"{http.base_url.host}:{http.base_url.port}"
+            client, module = triton_http.InferenceServerClient(url), triton_http
+        else:
+            apart = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+            client, module = triton.InferenceServerClient(process.grpc, channel_args=apart), triton
+        stack.enter_context(client)
+
+        def add(value, **flags):
+            x = module.InferInput("b", [1, 1], "FP32").set_data_from_numpy(np.float32([[value]]))
+            try:
+                result = client.infer("sum", [x], sequence_id=first + second, **flags)
+            except InferenceServerException as error:
+                return "another connection has sequence" in str(error) and "refused"
+            return result.as_numpy("y").item()
+
+        return add
+
+    with ExitStack() as outer:
+        theirs, pooled = connect(second, outer), connect(second, outer)
+        with ExitStack() as inner:
+            mine = connect(first, inner)
+            assert [mine(5, sequence_start=True), mine(1, sequence_start=True)] == [5, 1]
+            assert theirs(100, sequence_start=True) == "refused"
+            assert theirs(100) == theirs(100, sequence_end=True) == "refused"
+            assert [pooled(2), mine(4)] == [3, 7]
+        wait_until(lambda: theirs(100, sequence_start=True) == 100)
+        assert theirs(1, sequence_end=True) == 101
+
+
 def test_cancelling_a_stream_cancels_its_requests(client, http):
     queued = 'asyncnnfw_queued_requests{model="slow"}'
     client.start_stream(lambda result, error: None)
@@ -496,7 +533,7 @@ def test_the_limits_on_replies_headers_uploads_and_connections():
             ]
             assert send(digit_request()) and http.get("/v2/health/live").is_success
             codes = sorted(call.code().name for call in stalled)
-            assert codes == 2 * ["DEADLINE_EXCEEDED"] + 3 * ["UNAVAILABLE"]
+            assert codes == 5 * ["DEADLINE_EXCEEDED"]
             for connection in silent:  # The server has ended each, or will.
                 while connection.recv(4096):
                     pass

@@ -14,6 +14,7 @@ from asyncnnfw.serve._grpc.messages import MESSAGES
 from asyncnnfw.serve._grpc.weighing import MAX_OUTLINE_BYTES
 from asyncnnfw.serve._http.errors import status_and_message
 from asyncnnfw.serve._limits import Budget, Claim, Limits
+from asyncnnfw.serve._peers import Peer
 from asyncnnfw.serve._repository import Repository
 from asyncnnfw.serve._wire import replies
 from asyncnnfw.serve._wire.pacing import paced
@@ -47,6 +48,7 @@ class Exchange:
         self._address: tuple[str, str | None] = "", None
         self._inputs: dict[str, Array] = {}
         self._terms = Terms()
+        self.peer = Peer()
         self.code: StatusCode | None = None
         """None until the outcome is known."""
         self.head = MESSAGES.ModelInferResponse()
@@ -70,7 +72,7 @@ class Exchange:
         replies.check_expected_size(model, self._inputs, self._limits.max_reply_bytes)
         left = min(terms.timeout or math.inf, max(0, self._deadline - monotonic()))
         timeout = None if left == math.inf else left
-        outputs = await model.run(self._inputs, timeout, terms.priority, terms.step)
+        outputs = await model.run(self._inputs, timeout, terms.priority, terms.step, self.peer)
         self._inputs = {}
         self._claim.release()
         limit, take = self._limits.max_reply_bytes, self._claim.take

@@ -1,10 +1,11 @@
-"""The gRPC server: its port, its limits, and the life of each call."""
+"""The gRPC server: its limits, and the life of each call."""
 
 import asyncio
 import functools
+import socket
+import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -12,13 +13,16 @@ import anyio
 import grpc
 from google.protobuf.json_format import ParseDict
 
-from asyncnnfw import ClosedError, InputError
+from asyncnnfw import ClosedError
 from asyncnnfw._graphs import encoding
 from asyncnnfw.serve._grpc.exchange import Exchange
 from asyncnnfw.serve._grpc.inference import decode, join
 from asyncnnfw.serve._grpc.messages import MESSAGES
 from asyncnnfw.serve._grpc.queries import HEALTH_CHECKS, Query, queries
-from asyncnnfw.serve._limits import SMALL_BYTES, Budget, Limits, Refusal, token_matches
+from asyncnnfw.serve._grpc.relay import Relay
+from asyncnnfw.serve._grpc.uploads import Upload
+from asyncnnfw.serve._limits import SMALL_BYTES, Limits, Refusal, token_matches
+from asyncnnfw.serve._peers import Peer
 from asyncnnfw.serve._repository import Repository
 from asyncnnfw.serve._wire.pacing import paced
 
@@ -28,7 +32,6 @@ MAX_IN_FLIGHT = 256  # The requests of one stream. It is not read while it has t
 _SERVICE = "inference.GRPCInferenceService"
 _INFER_RESPONSE = 2  # A field of ModelStreamInferResponse.
 _MAX_OPTION = 2**31 - 1
-_SLOW_SECONDS = 2.0
 _KEEPALIVE_SECONDS = 120  # A ping finds a client that has vanished with calls open.
 _STOPPING = "the server is stopping"
 
@@ -42,6 +45,8 @@ class _Pending(NamedTuple):
 
 @dataclass(eq=False)
 class _Stream:
+    peer: Peer
+    upload: Upload
     reader: asyncio.Task[None] = field(init=False)
     unanswered: int = 0
     active: float = field(default_factory=monotonic)
@@ -58,18 +63,21 @@ class GrpcServer:
     def __init__(
         self,
         repository: Repository,
+        listener: socket.socket,
         limits: Limits,
         *,
+        tls: ssl.SSLContext | None,
         token: bytes | None,
         drain_seconds: float,
         max_streams: int,
     ) -> None:
-        budget = Budget(limits.max_held_bytes)
-        self._new_exchange = functools.partial(Exchange, repository, limits, budget)
+        if tls:
+            tls.set_alpn_protocols(["h2"])
+        self._relay = Relay(listener, tls, limits)
+        self._new_exchange = functools.partial(Exchange, repository, limits, self._relay.budget)
         self._limits, self._token, self._drain_seconds = limits, token, drain_seconds
         self._stopping = asyncio.Event()
         self._drain = anyio.CancelScope()
-        self._slow_uploads: set[asyncio.Timeout] = set()
         self._streams: set[_Stream] = set()
         self._max_streams = max_streams
         # Each method is declared to take a stream, which looks the same to clients. A handler then
@@ -85,29 +93,26 @@ class GrpcServer:
         methods["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream)
         handler = grpc.method_handlers_generic_handler(_SERVICE, methods)
         self._server = grpc.aio.server(handlers=[handler], options=_options(limits))
-
-    def listen(self, host: str, port: int, certfile: Path | None, keyfile: Path | None) -> int:
-        """Returns the port that it got. An IPv6 host has its brackets."""
-        try:
-            if certfile is None:
-                return int(self._server.add_insecure_port(f"{host}:{port}"))
-            pair = (keyfile or certfile).read_bytes(), certfile.read_bytes()
-            credentials = grpc.ssl_server_credentials([pair])
-            return int(self._server.add_secure_port(f"{host}:{port}", credentials))
-        except RuntimeError:
-            causes = "the port is taken" + ", or the key is not RSA or ECDSA" * bool(certfile)
-            raise InputError(f"gRPC cannot listen on {host}:{port}: {causes}") from None
+        self._server.add_insecure_port(f"unix-abstract:{self._relay.inner_address}")
 
     async def serve(self) -> None:
+        relay, clock = self._relay, asyncio.create_task(self._relay.keep_time())
         try:
             with anyio.CancelScope(shield=True):
                 await self._server.start()
-            await self._stopping.wait()
+            async with anyio.create_task_group() as accepting:
+                accepting.start_soon(relay.accept)
+                await self._stopping.wait()
+                accepting.cancel_scope.cancel()
             for stream in self._streams:  # It would stay open while it is idle.
                 stream.end(_STOPPING)
+            self._drain.deadline = anyio.current_time() + self._drain_seconds
             with self._drain:
                 await self._server.stop(self._drain_seconds)
+                await asyncio.gather(*relay.tasks, return_exceptions=True)
         finally:
+            for task in clock, *relay.tasks:
+                task.cancel()
             with anyio.CancelScope(shield=True):
                 await self._server.stop(None)
 
@@ -128,7 +133,8 @@ class GrpcServer:
         try:
             if not is_open:
                 self._check_token(context)
-            response = await answer(exchange, await self._only_message(context))
+            exchange.peer, upload = self._relay.call_of(context)
+            response = await answer(exchange, await self._only_message(context, upload))
             exchange.code = grpc.StatusCode.OK
             if len(response) > SMALL_BYTES:  # grpcio keeps it for as long as the client takes.
                 claim = exchange.give_up_claim()
@@ -142,44 +148,29 @@ class GrpcServer:
         finally:
             exchange.finish()
 
-    async def _only_message(self, context: Any) -> bytes:
-        """grpcio does not tell the size of a partial message, so each counts as the largest."""
-        loop, limits = asyncio.get_running_loop(), self._limits
-
-        def note_slow() -> None:
-            if len(self._slow_uploads) * limits.max_body_bytes < limits.max_held_bytes:
-                self._slow_uploads.add(timeout)
-            elif not timeout.expired():
-                timeout.reschedule(loop.time())
-
-        timeout, timer = (
-            asyncio.timeout(limits.read_timeout),
-            loop.call_later(_SLOW_SECONDS, note_slow),
-        )
-        try:
-            async with timeout:
-                data = await context.read()
-        except TimeoutError:
-            if timeout in self._slow_uploads or limits.read_timeout <= _SLOW_SECONDS:
-                raise Refusal(408, f"the request took over {limits.read_timeout:g} s") from None
-            raise Refusal(503, "too many requests are arriving slowly; try again later") from None
-        finally:
-            timer.cancel()
-            self._slow_uploads.discard(timeout)
+    async def _only_message(self, context: Any, upload: Upload) -> bytes:
+        async with upload.handled(is_stream=False):
+            data = await upload.read(context)
         if not isinstance(data, bytes):
-            raise Refusal(413, f"no message came, or it was over {limits.max_body_bytes} bytes")
+            limit = self._limits.max_body_bytes
+            raise Refusal(413, f"no message came, or it was over {limit} bytes")
         return data
 
     async def _stream(self, _: object, context: Any) -> None:
-        """Its requests run together and are answered in order. One that fails does not end it."""
         try:
             self._check_token(context)
+            peer, upload = self._relay.call_of(context)
             self._make_room_for_stream()
+            async with upload.handled(is_stream=True):
+                await self._answer_stream(context, peer, upload)
         except Refusal as error:
-            return self._refuse(context, error)
+            self._refuse(context, error)
+
+    async def _answer_stream(self, context: Any, peer: Peer, upload: Upload) -> None:
+        """Its requests run together and are answered in order. One that fails does not end it."""
         pending: asyncio.Queue[_Pending | None] = asyncio.Queue()
         room = asyncio.Semaphore(MAX_IN_FLIGHT)
-        stream = _Stream()
+        stream = _Stream(peer, upload)
         stream.reader = asyncio.create_task(
             self._read_stream(context, stream, pending.put_nowait, room)
         )
@@ -202,7 +193,6 @@ class GrpcServer:
                     _abandon(item)
 
     def _make_room_for_stream(self) -> None:
-        """grpcio cannot tell an idle stream from a stalled message, so both stay until now."""
         if self._stopping.is_set():
             raise Refusal(503, _STOPPING)
         if len(self._streams) < self._max_streams:
@@ -222,9 +212,10 @@ class GrpcServer:
         put: Callable[[_Pending], None],
         room: asyncio.Semaphore,
     ) -> None:
-        while await room.acquire() and isinstance(data := await context.read(), bytes):
+        while await room.acquire() and isinstance(data := await stream.upload.read(context), bytes):
             stream.unanswered += 1
             exchange = self._new_exchange(context)
+            exchange.peer = stream.peer
             exchange.head.parameters["triton_final_response"].bool_param = True
             try:
                 await exchange.read(data)
@@ -286,7 +277,6 @@ def _abandon(item: _Pending) -> None:
 
 def _options(limits: Limits) -> list[tuple[str, int]]:
     options = {
-        "so_reuseport": 0,  # Or else a second server on this port would get half of the calls.
         "max_receive_message_length": limits.max_body_bytes,
         "max_metadata_size": limits.max_header_bytes,
         "absolute_max_metadata_size": limits.max_header_bytes,

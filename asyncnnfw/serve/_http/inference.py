@@ -14,6 +14,7 @@ from asyncnnfw.serve._http.bodies import CLAIM, TALLY, receive_body
 from asyncnnfw.serve._http.disconnects import while_connected
 from asyncnnfw.serve._limits import Claim, Limits, brief
 from asyncnnfw.serve._models import Model
+from asyncnnfw.serve._peers import Peer
 from asyncnnfw.serve._repository import Repository
 from asyncnnfw.serve._wire import replies, requests, small, triton
 from asyncnnfw.serve._wire.pacing import Steps, paced
@@ -96,8 +97,9 @@ class InferenceRoute:
             await asyncio.sleep(0)
         model = self._repository.model(name, version)  # A reload may have replaced it meanwhile.
         self._checks.check(model, inputs, terms)
+        peer = Peer(scope.get("client"), scope.get("server"))
         outputs = await while_connected(
-            model.run(inputs, terms.timeout, terms.priority, terms.step), receive
+            model.run(inputs, terms.timeout, terms.priority, terms.step, peer), receive
         )
         del inputs
         claim.release()

@@ -14,7 +14,7 @@ from asyncnnfw import InputError
 from asyncnnfw.serve._http.answers import Answers
 from asyncnnfw.serve._http.app import build_app
 from asyncnnfw.serve._http.connections import Connection, Shared
-from asyncnnfw.serve._limits import Budget, Limits
+from asyncnnfw.serve._limits import UPLOAD_LAG_SECONDS, Budget, Limits
 from asyncnnfw.serve._repository import Repository
 
 MAX_CONNECTIONS = 4096
@@ -23,8 +23,6 @@ _BACKLOG = 4096
 _ACCEPTS_IN_A_TURN = 16
 # A connection that has waited this long for its client gives way when there is no other room.
 _PATIENCE_SECONDS = 0.1
-# An upload that is this far behind gives way when others need its memory.
-_UPLOAD_LAG_SECONDS = 1
 _TLS_SHUTDOWN_SECONDS = 5
 _OUT_OF_DESCRIPTORS = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM
 
@@ -169,7 +167,7 @@ class HttpServer:
     def _end_a_stalled_upload(self) -> bool:
         now = monotonic()
         slowest = max(self._shared.connections, key=lambda c: c.upload_lag(now), default=None)
-        if slowest is None or slowest.upload_lag(now) < _UPLOAD_LAG_SECONDS:
+        if slowest is None or slowest.upload_lag(now) < UPLOAD_LAG_SECONDS:
             return False
         slowest.refuse_upload()
         return True

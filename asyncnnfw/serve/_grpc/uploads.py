@@ -1,0 +1,167 @@
+"""Follows the messages that a client is sending, which grpcio shows only once they are whole."""
+
+import asyncio
+import math
+import secrets
+import struct
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from time import monotonic
+from typing import Any
+
+from asyncnnfw.serve._http.bodies import extended, too_slow
+from asyncnnfw.serve._limits import SMALL_BYTES, UPLOAD_LAG_SECONDS, Budget, Claim, Refusal
+from asyncnnfw.serve._peers import Peer
+
+TAG = "asyncnnfw-call"
+"""The metadata that is added to each call, to tell its handler which upload is its own."""
+
+# HTTP/2, from RFC 9113.
+_PREFACE_BYTES = 24
+_FRAME = struct.Struct("!BHBBI")  # The length's high and low parts, the type, flags and stream.
+_DATA, _HEADERS, _RST_STREAM, _CONTINUATION = 0, 1, 3, 9
+_END_STREAM, _END_HEADERS, _PADDED = 1, 4, 8
+_PREFIX_BYTES = 5  # Before each gRPC message: a flag, and the length.
+
+
+class Upload:
+    """One call's unfinished message, which is charged to the budget and must keep coming."""
+
+    def __init__(self, budget: Budget, timeout: float) -> None:
+        self.claim, self._timeout = Claim(budget), timeout
+        self.deadline = monotonic() + timeout
+        """It is infinite while no message is due."""
+        self.refused_at = math.inf
+        self.handler: asyncio.Timeout | None = None
+        self._refusal: Refusal | None = None
+        self._is_wanted = False
+        self._prefix, self._left = b"", 0
+
+    @asynccontextmanager
+    async def handled(self, is_stream: bool) -> AsyncIterator[None]:
+        """A refusal interrupts the block, and is raised from it."""
+        if is_stream and not self._prefix:
+            self.deadline = math.inf
+        try:
+            async with asyncio.timeout(0 if self._refusal else None) as self.handler:
+                yield
+        except TimeoutError as error:
+            raise self._refusal or error from None
+        finally:
+            self.claim.release()
+            self._is_wanted = False
+
+    async def read(self, context: Any) -> object:
+        # The client is not to blame for the time in which we did not read.
+        self._is_wanted, self.deadline = True, max(self.deadline, monotonic() + self._timeout)
+        try:
+            return await context.read()
+        finally:
+            self._is_wanted = False
+
+    def feed(self, data: memoryview) -> None:
+        while data and not self._refusal:
+            if not self._prefix:
+                self.deadline = monotonic() + self._timeout
+            if missing := _PREFIX_BYTES - len(self._prefix):
+                self._prefix, data = self._prefix + data[:missing], data[missing:]
+                if len(self._prefix) < _PREFIX_BYTES:
+                    return
+                self._left = int.from_bytes(self._prefix[1:])
+            size = min(self._left, len(data))
+            self._left, data = self._left - size, data[size:]
+            if self._left:
+                self.deadline = extended(self.deadline, size, self._timeout)
+                self._take(size)
+            else:
+                self._prefix, self.deadline = b"", math.inf
+                self.claim.release()
+
+    def check_time(self, now: float) -> None:
+        if now > self.deadline and (self._is_wanted or not self.handler):
+            self.refuse()
+        elif self.lag(now) > UPLOAD_LAG_SECONDS and not self.claim.charged:
+            self._take(SMALL_BYTES + 1)  # One connection can have a thousand small ones.
+
+    def lag(self, now: float) -> float:
+        """How many seconds it has fallen behind."""
+        return now + self._timeout - self.deadline
+
+    def refuse(self, refusal: Refusal | None = None) -> None:
+        if not self._refusal:
+            self._refusal, self.refused_at = refusal or too_slow(self._timeout), monotonic()
+            if self.handler:
+                with suppress(RuntimeError):  # Its block has ended.
+                    self.handler.reschedule(0)
+        self.deadline = math.inf
+        self.claim.release()
+
+    def _take(self, size: int) -> None:
+        try:
+            self.claim.take(size)
+        except Refusal as refusal:
+            self.refuse(refusal.with_traceback(None))
+
+
+class Uploads:
+    """Those of one connection. It reads only the frames' heads and the messages' lengths."""
+
+    def __init__(self, peer: Peer, budget: Budget, timeout: float) -> None:
+        self.peer, self.key = peer, secrets.token_hex(8)
+        self.by_stream: dict[int, Upload] = {}
+        """Only the calls whose clients may send more."""
+        self._budget, self._timeout = budget, timeout
+        self._last_stream = 0
+        self._head, self._left = b"", _PREFACE_BYTES
+        self._kind, self._flags, self._stream = -1, 0, 0
+        self._padding: int | None = 0
+        self._tag = b""  # The frame that must follow this one.
+
+    def of_stream(self, stream: int) -> Upload:
+        return self.by_stream.get(stream) or Upload(self._budget, math.inf)
+
+    def forget(self, stream: int) -> None:
+        if upload := self.by_stream.pop(stream, None):
+            upload.deadline = math.inf
+            upload.claim.release()
+
+    def pass_on(self, received: bytes) -> bytes:
+        """Takes the client's next bytes, and returns them with a tag on each new call."""
+        data, parts = memoryview(received), list[bytes | memoryview]()
+        while data:
+            if not self._left:
+                missing = _FRAME.size - len(self._head)
+                self._head, data = self._head + data[:missing], data[missing:]
+                if len(self._head) < _FRAME.size:
+                    break
+                parts.append(self._begin_frame())
+            piece, data = data[: self._left], data[self._left :]
+            self._left -= len(piece)
+            parts.append(piece)
+            if self._kind == _DATA and piece and (upload := self.by_stream.get(self._stream)):
+                upload.feed(self._unpadded(piece))
+            if not self._left:
+                parts.append(self._tag)
+                if self._kind == _RST_STREAM or (self._kind == _DATA and self._flags & _END_STREAM):
+                    self.forget(self._stream)
+        return b"".join(parts)
+
+    def _begin_frame(self) -> bytes:
+        high, low, kind, flags, stream = _FRAME.unpack(self._head)
+        self._head, self._left, self._tag = b"", high << 16 | low, b""
+        self._kind, self._flags, self._stream = kind, flags, stream & 0x7FFFFFFF
+        self._padding = None if flags & _PADDED else 0
+        ends_headers = kind in (_HEADERS, _CONTINUATION) and flags & _END_HEADERS
+        if ends_headers and self._stream > self._last_stream:
+            self._last_stream, flags = self._stream, flags & ~_END_HEADERS
+            self.by_stream[self._stream] = Upload(self._budget, self._timeout)
+            # A literal that is not indexed leaves HPACK's table as the client believes it to be.
+            name, value = TAG.encode(), f"{self.key} {self._stream}".encode()
+            field = b"\0%c%b%c%b" % (len(name), name, len(value), value)
+            self._tag = _FRAME.pack(0, len(field), _CONTINUATION, _END_HEADERS, stream) + field
+        return _FRAME.pack(high, low, kind, flags, stream)
+
+    def _unpadded(self, piece: memoryview) -> memoryview:
+        if self._padding is None:
+            self._padding, piece = piece[0], piece[1:]
+        return piece[: max(0, len(piece) + self._left - self._padding)]
