@@ -13,12 +13,13 @@ import asyncio
 import collections
 import contextlib
 import gc
+import itertools
 import random
 import sys
 
 import numpy as np
 import psutil
-from support import onnx_models, tflite_models
+from support import marks, onnx_models, tflite_models
 from support.crashes import DEADLY, fragile
 from support.dense_reference import dense_reference
 
@@ -134,6 +135,25 @@ class Traffic:
         await asyncio.gather(*(caller() for _ in range(CALLERS)))
 
 
+class MarkedTraffic(Traffic):
+    """Each request's rows carry a mark of its own, among timeouts, failures and changing shapes."""
+
+    def __init__(self, engine: str, isolation: str) -> None:
+        super().__init__(engine, isolation)
+        self.name = f"{engine}, with marks"
+        file_format = "onnx" if engine in ("onnxruntime", "openvino") else "tflite"
+        self.marked = marks.MarkedDense() if engine == "armnn" else marks.Marked(file_format)
+        self.model, self.marks = self.marked.model, itertools.count()
+        self.options.pop("batching", None)
+        self.cases = [(self.marked.request(0, random.Random(0))[0], None)]
+
+    async def send(self, session: asyncnnfw.Session) -> None:
+        inputs, is_valid = self.marked.request(next(self.marks) % 50_000, random)
+        while not is_valid and self.options["engine"] == "armnn":  # It would not reach the queue.
+            inputs, is_valid = self.marked.request(next(self.marks) % 50_000, random)
+        self.ends[await marks.send(session, inputs, is_valid, random, patience=0.02)] += 1
+
+
 async def serve(loads: list[Traffic], requests: int) -> bool:
     sessions = [await asyncnnfw.open_session(load.model, **load.options) for load in loads]
     each = -(-requests // (STAGES * len(loads)))
@@ -185,7 +205,8 @@ def main() -> None:
     args = parser.parse_args()
     random.seed(0)
     engines = args.engines + [CRASHING] * (args.isolation == "process")
-    loads = [Traffic(engine, args.isolation) for engine in engines]
+    loads = [Traffic(engine, args.isolation) for engine in engines if engine != "armnn"]
+    loads += [MarkedTraffic(engine, args.isolation) for engine in args.engines]
     flat = [asyncio.run(serve(loads, args.requests)), asyncio.run(cycle(loads, args.cycles))]
     if not all(flat):
         sys.exit("memory, threads, descriptors or processes grew after warm-up")
