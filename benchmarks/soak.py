@@ -29,6 +29,7 @@ from benchmarks.harness import Row, WrongResultError, print_table
 STAGES = 10
 WARM_UP = 2  # Stages.
 ALLOWED_GROWTH_MB = 16
+ALLOWED_THREADS = 6  # OpenVINO starts and ends some of its own as models come and go.
 CALLERS = 96
 # In each stage. Memory takes about ten reloads to level off, so warm-up must hold that many.
 RELOADS = 5
@@ -58,7 +59,7 @@ def report(title: str, unit: str, stages: list[tuple[int, Holdings]]) -> bool:
     ]
     print_table(title, rows)
     growth = np.subtract(stages[-1][1], np.max([held for _, held in stages[:WARM_UP]], axis=0))
-    return bool((growth <= (ALLOWED_GROWTH_MB, 0, 0, 0)).all())
+    return bool((growth <= (ALLOWED_GROWTH_MB, ALLOWED_THREADS, 0, 0)).all())
 
 
 class Traffic:

@@ -1,6 +1,6 @@
 """A FastAPI service that embeds text with MiniLM, in padded batches. From the source folder:
 
-    pip install '.[onnx]' fastapi uvicorn 'tokenizers<1'
+    pip install '.[onnx]' fastapi uvicorn tokenizers
     hf download Xenova/all-MiniLM-L6-v2 onnx/model.onnx tokenizer.json --local-dir minilm
     python examples/embedding_service.py minilm/onnx/model.onnx minilm/tokenizer.json
     curl localhost:8000/embed --json '{"text": "Hello there"}'
@@ -9,6 +9,7 @@ Under overload it answers 503 at once, and a request that runs out of time gets 
 """
 
 import argparse
+import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -26,9 +27,11 @@ MAX_CHARACTERS = 4096  # Few enough to tokenize on the event loop.
 
 
 def create_app(model: Path, vocabulary: Path, max_queue: int = 256, timeout: float = 2) -> FastAPI:
-    tokenizer = Tokenizer.from_file(str(vocabulary))
-    tokenizer.no_padding()  # The session pads, and only as far as each batch needs.
-    tokenizer.no_truncation()
+    # The session pads, and only as far as each batch needs.
+    settings = json.loads(vocabulary.read_bytes()) | {"padding": None, "truncation": None}
+    tokenizer = Tokenizer.from_str(json.dumps(settings))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0.
+        tokenizer = tokenizer.compile()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:

@@ -44,13 +44,19 @@ class ChatEncoder:
     ) -> list[int]:
         text = self._template.render(messages)
         ids = encode(self._tokenizer, text)
+        own = found = self._markers_in(ids)
         if (masked := self._masked(messages)) != messages:
             text = self._template.render(masked)
-        found = [self._markers[token] for token in ids if token in self._markers]
-        if found == self._any_marker.findall(text):
+            blanked = text.translate(dict.fromkeys(self._masks.values(), "."))
+            own = self._markers_in(self._tokenizer.encode(blanked, False))
+        # A tokenizer may also normalize other text into a marker.
+        if found == own and len(found) <= len(self._any_marker.findall(text)):
             return ids
         text = self._any_marker.sub(lambda marker: self._aliases[marker[0]], text)
         return encode(self._by_aliases, text.translate({m: c for c, m in self._masks.items()}))
+
+    def _markers_in(self, ids: Sequence[int]) -> list[int]:
+        return [token for token in ids if token in self._markers]
 
     @functools.cached_property
     def _by_aliases(self) -> Tokenizer:

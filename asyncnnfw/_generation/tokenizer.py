@@ -56,7 +56,8 @@ class Tokenizer:
         file = json.loads(self._text) | {"post_processor": None}
         model = file["model"]
         for token in file["added_tokens"]:
-            token["content"] = spellings.get(token["content"], token["content"])
+            if new := spellings.get(token["content"]):
+                token.update(content=new, normalized=False, single_word=False)
         if isinstance(vocabulary := model["vocab"], dict):
             model["vocab"] = {spellings.get(word, word): n for word, n in vocabulary.items()}
         else:

@@ -84,6 +84,8 @@ class Claim:
                     f"other requests hold the server's limit of {budget.limit} bytes; "
                     "try again later",
                 )
+            if not self._size:  # It was this very request that had stalled.
+                return
         budget.free -= more
         self.charged = self._size
 

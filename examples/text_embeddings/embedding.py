@@ -1,6 +1,7 @@
 """The function that server.toml serves: from text to MiniLM's vectors."""
 
 import asyncio
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,9 +14,11 @@ MAX_TEXTS = 256
 MAX_TOKENS = 256  # MiniLM was trained on no more.
 MAX_BYTES = 8192
 
-tokenizer = Tokenizer.from_file(str(Path(__file__).parent / "minilm" / "tokenizer.json"))
-tokenizer.no_padding()  # The session pads, and only as far as each batch needs.
-tokenizer.no_truncation()
+# The session pads, and only as far as each batch needs.
+settings = json.loads((Path(__file__).parent / "minilm" / "tokenizer.json").read_bytes())
+tokenizer = Tokenizer.from_str(json.dumps(settings | {"padding": None, "truncation": None}))
+if hasattr(tokenizer, "compile"):  # From tokenizers 1.0.
+    tokenizer = tokenizer.compile()
 
 
 async def embed(

@@ -153,17 +153,21 @@ async def test_a_shape_that_fails_in_one_branch_may_suit_the_other():
         nodes = [node("Add", f"x w{size}", f"y{size}")]
         return onnx_models.graph(nodes, {}, {f"y{size}": ["n", None]})
 
-    nodes = [node("If", "wide", "y", then_branch=branch(4), else_branch=branch(2))]
-    weights = {f"w{size}": np.ones(size, "f") for size in (2, 4)}
-    inputs = {"x": ["n", "t"], "wide": (bool, [])}
+    nodes = [node("Greater", "score zero", "wide")]
+    nodes += [node("If", "wide", "y", then_branch=branch(4), else_branch=branch(2))]
+    weights = {f"w{size}": np.ones(size, "f") for size in (2, 4)} | {"zero": np.float32(0)}
+    inputs = {"x": ["n", "t"], "score": []}
     model = onnx_models.build(nodes, inputs, {"y": ["n", None]}, weights)
     async with open_session(model, batching=False) as session:
         for value, size, wide in (1, 2, True), (2, 2, True), (3, 2, False), (4, 4, True):
-            (result,) = await outcomes(session, [[np.full((1, size), value, "f"), np.array(wide)]])
+            (result,) = await outcomes(
+                session, [[np.full((1, size), value, "f"), np.float32(wide)]]
+            )
             if wide == (size == 4):
                 assert result[0].tolist() == [[value + 1] * size]
             else:
                 assert isinstance(result, InferenceError)
+                assert ("While validating" in str(result)) == (value == 2)  # It was screened.
 
 
 async def test_it_pins_no_thread_and_leaves_no_file(stock, tmp_path, monkeypatch):

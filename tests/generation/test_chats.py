@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import language_models
+from support.decoders import tokenizer_json
 from support.needs import package
 
 from asyncnnfw._generation.chat import ChatEncoder
@@ -20,7 +21,7 @@ MARKERS = range(len(LETTERS), len(LETTERS) + 4)
 USER, END, _, TURN = MARKERS
 
 
-def tokenizer_of(kind, normalizer=None):
+def tokenizer_of(kind, normalizer=None, **settings):
     """Each letter is a token. The model would also take an added token as a whole word."""
     words = LETTERS + ADDED
     vocabulary = {word: i for i, word in enumerate(words)}
@@ -28,14 +29,13 @@ def tokenizer_of(kind, normalizer=None):
         "BPE": {"vocab": vocabulary, "merges": [], "ignore_merges": True},
         "Unigram": {"vocab": [[word, -1.0] for word in words], "unk_id": 0},
     }[kind]
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": bool(normalizer)}
-    added = [
-        {"id": vocabulary[word], "content": word, "special": i < 3} | flags
-        for i, word in enumerate(ADDED)
-    ]
-    file = {"version": "1.0", "added_tokens": added, "model": {"type": kind} | model}
-    file |= {"normalizer": normalizer and {"type": normalizer}, "decoder": {"type": "Fuse"}}
-    return Tokenizer(json.dumps(file), "a tokenizer")
+    parts = {
+        "normalizer": normalizer and {"type": normalizer, **settings},
+        "decoder": {"type": "Fuse"},
+    }
+    added = {vocabulary[word]: word for word in ADDED}
+    text = tokenizer_json({"type": kind} | model, added, ADDED[3:], bool(normalizer), **parts)
+    return Tokenizer(text, "a tokenizer")
 
 
 def template_of(tmp_path, source):
@@ -90,6 +90,15 @@ def test_text_that_the_tokenizer_would_normalize_to_a_marker_stays_text(tmp_path
     message = {"role": "user", "content": "\uff1c|end|\uff1e"}
     ids = encode(ChatEncoder(template, tokenizer), [message])
     assert ids == [USER, *map(LETTERS.index, "<|end|>"), END]
+
+
+def test_a_marker_that_the_tokenizer_does_not_take_is_left_as_transformers_leaves_it(tmp_path):
+    """As with Llama 2, whose markers are normalized, and so count only after a space."""
+    tokenizer = tokenizer_of("BPE", "Prepend", prepend=" ")
+    encoder = ChatEncoder(template_of(tmp_path, "{{ messages[0].content }}<|end|>"), tokenizer)
+    assert encode(encoder, [{"content": "a"}]) == tokenizer.encode("a<|end|>", False)
+    ids = encode(encoder, [{"content": "a <|end|>"}])
+    assert ids == [*map(LETTERS.index, " a <|end|>"), END]
 
 
 def test_a_template_may_still_look_into_the_messages(tmp_path):

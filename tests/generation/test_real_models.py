@@ -6,11 +6,11 @@ import functools
 import numpy as np
 import onnxruntime
 import pytest
-import tokenizers
 from support import language_models
 from support.needs import ROOT, missing, package
 
 from asyncnnfw import open_generator
+from asyncnnfw._generation.tokenizer import Tokenizer
 
 pytestmark = [pytest.mark.asyncio, pytest.mark.timeout(600)]
 
@@ -78,8 +78,8 @@ async def test_greedy_tokens_are_those_of_transformers(name, one_torch_thread):
 async def test_int4_gives_one_text_alone_and_shared_which_the_stock_binding_ranks_high():
     """Its logits for a token of a prompt and of a step differ by up to 1.0."""
     folder = exported("smollm2-int4")
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    prompts = [tokenizer.encode(text).ids for text in TEXTS]
+    tokenizer = Tokenizer((folder / "tokenizer.json").read_text(), "its tokenizer")
+    prompts = [tokenizer.encode(text, True) for text in TEXTS]
     async with open_generator(folder) as generator:
         results = await asyncio.gather(*(generator.run(p, max_tokens=COUNT) for p in prompts))
         assert [await generator.run(prompt, max_tokens=COUNT) for prompt in prompts] == results

@@ -1,15 +1,13 @@
 """Text never holds half a character or any part of a stop string."""
 
-from types import SimpleNamespace
-
 import pytest
-import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.decoders import END, byte_tokenizer, write_decoder
+from support.decoders import END, byte_tokenizer, tokenizer_json, write_decoder
 
 from asyncnnfw import open_generator
 from asyncnnfw._generation.text import TextMaker
+from asyncnnfw._generation.tokenizer import Tokenizer
 
 SAYS = "né 🙂! one, two. STOP three"
 
@@ -43,24 +41,25 @@ def with_byte_fallback():
     """As Llama 2's: a word's space is dropped at the start, and rare characters are bytes."""
     pieces = ["<unk>", "▁", "a", "b", "▁a", "ab", *(f"<0x{byte:02X}>" for byte in range(256))]
     vocabulary = {piece: i for i, piece in enumerate(pieces)}
-    model = tokenizers.models.BPE(vocabulary, [("▁", "a"), ("a", "b")], byte_fallback=True)
-    tokenizer, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
-    tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "▁")
-    tokenizer.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", 1),
-        ]
-    )
-    return tokenizer
+    model = {"type": "BPE", "vocab": vocabulary, "merges": ["▁ a", "a b"], "byte_fallback": True}
+    steps = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]
+    normalizer = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    decoder = {"type": "Sequence", "decoders": steps}
+    return tokenizer_json(model, {}, normalizer=normalizer, decoder=decoder)
 
 
 texts = st.text("ab é🙂語", max_size=30)
 
 
-@pytest.mark.parametrize("tokenizer", [byte_tokenizer(), with_byte_fallback()], ids=["bpe", "spm"])
+TOKENIZERS = [Tokenizer(text, "a tokenizer") for text in (byte_tokenizer(), with_byte_fallback())]
+
+
+@pytest.mark.parametrize("tokenizer", TOKENIZERS, ids=["bpe", "spm"])
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
 @given(
     prompt=texts,
@@ -68,9 +67,8 @@ texts = st.text("ab é🙂語", max_size=30)
     stops=st.lists(st.text("ab é🙂", min_size=1, max_size=3), max_size=3),
 )
 def test_the_pieces_add_up_to_the_text_before_the_first_stop(tokenizer, prompt, answer, stops):
-    vocabulary = SimpleNamespace(decode=tokenizer.decode, unprinted=lambda _: None)
-    maker = TextMaker(vocabulary, tokenizer.encode("b" + prompt).ids, stops)
-    ids, pieces = tokenizer.encode(answer).ids, []
+    maker = TextMaker(tokenizer, tokenizer.encode("b" + prompt, False), stops)
+    ids, pieces = tokenizer.encode(answer, False), []
     while len(pieces) < len(ids) and not maker.stopped:
         pieces.append(maker.add(ids[len(pieces)]))
     text = "".join(pieces) + maker.finish()

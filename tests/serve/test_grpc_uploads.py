@@ -5,6 +5,7 @@ import socket
 import struct
 from contextlib import ExitStack, closing
 
+import numpy as np
 import psutil
 import pytest
 import tritonclient.grpc as triton
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from support.serving import DIGITS, server, wait_until
 
 from asyncnnfw.serve._grpc.uploads import Uploads
-from asyncnnfw.serve._limits import Budget
+from asyncnnfw.serve._limits import Budget, Claim
 from asyncnnfw.serve._peers import Peer
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -116,6 +117,30 @@ def test_a_stalled_upload_gives_way_to_one_that_needs_its_room():
         assert b"stalled" in stalled.outcome()
 
 
+def test_a_call_that_was_turned_down_holds_no_room(monkeypatch):
+    monkeypatch.setenv("ASYNCNNFW_TOKEN", "secret")
+    flags = f"--max-body-bytes={MIB}", f"--max-held-bytes={MIB}"
+    with server(DIGITS, "--grpc-port=0", *flags) as (process, _), ExitStack() as stack:
+        for method in "ModelInfer", "ModelStreamInfer", "Unknown":
+            caller = stack.enter_context(closing(Caller(process.grpc, method)))
+            assert caller.outcome() != b"closed"
+            caller.socket.sendall(frame(DATA, 0, 1, b"\0" + MIB.to_bytes(4)))
+            caller.socket.sendall(frame(DATA, 0, 1, bytes(16_000)) * 65)
+        client = stack.enter_context(triton.InferenceServerClient(process.grpc))
+        pixels = triton.InferInput("pixels", [800, 64], "FP32")
+        pixels.set_data_from_numpy(np.zeros((800, 64), "f"))
+        assert client.infer("digits", [pixels], headers={"authorization": "Bearer secret"})
+
+
+def test_a_claim_that_gives_way_to_itself_leaves_the_budget_whole():
+    budget = Budget(MIB, lambda: slow.release() or True)
+    (slow := Claim(budget)).take(MIB // 2)
+    (other := Claim(budget)).take(MIB // 2)
+    slow.take(1000)
+    slow.release(), other.release()
+    assert budget.free == MIB
+
+
 @settings(derandomize=True, max_examples=50, deadline=None, database=None)
 @given(st.integers(1, 70_000), st.integers(0, 255), st.lists(st.integers(0, 200_000), max_size=30))
 def test_the_charge_is_the_unfinished_message_however_the_bytes_are_cut(size, padding, cuts):
@@ -131,6 +156,10 @@ def test_the_charge_is_the_unfinished_message_however_the_bytes_are_cut(size, pa
     ends = sorted([0, 7, 25, 30, *cuts, len(sent)])
     passed = b"".join(uploads.pass_on(sent[a:b]) for a, b in itertools.pairwise(ends))
     assert passed.endswith(b"".join(frames)) and passed.count(uploads.key.encode()) == 2
+    assert budget.free == MIB  # No handler has taken the calls, and so grpcio reads none of them.
+    for upload in uploads.by_stream.values():
+        upload.handler = True
+        upload._take(0)
     assert budget.free == MIB - 160_000
     uploads.pass_on(frame(RST_STREAM, 0, 1, bytes(4)) + frame(DATA, 0, 3, bytes(10_000)))
     assert budget.free == MIB and list(uploads.by_stream) == [3]

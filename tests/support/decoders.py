@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-import tokenizers
 from onnx import TensorProto, helper, numpy_helper
 
 END, START = 256, 257
@@ -30,16 +29,25 @@ TEMPLATE = (
 )
 
 
+def tokenizer_json(model, added, ordinary=(), normalized=False, **parts):
+    """The file's text. The `added` tokens, by id, are special unless they are `ordinary`."""
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": normalized}
+    tokens = [
+        {"id": i, "content": word, "special": word not in ordinary} | flags
+        for i, word in added.items()
+    ]
+    return json.dumps({"version": "1.0", "model": model, "added_tokens": tokens} | parts)
+
+
 def byte_tokenizer():
     """Each byte's id is its value."""
     plain = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = (chr(256 + i) for i in range(256))
     vocabulary = {chr(b) if b in plain else next(others): b for b in range(256)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|end|>", "<|start|>", "<|fails|>", "<|poison|>"])
-    return tokenizer
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": []}
+    special = dict(enumerate(["<|end|>", "<|start|>", "<|fails|>", "<|poison|>"], 256))
+    return tokenizer_json(model, special, pre_tokenizer=level, decoder=level)
 
 
 def write_decoder(folder, family="gqa", *, context=256, says=None, quirk=None, int4=False, seed=0):
@@ -52,7 +60,7 @@ def write_decoder(folder, family="gqa", *, context=256, says=None, quirk=None, i
     folder.mkdir(parents=True, exist_ok=True)
     script = list(says.encode()) if isinstance(says, str) else says
     onnx.save(_Builder(family, script, quirk, int4, seed).model(), folder / "model.onnx")
-    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(byte_tokenizer())
     tokenizer_config = {"eos_token": "<|end|>"}
     if family == "gqa":
         decoder = {"filename": "model.onnx", "head_size": SIZE, "num_key_value_heads": HEADS}

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from asyncnnfw._graphs.blob import Blob, check_tflite
+from asyncnnfw._graphs.guarding.conditions import inputs_that_choose_branches
 from asyncnnfw._graphs.guarding.emptiness import inputs_that_spread_emptiness
 from asyncnnfw._graphs.guarding.lookups import Lookups, find_lookups
 from asyncnnfw._graphs.readers import package_members, read_graph, read_tflite
@@ -45,13 +46,14 @@ def guard(
         if source.format not in ("onnx", "ir"):
             check_tflite(source.blob, signature)
         model = read_graph(source, signature)
-        lookups = find_lookups(model)
+        lookups, choosers = find_lookups(model), inputs_that_choose_branches(model.main)
     except MemoryError:
         raise
     except Exception:  # If the file is damaged, the engine says how.
         return Guarded(source, unguarded="a graph that cannot be read")
     checks = (use._replace(from_end=use.from_end and from_end) for use in lookups.of_inputs)
     settings = {"index_inputs": " ".join(str(int(n)) for use in dict.fromkeys(checks) for n in use)}
+    settings["branch_inputs"] = " ".join(map(str, choosers))
     if refuse_empty:
         settings["not_empty"] = " ".join(map(str, inputs_that_spread_emptiness(model.main)))
     kind = _WRITERS.get(bytes(mapped(source.blob)[4:8]), source.format)

@@ -3,7 +3,7 @@
 from asyncnnfw._graphs.graph import Graph, reads
 
 _JOINS = {"Concat", "CONCATENATION"}
-_MEASURES = {"Shape", "ShapeOf", "Size", "SHAPE"}
+MEASURES = {"Shape", "ShapeOf", "Size", "SHAPE"}
 
 
 def inputs_that_spread_emptiness(graph: Graph) -> list[int]:
@@ -16,6 +16,6 @@ def inputs_that_spread_emptiness(graph: Graph) -> list[int]:
         if node.kind in _JOINS:
             # A join of nothing but inputs is empty only if its last one is.
             spreading.update(node.inputs[-1:] if set(node.inputs) <= set(graph.inputs) else ())
-        elif node.kind not in _MEASURES:
+        elif node.kind not in MEASURES:
             spreading.update(reads(node))
     return [i for i, name in enumerate(graph.inputs) if name in spreading]

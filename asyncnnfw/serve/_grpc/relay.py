@@ -41,7 +41,8 @@ class Relay:
 
     async def accept(self) -> None:
         """Runs until it is cancelled, and then closes the port."""
-        with self._listener as listener:
+        with self._listener as listener, ExitStack() as at_end:
+            at_end.callback(self._end_handshakes)
             listener.setblocking(False)
             listener.listen(socket.SOMAXCONN)
             while True:
@@ -55,6 +56,10 @@ class Relay:
                     continue
                 self.tasks.add(task := asyncio.create_task(self._relay(accepted)))
                 task.add_done_callback(self.tasks.discard)
+
+    def _end_handshakes(self) -> None:
+        for task in self.tasks - {task for _, task in self._connections.values()}:
+            task.cancel()
 
     async def keep_time(self) -> None:
         while True:

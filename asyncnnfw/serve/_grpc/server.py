@@ -131,9 +131,9 @@ class GrpcServer:
     async def _call(self, is_open: bool, answer: _Answer, _: object, context: Any) -> bytes:
         exchange = self._new_exchange(context)
         try:
+            exchange.peer, upload = self._relay.call_of(context)
             if not is_open:
                 self._check_token(context)
-            exchange.peer, upload = self._relay.call_of(context)
             response = await answer(exchange, await self._only_message(context, upload))
             exchange.code = grpc.StatusCode.OK
             if len(response) > SMALL_BYTES:  # grpcio keeps it for as long as the client takes.
@@ -158,8 +158,8 @@ class GrpcServer:
 
     async def _stream(self, _: object, context: Any) -> None:
         try:
-            self._check_token(context)
             peer, upload = self._relay.call_of(context)
+            self._check_token(context)
             self._make_room_for_stream()
             async with upload.handled(is_stream=True):
                 await self._answer_stream(context, peer, upload)

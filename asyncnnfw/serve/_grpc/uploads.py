@@ -35,7 +35,8 @@ class Upload:
         self.handler: asyncio.Timeout | None = None
         self._refusal: Refusal | None = None
         self._is_wanted = False
-        self._prefix, self._left = b"", 0
+        self._prefix, self._left, self._uncharged = b"", 0, 0
+        self._began = monotonic()
 
     @asynccontextmanager
     async def handled(self, is_stream: bool) -> AsyncIterator[None]:
@@ -44,6 +45,7 @@ class Upload:
             self.deadline = math.inf
         try:
             async with asyncio.timeout(0 if self._refusal else None) as self.handler:
+                self._take(0)
                 yield
         except TimeoutError as error:
             raise self._refusal or error from None
@@ -74,18 +76,21 @@ class Upload:
                 self.deadline = extended(self.deadline, size, self._timeout)
                 self._take(size)
             else:
-                self._prefix, self.deadline = b"", math.inf
+                self._prefix, self._uncharged, self.deadline = b"", 0, math.inf
                 self.claim.release()
 
     def check_time(self, now: float) -> None:
-        if now > self.deadline and (self._is_wanted or not self.handler):
+        # grpcio may have turned the call down, as for an unknown method, and then keeps none of it.
+        if self.lag(now) > self._timeout or (
+            not self.handler and now > self._began + self._timeout
+        ):
             self.refuse()
         elif self.lag(now) > UPLOAD_LAG_SECONDS and not self.claim.charged:
             self._take(SMALL_BYTES + 1)  # One connection can have a thousand small ones.
 
     def lag(self, now: float) -> float:
         """How many seconds it has fallen behind."""
-        return now + self._timeout - self.deadline
+        return now + self._timeout - self.deadline if self._is_wanted else 0
 
     def refuse(self, refusal: Refusal | None = None) -> None:
         if not self._refusal:
@@ -97,6 +102,10 @@ class Upload:
         self.claim.release()
 
     def _take(self, size: int) -> None:
+        self._uncharged += size
+        if not self.handler:
+            return
+        size, self._uncharged = self._uncharged, 0
         try:
             self.claim.take(size)
         except Refusal as refusal:

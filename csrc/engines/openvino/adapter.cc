@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <mutex>
+#include <sstream>
 #include <thread>
 
 #include "engines/fixed_shapes.h"
@@ -36,7 +37,8 @@ class OpenVinoModel final : public Model {
         // OpenVINO 2025.4 and 2026.5: streams that share quantized weights race to dequantize
         // them in place, and then give wrong results with no error.
         shared_(!(on_cpu_ && source_.graph.quantized)),
-        screen_([this](auto given) { return objection(given); }, source_.graph.branches) {
+        screen_([this](auto given) { return objection(given); }, source_.graph.branches,
+                choosers()) {
     inputs = source_.graph.inputs;
     outputs = source_.graph.outputs;
     signatures = source_.graph.signatures;
@@ -123,6 +125,16 @@ class OpenVinoModel final : public Model {
 
  private:
   using Properties = std::vector<std::string>;  // Keys and values in turn.
+
+  // See Screen. If the graph could not be read, any input may be one.
+  std::vector<size_t> choosers() const {
+    if (!source_.graph.branches) return {};
+    if (!settings_.contains("branch_inputs")) return source_.used_inputs;
+    std::vector<size_t> found;
+    std::istringstream positions(settings_.at("branch_inputs"));
+    for (size_t i; positions >> i && i < source_.graph.inputs.size();) found.push_back(i);
+    return found;
+  }
 
   static size_t size_of(const ModelSpec& spec) {
     size_t size = spec.blob->bytes().size() + (spec.weights ? spec.weights->bytes().size() : 0);

@@ -20,10 +20,10 @@ class Screen {
   using Objection = std::function<std::optional<Error>(std::span<const TensorView>)>;
 
   // Shape inference also objects on behalf of a branch that a run would not take. So for a model
-  // that `branches`, an objection counts only once a run has failed with the same shapes and the
-  // same values in its small integer inputs, which is what such a model chooses by.
-  Screen(Objection objection, bool branches)
-      : objection_(std::move(objection)), branches_(branches) {}
+  // that `branches`, an objection counts only once a run has failed with the same shapes, and the
+  // same values in the `choosers`. Those are the inputs that its branches depend on.
+  Screen(Objection objection, bool branches, std::vector<size_t> choosers)
+      : objection_(std::move(objection)), branches_(branches), choosers_(std::move(choosers)) {}
 
   // Throws the objection to these inputs, if there is one.
   void check(std::span<const TensorView> inputs) {
@@ -38,7 +38,6 @@ class Screen {
 
  private:
   static constexpr size_t kMostKnown = 1 << 14, kMostAccepted = 256;
-  static constexpr size_t kSmall = 8;  // Elements.
 
   // The first axis of a matrix is left out, as the one that changes from batch to batch.
   static void each_size(std::span<const TensorView> inputs, auto visit) {
@@ -63,12 +62,10 @@ class Screen {
 
   std::optional<Error> find(std::span<const TensorView> inputs, bool may_ask) {
     std::string key;
-    for (const TensorView& input : inputs) {
-      key += input.shape.text();
-      bool is_whole = facts(input.dtype).is_integer || input.dtype == DType::boolean;
-      if (branches_ && is_whole && input.shape.elements() <= kSmall) {
-        key.append(reinterpret_cast<const char*>(input.data), input.bytes());
-      }
+    for (const TensorView& input : inputs) key += input.shape.text();
+    for (size_t i : choosers_) {
+      Text bytes(reinterpret_cast<const char*>(inputs[i].data), inputs[i].bytes());
+      key += ' ' + std::to_string(std::hash<Text>()(bytes));
     }
     std::unique_lock lock(mutex_);
     if (auto found = known_.find(key); found != known_.end()) return found->second;
@@ -85,6 +82,7 @@ class Screen {
 
   const Objection objection_;
   const bool branches_;
+  const std::vector<size_t> choosers_;
   std::atomic<bool> has_failed_{false};
   std::mutex mutex_;  // Guards the rest.
   std::deque<std::vector<int64_t>> accepted_;
