@@ -26,11 +26,14 @@ class Call {
     api_.check(api_.set_callback(request_.get(), &on_end_), kFailed);
   }
 
-  void bind(std::span<const TensorView> inputs) {
+  // Returns whether its last run had the same shapes.
+  bool bind(std::span<const TensorView> inputs) {
+    bool same_shapes = bytes_ > 1;
     bytes_ = 1;
     for (size_t port = 0; port < bound_.size(); ++port) {
       const TensorView& input = inputs[source_.used_inputs[port]];
       bytes_ += input.bytes();
+      same_shapes &= bound_[port].shape == input.shape;
       if (bound_[port].data == input.data && bound_[port].shape == input.shape) continue;
       bound_[port] = {};
       auto array =
@@ -39,6 +42,7 @@ class Call {
       api_.check(api_.set_input(request_.get(), port, array.get()), kFailed);
       bound_[port] = input;
     }
+    return same_shapes;
   }
 
   double expected_seconds() const { return best_seconds_ * std::max(1.0, bytes_ / best_bytes_); }
@@ -108,23 +112,24 @@ class Program::Build {
       : api_(api), source_(source), compiled_(std::move(compiled)) {
     char* threads = nullptr;
     api_.compiled_property(compiled_.get(), "INFERENCE_NUM_THREADS", &threads);
-    may_run_here_ = api_.take(threads) != "1";
+    reports_failures_here_ = api_.take(threads) != "1";
   }
 
   // Returns false if another run has spoiled the build, so that this one proves nothing.
   bool run(std::span<const TensorView> inputs, std::span<Tensor> outputs, bool must_be_alone) {
     std::list<Call> borrowed = borrow();
     Call& call = borrowed.front();
-    call.bind(inputs);
+    bool cannot_fail = call.bind(inputs) && source_.fails_only_on_shapes;
+    bool may_run_here = reports_failures_here_ || cannot_fail;
     std::unique_lock alone(overlap_, std::defer_lock);
     std::shared_lock beside_others(overlap_, std::defer_lock);
     if (std::lock_guard in_turn(entrance_); must_be_alone) {
       alone.lock();
-    } else if (!may_run_here_ || call.expected_seconds() >= kLongRun || !alone.try_lock()) {
+    } else if (!may_run_here || call.expected_seconds() >= kLongRun || !alone.try_lock()) {
       beside_others.lock();
     }
     if (spoiled) return false;
-    std::optional<Error> error = call.infer(may_run_here_ && alone.owns_lock());
+    std::optional<Error> error = call.infer(may_run_here && alone.owns_lock());
     if (!report(*call.place, error.has_value())) return false;
     if (error) throw Error(ErrorKind::costly, *error);
     for (size_t i = 0; i < outputs.size(); ++i) call.fetch(i, outputs[i]);
@@ -159,7 +164,7 @@ class Program::Build {
   const std::shared_ptr<Compiled> compiled_;
   // OpenVINO 2026.5, with one thread in all: if a run on the caller's thread fails, it reports
   // success, and the outputs are those of the run before.
-  bool may_run_here_;
+  bool reports_failures_here_;
   std::shared_mutex overlap_;
   std::mutex entrance_;  // Held while waiting for `overlap_`, which would let others push in.
   std::atomic<uint64_t> ended_{0};

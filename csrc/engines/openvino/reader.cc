@@ -98,6 +98,7 @@ class Reader {
 
   void read_tflite() {
     source_.graph = tflite::describe(bytes_, spec_.signature);
+    source_.fails_only_on_shapes = !source_.graph.shapes_may_follow_data;
     tflite::refuse_weight_files(bytes_, "OpenVINO");
     require_distinct_names();
     for (TensorSpec& input : source_.graph.inputs) input.has_rank = true;  // It takes a scalar.

@@ -13,7 +13,8 @@ struct Source {
   tflite::Graph graph;
   // For each of the network's inputs, its place in `graph.inputs`: OpenVINO drops unused ones.
   std::vector<size_t> used_inputs;
-  std::vector<size_t> output_ports;  // For each of `graph.outputs`, its place in the network's.
+  std::vector<size_t> output_ports;   // For each of `graph.outputs`, its place in the network's.
+  bool fails_only_on_shapes = false;  // If not, it may also fail on the inputs' values.
 };
 
 Source read_source(const Api& api, const ModelSpec& spec);
