@@ -15,7 +15,6 @@ from support.serving import DIGITS, server, wait_until
 
 from asyncnnfw.serve._grpc.uploads import Uploads
 from asyncnnfw.serve._limits import Budget, Claim
-from asyncnnfw.serve._peers import Peer
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 DATA, HEADERS, RST_STREAM, SETTINGS, PING, WINDOW_UPDATE = 0, 1, 3, 4, 6, 8
@@ -57,6 +56,8 @@ class Caller:
             self.windows[stream] += int.from_bytes(payload)
         elif kind == HEADERS and flags & 1:
             self.ending = payload
+        elif kind == PING and flags & 1:
+            self.is_in_step = True
         elif kind in (SETTINGS, PING) and not flags & 1:
             initial = dict(struct.iter_unpack("!HI", payload * (kind == SETTINGS)))
             self.windows[1] += initial.get(4, self.initial) - self.initial
@@ -71,6 +72,10 @@ class Caller:
                 continue
             self.socket.sendall(frame(DATA, 0, 1, left[:room]))
             left, self.windows = left[room:], [window - room for window in self.windows]
+        self.is_in_step = False
+        self.socket.sendall(frame(PING, 0, 0, bytes(8)))  # Its answer shows that all has arrived.
+        while not (self.is_in_step or self.ending):
+            self.read_frame()
 
     def outcome(self):
         while not self.ending:
@@ -152,7 +157,7 @@ def test_the_charge_is_the_unfinished_message_however_the_bytes_are_cut(size, pa
         for stream in (1, 3)
     ]
     sent = b"".join([PREFACE, call("a"), call("b", 3), *frames])
-    uploads = Uploads(Peer(), budget := Budget(MIB), 30)
+    uploads = Uploads(budget := Budget(MIB), 30)
     ends = sorted([0, 7, 25, 30, *cuts, len(sent)])
     passed = b"".join(uploads.pass_on(sent[a:b]) for a, b in itertools.pairwise(ends))
     assert passed.endswith(b"".join(frames)) and passed.count(uploads.key.encode()) == 2

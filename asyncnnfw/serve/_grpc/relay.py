@@ -9,14 +9,17 @@ from contextlib import ExitStack, suppress
 from time import monotonic
 from typing import Any
 
+from asyncnnfw import Error
+from asyncnnfw._engines.model import release_free_memory
+from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw.serve._grpc.uploads import TAG, Upload, Uploads
 from asyncnnfw.serve._limits import UPLOAD_LAG_SECONDS, Budget, Limits, Refusal
 from asyncnnfw.serve._peers import Peer
 
 DESCRIPTORS = 3  # Of a connection: the client's, and both ends of the one to grpcio.
 
-_CHUNK_BYTES = 2**18
 _TICK_SECONDS = 0.25
+_TRIMMED_BYTES = 32 * 2**20
 # grpcio keeps a refused message until the client has been told, and a client may not listen.
 _GRACE_SECONDS = 2
 
@@ -34,7 +37,7 @@ class Relay:
     def call_of(self, context: Any) -> tuple[Peer, Upload]:
         key, _, stream = dict(context.invocation_metadata()).get(TAG, "").partition(" ")
         if key not in self._connections:
-            raise Refusal(503, "the call's connection has closed")
+            raise Refusal(499, "the call's connection has closed")
         uploads = self._connections[key][0]
         context.add_done_callback(lambda _: uploads.forget(int(stream)))
         return uploads.peer, uploads.of_stream(int(stream))
@@ -62,8 +65,16 @@ class Relay:
             task.cancel()
 
     async def keep_time(self) -> None:
+        most_held = 0
         while True:
             await asyncio.sleep(_TICK_SECONDS)
+            # Unfinished messages are made of small pieces, which malloc would keep for good.
+            most_held = max(most_held, held := self.budget.limit - self.budget.free)
+            if most_held - held > _TRIMMED_BYTES:
+                most_held = held
+                await asyncio.sleep(_TICK_SECONDS)  # grpcio lets go once it has told the clients.
+                with suppress(Error):  # There may be no thread to spare.
+                    await in_thread(release_free_memory)
             now = monotonic()
             for uploads, task in self._connections.values():
                 for stream, upload in list(uploads.by_stream.items()):
@@ -85,52 +96,79 @@ class Relay:
 
     async def _relay(self, accepted: socket.socket) -> None:
         loop, timeout = asyncio.get_running_loop(), self._limits.read_timeout
+        uploads, task = Uploads(self.budget, timeout), asyncio.current_task()
+        client, grpcio = _End(uploads.pass_on, timeout), _End(bytes, timeout)
+        client.other, grpcio.other = grpcio, client
         with suppress(OSError), ExitStack() as clean_up:
-            from_client = asyncio.StreamReader(_CHUNK_BYTES)
-            transport, protocol = await loop.connect_accepted_socket(
-                lambda: asyncio.StreamReaderProtocol(from_client),
+            clean_up.callback(self._forget, uploads)
+            transport, _ = await loop.connect_accepted_socket(
+                lambda: client,
                 accepted,
                 ssl=self._tls,
                 ssl_handshake_timeout=timeout if self._tls else None,
             )
             clean_up.callback(transport.abort)
-            peer = Peer(*(transport.get_extra_info(end) for end in ("peername", "sockname")))
-            to_client = asyncio.StreamWriter(transport, protocol, from_client, loop)
+            uploads.peer = Peer(*map(transport.get_extra_info, ("peername", "sockname")))
+            assert task
+            self._connections[uploads.key] = uploads, task
             # uvloop cannot connect to an abstract name. For a Unix socket, nothing waits here.
             inner = clean_up.enter_context(socket.socket(socket.AF_UNIX))
             inner.setblocking(False)
             inner.connect(f"\0{self.inner_address}")
-            from_grpcio, to_grpcio = await asyncio.open_connection(
-                sock=socket.socket(fileno=inner.detach()), limit=_CHUNK_BYTES
-            )
-            clean_up.callback(to_grpcio.transport.abort)
-
-            uploads, task = Uploads(peer, self.budget, timeout), asyncio.current_task()
-            assert task
-            self._connections[uploads.key] = uploads, task
-            clean_up.callback(self._forget, uploads)
-            inward = asyncio.create_task(_pump(from_client, to_grpcio, timeout, uploads.pass_on))
-            clean_up.callback(inward.cancel)
-            await _pump(from_grpcio, to_client, timeout, bytes)
+            inner = socket.socket(fileno=inner.detach())
+            transport, _ = await loop.create_connection(lambda: grpcio, sock=inner)
+            clean_up.callback(transport.abort)
+            await client.lost.wait()
 
     def _forget(self, uploads: Uploads) -> None:
-        del self._connections[uploads.key]
+        self._connections.pop(uploads.key, None)
         for stream in list(uploads.by_stream):
             uploads.forget(stream)
 
 
-async def _pump(
-    source: asyncio.StreamReader,
-    sink: asyncio.StreamWriter,
-    timeout: float,
-    convert: Callable[[bytes], bytes],
-) -> None:
-    """Copies until either side has closed or the sink has stopped reading. Then closes the sink."""
-    with suppress(OSError):
-        while (data := await source.read(_CHUNK_BYTES)) and not sink.is_closing():
-            sink.write(convert(data))
-            if sink.transport.get_write_buffer_size():
-                await asyncio.wait_for(sink.drain(), timeout)
-        sink.close()
-        await asyncio.wait_for(sink.wait_closed(), timeout)
-    sink.transport.abort()
+class _End(asyncio.Protocol):
+    """One side of a connection. If it takes nothing for `timeout` seconds, it is dropped."""
+
+    other: "_End"
+
+    def __init__(self, convert: Callable[[bytes], bytes], timeout: float) -> None:
+        self.lost = asyncio.Event()
+        self._convert, self._timeout = convert, timeout
+        self._transport: Any = None
+        self._early = b""  # What came for it in the turn or two before it was connected.
+        self._timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        transport.write(self._early)
+        self._early = b""
+
+    def data_received(self, data: bytes) -> None:
+        other, data = self.other, self._convert(data)
+        if other._transport is None:
+            other._early += data
+        elif not other._transport.is_closing():
+            other._transport.write(data)
+
+    def pause_writing(self) -> None:
+        self._set_timer(True)
+        if not self.other._transport.is_closing():
+            self.other._transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        self._set_timer(self._transport.is_closing())
+        if not self.other._transport.is_closing():
+            self.other._transport.resume_reading()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.lost.set()
+        self._set_timer(False)
+        if self.other._transport and not self.other.lost.is_set():
+            self.other._set_timer(True)
+            self.other._transport.close()
+
+    def _set_timer(self, runs: bool) -> None:
+        if self._timer:
+            self._timer.cancel()
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(self._timeout, self._transport.abort) if runs else None

@@ -115,8 +115,8 @@ class Upload:
 class Uploads:
     """Those of one connection. It reads only the frames' heads and the messages' lengths."""
 
-    def __init__(self, peer: Peer, budget: Budget, timeout: float) -> None:
-        self.peer, self.key = peer, secrets.token_hex(8)
+    def __init__(self, budget: Budget, timeout: float) -> None:
+        self.peer, self.key = Peer(), secrets.token_hex(8)
         self.by_stream: dict[int, Upload] = {}
         """Only the calls whose clients may send more."""
         self._budget, self._timeout = budget, timeout
