@@ -18,7 +18,7 @@ from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.outputs import Outputs
 
 if TYPE_CHECKING:
-    from asyncnnfw._graphs.source import ModelLike
+    from asyncnnfw._models.source import ModelLike
     from asyncnnfw._runtime.counters import Counters
     from asyncnnfw._runtime.pool import Pool
     from asyncnnfw._runtime.served import ServedModel

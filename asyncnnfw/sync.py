@@ -15,7 +15,7 @@ from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.outputs import Outputs
 
 if TYPE_CHECKING:
-    from asyncnnfw._graphs.source import ModelLike
+    from asyncnnfw._models.source import ModelLike
 
 __all__ = ["Session", "open_session"]
 

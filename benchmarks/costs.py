@@ -14,8 +14,8 @@ import numpy as np
 from support.onnx_models import build, node
 
 import asyncnnfw
-from asyncnnfw._graphs.analysis import analyse
-from asyncnnfw._graphs.readers import onnx
+from asyncnnfw._models.readers import onnx
+from asyncnnfw._proof.analysis import analyse
 from benchmarks.field import Settings, field_for
 from benchmarks.harness import Row, in_child, medians
 from benchmarks.runners import Arrays

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from asyncnnfw import TensorInfo
-from asyncnnfw._graphs.graph import Declared
-from asyncnnfw._graphs.readers import onnx, ort
-from asyncnnfw._graphs.source import is_ort
+from asyncnnfw._models.graph import Declared
+from asyncnnfw._models.readers import onnx, ort
+from asyncnnfw._models.source import is_ort
 
 
 def declarations(path: str) -> Callable[[str], Declared | None]:

@@ -9,7 +9,7 @@ from asyncnnfw._options import Options
 from asyncnnfw._session import open_session
 
 if TYPE_CHECKING:
-    from asyncnnfw._graphs.source import ModelFile
+    from asyncnnfw._models.source import ModelFile
 
 
 async def compile_model(

@@ -12,15 +12,15 @@ from asyncnnfw._engines.base import Device, Engine
 from asyncnnfw._engines.options import own_options
 from asyncnnfw._engines.selection import first_that_loads
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
-from asyncnnfw._graphs.adapting import adapt
-from asyncnnfw._graphs.folders import PrivateFolder
-from asyncnnfw._graphs.parts import PartsWriter, parts_of, writing_parts
-from asyncnnfw._graphs.source import ModelFile, ModelSource, mapped, read_model
+from asyncnnfw._models.folders import PrivateFolder
+from asyncnnfw._models.parts import PartsWriter, parts_of, writing_parts
+from asyncnnfw._models.rewrites.adapting import adapt
+from asyncnnfw._models.source import ModelFile, ModelSource, mapped, read_model
 from asyncnnfw._opening.compiled import Compiled
 from asyncnnfw._opening.placement import Placement
 from asyncnnfw._opening.reference import Probe
-from asyncnnfw._opening.samples import ASK_FOR_EXAMPLES
 from asyncnnfw._options import Options
+from asyncnnfw._trials.samples import ASK_FOR_EXAMPLES
 
 
 def export(

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from asyncnnfw._errors import InputError
-from asyncnnfw._graphs.folders import PrivateFolder
-from asyncnnfw._graphs.parts import parts_of, remove_parts
-from asyncnnfw._graphs.source import ModelSource
+from asyncnnfw._models.folders import PrivateFolder
+from asyncnnfw._models.parts import parts_of, remove_parts
+from asyncnnfw._models.source import ModelSource
 from asyncnnfw._options import require
 
 

@@ -2,7 +2,7 @@ from collections.abc import Mapping
 
 from asyncnnfw._engines.limits import TimeLimits
 from asyncnnfw._engines.model import Model, Runner
-from asyncnnfw._graphs.source import ModelSource
+from asyncnnfw._models.source import ModelSource
 
 def guard_empty_axes(
     model: Model,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Self
 
-from asyncnnfw._graphs.source import ModelSource
+from asyncnnfw._models.source import ModelSource
 
 _LEAST = 15  # Seconds.
 _BYTES_A_SECOND = 1e6

@@ -1,7 +1,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from asyncnnfw._graphs.source import ModelSource
+from asyncnnfw._models.source import ModelSource
 from asyncnnfw._tensors.arrays import TensorSpec
 from asyncnnfw._tensors.dtypes import Array
 

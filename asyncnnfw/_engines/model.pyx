@@ -6,7 +6,7 @@ from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 from asyncnnfw cimport _native as native
-from asyncnnfw._graphs.blob cimport Blob
+from asyncnnfw._models.blob cimport Blob
 from asyncnnfw._native cimport raise_native_error
 from asyncnnfw._tensors.arrays cimport copy_array, describe, take_array, text
 

@@ -8,7 +8,7 @@ from asyncnnfw._engines.base import Engine
 from asyncnnfw._engines.options import COMMON
 from asyncnnfw._engines.registry import AUTO, NAMES, engine_named
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
-from asyncnnfw._graphs.source import ModelSource
+from asyncnnfw._models.source import ModelSource
 from asyncnnfw._options import require
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._generation.options import is_integer
-from asyncnnfw._graphs.source import read_file
+from asyncnnfw._models.source import read_file
 
 _EXPECTED = """a generator needs a folder with tokenizer.json and a decoder-only language model, \
 exported to ONNX with its cache by one of:

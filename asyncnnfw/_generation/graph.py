@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from asyncnnfw._errors import ModelError
 from asyncnnfw._generation.folder import refusal
 from asyncnnfw._generation.layout import LOGITS, present_names
-from asyncnnfw._graphs import encoding
-from asyncnnfw._graphs.encoding import Part
-from asyncnnfw._graphs.graph import Graph, Node, reads
-from asyncnnfw._graphs.protobuf import Message
-from asyncnnfw._graphs.readers import onnx
-from asyncnnfw._graphs.readers.onnx import MODEL_GRAPH, GraphField
-from asyncnnfw._graphs.source import ModelSource, is_ort, mapped, private_copy
+from asyncnnfw._models import encoding
+from asyncnnfw._models.encoding import Part
+from asyncnnfw._models.graph import Graph, Node, reads
+from asyncnnfw._models.protobuf import Message
+from asyncnnfw._models.readers import onnx
+from asyncnnfw._models.readers.onnx import MODEL_GRAPH, GraphField
+from asyncnnfw._models.source import ModelSource, is_ort, mapped, private_copy
 
 _FLOAT = 1
 _LAST, _CUT, _RESULT = "asyncnnfw.last", "asyncnnfw.cut", "asyncnnfw.logits"

@@ -26,14 +26,14 @@ from asyncnnfw._generation.prompts import Prompts
 from asyncnnfw._generation.scheduler import Scheduler
 from asyncnnfw._generation.template import ChatTemplate
 from asyncnnfw._generation.tokenizer import Tokenizer
-from asyncnnfw._graphs.analysis import Analysis
-from asyncnnfw._graphs.source import ModelSource, read_model
-from asyncnnfw._graphs.survey import survey
-from asyncnnfw._opening.mismatch import ACCEPT
+from asyncnnfw._models.source import ModelSource, read_model
 from asyncnnfw._options import Batching, Evidence, require
+from asyncnnfw._proof.analysis import Analysis
+from asyncnnfw._proof.survey import survey
 from asyncnnfw._runtime.cpus import usable_cpus
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.lists import list_tensors
+from asyncnnfw._trials.mismatch import ACCEPT
 
 
 @dataclass(frozen=True)

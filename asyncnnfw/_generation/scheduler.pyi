@@ -6,7 +6,7 @@ import trio
 
 from asyncnnfw._generation.decoder import Decoder
 from asyncnnfw._generation.options import StreamSettings
-from asyncnnfw._graphs.folders import PrivateFolder
+from asyncnnfw._models.folders import PrivateFolder
 
 class Scheduler:
     def __init__(

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from asyncnnfw._engines.base import Device, Engine
 from asyncnnfw._errors import InputError, UnsupportedError
-from asyncnnfw._graphs.blob import Blob
-from asyncnnfw._graphs.source import CODE, ModelSource
+from asyncnnfw._models.blob import Blob
+from asyncnnfw._models.source import CODE, ModelSource
 from asyncnnfw._opening.hosting import Hosted
 from asyncnnfw._options import BatchPolicy, Options, require
 from asyncnnfw._python.code import Code, uses_cuda

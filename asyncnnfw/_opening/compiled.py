@@ -11,7 +11,7 @@ import numpy as np
 
 from asyncnnfw._engines.base import Device
 from asyncnnfw._errors import InputError, ModelError
-from asyncnnfw._graphs.parts import SHAPES, Parts, reading_parts
+from asyncnnfw._models.parts import SHAPES, Parts, reading_parts
 from asyncnnfw._opening.fixed_shapes import chosen_lengths
 from asyncnnfw._opening.placement import Placement
 from asyncnnfw._opening.policy import Decision

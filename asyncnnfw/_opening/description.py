@@ -4,20 +4,20 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from asyncnnfw._errors import InputError, ModelError
-from asyncnnfw._graphs.analysis import Analysis
-from asyncnnfw._graphs.source import CODE, ModelSource
-from asyncnnfw._graphs.survey import Survey, survey
-from asyncnnfw._opening.axes import Axes, chosen_axes
+from asyncnnfw._models.source import CODE, ModelSource
 from asyncnnfw._opening.exposure import Exposure, engine_outputs
 from asyncnnfw._opening.hosting import Hosted
-from asyncnnfw._opening.padding import default_mask, pad_values
-from asyncnnfw._opening.samples import Samples
-from asyncnnfw._opening.trials import Request
 from asyncnnfw._options import BatchPolicy, Options
+from asyncnnfw._proof.analysis import Analysis
+from asyncnnfw._proof.survey import Survey, survey
 from asyncnnfw._runtime.layout import BatchLayout
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.lists import TensorList, list_tensors
+from asyncnnfw._trials.axes import Axes, chosen_axes
+from asyncnnfw._trials.padding import default_mask, pad_values
+from asyncnnfw._trials.runner import Request
+from asyncnnfw._trials.samples import Samples
 
 
 @dataclass(frozen=True)

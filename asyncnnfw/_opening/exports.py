@@ -10,14 +10,14 @@ from asyncnnfw._engines.forks import claim
 from asyncnnfw._engines.model import Model, Runner
 from asyncnnfw._engines.registry import engine_named
 from asyncnnfw._errors import Error, ModelError, UnsupportedError
-from asyncnnfw._graphs.folders import PrivateFolder
-from asyncnnfw._graphs.source import ModelSource, read_model
-from asyncnnfw._opening.agreement import disagreement, largest
+from asyncnnfw._models.folders import PrivateFolder
+from asyncnnfw._models.source import ModelSource, read_model
 from asyncnnfw._options import Options, WantedShape
 from asyncnnfw._python.code import Code
 from asyncnnfw._python.examples import Request
 from asyncnnfw._tensors.interface import TensorAxis
 from asyncnnfw._tensors.lists import list_tensors
+from asyncnnfw._trials.comparison import disagreement, largest
 
 _CPU = Device("cpu")
 _MOST_ROWS = 4096  # No batch is larger by default.

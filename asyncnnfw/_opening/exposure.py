@@ -6,14 +6,14 @@ from typing import Any, Self
 
 from asyncnnfw._engines.model import Model
 from asyncnnfw._errors import UnsupportedError
-from asyncnnfw._graphs.survey import Survey
-from asyncnnfw._opening.axes import Axes
+from asyncnnfw._proof.survey import Survey
 from asyncnnfw._runtime.layout import Axis
 from asyncnnfw._tensors.arrays import TensorSpec
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.interface import Interface, Sizes, Variable
 from asyncnnfw._tensors.lists import TensorList, list_tensors
 from asyncnnfw._tensors.requests import RequestReader
+from asyncnnfw._trials.axes import Axes
 
 
 def engine_outputs(specs: Sequence[TensorSpec], interface: Interface) -> TensorList:

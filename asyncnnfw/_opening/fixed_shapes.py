@@ -11,14 +11,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from asyncnnfw._errors import Crash, InferenceError, InputError, UnsupportedError
-from asyncnnfw._opening.costs import Costs
 from asyncnnfw._opening.description import Description
-from asyncnnfw._opening.mismatch import ACCEPT, FLOAT16, mismatch
 from asyncnnfw._opening.policy import Decision
-from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
 from asyncnnfw._options import require
 from asyncnnfw._runtime.layout import DevicePolicy
 from asyncnnfw._tensors import made_up
+from asyncnnfw._trials.costs import Costs
+from asyncnnfw._trials.mismatch import ACCEPT, FLOAT16, mismatch
+from asyncnnfw._trials.runner import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
 
 # A model keeps 32 compiled shapes. See ShapeCache in csrc/engines/fixed_shapes.h.
 _MOST_SIZES, _MOST_LENGTHS = 4, 8

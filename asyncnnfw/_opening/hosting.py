@@ -11,7 +11,7 @@ from asyncnnfw._engines.isolated import IsolatedModel, IsolatedRunner, guard_emp
 from asyncnnfw._engines.limits import TimeLimits
 from asyncnnfw._engines.model import Model, Runner
 from asyncnnfw._errors import Crash, NotStarted
-from asyncnnfw._graphs.source import ModelSource
+from asyncnnfw._models.source import ModelSource
 from asyncnnfw._opening.background import Background
 from asyncnnfw._options import Options
 

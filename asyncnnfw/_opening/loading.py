@@ -12,8 +12,8 @@ from asyncnnfw._engines.model import release_free_memory
 from asyncnnfw._engines.options import own_options
 from asyncnnfw._engines.selection import first_that_loads, log
 from asyncnnfw._errors import InputError, UnsupportedError
-from asyncnnfw._graphs.adapting import adapt
-from asyncnnfw._graphs.source import ModelLike, ModelSource, read_model
+from asyncnnfw._models.rewrites.adapting import adapt
+from asyncnnfw._models.source import ModelLike, ModelSource, read_model
 from asyncnnfw._opening.code import CodeEngine, read_code, staffed
 from asyncnnfw._opening.compiled import Compiled
 from asyncnnfw._opening.exports import Exportable

@@ -11,8 +11,8 @@ from asyncnnfw._engines.base import Device, Engine
 from asyncnnfw._engines.options import flag, own_options
 from asyncnnfw._engines.selection import log
 from asyncnnfw._errors import ModelError, UnsupportedError
-from asyncnnfw._graphs.guarding import Guarded, guard
-from asyncnnfw._graphs.source import ModelSource
+from asyncnnfw._models.rewrites.guarding import Guarded, guard
+from asyncnnfw._models.source import ModelSource
 from asyncnnfw._opening.code import CodeEngine
 from asyncnnfw._opening.description import Description
 from asyncnnfw._opening.fixed_shapes import (
@@ -24,13 +24,13 @@ from asyncnnfw._opening.fixed_shapes import (
     planned,
 )
 from asyncnnfw._opening.hosting import Hosted, host
-from asyncnnfw._opening.mismatch import INT8, precision_of
 from asyncnnfw._opening.policy import Decision
 from asyncnnfw._opening.reference import Probe, compare_with_cpu
 from asyncnnfw._opening.replicas import Replicas, Replicator, Verdict
-from asyncnnfw._opening.trials import TrialRunner, Untestable
-from asyncnnfw._opening.verify import run_alone
 from asyncnnfw._options import BatchPolicy, Options
+from asyncnnfw._trials.mismatch import INT8, precision_of
+from asyncnnfw._trials.rows import run_alone
+from asyncnnfw._trials.runner import TrialRunner, Untestable
 
 _CPU = Device("cpu")
 _FOR_ONE_DEVICE = {"backend", "backends"}  # Options whose values the CPU would refuse.

@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from asyncnnfw._errors import Crash, Error, ModelError, UnsupportedError
-from asyncnnfw._opening.costs import element_seconds, measure_costs
 from asyncnnfw._opening.description import Description
-from asyncnnfw._opening.hostile import try_hostile_neighbours
-from asyncnnfw._opening.padding import verify_padding
-from asyncnnfw._opening.samples import Samples
-from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe, Untestable
-from asyncnnfw._opening.verify import run_alone, verify_among_nan, verify_rows
 from asyncnnfw._options import Batching, BatchPolicy, Evidence
 from asyncnnfw._runtime.layout import BatchLayout, DevicePolicy, Padding
 from asyncnnfw._tensors import made_up
+from asyncnnfw._trials.costs import element_seconds, measure_costs
+from asyncnnfw._trials.hostile import try_hostile_neighbours
+from asyncnnfw._trials.padding import verify_padding
+from asyncnnfw._trials.rows import run_alone, verify_among_nan, verify_rows
+from asyncnnfw._trials.runner import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe, Untestable
+from asyncnnfw._trials.samples import Samples
 
 # By how much it costs the engine to see a new shape: each batch size over the one before it, and
 # the largest that is tried by default.

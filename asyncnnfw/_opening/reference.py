@@ -10,11 +10,11 @@ import numpy as np
 from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.selection import log
 from asyncnnfw._errors import Crash, InferenceError, InputError, UnsupportedError
-from asyncnnfw._opening.mismatch import ACCEPT, FLOAT16, INT8, Precision, mismatch
 from asyncnnfw._opening.replicas import Replicas
-from asyncnnfw._opening.samples import ASK_FOR_EXAMPLES, Samples
-from asyncnnfw._opening.trials import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
 from asyncnnfw._tensors.dtypes import is_float, is_text
+from asyncnnfw._trials.mismatch import ACCEPT, FLOAT16, INT8, Precision, mismatch
+from asyncnnfw._trials.runner import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
+from asyncnnfw._trials.samples import ASK_FOR_EXAMPLES, Samples
 
 _LARGEST_PROBE = 32 << 20  # Bytes.
 

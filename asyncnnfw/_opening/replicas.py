@@ -9,14 +9,14 @@ from asyncnnfw._engines.base import Engine
 from asyncnnfw._engines.model import Runner
 from asyncnnfw._engines.selection import log
 from asyncnnfw._errors import ModelError, UnsupportedError
-from asyncnnfw._graphs.source import ModelSource
-from asyncnnfw._graphs.survey import lifted
+from asyncnnfw._models.source import ModelSource
 from asyncnnfw._opening.description import Description
 from asyncnnfw._opening.hosting import Hosted
 from asyncnnfw._opening.policy import Decision, decide, refusal, warm
-from asyncnnfw._opening.trials import Sample, TrialRunner, Unsafe
-from asyncnnfw._opening.verify import run_again, run_alone
 from asyncnnfw._options import Options
+from asyncnnfw._proof.survey import lifted
+from asyncnnfw._trials.rows import run_again, run_alone
+from asyncnnfw._trials.runner import Sample, TrialRunner, Unsafe
 
 _LIFTING = "rewriting the model to take several rows"
 

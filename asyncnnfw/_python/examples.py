@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from asyncnnfw._errors import InputError
-from asyncnnfw._graphs.adapting.wishes import Wishes
+from asyncnnfw._models.rewrites.adapting.wishes import Wishes
 from asyncnnfw._options import WantedShape
 from asyncnnfw._python.values import plain_array
 from asyncnnfw._tensors import frames

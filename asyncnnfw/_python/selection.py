@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
-from asyncnnfw._graphs.foreign import file_advice, folder_advice, is_exported_program
-from asyncnnfw._graphs.source import read_file
+from asyncnnfw._models.foreign import file_advice, folder_advice, is_exported_program
+from asyncnnfw._models.source import read_file
 from asyncnnfw._python.code import Code
 from asyncnnfw._python.examples import Declarations
 

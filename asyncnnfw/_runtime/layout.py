@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from asyncnnfw._graphs.expected import ExpectedSizes
+from asyncnnfw._proof.expected import ExpectedSizes
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.interface import TensorAxis

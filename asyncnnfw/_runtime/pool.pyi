@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
 from asyncnnfw._engines.model import Runner
-from asyncnnfw._graphs.folders import PrivateFolder
+from asyncnnfw._models.folders import PrivateFolder
 from asyncnnfw._runtime.calls import Call
 from asyncnnfw._runtime.counters import Counters
 from asyncnnfw._runtime.layout import BatchLayout, DevicePolicy

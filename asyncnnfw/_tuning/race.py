@@ -13,8 +13,7 @@ from asyncnnfw._engines.devices import devices
 from asyncnnfw._engines.registry import engine_named
 from asyncnnfw._engines.selection import log
 from asyncnnfw._errors import Error, InferenceError, InputError
-from asyncnnfw._graphs.source import ModelLike, read_model
-from asyncnnfw._opening.agreement import disagreement, largest
+from asyncnnfw._models.source import ModelLike, read_model
 from asyncnnfw._opening.exports import Exportable
 from asyncnnfw._options import BatchPolicy, is_duration, require, whole
 from asyncnnfw._python.selection import is_code
@@ -23,6 +22,7 @@ from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw._session import Session, open_session
 from asyncnnfw._tensors.made_up import made_up_requests
 from asyncnnfw._tensors.outputs import Outputs
+from asyncnnfw._trials.comparison import disagreement, largest
 from asyncnnfw._tuning import code
 from asyncnnfw._tuning.budget import Budget
 from asyncnnfw._tuning.measuring import measure

@@ -2,7 +2,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from asyncnnfw._graphs.blob import Blob
+from asyncnnfw._models.blob import Blob
 from asyncnnfw._tensors.arrays import TensorSpec
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.info import TensorInfo

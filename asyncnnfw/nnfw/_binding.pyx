@@ -10,7 +10,7 @@ from libcpp.string cimport string
 
 from asyncnnfw cimport _native as native
 from asyncnnfw.nnfw cimport _onert as onert
-from asyncnnfw._graphs.blob cimport Blob
+from asyncnnfw._models.blob cimport Blob
 from asyncnnfw._tensors.arrays cimport describe, to_dtype, to_shape
 
 import os

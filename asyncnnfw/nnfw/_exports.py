@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from asyncnnfw._compiling.files import whole_files
 from asyncnnfw._errors import InferenceError, ModelError
-from asyncnnfw._graphs.blob import Blob
+from asyncnnfw._models.blob import Blob
 from asyncnnfw.nnfw._signature import SignatureInfo
 from asyncnnfw.nnfw._values import PathLike, c_path
 

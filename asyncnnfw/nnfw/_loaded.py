@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from copy import copy as copy_of
 from functools import partial
 
-from asyncnnfw._graphs.source import ModelLike
+from asyncnnfw._models.source import ModelLike
 from asyncnnfw._options import require
 from asyncnnfw.nnfw._binding import NativeSession
 from asyncnnfw.nnfw._io_tensors import IOTensors

@@ -15,9 +15,9 @@ from asyncnnfw._engines.isolated import IsolatedModel, IsolatedRunner
 from asyncnnfw._engines.limits import TimeLimits
 from asyncnnfw._engines.onert import ENGINE, plug_ins
 from asyncnnfw._errors import Crash, Error, ModelError, Overrun, UnsupportedError
-from asyncnnfw._graphs.blob import Blob
-from asyncnnfw._graphs.folders import PrivateFolder
-from asyncnnfw._graphs.source import ModelLike, mapped, read_model
+from asyncnnfw._models.blob import Blob
+from asyncnnfw._models.folders import PrivateFolder
+from asyncnnfw._models.source import ModelLike, mapped, read_model
 from asyncnnfw._tensors import made_up
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.lists import list_tensors

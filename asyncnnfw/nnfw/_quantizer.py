@@ -9,7 +9,7 @@ from asyncnnfw._compiling.quantizing.quantize import write_quantized
 from asyncnnfw._compiling.quantizing.tasks import Scheme
 from asyncnnfw._engines.onert import LIBRARY_VARIABLE
 from asyncnnfw._errors import Error, StateError, UnsupportedError
-from asyncnnfw._graphs.source import read_file
+from asyncnnfw._models.source import read_file
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.made_up import made_up_requests
 from asyncnnfw.nnfw._execution import Execution

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from asyncnnfw._graphs.source import ModelLike
+from asyncnnfw._models.source import ModelLike
 from asyncnnfw._options import require
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.info import TensorInfo

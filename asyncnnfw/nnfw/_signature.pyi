@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from asyncnnfw._graphs.blob import Blob
+from asyncnnfw._models.blob import Blob
 from asyncnnfw._tensors.arrays import TensorSpec
 from asyncnnfw._tensors.dtypes import Array
 

@@ -6,7 +6,7 @@ from libcpp.vector cimport vector
 
 from asyncnnfw cimport _native as native
 from asyncnnfw.nnfw cimport _onert as onert
-from asyncnnfw._graphs.blob cimport Blob
+from asyncnnfw._models.blob cimport Blob
 from asyncnnfw._tensors.arrays cimport describe, to_view
 
 import os

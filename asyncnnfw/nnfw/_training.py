@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from asyncnnfw._errors import ModelError, StateError, UnsupportedError
-from asyncnnfw._graphs.blob import Blob
-from asyncnnfw._graphs.source import read_file
+from asyncnnfw._models.blob import Blob
+from asyncnnfw._models.source import read_file
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw.nnfw._binding import NativeSession
 from asyncnnfw.nnfw._exports import checkpoint_tables, export, is_whole_checkpoint, is_whole_model

@@ -17,8 +17,8 @@ from typing import Any
 
 from asyncnnfw import InputError, ModelError
 from asyncnnfw._generation.folder import ModelFolder
-from asyncnnfw._graphs.blob import weight_files
-from asyncnnfw._graphs.source import mapped, private_copy, read_file, read_model
+from asyncnnfw._models.blob import weight_files
+from asyncnnfw._models.source import mapped, private_copy, read_file, read_model
 from asyncnnfw.serve._functions import Handler
 from asyncnnfw.serve._specs import FunctionSpec, SessionSpec
 

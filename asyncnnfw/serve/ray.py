@@ -17,7 +17,7 @@ from asyncnnfw import (
     open_session,
 )
 from asyncnnfw._errors import needs_extra
-from asyncnnfw._graphs.source import ModelLike
+from asyncnnfw._models.source import ModelLike
 from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw.serve._app import MAX_BODY_BYTES, create_app
 from asyncnnfw.serve._assignment import check_gpus

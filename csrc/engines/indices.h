@@ -8,7 +8,7 @@
 
 namespace asyncnnfw {
 
-// The model behind the checks that asyncnnfw/_graphs/guarding asks for in these settings:
+// The model behind the checks that asyncnnfw/_models/rewrites/guarding asks for in these settings:
 //
 // "index_inputs"  The fields of each IndexInput, as numbers with spaces between them.
 // "index_guard"   The operators that have a guard. The model's last output, which is then hidden,

@@ -16,7 +16,7 @@ from asyncnnfw._engines.limits import TimeLimits
 from asyncnnfw._engines.model import Model
 from asyncnnfw._engines.registry import engine_named
 from asyncnnfw._errors import Crash
-from asyncnnfw._graphs.source import read_model
+from asyncnnfw._models.source import read_model
 
 PATIENT = TimeLimits(load=60, trial=60, grace=60)
 

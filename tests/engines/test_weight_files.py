@@ -25,9 +25,9 @@ from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.limits import TimeLimits
 from asyncnnfw._engines.model import Model, Runner
 from asyncnnfw._engines.registry import engine_named
-from asyncnnfw._graphs.blob import Blob
-from asyncnnfw._graphs.folders import PrivateFolder
-from asyncnnfw._graphs.source import read_model
+from asyncnnfw._models.blob import Blob
+from asyncnnfw._models.folders import PrivateFolder
+from asyncnnfw._models.source import read_model
 
 LITERT = EngineAndFormat("litert", "tflite")
 READERS = [*ONNX, LITERT, EngineAndFormat("openvino", "ir")]
@@ -179,7 +179,7 @@ def test_the_time_allowed_for_loading_counts_weight_files(format, tmp_path):
 def test_the_folder_of_a_killed_process_is_removed_and_that_of_a_living_one_is_not(temporary):
     program = """if True:
         import os
-        from asyncnnfw._graphs.folders import PrivateFolder
+        from asyncnnfw._models.folders import PrivateFolder
         folder = PrivateFolder()
         os.kill(os.getpid(), 9)
     """

@@ -11,7 +11,7 @@ from support.pools import until
 
 from asyncnnfw import InferenceError, ModelError, open_generator
 from asyncnnfw._generation import loading, trials
-from asyncnnfw._graphs.analysis import Analysis
+from asyncnnfw._proof.analysis import Analysis
 
 pytestmark = pytest.mark.asyncio
 

@@ -13,8 +13,8 @@ from support.random_onnx import RandomOnnx
 from support.random_tflite import RandomTflite
 
 import asyncnnfw
-from asyncnnfw._graphs.source import read_model
-from asyncnnfw._graphs.survey import survey
+from asyncnnfw._models.source import read_model
+from asyncnnfw._proof.survey import survey
 
 X, Y = {"x": ["n", 4]}, {"y": ["n", 4]}
 

@@ -11,7 +11,7 @@ import pytest
 from support.needs import ROOT, corpus
 
 from asyncnnfw import InputError, ModelError
-from asyncnnfw._graphs.source import read_model
+from asyncnnfw._models.source import read_model
 
 TFLITE = (ROOT / "examples/digits/digits.tflite").read_bytes()
 IR = b'<?xml version="1.0"?>\n<!-- exported -->\n<net name="m" version="11"></net>'
@@ -156,7 +156,7 @@ def test_the_copy_of_a_package_goes_with_its_source(tmp_path):
 def test_the_copy_of_a_package_goes_at_exit_but_not_with_a_forked_child(tmp_path):
     program = """if True:
         import os, sys
-        from asyncnnfw._graphs.source import read_model
+        from asyncnnfw._models.source import read_model
         source = read_model(sys.argv[1])
         if os.fork():
             os.wait()

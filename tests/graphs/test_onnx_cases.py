@@ -16,9 +16,9 @@ from onnx import numpy_helper
 from onnx.backend.test.case import node as onnx_cases
 from support.proofs import Rejected, analysis_of, assert_rows_apart, count_apart, stock
 
-from asyncnnfw._graphs.follow import Follower
-from asyncnnfw._graphs.readers import onnx as reader
-from asyncnnfw._graphs.rules.onnx import RULES
+from asyncnnfw._models.readers import onnx as reader
+from asyncnnfw._proof.follow import Follower
+from asyncnnfw._proof.rules.onnx import RULES
 
 EACH = int(os.environ.get("ASYNCNNFW_CASES", "2"))
 

@@ -21,8 +21,8 @@ from support.random_onnx import RandomOnnx
 from support.random_tflite import RandomTflite
 
 from asyncnnfw import TensorInfo
-from asyncnnfw._graphs.source import read_model
-from asyncnnfw._graphs.survey import survey
+from asyncnnfw._models.source import read_model
+from asyncnnfw._proof.survey import survey
 
 GRAPHS = int(os.environ.get("ASYNCNNFW_GRAPHS", "200"))
 pytestmark = pytest.mark.timeout(120 + GRAPHS)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from asyncnnfw import InferenceError
-from asyncnnfw._opening.costs import Costs, measure_costs
+from asyncnnfw._trials.costs import Costs, measure_costs
 
 
 @pytest.mark.parametrize("size", [2, 4])  # A GPU's sizes go from 1 straight to 4.

@@ -7,8 +7,8 @@ from support.onnx_models import build, node
 from support.proofs import assert_stock_results
 
 from asyncnnfw import BatchPolicy, open_session
-from asyncnnfw._graphs import survey
-from asyncnnfw._graphs.rules.onnx import RULES
+from asyncnnfw._proof import survey
+from asyncnnfw._proof.rules.onnx import RULES
 
 pytestmark = pytest.mark.asyncio
 random = np.random.default_rng(0)

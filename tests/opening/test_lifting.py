@@ -9,7 +9,7 @@ from support.pools import gathering
 from support.proofs import assert_stock_results
 
 from asyncnnfw import open_session
-from asyncnnfw._graphs import survey
+from asyncnnfw._proof import survey
 
 pytestmark = pytest.mark.asyncio
 random = np.random.default_rng(0)

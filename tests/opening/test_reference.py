@@ -12,8 +12,8 @@ from support.onnx_models import build, node
 from asyncnnfw import TensorInfo, UnsupportedError, open_session
 from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.registry import engine_named
-from asyncnnfw._graphs.source import read_model
-from asyncnnfw._opening.mismatch import FLOAT16, FLOAT32, INT8, mismatch, precision_of
+from asyncnnfw._models.source import read_model
+from asyncnnfw._trials.mismatch import FLOAT16, FLOAT32, INT8, mismatch, precision_of
 
 SPEC = ["n", 4]
 

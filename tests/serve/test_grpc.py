@@ -25,7 +25,7 @@ from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from asyncnnfw import InputError
-from asyncnnfw._graphs.encoding import field
+from asyncnnfw._models.encoding import field
 from asyncnnfw.serve._grpc.messages import MESSAGES
 from asyncnnfw.serve._grpc.weighing import weigh
 from asyncnnfw.serve._wire.pacing import at_once

@@ -135,7 +135,7 @@ async def test_an_input_must_keep_its_second_name():
 @pytest.mark.parametrize(
     ("where", "error", "ours"),
     [
-        ("asyncnnfw._graphs.source.Blob", MemoryError(), ModelError),
+        ("asyncnnfw._models.source.Blob", MemoryError(), ModelError),
         ("asyncnnfw._opening.loading.usable_cpus", OSError(24, "Too many open files"), ModelError),
         ("threading.Thread.start", RuntimeError("can't start new thread"), UnsupportedError),
     ],

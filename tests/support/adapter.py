@@ -9,8 +9,8 @@ import numpy as np
 from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.model import Model, Runner
 from asyncnnfw._engines.registry import engine_named
-from asyncnnfw._graphs.blob import Blob
-from asyncnnfw._graphs.source import ModelSource
+from asyncnnfw._models.blob import Blob
+from asyncnnfw._models.source import ModelSource
 from support.needs import ROOT
 
 

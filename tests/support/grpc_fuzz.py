@@ -4,7 +4,7 @@ import math
 
 from tritonclient.grpc import service_pb2
 
-from asyncnnfw._graphs.encoding import field
+from asyncnnfw._models.encoding import field
 
 INPUTS = {"digits": ("pixels", "FP32", 64), "sum": ("b", "FP32", 1), "any": ("x", "BYTES", 2)}
 DATATYPES = [

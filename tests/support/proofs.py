@@ -10,11 +10,11 @@ from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.isolated import IsolatedModel, IsolatedRunner
 from asyncnnfw._engines.limits import TimeLimits
 from asyncnnfw._engines.registry import engine_named
-from asyncnnfw._graphs.analysis import analyse
-from asyncnnfw._graphs.guarding import guard
-from asyncnnfw._graphs.readers import onnx, tflite
-from asyncnnfw._graphs.source import read_model
-from asyncnnfw._graphs.survey import lifted
+from asyncnnfw._models.readers import onnx, tflite
+from asyncnnfw._models.rewrites.guarding import guard
+from asyncnnfw._models.source import read_model
+from asyncnnfw._proof.analysis import analyse
+from asyncnnfw._proof.survey import lifted
 from support.engines import require
 from support.gpus import need_gpu
 from support.needs import package

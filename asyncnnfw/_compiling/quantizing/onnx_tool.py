@@ -12,7 +12,7 @@ from onnxruntime import quantization
 from asyncnnfw._compiling.jobs import Watcher
 from asyncnnfw._compiling.quantizing.tasks import ALREADY_QUANTIZED, NOTHING_TO_QUANTIZE, Task
 from asyncnnfw._errors import ModelError
-from asyncnnfw._graphs.adapting.onnx import FROZEN_INPUTS
+from asyncnnfw._models.rewrites.adapting.onnx import FROZEN_INPUTS
 
 _PER_CHANNEL_OPSET = 13
 _ITS_IR_VERSION = 7

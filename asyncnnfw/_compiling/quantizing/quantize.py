@@ -15,8 +15,8 @@ from asyncnnfw._compiling.quantizing.child import require_tool, run_tool
 from asyncnnfw._compiling.quantizing.reference import Reference
 from asyncnnfw._compiling.quantizing.tasks import Scheme, Scope, Task
 from asyncnnfw._errors import ModelError, UnsupportedError
-from asyncnnfw._graphs.folders import PrivateFolder
-from asyncnnfw._graphs.source import ModelFile, ModelSource, is_ort, mapped, read_model
+from asyncnnfw._models.folders import PrivateFolder
+from asyncnnfw._models.source import ModelFile, ModelSource, is_ort, mapped, read_model
 from asyncnnfw._options import require
 
 _ENGINES = {"onnx": "onnxruntime", "tflite": "litert"}

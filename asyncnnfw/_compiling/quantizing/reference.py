@@ -10,7 +10,7 @@ import numpy as np
 from asyncnnfw._compiling.jobs import Job
 from asyncnnfw._compiling.quantizing.tasks import Sample
 from asyncnnfw._errors import InferenceError, InputError, ModelError
-from asyncnnfw._graphs.source import ModelFile
+from asyncnnfw._models.source import ModelFile
 from asyncnnfw._runtime.calls import run_blocking
 from asyncnnfw._runtime.served import ServedModel
 from asyncnnfw._runtime.threads import without_loop

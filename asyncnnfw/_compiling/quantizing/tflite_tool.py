@@ -12,7 +12,7 @@ from litert_quantizer.utils import qsv_utils
 from asyncnnfw._compiling.jobs import Watcher
 from asyncnnfw._compiling.quantizing.tasks import ALREADY_QUANTIZED, NOTHING_TO_QUANTIZE, Task
 from asyncnnfw._errors import ModelError
-from asyncnnfw._graphs.adapting.tflite_file import KINDS, EditedGraph, Port, kind_of
+from asyncnnfw._models.rewrites.adapting.tflite_file import KINDS, EditedGraph, Port, kind_of
 from asyncnnfw._runtime.cpus import usable_cpus
 
 _TYPES = schema.TensorType

@@ -7,7 +7,7 @@ from typing import Any
 
 from grpc import StatusCode
 
-from asyncnnfw._graphs.encoding import Part
+from asyncnnfw._models.encoding import Part
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw.serve._grpc import inference
 from asyncnnfw.serve._grpc.messages import MESSAGES

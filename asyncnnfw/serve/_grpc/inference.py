@@ -9,7 +9,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from asyncnnfw import InputError, Outputs
-from asyncnnfw._graphs.encoding import Part, field
+from asyncnnfw._models.encoding import Part, field
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw.serve._grpc.messages import MESSAGES
 from asyncnnfw.serve._grpc.weighing import MAX_OUTLINE_BYTES, damaged, weigh

@@ -14,7 +14,7 @@ import grpc
 from google.protobuf.json_format import ParseDict
 
 from asyncnnfw import ClosedError
-from asyncnnfw._graphs import encoding
+from asyncnnfw._models import encoding
 from asyncnnfw.serve._grpc.exchange import Exchange
 from asyncnnfw.serve._grpc.inference import decode, join
 from asyncnnfw.serve._grpc.messages import MESSAGES

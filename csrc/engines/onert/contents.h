@@ -13,7 +13,7 @@ struct Contents {
   bool is_opaque = false;   // It holds a model compiled for an NPU, which only onert can read.
 };
 
-// `package` is empty, or a folder as asyncnnfw/_graphs/source.py writes it. Throws ErrorKind::model
+// `package` is empty, or a folder as asyncnnfw/_models/source.py writes it. Throws ErrorKind::model
 // for a file that onert would crash on or misread. `custom_operators` keeps those that need a
 // kernel.
 Contents inspect(const Blob& first_model, const std::string& package, const std::string& signature);

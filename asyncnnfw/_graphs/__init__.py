@@ -1,1 +1,0 @@
-"""Reading a model file, and what its graph tells."""

@@ -1,0 +1,1 @@
+"""A model's files: reading them, telling their graphs, and rewriting our private copy."""

@@ -1,0 +1,80 @@
+"""Writes pieces of an ONNX file. A field's key is its number in onnx.proto."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from asyncnnfw._models.graph import Declared
+from asyncnnfw._models.protobuf import Message
+from asyncnnfw._models.readers.onnx import AttributeType, GraphField
+
+Part = bytes | memoryview
+
+_INT64 = 7
+
+
+def constant(name: str, values: int | Sequence[int]) -> list[Part]:
+    array = np.array(values, "<i8")
+    shape = number(1, array.size) if array.ndim else []
+    tensor = [*shape, *number(2, _INT64), *field(9, [array.tobytes()])]
+    value = [*text(1, "value"), *field(5, tensor), *number(20, AttributeType.TENSOR)]
+    return node("Constant", [], name, value)
+
+
+def integer_attribute(name: str, value: int) -> list[Part]:
+    return [*text(1, name), *number(3, value), *number(20, AttributeType.INT)]
+
+
+def node(
+    kind: str, inputs: Sequence[str], output: str, attribute: Sequence[Part] = ()
+) -> list[Part]:
+    parts = [part for name in inputs for part in text(1, name)]
+    parts += [*text(2, output), *text(3, output), *text(4, kind)]
+    return field(GraphField.NODE, parts + (field(5, attribute) if attribute else []))
+
+
+def value_info(key: int, name: str, element: int, shape: Declared | None) -> list[Part]:
+    def dimension(size: int | str | None) -> list[Part]:
+        if size is None:
+            return []
+        return text(2, size) if isinstance(size, str) else number(1, size)
+
+    dimensions = [part for size in shape or () for part in field(1, dimension(size))]
+    tensor = [
+        *number(1, element),
+        *([] if shape is None else field(2, dimensions)),
+    ]
+    return field(key, [*text(1, name), *field(2, field(1, tensor))])
+
+
+def changed(
+    message: Message, key: int, change: Callable[[int, Message], Sequence[Part]]
+) -> list[Part]:
+    """The message, with new contents for each field with that key, given its place among them."""
+    parts: list[Part] = []
+    seen = 0
+    for found, inner, whole in message.fields():
+        parts += field(key, change(seen, inner)) if found == key else [whole]
+        seen += found == key
+    return parts
+
+
+def field(key: int, parts: Sequence[Part]) -> list[Part]:
+    return [_varint(key << 3 | 2) + _varint(sum(map(len, parts))), *parts]
+
+
+def text(key: int, value: str) -> list[Part]:
+    return field(key, [encode(value)])
+
+
+def number(key: int, value: int) -> list[Part]:
+    return [_varint(key << 3) + _varint(value)]
+
+
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def _varint(value: int) -> bytes:
+    groups = [value >> shift & 0x7F for shift in range(0, max(value.bit_length(), 1), 7)]
+    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])

@@ -1,0 +1,49 @@
+"""Readers that turn each format's file into one kind of graph.
+
+Each is imported only for its own format, because the schemas are slow to load.
+"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from asyncnnfw._models.graph import ModelGraph
+from asyncnnfw._models.source import ModelSource, is_ort, mapped
+
+
+def read_graph(
+    source: ModelSource,
+    signature: str,
+    names: tuple[Sequence[str], Sequence[str]] | None = None,
+) -> ModelGraph:
+    """`names` are the engine's for the inputs and the outputs of IR, in its order."""
+    file = mapped(source.blob)
+    if source.format == "ir":
+        from asyncnnfw._models.readers import ir
+
+        return ir.read(file, mapped(source.weights), names)
+    if source.format != "onnx":
+        return read_tflite(file, signature)
+    if is_ort(file):
+        from asyncnnfw._models.readers import ort
+
+        return ort.read(file)
+    from asyncnnfw._models.readers import onnx
+
+    return onnx.read(file)
+
+
+def read_tflite(file: memoryview, signature: str) -> ModelGraph:
+    from asyncnnfw._models.readers import tflite
+
+    if bytes(file[4:8]) not in (b"TFL3", b"CIR0"):
+        raise ValueError("it is compiled for an NPU")
+    return tflite.read(file, signature)
+
+
+def package_members(source: ModelSource) -> list[Path]:
+    """The models of an nnpackage."""
+    if source.format != "nnpackage":
+        return []
+    manifest = json.loads(Path(source.path, "metadata", "MANIFEST").read_text())
+    return [Path(source.path, name) for name in manifest["models"]]

@@ -1,0 +1,1 @@
+"""Changes to our private copy of a model."""

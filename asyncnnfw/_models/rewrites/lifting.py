@@ -1,0 +1,91 @@
+"""Rewrites an ONNX model that is fixed at one row, so that it takes any number.
+
+Every edit multiplies or repeats something by the number of rows. So with one row the new graph
+computes just what the old one did. The numbers are those of the fields in onnx.proto.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from asyncnnfw._models import encoding
+from asyncnnfw._models.encoding import Part
+from asyncnnfw._models.protobuf import Message
+from asyncnnfw._models.readers.onnx import MODEL_GRAPH, AttributeType, GraphField
+
+_PREFIX = "asyncnnfw/"
+_BATCH_NAME = f"{_PREFIX}rows"
+
+
+class Edit(NamedTuple):
+    """A change to one operand of a node, so that a model fixed at one row takes any number."""
+
+    node: int
+    """Its place in the main graph."""
+    operand: int
+    how: Literal["multiply", "repeat", "replace"]
+    """Multiply one entry by the number of rows, repeat along one axis, or replace with `values`."""
+    position: int
+    """That entry or axis, of `length`."""
+    length: int
+    values: tuple[int, ...] = ()
+
+
+def lift(file: memoryview, axes: Mapping[str, int], edits: Sequence[Edit]) -> list[Part]:
+    """`axes` has the batch axis of each input and output that has one, with an input first."""
+    by_node: dict[int, list[Edit]] = {}
+    for edit in edits:
+        by_node.setdefault(edit.node, []).append(edit)
+
+    def new_graph(old: Message) -> Iterator[Part]:
+        if edits:
+            name, axis = next(iter(axes.items()))
+            yield from encoding.node("Shape", [name], f"{_PREFIX}shape")
+            yield from encoding.constant(f"{_PREFIX}axis", [axis])
+            yield from encoding.node("Gather", [f"{_PREFIX}shape", f"{_PREFIX}axis"], _BATCH_NAME)
+        position = -1
+        for number, field, whole in old.fields():
+            position += number == GraphField.NODE
+            if number == GraphField.NODE and position in by_node:
+                yield from _edited(field, f"{_PREFIX}{position}", by_node[position])
+            elif number in (GraphField.INPUT, GraphField.OUTPUT) and field.text(1) in axes:
+                yield from encoding.field(number, _with_dynamic_axis(field, axes[field.text(1)]))
+            elif number != GraphField.VALUE_INFO:  # Those shapes were inferred for one row.
+                yield whole
+
+    return encoding.changed(Message(file), MODEL_GRAPH, lambda _, old: list(new_graph(old)))
+
+
+def _edited(node: Message, prefix: str, edits: Sequence[Edit]) -> Iterator[Part]:
+    """The nodes that make the new operands, and then the node itself."""
+    operands = list(node.texts(1))
+    for i, edit in enumerate(dict.fromkeys(edits)):
+        name = f"{prefix}/{i}"
+        if edit.how == "replace":
+            yield from encoding.constant(name, edit.values)
+        else:
+            yield from encoding.constant(one := f"{name}/one", [1])
+            factors = [_BATCH_NAME if k == edit.position else one for k in range(edit.length)]
+            axis = [
+                *encoding.text(1, "axis"),
+                *encoding.number(3, 0),
+                *encoding.number(20, AttributeType.INT),
+            ]
+            yield from encoding.node("Concat", factors, f"{name}/factors", axis)
+            kind = "Mul" if edit.how == "multiply" else "Tile"
+            yield from encoding.node(kind, [operands[edit.operand], f"{name}/factors"], name)
+        operands[edit.operand] = name
+    yield from encoding.field(
+        GraphField.NODE, encoding.changed(node, 1, lambda i, _: [encoding.encode(operands[i])])
+    )
+
+
+def _with_dynamic_axis(info: Message, axis: int) -> list[Part]:
+    def dimension(i: int, old: Message) -> list[Part]:
+        return encoding.text(2, _BATCH_NAME) if i == axis else [old.data]
+
+    def down(message: Message, path: Sequence[int]) -> list[Part]:
+        if not path:
+            return encoding.changed(message, 1, dimension)
+        return encoding.changed(message, path[0], lambda _, inner: down(inner, path[1:]))
+
+    return down(info, (2, 1, 2))  # Its type, which is a tensor's, and that type's shape.
