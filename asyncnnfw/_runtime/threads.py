@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
+_SIGNAL_CHECK_SECONDS = 0.1
 _blocking = ContextVar("blocking", default=False)
 
 
@@ -77,7 +78,9 @@ async def in_thread(function: Callable[[*Args], T], *args: *Args) -> T:
         raise NoThreadError(f"{error}; raise the limit on threads or memory") from error
     try:
         if isinstance(finished, threading.Event):
-            finished.wait()
+            # A signal that comes just as this thread goes to sleep does not wake it.
+            while not finished.wait(_SIGNAL_CHECK_SECONDS):
+                pass
         else:
             await finished.wait()
         thread.join()  # This is quick: the thread has already done its work.

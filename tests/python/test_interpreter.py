@@ -60,6 +60,15 @@ def test_ctrl_c_and_exit_do_not_wait_for_the_function(how, main, at_open):
     assert run_program(program) == "interrupted\n"
 
 
+@pytest.mark.parametrize("at_open", [False, True])
+def test_ctrl_c_that_does_not_wake_the_blocked_thread_is_still_seen(at_open):
+    # A signal sent to another thread is noted, but leaves the main one asleep.
+    program = PROGRAM.format(imports="", body=STUCK["sleep"], main="blocking()", at_open=at_open)
+    elsewhere = "time.sleep(0.2); signal.raise_signal(signal.SIGINT)"
+    program = program.replace("os.kill(os.getpid(), signal.SIGINT)", elsewhere)
+    assert run_program(program) == "interrupted\n"
+
+
 def test_exit_under_load_lets_the_running_call_finish():
     printed = run_program("""
         import threading
