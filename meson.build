@@ -25,7 +25,6 @@ foreach module : [
   '_tensors/tensor',
   '_models/blob',
   '_models/protobuf',
-  '_engines/isolated',
   '_engines/model',
   '_python/runner',
   '_runtime/batches',

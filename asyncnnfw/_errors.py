@@ -52,8 +52,8 @@ class Crash(Exception):
 
     timed_out = False
 
-    def at_open(self, way_round: str) -> Error:
-        """What the user is told. `way_round` is the option that skips the trial process."""
+    def at_open(self, way_round: str = "isolation='thread'") -> Error:
+        """The error that the user gets. `way_round` is the option that needs no other process."""
         advice = f"; if it is just slow, use {way_round}" * self.timed_out
         return ModelError(f"{self}{advice}")
 
@@ -67,7 +67,7 @@ class Overrun(Crash):
 class NotStarted(Crash):
     """The system would not start the process."""
 
-    def at_open(self, way_round: str) -> Error:
+    def at_open(self, way_round: str = "isolation='thread'") -> Error:
         return UnsupportedError(f"{self}; to do without one, use {way_round}")
 
 

@@ -131,7 +131,7 @@ cdef extern from "engines/engine.h" namespace "asyncnnfw" nogil:
         Settings settings
 
     cdef cppclass Runner:
-        pass
+        double run_trial(vector[TensorView]&, vector[Tensor]&) except +raise_native_error
 
     cdef enum class Reshaping:
         cheap, cached, costly

@@ -2,14 +2,42 @@
 
 import math
 import numbers
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self, get_args
 
 from asyncnnfw._errors import InputError
 
 Evidence = Literal["proved", "tested", "trusted"]
+Isolation = Literal["auto", "process", "thread"]
+Overflow = Literal["wait", "reject"]
+EngineName = Literal[
+    "auto", "litert", "onert", "onnxruntime", "openvino", "armnn", "python", "torch"
+]
 WantedShape = Sequence[int | range | None]
+
+DEVICE_KINDS = ("cpu", "gpu", "npu")
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    index: int = 0
+
+    @classmethod
+    def parse(cls, name: object) -> Self:
+        pattern = rf"({'|'.join(DEVICE_KINDS)})(?::([0-9]+))?"
+        match = re.fullmatch(pattern, name.lower()) if isinstance(name, str) else None
+        if not match:
+            raise InputError(f"device must be 'cpu', 'gpu', 'npu' or such as 'gpu:1', got {name!r}")
+        return cls(match[1], int(match[2] or 0))
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.index}" if self.index else self.kind
+
+
+CPU = Device("cpu")
 
 
 def whole(name: str, value: object) -> int:
@@ -21,6 +49,19 @@ def whole(name: str, value: object) -> int:
 def require(holds: bool, name: str, value: object, expected: str) -> None:
     if not holds:
         raise InputError(f"{name} must be {expected}, got {value!r}")
+
+
+def require_one_of(name: str, value: object, literal: object) -> None:
+    *first, last = map(repr, choices := get_args(literal))
+    require(
+        isinstance(value, str) and value in choices, name, value, f"{', '.join(first)} or {last}"
+    )
+
+
+def check_hosting(isolation: object, max_run_seconds: object) -> None:
+    require_one_of("isolation", isolation, Isolation)
+    limited = max_run_seconds is None or (is_duration(max_run_seconds) and bool(max_run_seconds))
+    require(limited, "max_run_seconds", max_run_seconds, "seconds, more than 0, or None")
 
 
 def is_duration(value: object) -> bool:
@@ -36,11 +77,6 @@ def _is_shape(shape: object) -> bool:
     return isinstance(shape, list | tuple) and len(shape) <= 8 and all(map(is_size, shape))
 
 
-def _check_examples(examples: object) -> None:
-    listed = examples is None or (isinstance(examples, list | tuple) and len(examples) > 0)
-    require(listed, "examples", type(examples), "a list of one or more requests")
-
-
 @dataclass(frozen=True)
 class BatchPolicy:
     """How requests may share a batch. See docs/batching.md."""
@@ -48,7 +84,7 @@ class BatchPolicy:
     __module__ = "asyncnnfw"
 
     max_size: int | None = None
-    """The most rows in a batch. By default it follows the measured cost of a row."""
+    """The most rows in a batch. By default the session learns what pays while it serves."""
     max_delay: float = 0.0
     """The seconds that an idle worker may wait for a batch to fill."""
     axis: int | Mapping[str, int | None] = 0
@@ -61,8 +97,6 @@ class BatchPolicy:
 
     By default a model with an `attention_mask` is padded with 0. `{}` forbids padding.
     """
-    examples: Sequence[Any] | None = None
-    """Whole requests, state included, to verify with in place of made-up ones."""
     verify: bool | Literal["proof"] = True
     """With "proof", only what the graph proves is batched. False trusts the model."""
 
@@ -75,7 +109,6 @@ class BatchPolicy:
         require(valid, "axis", self.axis, "an integer, or a mapping from names to integers or None")
         known = self.verify == "proof" or not isinstance(self.verify, str)
         require(known, "verify", self.verify, "True, False or 'proof'")
-        _check_examples(self.examples)
 
 
 @dataclass(frozen=True)
@@ -86,7 +119,7 @@ class Batching:
 
     enabled: bool
     max_size: int
-    """The most rows in a batch."""
+    """The most rows in a batch. A session that chose it keeps to fewer where more do not pay."""
     reason: str | None
     """Why batching is off; or, if it is on, why padding is off for a model that would use it."""
     evidence: Evidence | None = None
@@ -99,41 +132,50 @@ class Batching:
 class Options:
     """The arguments of `open_session`, as given."""
 
-    engine: str
+    engine: EngineName
     device: str | Sequence[str]
     workers: int | None
     threads: int | None
     batching: bool | BatchPolicy
     examples: Sequence[Any] | None
     max_queue: int
-    overflow: Literal["wait", "reject"]
+    overflow: Overflow
     max_queue_bytes: int
     signature: str | None
     state: Mapping[str, str] | None
     float_io: bool
     engine_options: Mapping[str, object] | None
-    isolation: Literal["thread", "process"] = "thread"
-    outputs: Sequence[str] | None = None
-    input_shapes: Mapping[str, WantedShape] | None = None
+    isolation: Isolation
+    max_run_seconds: float | None
+    outputs: Sequence[str] | None
+    input_shapes: Mapping[str, WantedShape] | None
 
     @property
-    def preflight(self) -> bool:
-        value = (self.engine_options or {}).get("preflight", True)
-        require(isinstance(value, bool), "preflight", value, "True or False")
-        return bool(value)
+    def devices(self) -> list[Device]:
+        names = self.device if isinstance(self.device, list | tuple) else [self.device]
+        devices = [Device.parse(name) for name in names]
+        require(
+            0 < len(devices) == len(set(devices)), "device", names, "a list of different devices"
+        )
+        return devices
+
+    @property
+    def all_examples(self) -> list[Any]:
+        # A BatchPolicy that version 0.2.0 or earlier pickled may hold some too.
+        return [*(self.examples or ()), *(getattr(self.batching, "examples", None) or ())]
 
     def check(self) -> None:
-        _check_examples(self.examples)
+        examples = self.examples
+        listed = examples is None or (isinstance(examples, list | tuple) and len(examples) > 0)
+        require(listed, "examples", type(examples), "a list of one or more requests")
         for name in ("max_queue", "max_queue_bytes"):
             whole(name, getattr(self, name))
         for name in ("workers", "threads"):
             if (value := getattr(self, name)) is not None:
                 require(whole(name, value) <= 4096, name, value, "at most 4096")
-        require(
-            self.overflow in ("wait", "reject"), "overflow", self.overflow, "'wait' or 'reject'"
-        )
-        known = isinstance(self.isolation, str) and self.isolation in ("thread", "process")
-        require(known, "isolation", self.isolation, "'thread' or 'process'")
+        require_one_of("engine", self.engine, EngineName)
+        require_one_of("overflow", self.overflow, Overflow)
+        check_hosting(self.isolation, self.max_run_seconds)
         for name, kind, expected in (
             ("batching", bool | BatchPolicy, "True, False or a BatchPolicy"),
             ("signature", str | None, "a name"),
@@ -143,8 +185,8 @@ class Options:
         ):
             require(isinstance(getattr(self, name), kind), name, getattr(self, name), expected)
         require((self.signature or "").isprintable(), "signature", self.signature, "a name")
-        listed = self.outputs is None or (isinstance(self.outputs, list | tuple) and self.outputs)
-        require(bool(listed), "outputs", self.outputs, "a list of one or more names")
+        named = self.outputs is None or (isinstance(self.outputs, list | tuple) and self.outputs)
+        require(bool(named), "outputs", self.outputs, "a list of one or more names")
         shapes = {} if self.input_shapes is None else self.input_shapes
         require(
             isinstance(shapes, Mapping) and all(map(_is_shape, shapes.values())),

@@ -9,7 +9,16 @@ from operator import add
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from asyncnnfw._errors import ClosedError
-from asyncnnfw._options import Batching, BatchPolicy, Options, WantedShape
+from asyncnnfw._options import (
+    Batching,
+    BatchPolicy,
+    EngineName,
+    Isolation,
+    Options,
+    Overflow,
+    WantedShape,
+)
+from asyncnnfw._runtime.jobs import Job
 from asyncnnfw._runtime.opener import Opener, load_in_thread
 from asyncnnfw._runtime.threads import NoThreadError, in_thread
 from asyncnnfw._streaming import sequence
@@ -59,6 +68,11 @@ class Session(Endpoint):
     @property
     def engine(self) -> str:
         return self._served.engine
+
+    @property
+    def isolation(self) -> Literal["process", "thread"]:
+        """Where the engine runs: in a worker process, or in this one."""
+        return self._served.isolation
 
     @property
     def signatures(self) -> tuple[str, ...]:
@@ -200,11 +214,11 @@ class Session(Endpoint):
 
 
 async def _load(model: "ModelLike", options: Options) -> "ServedModel":
-    def load(abandoned: threading.Event) -> "ServedModel":
+    def load(job: Job) -> "ServedModel":
         # Imported on this thread, because that is slow enough to hold up a loop.
-        from asyncnnfw._opening import loading
+        from asyncnnfw._opening.open import open_model
 
-        return loading.load(model, options, abandoned)
+        return open_model(model, options, job)
 
     return await load_in_thread(load)
 
@@ -225,14 +239,14 @@ class SessionOpener(Opener[Session]):
 def open_session(
     model: "ModelLike",
     *,
-    engine: str = "auto",
+    engine: EngineName = "auto",
     device: str | Sequence[str] = "cpu",
     workers: int | None = None,
     threads: int | None = None,
     batching: bool | BatchPolicy = True,
     examples: Sequence[Any] | None = None,
     max_queue: int = 1024,
-    overflow: Literal["wait", "reject"] = "wait",
+    overflow: Overflow = "wait",
     max_queue_bytes: int = 1 << 30,
     signature: str | None = None,
     state: Mapping[str, str] | None = None,
@@ -240,29 +254,38 @@ def open_session(
     input_shapes: Mapping[str, WantedShape] | None = None,
     float_io: bool = False,
     engine_options: Mapping[str, object] | None = None,
-    isolation: Literal["thread", "process"] = "thread",
+    isolation: Isolation = "auto",
+    max_run_seconds: float | None = None,
 ) -> SessionOpener:
     """Loads a model, finds out whether it can be batched, and starts its workers.
 
-    Use it with `async with`, or await it and later await `session.aclose()`. docs/api.md describes
-    each option.
+    Use it with `async with`, or await it and later await `session.aclose()`.
+
+    Args:
+        model: The path or the bytes of a TFLite, ONNX, circle or OpenVINO model. Or a function or a
+            PyTorch module, which needs `examples`.
+        engine: The library that runs it. "auto" takes the first that can.
+        device: "cpu", "gpu", "npu", one such as "gpu:1", or a list of them that share one queue.
+        workers: How many batches run at once on each device. By default, one for each CPU core, and
+            one for each accelerator.
+        threads: The threads of each run. By default a run uses the cores that it finds idle.
+        batching: False runs each request by itself. A `BatchPolicy` sets limits, axes and padding.
+        examples: Real requests, for the trials at open to use in place of made-up ones.
+        max_queue: How many requests may wait for a worker.
+        overflow: What a request does when the queue is full: "wait", or "reject", which raises
+            `QueueFullError`.
+        max_queue_bytes: How many bytes of input the queue may hold.
+        signature: Which of a TFLite file's signatures to run. By default, the first.
+        state: For `session.sequence()`, the input that each output is carried to, by name.
+        outputs: The names of the outputs to compute. By default, all of them.
+        input_shapes: New shapes for some inputs, by name. A size is a number, a range or None.
+        float_io: Whether a quantized model takes and gives floats.
+        engine_options: The engine's own settings, such as {"precision": "float16"}.
+        isolation: "process" runs the engine in a worker process, where a crash fails one request.
+            "thread" runs it in this process, with no guard. "auto" is "process" wherever the model
+            allows that, which Python code does not.
+        max_run_seconds: A run that lasts longer is ended, and the request at fault gets an
+            `InferenceError`. It needs a worker process.
     """
-    options = Options(
-        engine=engine,
-        device=device,
-        workers=workers,
-        threads=threads,
-        batching=batching,
-        examples=examples,
-        max_queue=max_queue,
-        overflow=overflow,
-        max_queue_bytes=max_queue_bytes,
-        signature=signature,
-        state=state,
-        outputs=outputs,
-        input_shapes=input_shapes,
-        float_io=float_io,
-        engine_options=engine_options,
-        isolation=isolation,
-    )
-    return SessionOpener(model, options)
+    options = dict(locals())
+    return SessionOpener(options.pop("model"), Options(**options))

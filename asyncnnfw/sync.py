@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ParamSpec, Self
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self
 
 from asyncnnfw import _session
 from asyncnnfw._options import Batching
@@ -11,6 +11,7 @@ from asyncnnfw._runtime.calls import run_blocking
 from asyncnnfw._runtime.cpus import usable_cpus
 from asyncnnfw._runtime.stats import Stats
 from asyncnnfw._runtime.threads import without_loop
+from asyncnnfw._streaming.endpoint import served_model
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.outputs import Outputs
 
@@ -46,6 +47,10 @@ class Session:
         return self._session.engine
 
     @property
+    def isolation(self) -> Literal["process", "thread"]:
+        return self._session.isolation
+
+    @property
     def signatures(self) -> tuple[str, ...]:
         return self._session.signatures
 
@@ -59,7 +64,9 @@ class Session:
 
     def run(self, inputs: object, *, timeout: float | None = None, priority: int = 0) -> Outputs:
         """Runs one request, and waits for it with the GIL released. Ctrl-C withdraws it."""
-        return run_blocking(self._session._served.pool, inputs, timeout, priority, self._spare_cpu)
+        return run_blocking(
+            served_model(self._session).pool, inputs, timeout, priority, self._spare_cpu
+        )
 
     def stats(self) -> Stats:
         return self._session.stats()
@@ -93,12 +100,12 @@ def _blocking(
     opener: Callable[_Arguments, _session.SessionOpener],
 ) -> Callable[_Arguments, Session]:
     def open_session(*args: _Arguments.args, **options: _Arguments.kwargs) -> Session:
-        """As `asyncnnfw.open_session`, but blocks until the session is open.
-
-        Use it with `with`, or later call `session.close()`.
-        """
         return Session(without_loop(opener(*args, **options)))
 
+    summary = "Opens a session as `asyncnnfw.open_session` does, but blocks until it is open."
+    use = "Use it with `with`, or later call `session.close()`."
+    options = (opener.__doc__ or "").partition("aclose()`.")[2]
+    open_session.__doc__ = f"{summary}\n\n    {use}{options}"
     open_session.__qualname__ = open_session.__name__
     signature = inspect.signature(opener).replace(return_annotation=Session)
     open_session.__signature__ = signature  # type: ignore[attr-defined]

@@ -21,7 +21,7 @@ from asyncnnfw._cli.output import (
     print_line,
     print_table,
     progress,
-    run_with_progress,
+    showing_progress,
 )
 from asyncnnfw._errors import needs_extra
 from asyncnnfw._tensors.made_up import made_up_requests
@@ -44,7 +44,9 @@ async def _open(args: Namespace) -> Session:
 
 def _in_session(body: Callable[[Namespace, Session], Coroutine[Any, Any, None]]) -> Command:
     async def opened(args: Namespace) -> None:
-        async with await _open(args) as session:
+        with showing_progress():
+            session = await _open(args)
+        async with session:
             await body(args, session)
 
     return functools.wraps(body)(lambda args: asyncio.run(opened(args)))
@@ -213,7 +215,8 @@ def _code(options: dict[str, Any]) -> str:
 def quantize(args: Namespace) -> None:
     """Calibrate a model on example requests, and write it in int8."""
     examples = [files.read_request([path]) for path in args.examples]
-    report = run_with_progress(asyncnnfw.quantize(args.model, args.output, examples=examples))
+    with showing_progress():
+        report = asyncio.run(asyncnnfw.quantize(args.model, args.output, examples=examples))
     if args.json:
         print_json(report)
         return
@@ -229,7 +232,8 @@ def compile(args: Namespace) -> None:
     if len(devices := options.pop("device", ())) != 1:
         raise asyncnnfw.InputError("say which one device to compile for, such as --device npu")
     job = asyncnnfw.compile_model(args.model, args.output, device=devices[0], **options)
-    written = run_with_progress(job)
+    with showing_progress():
+        written = asyncio.run(job)
     if args.json:
         paths = {"path": str(written.path), "parts": str(written.parts)}
         print_json(dataclasses.asdict(written) | paths)

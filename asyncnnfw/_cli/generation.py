@@ -7,7 +7,7 @@ import sys
 from argparse import Namespace
 
 import asyncnnfw
-from asyncnnfw._cli.output import print_json
+from asyncnnfw._cli.output import print_json, showing_progress
 
 # What a model writes must not be able to drive the terminal.
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -29,7 +29,9 @@ async def _generate(args: Namespace, text: str) -> None:
     opening = asyncnnfw.open_generator(
         args.folder, device=args.device, threads=args.threads, max_streams=1, max_reuse_bytes=0
     )
-    async with opening as generator:
+    with showing_progress():
+        generator = await opening
+    async with generator:
         chat = [{"role": "system", "content": args.system}] if args.system else []
         is_chat = text and not args.raw and (chat or generator.has_chat_template)
         prompt = [*chat, {"role": "user", "content": text}] if is_chat else text

@@ -5,10 +5,11 @@ import json
 import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from asyncnnfw import BatchPolicy, InputError
 from asyncnnfw._cli.files import read_request
+from asyncnnfw._options import Isolation
 
 
 def _ranged(kind: type[float], least: float, most: float, wanted: str) -> Callable[[str], float]:
@@ -116,7 +117,8 @@ def add_session_options(command: ArgumentParser) -> None:
         help="an input's shape, such as n,3,224,224 or n,1..512; may be repeated",
     )
     add("--float-io", action="store_const", const=True, help="floats in and out if quantized")
-    add("--isolation", choices=("thread", "process"), help="process: a crash fails one request")
+    add("--isolation", choices=get_args(Isolation), help="thread: in this process, with no guard")
+    add("--max-run-seconds", type=float, metavar="SECONDS", help="end a run that lasts longer")
     add(
         "--engine-option",
         action="append",
@@ -150,5 +152,6 @@ def session_options(args: Namespace) -> dict[str, Any]:
         input_shapes=args.input_shape and dict(args.input_shape),
         float_io=args.float_io,
         isolation=args.isolation,
+        max_run_seconds=args.max_run_seconds,
         engine_options=args.engine_option and dict(args.engine_option),
     )

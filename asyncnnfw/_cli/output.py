@@ -1,13 +1,12 @@
 """Tables, JSON, progress and errors. Names and paths stay text: none of it is read as markup."""
 
-import asyncio
 import ctypes
 import dataclasses
 import json
 import math
 import os
 import sys
-from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any, TextIO, TypeVar
 
@@ -19,7 +18,7 @@ from rich.progress import Progress
 from rich.table import Column, Table
 
 from asyncnnfw import Generator, Session
-from asyncnnfw._compiling.jobs import watching
+from asyncnnfw._runtime.jobs import watching
 
 T = TypeVar("T")
 
@@ -99,8 +98,9 @@ def progress() -> Progress:
     )
 
 
-def run_with_progress(job: Coroutine[Any, Any, T]) -> T:
-    """Runs a coroutine that awaits `run_job`, with a bar for the step that the job has reached."""
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """Shows a bar for the step that an open, or any other job of this block, has reached."""
     shown = ""
 
     def show(description: str, done: int, total: int | None) -> None:
@@ -113,4 +113,4 @@ def run_with_progress(job: Coroutine[Any, Any, T]) -> T:
         bar.update(bar.task_ids[0], completed=done)
 
     with progress() as bar, watching(show):
-        return asyncio.run(job)
+        yield

@@ -27,12 +27,12 @@ def _if_anyone_reads(stream: Literal["stdout", "stderr"]) -> Iterator[None]:
 
 def _summary(repository: Repository, name: str) -> str:
     served = repository.served[name]
-    if isinstance(served, Generator):
-        place = f"{engine_of(served)} on {served.device}, in this process"
-        return f"a generator, {place}; batching: {batching_verdict(served)}"
-    if not isinstance(served, Session):
+    if not isinstance(served, Generator | Session):
         return "a function"
-    place = "a worker process" if served._options.isolation == "process" else "this process"
+    place = "a worker process" if served.isolation == "process" else "this process"
+    if isinstance(served, Generator):
+        where = f"{engine_of(served)} on {served.device}, in {place}"
+        return f"a generator, {where}; batching: {batching_verdict(served)}"
     devices = ", ".join(served.stats().devices)
     return f"{served.engine} on {devices}, in {place}; batching: {batching_verdict(served)}"
 

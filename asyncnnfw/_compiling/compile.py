@@ -4,8 +4,8 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from asyncnnfw._compiling.compilation import Compilation
-from asyncnnfw._compiling.jobs import Job, run_job
 from asyncnnfw._options import Options
+from asyncnnfw._runtime.jobs import Job, run_job
 from asyncnnfw._session import open_session
 
 if TYPE_CHECKING:

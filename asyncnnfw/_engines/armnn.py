@@ -11,10 +11,11 @@ import importlib.resources
 from collections.abc import Mapping
 from pathlib import Path
 
-from asyncnnfw._engines.base import Device, Engine
+from asyncnnfw._engines.base import Engine
 from asyncnnfw._engines.model import backends
 from asyncnnfw._engines.options import choice
 from asyncnnfw._errors import UnsupportedError
+from asyncnnfw._options import Device
 
 _BACKENDS = {Device("cpu"): ("CpuAcc", "CpuRef"), Device("gpu"): ("GpuAcc",)}
 

@@ -8,27 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
-from asyncnnfw._errors import InputError, UnsupportedError
+from asyncnnfw._errors import UnsupportedError
+from asyncnnfw._options import Device, Options
+from asyncnnfw._tensors.interface import Interface
 
-DEVICE_KINDS = ("cpu", "gpu", "npu")
 _MOST_THREADS = 32  # For one run. Few models gain from more, and each session keeps this many.
-
-
-@dataclass(frozen=True)
-class Device:
-    kind: str
-    index: int = 0
-
-    @classmethod
-    def parse(cls, name: object) -> Self:
-        pattern = rf"({'|'.join(DEVICE_KINDS)})(?::([0-9]+))?"
-        match = re.fullmatch(pattern, name.lower()) if isinstance(name, str) else None
-        if not match:
-            raise InputError(f"device must be 'cpu', 'gpu', 'npu' or such as 'gpu:1', got {name!r}")
-        return cls(match[1], int(match[2] or 0))
-
-    def __str__(self) -> str:
-        return f"{self.kind}:{self.index}" if self.index else self.kind
 
 
 class Engine(ABC):
@@ -68,13 +52,25 @@ class Engine(ABC):
     def describe(self, device: Device) -> str:
         """The backend and hardware behind a device. Raises UnsupportedError if it is not there."""
 
+    def can_be_isolated(self, settings: Mapping[str, str]) -> bool:
+        """Whether a model that is set up like this can run in a worker process."""
+        return True
+
+    def integer_reach(self) -> int | None:
+        """How far from 0 a made-up integer may be, if only this process can be given one."""
+        return None
+
+    def check_input_shapes(self, options: Options, interface: Interface) -> None:
+        refused = {"any": False, "narrower": interface.resized, "none": options.input_shapes}
+        if refused[self.input_shapes]:
+            raise UnsupportedError(
+                f"{self.name} runs only the shapes that the file stores; "
+                "leave input_shapes out, or use another engine"
+            )
+
     def computes_in_half(self, device: Device, options: Mapping[str, object]) -> bool:
         """Whether an accelerator rounds floats to 16 bits, or to about that."""
         return device.kind == "npu" or options.get("precision", "float32") != "float32"
-
-    def hardware(self, device: Device, settings: Mapping[str, str]) -> str:
-        """What a compiled form must suit."""
-        return settings.get("hardware", str(device))
 
     def exports(self, settings: Mapping[str, str]) -> bool:
         """Whether it can save what it compiles. See csrc/engines/fixed_shapes.h."""

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from asyncnnfw._engines.base import DEVICE_KINDS, Device
 from asyncnnfw._engines.forks import refuse_after_fork
 from asyncnnfw._engines.registry import NAMES, engine_named
 from asyncnnfw._errors import UnsupportedError
+from asyncnnfw._options import DEVICE_KINDS, Device
 
 _MOST_OF_A_KIND = 16
 

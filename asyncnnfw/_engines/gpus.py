@@ -9,8 +9,8 @@ from collections.abc import Callable
 from ctypes import byref, c_int, c_uint32, c_void_p, create_string_buffer
 from pathlib import Path
 
-from asyncnnfw._engines.base import Device
 from asyncnnfw._errors import UnsupportedError
+from asyncnnfw._options import Device
 
 # Vulkan's kinds of device, in WebGPU's order of preference: discrete, integrated, virtual, other.
 _HARDWARE = (2, 1, 3, 0)

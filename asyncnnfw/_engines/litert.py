@@ -6,11 +6,12 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from asyncnnfw._engines.base import Device, Engine, Wheel, doubling
+from asyncnnfw._engines.base import Engine, Wheel, doubling
 from asyncnnfw._engines.gpus import webgpu_adapter
 from asyncnnfw._engines.npus import npu_drivers
 from asyncnnfw._engines.options import FOR_NPUS, choice, flag
 from asyncnnfw._errors import InputError, UnsupportedError
+from asyncnnfw._options import Device
 
 
 class LiteRT(Engine):

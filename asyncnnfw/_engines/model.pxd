@@ -9,7 +9,8 @@ cdef class Model:
     cdef unsigned generation
     cdef readonly tuple inputs, outputs, optional_inputs, signatures, notes
     cdef readonly tuple stored_inputs, stored_outputs  # As they are behind float_io.
-    cdef readonly str reshaping
+    cdef readonly str reshaping, isolation
+    cdef list runners
     cdef object folder  # Only kept alive.
 
     cdef fill_in(self, vector[native.TensorSpec]& inputs, vector[native.TensorSpec]& outputs)
@@ -20,9 +21,5 @@ cdef class Runner:
     cdef unsigned generation
     cdef vector[native.Tensor] inputs, outputs
     cdef readonly double seconds
+    cdef readonly str isolation
     cdef object folder  # Only kept alive.
-
-    cdef double run_on(self, vector[native.TensorView]& inputs) except -1 nogil
-
-
-cdef native.ModelSpec make_spec(source, settings, str signature, int threads, int runners) except *

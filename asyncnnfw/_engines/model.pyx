@@ -11,6 +11,7 @@ from asyncnnfw._native cimport raise_native_error
 from asyncnnfw._tensors.arrays cimport copy_array, describe, take_array, text
 
 import os
+from collections import namedtuple
 
 import numpy as np
 
@@ -30,13 +31,29 @@ cdef extern from "engines/float_io.h" namespace "asyncnnfw" nogil:
 
 cdef extern from "engines/direct.h" namespace "asyncnnfw" nogil:
     unique_ptr[native.Runner] make_runner(native.Model&) except +raise_native_error
-    double timed_run(
-        native.Runner&, vector[native.TensorView]&, vector[native.Tensor]&
-    ) except +raise_native_error
     void dispose[T](T& owner, unsigned generation)
 
 
+cdef extern from "worker/isolated.h" namespace "asyncnnfw::worker" nogil:
+    cdef cppclass NativeLaunch "asyncnnfw::worker::Launch":
+        string program
+        vector[string] environment
+        string label
+        bint float_io
+        double step_limit, run_limit, grace
+
+    cdef cppclass IsolatedModel(native.Model):
+        vector[native.TensorSpec] stored_inputs
+        vector[native.TensorSpec] stored_outputs
+
+    shared_ptr[native.Model] load_isolated(
+        const string&, const native.ModelSpec&, const NativeLaunch&
+    ) except +raise_native_error
+
+
 Py_AtExit(native.prepare_for_exit)
+
+Launch = namedtuple("Launch", "program step_seconds run_seconds grace_seconds")
 
 
 cdef native.Settings encode(settings) except *:
@@ -78,23 +95,53 @@ cdef native.ModelSpec make_spec(source, settings, str signature, int threads, in
     return spec
 
 
+cdef NativeLaunch make_launch(launch, source, bint float_io) except *:
+    cdef NativeLaunch made
+    made.program, made.step_limit, made.run_limit, made.grace = launch
+    made.environment = [b"=".join(entry) for entry in os.environb.copy().items()]
+    made.label = source.label.encode(errors="replace")
+    made.float_io = float_io
+    return made
+
+
 cdef class Model:
-    """A model that an engine has loaded. See ModelSpec in csrc/engines/engine.h."""
+    """A model that an engine has loaded. See ModelSpec in csrc/engines/engine.h.
+
+    With a `launch` it is in a worker process, which lives for as long as this or any of its
+    runners. Loading it or running it then raises Crash if that process dies or overruns.
+    """
+
+    def __cinit__(self):
+        self.generation = native.fork_generation()
+        self.isolation = "thread"
+        self.runners = []
 
     def __init__(
-        self, str engine, source, settings, *,
+        self, str engine, source, settings, launch=None,
         str signature="", int threads=1, int runners=1, bint float_io=False,
     ):
         cdef string name = engine.encode()
         cdef native.ModelSpec spec = make_spec(source, settings, signature, threads, runners)
-        self.generation = native.fork_generation()
+        cdef NativeLaunch how
+        cdef IsolatedModel* isolated
         self.folder = source.folder
+        if launch is not None:
+            self.isolation, how = "process", make_launch(launch, source, float_io)
+            with nogil:
+                self.model = load_isolated(name, spec, how)
+            isolated = <IsolatedModel*>self.model.get()
+            self.fill_in(isolated.stored_inputs, isolated.stored_outputs)
+            return
         with nogil:
             self.model = load_model(name, spec)
         cdef native.Model* stored = self.model.get()
         if float_io:
             self.model = with_float_io(self.model)
         self.fill_in(stored.inputs, stored.outputs)
+
+    def runner(self):
+        self.runners.append(Runner(self))
+        return self.runners[-1]
 
     cdef fill_in(self, vector[native.TensorSpec]& inputs, vector[native.TensorSpec]& outputs):
         """Fills in the attributes, given the stored inputs and outputs."""
@@ -113,7 +160,9 @@ cdef class Model:
             dispose(self.model, self.generation)
 
     def close(self):
-        """Leaves the loaded model to its runners, even if a traceback still refers to this."""
+        """Leaves the engine to the runners that a scheduler has taken, and closes the others."""
+        while self.runners:
+            self.runners.pop().close()
         with nogil:
             dispose(self.model, self.generation)
 
@@ -123,7 +172,7 @@ cdef class Runner:
 
     def __init__(self, Model model not None):
         self.generation = native.fork_generation()
-        self.folder = model.folder
+        self.folder, self.isolation = model.folder, model.isolation
         if not model.model:
             raise ValueError("the model is closed")
         with nogil:
@@ -140,9 +189,6 @@ cdef class Runner:
         with nogil:
             dispose(self.runner, self.generation)
 
-    cdef double run_on(self, vector[native.TensorView]& inputs) except -1 nogil:
-        return timed_run(self.runner.get()[0], inputs, self.outputs)
-
     def run(self, arrays):
         """Takes arrays of the model's dtypes and ranks. Leaves the engine's time in `seconds`."""
         cdef vector[native.TensorView] views
@@ -153,5 +199,5 @@ cdef class Runner:
             copy_array(np.asarray(arrays[i], order="C"), self.inputs[i])
             views.push_back(self.inputs[i].view())
         with nogil:
-            self.seconds = self.run_on(views)
+            self.seconds = self.runner.get().run_trial(views, self.outputs)
         return [take_array(self.outputs[i]) for i in range(self.outputs.size())]

@@ -4,8 +4,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from asyncnnfw._engines.base import Device, Engine, Wheel
+from asyncnnfw._engines.base import Engine, Wheel
 from asyncnnfw._errors import InputError, UnsupportedError
+from asyncnnfw._options import Device
 
 LIBRARY_VARIABLE = "ASYNCNNFW_ONERT_LIBRARY"
 

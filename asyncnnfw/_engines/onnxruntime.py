@@ -5,12 +5,13 @@ import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
-from asyncnnfw._engines.base import Device, Engine, Wheel, doubling
+from asyncnnfw._engines.base import Engine, Wheel, doubling
 from asyncnnfw._engines.gpus import may_have_intel_gpu
 from asyncnnfw._engines.npus import npu_drivers
 from asyncnnfw._engines.options import FOR_NPUS, choice, entries, files, flag
 from asyncnnfw._engines.providers import COMPILING, PROVIDERS, Search, in_order, prefixed
 from asyncnnfw._errors import InputError, UnsupportedError
+from asyncnnfw._options import Device
 
 # These builds install into the plain wheel's folder. Where both are installed, they come first.
 _VARIANTS = ("gpu", "webgpu", "openvino", "migraphx", "qnn", "vitisai")
@@ -44,6 +45,12 @@ class OnnxRuntime(Engine):
         wheel = _wheel()
         wheel.require("onnxruntime", "1.21", "2")
         return wheel.file(_library(wheel))
+
+    def can_be_isolated(self, settings: Mapping[str, str]) -> bool:
+        """Operators that are also a Python module need Python's shared library in a worker."""
+        libraries = (Path(path) for key, path in settings.items() if key.startswith("custom_op_"))
+        has_python = Path(settings.get("python_library", "")).is_file()
+        return has_python or not any(b"PyInit_" in library.read_bytes() for library in libraries)
 
     def settings(self, device: Device, options: Mapping[str, object]) -> dict[str, str]:
         library = self.locate()

@@ -17,11 +17,12 @@ A TFLite model needs a writable temporary folder while it loads.
 from collections.abc import Mapping
 from pathlib import Path
 
-from asyncnnfw._engines.base import Device, Engine, Wheel
+from asyncnnfw._engines.base import Engine, Wheel
 from asyncnnfw._engines.forks import claim
 from asyncnnfw._engines.model import backends
 from asyncnnfw._engines.options import FOR_NPUS, choice, flag
 from asyncnnfw._errors import UnsupportedError
+from asyncnnfw._options import Device
 
 _PRECISIONS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
@@ -57,9 +58,6 @@ class OpenVino(Engine):
     def describe(self, device: Device) -> str:
         name, hardware = self._find(device)
         return f"{name} plug-in on {hardware.strip()}"
-
-    def hardware(self, device: Device, settings: Mapping[str, str]) -> str:
-        return "CPU" if device.kind == "cpu" else self.describe(device)
 
     def exports(self, settings: Mapping[str, str]) -> bool:
         return True

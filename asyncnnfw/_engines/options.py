@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncnnfw._errors import InputError
 
-COMMON = frozenset({"accept_mismatch", "preflight"})
+COMMON = frozenset({"accept_mismatch"})
 """The keys that every engine takes. They are for the code that opens a session."""
 FOR_NPUS = frozenset({"lengths", "software_npu"})
 """The keys of each engine that compiles for an NPU, whether or not it has a simulator."""

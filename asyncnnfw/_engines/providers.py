@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from asyncnnfw._engines.base import Device, Wheel
+from asyncnnfw._engines.base import Wheel
 from asyncnnfw._engines.gpus import claim_drivers, cuda_device, hip_device, webgpu_adapter
 from asyncnnfw._engines.model import backends
 from asyncnnfw._engines.npus import has_hexagon, npu_drivers
 from asyncnnfw._errors import InputError, UnsupportedError
+from asyncnnfw._options import Device
 
 PROVIDERS = {
     "gpu": ("CUDA", "MIGraphX", "OpenVINO", "WebGPU"),

@@ -6,10 +6,9 @@ from typing import TypeVar
 
 from asyncnnfw._engines.base import Engine
 from asyncnnfw._engines.options import COMMON
-from asyncnnfw._engines.registry import AUTO, NAMES, engine_named
+from asyncnnfw._engines.registry import AUTO, engine_named
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
 from asyncnnfw._models.source import ModelSource
-from asyncnnfw._options import require
 
 T = TypeVar("T")
 log = logging.getLogger("asyncnnfw")
@@ -18,8 +17,6 @@ log = logging.getLogger("asyncnnfw")
 def first_that_loads(
     name: str, source: ModelSource, options: Mapping[str, object], load: Callable[[Engine], T]
 ) -> T:
-    expected = f"'auto' or one of {', '.join(NAMES)}, python, torch"
-    require(name in ("auto", *NAMES), "engine", name, expected)
     names = AUTO[source.format] if name == "auto" else [name]
     keys = options.keys() - COMMON
     reasons: dict[str, Exception] = {}

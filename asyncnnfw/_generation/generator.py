@@ -1,7 +1,6 @@
 """A generator: one language model, its scheduler, and its life from open to close."""
 
 import os
-import threading
 import time
 import warnings
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -14,7 +13,8 @@ from asyncnnfw._generation.prompts import Prompt
 from asyncnnfw._generation.stream import TokenStream
 from asyncnnfw._generation.text import TextMaker
 from asyncnnfw._generation.values import Generation, GeneratorStats
-from asyncnnfw._options import Batching
+from asyncnnfw._options import Batching, Isolation, Overflow
+from asyncnnfw._runtime.jobs import Job
 from asyncnnfw._runtime.opener import Opener, load_in_thread
 from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw._streaming.entering import entered_as
@@ -39,6 +39,11 @@ class Generator:
     @property
     def device(self) -> str:
         return self._loaded.device
+
+    @property
+    def isolation(self) -> Literal["process", "thread"]:
+        """Where the engine runs: in a worker process, or in this one."""
+        return self._loaded.isolation
 
     @property
     def max_length(self) -> int:
@@ -76,8 +81,21 @@ class Generator:
     ) -> AbstractAsyncContextManager[TokenStream]:
         """Continues text or token ids, or answers a list of chat messages. Use `async with`.
 
-        Leaving the block ends the stream. Streams with the same `cache_key`, such as the turns of
-        one chat, skip the beginning that their prompts share. docs/generation.md has the rest.
+        Leaving the block ends the stream.
+
+        Args:
+            prompt: Text, a list of token ids, or a list of messages with a "role" and "content".
+            max_tokens: The most tokens to give. None goes on to the end of the context.
+            temperature: 0 takes the likeliest token. Above that, tokens are sampled.
+            top_k: Samples among only so many of the likeliest tokens.
+            top_p: Samples among the fewest tokens whose probabilities add up to so much.
+            seed: The same seed, prompt and settings give the same tokens.
+            stop: The text ends before the first of these strings that appears.
+            ignore_eos: Whether to go on past the model's end tokens.
+            timeout: The seconds until the last token, after which it raises `DeadlineError`.
+            priority: Higher priorities go first.
+            cache_key: Streams with the same key, such as the turns of one chat, skip the beginning
+                that their prompts share.
         """
         given = max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos, timeout, priority
         return self._stream(prompt, StreamSettings.of(*given, cache_key))
@@ -97,7 +115,7 @@ class Generator:
         priority: int = 0,
         cache_key: str | None = None,
     ) -> Generation:
-        """All that `stream` would give."""
+        """Returns all that `stream` would give, and takes the same options."""
         given = max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos, timeout, priority
         async with self._stream(prompt, StreamSettings.of(*given, cache_key)) as stream:
             tokens = [token async for token in stream]
@@ -186,33 +204,42 @@ def open_generator(
     max_streams: int = 16,
     max_length: int | None = None,
     max_queue: int = 1024,
-    overflow: Literal["wait", "reject"] = "wait",
+    overflow: Overflow = "wait",
     max_reuse_bytes: int = 512 << 20,
     share_cache: bool = False,
     engine_options: Mapping[str, object] | None = None,
+    isolation: Isolation = "auto",
+    max_run_seconds: float | None = None,
 ) -> GeneratorOpener:
     """Loads a language model, finds out how its streams can share steps, and starts its worker.
 
-    Use it with `async with`, or await it and later await `generator.aclose()`. docs/generation.md
-    describes each option.
-    """
-    options = GeneratorOptions(
-        device,
-        threads,
-        max_streams,
-        max_length,
-        max_queue,
-        overflow,
-        max_reuse_bytes,
-        share_cache,
-        engine_options,
-    )
+    Use it with `async with`, or await it and later await `generator.aclose()`.
 
-    def load(abandoned: threading.Event) -> "Loaded":
+    Args:
+        folder: Holds a decoder-only model, exported to ONNX with its cache, and `tokenizer.json`.
+        device: "cpu" or "gpu".
+        threads: The threads of each step. By default, the cores that sessions are not using.
+        max_streams: How many streams run at once.
+        max_length: The most tokens in a prompt and its answer. By default, the model's context.
+        max_queue: How many streams may wait for their turn.
+        overflow: What a stream does when the queue is full: "wait", or "reject", which raises
+            `QueueFullError`.
+        max_reuse_bytes: The memory for the beginnings of recent prompts. 0 turns reuse off.
+        share_cache: Whether every stream may reuse any other's cache, whatever its `cache_key`.
+        engine_options: ONNX Runtime's own settings.
+        isolation: "auto" and "process" run the engine in a worker process, where a crash fails one
+            stream. "thread" runs it in this process, with no guard.
+        max_run_seconds: A step that lasts longer is ended, and the stream at fault gets an
+            `InferenceError`. It needs a worker process.
+    """
+    given = dict(locals())
+    options = GeneratorOptions(**{name: given[name] for name in GeneratorOptions.__annotations__})
+
+    def load(job: Job) -> "Loaded":
         # Imported on this thread, because that is slow enough to hold up a loop.
         from asyncnnfw._generation import loading
 
-        return loading.load(folder, options, abandoned)
+        return loading.load(folder, options, job)
 
     async def open_generator() -> Generator:
         return Generator(await load_in_thread(load))

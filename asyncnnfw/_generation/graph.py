@@ -11,7 +11,7 @@ from asyncnnfw._models import encoding
 from asyncnnfw._models.encoding import Part
 from asyncnnfw._models.graph import Graph, Node, reads
 from asyncnnfw._models.protobuf import Message
-from asyncnnfw._models.readers import onnx
+from asyncnnfw._models.readers import read_graph
 from asyncnnfw._models.readers.onnx import MODEL_GRAPH, GraphField
 from asyncnnfw._models.source import ModelSource, is_ort, mapped, private_copy
 
@@ -39,13 +39,12 @@ class GraphFacts:
     """A length beyond which it changes every position's encoding, and so its past."""
 
 
-def prepare(source: ModelSource) -> tuple[ModelSource, GraphFacts]:
-    """A source that takes the place of this one, with the outputs that a native decoder expects."""
-    file = mapped(source.blob)
-    if source.format != "onnx" or is_ort(file):
+def read_decoder(source: ModelSource) -> GraphFacts:
+    """Raises ModelError unless this is a decoder with a cache."""
+    if source.format != "onnx" or is_ort(mapped(source.blob)):
         raise refusal(source.label, "is not an ONNX file")
     try:
-        graph = onnx.read(file).main
+        graph = read_graph(source, "").main
         nodes = list(_all_nodes(graph))
         order = graph.order
     except MemoryError:
@@ -61,15 +60,20 @@ def prepare(source: ModelSource) -> tuple[ModelSource, GraphFacts]:
         for pair in zip(node.inputs[3:5], node.outputs[1:3], strict=False)
         if readers[pair[0]] == 1 and not readers[pair[1]]
     }
-    facts = GraphFacts(
+    return GraphFacts(
         shares_buffers=in_place >= presents.items(),
         is_quantized=any(map(_rounds, nodes)),
         most_tokens=min(_switch_lengths(graph), default=None),
     )
-    parts = _rewritten(file, _head(graph, readers), list(presents.values()))
-    prepared = replace(source, blob=private_copy(parts, "onnx"))
-    source.blob.release()
-    return prepared, facts
+
+
+def keep_last_logits(source: ModelSource) -> ModelSource:
+    """The rewrite that gives a model the outputs which a native decoder expects."""
+    graph = read_graph(source, "").main
+    presents = present_names(graph.inputs, graph.outputs, source.label)
+    readers = Counter(name for node in graph.order for name in reads(node))
+    parts = _rewritten(mapped(source.blob), _head(graph, readers), list(presents.values()))
+    return replace(source, blob=private_copy(parts, "onnx"))
 
 
 def _all_nodes(graph: Graph) -> Iterator[Node]:

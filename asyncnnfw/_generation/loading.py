@@ -1,17 +1,14 @@
 """From a folder and options to a running scheduler. All of it blocks, so it runs on a thread."""
 
-import threading
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
-from asyncnnfw._engines.base import Device, Engine, doubling
-from asyncnnfw._engines.forks import claim
-from asyncnnfw._engines.isolated import IsolatedModel
-from asyncnnfw._engines.limits import TimeLimits
-from asyncnnfw._engines.model import Model, Runner, release_free_memory
+from asyncnnfw._engines.base import Engine, doubling
+from asyncnnfw._engines.model import Model, release_free_memory
 from asyncnnfw._engines.options import flag, own_options
 from asyncnnfw._engines.selection import first_that_loads, log
 from asyncnnfw._errors import Crash, InferenceError, InputError, ModelError, UnsupportedError
@@ -19,7 +16,7 @@ from asyncnnfw._generation import trials
 from asyncnnfw._generation.chat import ChatEncoder
 from asyncnnfw._generation.decoder import Decoder
 from asyncnnfw._generation.folder import ModelFolder
-from asyncnnfw._generation.graph import GraphFacts, prepare
+from asyncnnfw._generation.graph import GraphFacts, keep_last_logits, read_decoder
 from asyncnnfw._generation.layout import Layout
 from asyncnnfw._generation.options import GeneratorOptions
 from asyncnnfw._generation.prompts import Prompts
@@ -27,13 +24,15 @@ from asyncnnfw._generation.scheduler import Scheduler
 from asyncnnfw._generation.template import ChatTemplate
 from asyncnnfw._generation.tokenizer import Tokenizer
 from asyncnnfw._models.source import ModelSource, read_model
-from asyncnnfw._options import Batching, Evidence, require
+from asyncnnfw._opening.host import host
+from asyncnnfw._options import CPU, Batching, Device, Evidence, require
 from asyncnnfw._proof.analysis import Analysis
 from asyncnnfw._proof.survey import survey
 from asyncnnfw._runtime.cpus import usable_cpus
+from asyncnnfw._runtime.jobs import Job
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.lists import list_tensors
-from asyncnnfw._trials.mismatch import ACCEPT
+from asyncnnfw._trials.devices import ACCEPT
 
 
 @dataclass(frozen=True)
@@ -43,37 +42,35 @@ class Loaded:
     prompts: Prompts
     has_template: bool
     device: str
+    isolation: Literal["process", "thread"]
     batching: Batching
 
 
-def load(path: object, options: GeneratorOptions, abandoned: threading.Event) -> Loaded:
-    """Stops early, with an error, once `abandoned` is set."""
+def load(path: object, options: GeneratorOptions, job: Job) -> Loaded:
     options.check()
     device = Device.parse(options.device)
     if device.kind == "npu":
         raise UnsupportedError(
             "an NPU needs fixed shapes, and a generator's cache grows; use 'cpu' or 'gpu'"
         )
+    job.step("Reading the model")
     folder = ModelFolder.read(path)
     tokenizer = Tokenizer(folder.text("tokenizer.json"), repr(str(folder.path / "tokenizer.json")))
     template = ChatTemplate(folder)
-    source = read_model(folder.model_file)
+    with ExitStack() as clean_up:
+        clean_up.callback(release_free_memory)
+        source = clean_up.enter_context(read_model(folder.model_file))
+        facts = read_decoder(source)
+        source = clean_up.enter_context(keep_last_logits(source))
 
-    def load_on(engine: Engine) -> Loaded:
-        with ExitStack() as clean_up:
-            opening = _Opening(engine, device, options, folder, source, facts, clean_up)
-            return opening.start(tokenizer, template, abandoned)
+        def open_with(engine: Engine) -> Loaded:
+            opening = _Opening(engine, device, options, folder, source, facts, job, clean_up)
+            return opening.start(tokenizer, template)
 
-    try:
-        source, facts = prepare(source)
-        return first_that_loads("onnxruntime", source, options.engine_options or {}, load_on)
-    except BaseException:
-        if source.folder:
-            source.folder.remove()
-        raise
-    finally:
-        source.release()
-        release_free_memory()
+        try:
+            return first_that_loads("onnxruntime", source, options.engine_options or {}, open_with)
+        except Crash as crash:
+            raise crash.at_open() from None
 
 
 @dataclass(frozen=True)
@@ -84,11 +81,10 @@ class _Opening:
     folder: ModelFolder
     source: ModelSource
     facts: GraphFacts
+    job: Job
     clean_up: ExitStack
 
-    def start(
-        self, tokenizer: Tokenizer, template: ChatTemplate, abandoned: threading.Event
-    ) -> Loaded:
+    def start(self, tokenizer: Tokenizer, template: ChatTemplate) -> Loaded:
         options, on_cpu = self.options, self.device.kind == "cpu"
         context, max_length = self._lengths()
         threads = int(options.threads or (doubling(usable_cpus())[-1] if on_cpu else 1))
@@ -105,7 +101,7 @@ class _Opening:
         is_half = any(each.dtype != np.float32 for each in layout.cache)
         tried = trials.Trials(
             decoder,
-            abandoned,
+            self.job,
             room,
             may_work_in_place=on_cpu and self.facts.shares_buffers,
             is_half=is_half or self.engine.computes_in_half(self.device, self._engine_options),
@@ -113,21 +109,22 @@ class _Opening:
         )
         if not (flag(self._engine_options, "accept_mismatch") or on_cpu):
             self._compare_with_cpu(tried, layout)
-        verdict = tried.decide(fault, obstacle, layout.has("mask"), options.max_streams > 1)
-        batching = Batching(False, 1, verdict.reason)
-        if verdict.method.sharing != "none":
+        self.job.step("Trying how streams can share steps")
+        findings = tried.decide(fault, obstacle, layout.has("mask"), options.max_streams > 1)
+        batching = Batching(False, 1, findings.reason)
+        if findings.method.sharing != "none":
             evidence: Evidence = "proved" if analysis.proves else "tested"
-            batching = Batching(True, int(options.max_streams), verdict.reason, evidence)
-        log.info("%s on %s: %r, %r", self.source.label, self.device, verdict.method, batching)
+            batching = Batching(True, int(options.max_streams), findings.reason, evidence)
+        log.info("%s on %s: %r, %r", self.source.label, self.device, findings.method, batching)
 
         ends = self.folder.end_tokens() | {tokenizer.id_of(template.variables.get("eos_token", ""))}
         scheduler = Scheduler(
             decoder,
             end_tokens=[
-                token for token in ends if token is not None and 0 <= token < verdict.vocabulary
+                token for token in ends if token is not None and 0 <= token < findings.vocabulary
             ],
             max_streams=options.max_streams,
-            reuse_bytes=options.max_reuse_bytes if verdict.method.pieces else 0,
+            reuse_bytes=options.max_reuse_bytes if findings.method.pieces else 0,
             share_cache=options.share_cache,
             max_queue=min(options.max_queue, 1 << 48),
             reject=options.overflow == "reject",
@@ -136,10 +133,16 @@ class _Opening:
             folder=self.source.folder,
         )
         prompts = Prompts(
-            tokenizer, ChatEncoder(template, tokenizer), verdict.vocabulary, max_length
+            tokenizer, ChatEncoder(template, tokenizer), findings.vocabulary, max_length
         )
         return Loaded(
-            scheduler, tokenizer, prompts, bool(template.source), str(self.device), batching
+            scheduler,
+            tokenizer,
+            prompts,
+            bool(template.source),
+            str(self.device),
+            model.isolation,
+            batching,
         )
 
     @property
@@ -160,22 +163,21 @@ class _Opening:
         return context, int(wanted or context)
 
     def _model(self, threads: int) -> Model:
-        own = own_options(self._engine_options)
-        preflight = self._engine_options.get("preflight", True)
-        require(isinstance(preflight, bool), "preflight", preflight, "True or False")
-        settings = self.engine.settings(self.device, own) | {"most_threads": str(threads)}
-        if preflight:  # A damaged file can crash an engine, so another process loads it first.
-            limits = TimeLimits.of(self.source, accelerator=self.device.kind != "cpu")
-            try:
-                IsolatedModel(self.engine.name, self.source, settings, limits).close()
-            except Crash as crash:
-                raise crash.at_open("engine_options={'preflight': False}") from None
-        claim(self.engine)
-        return self.clean_up.enter_context(closing(Model(self.engine.name, self.source, settings)))
+        self.job.step(f"Loading {self.source.label} on {self.device}")
+        settings = self.engine.settings(self.device, own_options(self._engine_options))
+        return host(
+            self.engine,
+            self.source,
+            self.device,
+            settings | {"most_threads": str(threads)},
+            self.clean_up,
+            isolation=self.options.isolation,
+            max_run_seconds=self.options.max_run_seconds,
+        )
 
     def _compare_with_cpu(self, tried: trials.Trials, layout: Layout) -> None:
         with ExitStack() as clean_up:
-            cpu = replace(self, device=Device("cpu"), clean_up=clean_up)
+            cpu = replace(self, device=CPU, clean_up=clean_up)
             try:
                 reference = cpu._decoder(cpu._model(1), layout, trials.SLOTS, trials.LONGEST, 1)
                 matches = tried.matches(reference)
@@ -202,9 +204,8 @@ class _Opening:
     def _decoder(
         self, model: Model, layout: Layout, slots: int, room: int, threads: int
     ) -> Decoder:
-        runner = self.clean_up.enter_context(closing(Runner(model)))
         try:
-            decoder = Decoder(runner, layout, slots, min(room, 1 << 48), threads)
+            decoder = Decoder(model.runner(), layout, slots, min(room, 1 << 48), threads)
         except (MemoryError, RuntimeError):
             raise ModelError(
                 f"cannot reserve addresses for the cache of {slots} streams of {room} tokens; "

@@ -7,10 +7,10 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any, Literal, Self, TypeGuard
+from typing import Any, Self, TypeGuard
 
 from asyncnnfw._errors import InputError
-from asyncnnfw._options import require, whole
+from asyncnnfw._options import Isolation, Overflow, check_hosting, require, require_one_of, whole
 
 MOST_STREAMS = 1024
 MOST_STOPS = 256
@@ -26,10 +26,12 @@ class GeneratorOptions:
     max_streams: int
     max_length: int | None
     max_queue: int
-    overflow: Literal["wait", "reject"]
+    overflow: Overflow
     max_reuse_bytes: int
     share_cache: bool
     engine_options: Mapping[str, object] | None
+    isolation: Isolation
+    max_run_seconds: float | None
 
     def check(self) -> None:
         whole("max_queue", self.max_queue)
@@ -39,8 +41,8 @@ class GeneratorOptions:
             require(whole("threads", self.threads) <= 4096, "threads", self.threads, "at most 4096")
         if self.max_length is not None:
             whole("max_length", self.max_length)
-        known = self.overflow in ("wait", "reject")
-        require(known, "overflow", self.overflow, "'wait' or 'reject'")
+        require_one_of("overflow", self.overflow, Overflow)
+        check_hosting(self.isolation, self.max_run_seconds)
         sized = is_integer(self.max_reuse_bytes) and 0 <= self.max_reuse_bytes < 1 << 63
         require(sized, "max_reuse_bytes", self.max_reuse_bytes, "a whole number, 0 or more")
         require(

@@ -1,6 +1,5 @@
 """Finds how a decoder may be run, by comparing logits with those of the plainest way."""
 
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,10 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from asyncnnfw._errors import ClosedError, InferenceError, ModelError
+from asyncnnfw._errors import InferenceError, ModelError
 from asyncnnfw._generation.decoder import Decoder
 from asyncnnfw._generation.layout import Method, Sharing
+from asyncnnfw._runtime.jobs import Job
 from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._trials.comparison import Tolerance, difference
 
 SLOTS = 3
 LONGEST = 68  # Tokens.
@@ -20,7 +21,8 @@ LONGEST = 68  # Tokens.
 # attention in ONNX Runtime 1.32 can be right for 31 tokens and wrong for 32.
 _PROMPTS = (66, 13, 4)
 _STEPS = 2
-_FLOAT32, _HALF = 2e-4, 2e-2  # Shares of the spread of a row's logits.
+# These are shares of the spread of a row's logits.
+_FLOAT32, _HALF = Tolerance("float32", 2e-4), Tolerance("float16", 2e-2)
 # A share of the change that another past makes. SmolLM2 in int4 has 0.04, and wrong padding 1.
 _QUANTIZED = 0.15
 
@@ -28,7 +30,7 @@ Text = Sequence[int]
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Findings:
     method: Method
     vocabulary: int
     reason: str | None
@@ -38,7 +40,7 @@ class Verdict:
 @dataclass
 class Trials:
     decoder: Decoder
-    abandoned: threading.Event
+    job: Job
     context: int
     may_work_in_place: bool
     is_half: bool
@@ -55,7 +57,7 @@ class Trials:
 
     def decide(
         self, fault: str | None, obstacle: str | None, has_mask: bool, may_share: bool
-    ) -> Verdict:
+    ) -> Findings:
         """`fault` says how the graph mixes rows, and `obstacle` why else it takes only one."""
         try:
             vocabulary = self._whole([0]).shape[1]
@@ -86,7 +88,7 @@ class Trials:
             if may_share and sharing != "none":
                 method = replace(method, filler=self._needs_filler(method, texts[2], texts[1]))
         self.decoder.start_over(method)
-        return Verdict(method, vocabulary, reason)
+        return Findings(method, vocabulary, reason)
 
     def _takes_pieces(self, method: Method, text: Text, whole: Array, slack: float) -> bool:
         """Whether a prompt may be cut anywhere, and a beginning be used for another ending."""
@@ -184,8 +186,7 @@ class Trials:
         return self._step({0: text})
 
     def _step(self, tokens: dict[int, Text]) -> Array:
-        if self.abandoned.is_set():
-            raise ClosedError("opening the generator was cancelled")
+        self.job.check()
         return self.decoder.step(tokens)
 
     def _holds(self, run: Callable[[], Array], expected: Array, slack: float = 0) -> bool:
@@ -195,14 +196,12 @@ class Trials:
             return False
 
     def _agree(self, got: Array, expected: Array, slack: float = 0) -> bool:
-        share = _HALF if self.is_half else _FLOAT32
         # A model may rule tokens out with huge negative logits, so the spread is of the upper half.
         spread = expected.max(-1, keepdims=True) - np.median(expected, -1, keepdims=True)
         # Rounding also grows with an offset that all the logits share, as GPT-2's do.
-        allowed = share * (spread + np.abs(expected) / 8)
-        with np.errstate(invalid="ignore"):
-            close = (got == expected) | (np.abs(got - expected) <= allowed)
-        return bool(close.all() or (_distances(got, expected) < slack).all())
+        size, tolerance = spread + np.abs(expected) / 8, _HALF if self.is_half else _FLOAT32
+        differs = difference(expected, got, tolerance, np.nan_to_num(size, posinf=0))
+        return not differs or bool((_distances(got, expected) < slack).all())
 
 
 def _other(text: Text) -> Text:

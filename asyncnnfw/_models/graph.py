@@ -105,3 +105,5 @@ class ModelGraph:
     main: Graph
     functions: Callable[[str], Graph | None] = lambda _: None
     """The graphs that nodes can call: ONNX's by the node's kind, and TFLite's by number."""
+    names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """In IR, the names that each tensor answers to."""

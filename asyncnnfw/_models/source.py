@@ -7,16 +7,17 @@ import re
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._models.blob import Blob, weight_files
 from asyncnnfw._models.folders import PrivateFolder
 from asyncnnfw._models.foreign import file_advice, folder_advice
+from asyncnnfw._models.graph import ModelGraph
 from asyncnnfw._models.parts import Parts, find_parts, unpack
 from asyncnnfw._tensors.interface import Interface
 
@@ -68,6 +69,12 @@ class ModelSource:
     """For a file of `compile_model`, where all of the above is the model that it was made from."""
     companions: Sequence[Path] = ()
     """The user's other files that were read with the one that they named."""
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """What the native adapter must be told about a rewritten model."""
+    unguarded: str | None = None
+    """An operator whose indices the engine does not check, and that could not be given a guard."""
+    graphs: dict[str, ModelGraph] = field(default_factory=dict, init=False, compare=False)
+    """The graphs that have been read so far, by signature."""
 
     @property
     def path(self) -> str:
@@ -84,6 +91,16 @@ class ModelSource:
         """Empties the blobs now, whatever still refers to this. Engines keep what they need."""
         for blob in filter(None, (self.blob, self.weights)):
             blob.release()
+        self.graphs.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """A traceback may keep this for long. So on failure its folder is removed now too."""
+        self.release()
+        if kind and self.folder:
+            self.folder.remove()
 
 
 def mapped(blob: Blob | None) -> memoryview:

@@ -3,23 +3,21 @@
 import base64
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
-from asyncnnfw._engines.base import Device
 from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._models.parts import SHAPES, Parts, reading_parts
+from asyncnnfw._models.source import ModelSource
+from asyncnnfw._opening.devices import Devices, Placement
 from asyncnnfw._opening.fixed_shapes import chosen_lengths
-from asyncnnfw._opening.placement import Placement
-from asyncnnfw._opening.policy import Decision
-from asyncnnfw._opening.reference import Probe
-from asyncnnfw._opening.replicas import Replicas, Verdict
-from asyncnnfw._options import BatchPolicy, Options
+from asyncnnfw._opening.plan import DevicePlan, Plan
+from asyncnnfw._options import BatchPolicy, EngineName, Options
 from asyncnnfw._runtime.layout import DevicePolicy, Padding
 from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._trials.devices import Probe
 
 # The options that decide what a compiled form computes.
 _OF_THE_GRAPH = ("signature", "outputs", "input_shapes")
@@ -28,50 +26,51 @@ _OF_THE_ENGINE = ("cpu_fallback", "int8_kernels", "optimization", "precision", "
 
 @dataclass(frozen=True)
 class Compiled:
-    engine: str
+    engine: EngineName
     device: str
     """Its kind."""
-    platform: str
     fixed_shapes: bool
     graph_options: Mapping[str, Any]
     engine_options: Mapping[str, object]
     batching: bool | BatchPolicy
-    verdict: Verdict
+    plan: DevicePlan
+    lifted: bool
     probe: Probe | None
 
     @classmethod
-    def of(cls, placed: Placement, verdict: Verdict, probe: Probe | None) -> Self:
-        given = dict(placed.options.engine_options or {})
-        if "provider" in placed.settings:
-            given["provider"] = placed.settings["provider"]
+    def of(cls, plan: Plan, devices: Devices) -> Self:
+        (placement,), options = devices.placements, devices.options
+        own, runner = plan.devices[placement.device], devices.on(placement).runner
+        given = dict(options.engine_options or {})
+        if "provider" in placement.settings:
+            given["provider"] = placement.settings["provider"]
         return cls(
-            placed.engine.name,
-            placed.device.kind,
-            placed.platform,
-            "fixed_shapes" in placed.settings,
-            {name: getattr(placed.options, name) for name in _OF_THE_GRAPH},
+            cast(EngineName, devices.engine.name),
+            placement.device.kind,
+            placement.fixed_shapes,
+            {name: getattr(options, name) for name in _OF_THE_GRAPH},
             {key: given[key] for key in _OF_THE_ENGINE if key in given},
-            placed.options.batching,
-            verdict,
-            probe,
+            options.batching,
+            own,
+            plan.lifted,
+            Probe.of(runner, plan.model.samples, own.warm_up, devices.compares(placement)),
         )
 
     def record(self) -> dict[str, Any]:
         """For JSON. Users keep these records, so every later release must read them."""
-        decision, padding, probe = self.verdict.decision, self.verdict.decision.padding, self.probe
+        plan, padding, probe = self.plan, self.plan.padding, self.probe
         record = {
             "engine": self.engine,
             "device": self.device,
-            "platform": self.platform,
             "fixed_shapes": self.fixed_shapes,
             "graph_options": self.graph_options,
             "engine_options": self.engine_options,
             "batching": _policy(self.batching),
-            "lifted": self.verdict.lifted,
-            "policy": asdict(decision.policy),
-            "evidence": decision.evidence,
-            "reason": decision.reason,
-            "compiled_lengths": decision.compiled_lengths,
+            "lifted": self.lifted,
+            "policy": asdict(plan.policy),
+            "evidence": plan.evidence,
+            "reason": plan.reason,
+            "compiled_lengths": plan.compiled_lengths,
             "padding": {
                 "values": [(i, _encoded(value)) for i, value in padding.values.items()],
                 "trims": list(padding.trims.items()),
@@ -99,7 +98,7 @@ class Compiled:
                 list(map(tuple, stored["shapes"])),
                 stored["mask"],
             )
-            decision = Decision(
+            plan = DevicePlan(
                 DevicePolicy(**record["policy"]),
                 record["evidence"],
                 padding,
@@ -115,12 +114,12 @@ class Compiled:
             return cls(
                 record["engine"],
                 record["device"],
-                record["platform"],
                 record["fixed_shapes"],
                 graph_options,
                 record["engine_options"],
                 BatchPolicy(**record["batching"]) if record["batching"] else False,
-                Verdict(decision, record["lifted"]),
+                plan,
+                record["lifted"],
                 probe
                 and Probe(
                     [_decoded(*array) for array in probe["inputs"]],
@@ -129,9 +128,9 @@ class Compiled:
                 ),
             )
 
-    def options_for(self, label: str, options: Options, devices: Sequence[Device]) -> Options:
+    def options_for(self, label: str, options: Options) -> Options:
         """With those that it was compiled with. Raises if the user's contradict them."""
-        kinds = [device.kind for device in devices]
+        kinds = [device.kind for device in options.devices]
         if options.engine not in ("auto", self.engine) or self.device not in kinds:
             raise ModelError(
                 f"{label} was compiled for device={self.device!r} and engine={self.engine!r}; "
@@ -151,7 +150,7 @@ class Compiled:
                 f"{label} was compiled {how}, so it cannot have {name}={value!r}; "
                 "leave that out, or compile it again"
             )
-        if lengths := self.verdict.decision.compiled_lengths:
+        if lengths := self.plan.compiled_lengths:
             given = {"lengths": lengths, **given}
         return replace(
             options,
@@ -167,22 +166,26 @@ class Compiled:
         batching = self.batching if options.batching is True else options.batching
         return replace(options, batching=batching, **kept)
 
-    def replicate(self, placement: Placement, clean_up: ExitStack) -> Replicas:
-        """Trials are run again only for another batch policy, or for other lengths."""
-        settings = {**placement.settings, "compiled_in": f"{placement.source.path}/{SHAPES}"}
+    def placed(self, placement: Placement, source: ModelSource) -> Placement:
+        """Tells the engine where the compiled forms are, if they are for this kind of device."""
+        settings = {**placement.settings, "compiled_in": f"{source.path}/{SHAPES}"}
         if self.fixed_shapes:
             settings["fixed_shapes"] = "1"
-        placement, decision = replace(placement, settings=settings), self.verdict.decision
-        asked = placement.options.batching
-        lengths = set(chosen_lengths(placement.options.engine_options or {}))
-        other_lengths = decision.policy.pad and not lengths <= set(decision.compiled_lengths)
-        if other_lengths or _policy(asked) != _policy(self.batching):
-            return placement.replicate(clean_up)
+        suits = placement.device.kind == self.device
+        return replace(placement, settings=settings) if suits else placement
+
+    def holds_for(self, options: Options) -> bool:
+        """Trials are run again only for another batch policy, or for other lengths."""
+        lengths = set(chosen_lengths(options))
+        other_lengths = self.plan.policy.pad and not lengths <= set(self.plan.compiled_lengths)
+        return not other_lengths and _policy(options.batching) == _policy(self.batching)
+
+    def plan_for(self, options: Options) -> DevicePlan:
+        delay = options.batching.max_delay if isinstance(options.batching, BatchPolicy) else 0
         # The times were those of the machine that compiled it.
-        delay = float(asked.max_delay) if isinstance(asked, BatchPolicy) else 0.0
-        decision = replace(decision, policy=replace(decision.policy, max_delay=delay, seconds=0))
-        placement = replace(placement, tried=placement.platform == self.platform)
-        return placement.restore(replace(self.verdict, decision=decision), self.probe, clean_up)
+        return replace(
+            self.plan, policy=replace(self.plan.policy, max_delay=float(delay), seconds=0)
+        )
 
 
 def _as_json(value: object) -> Any:

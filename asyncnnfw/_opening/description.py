@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from asyncnnfw._engines.base import Engine
+from asyncnnfw._engines.model import Model
 from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._models.source import CODE, ModelSource
-from asyncnnfw._opening.exposure import Exposure, engine_outputs
-from asyncnnfw._opening.hosting import Hosted
+from asyncnnfw._opening.visible import VisibleTensors, engine_outputs
 from asyncnnfw._options import BatchPolicy, Options
 from asyncnnfw._proof.analysis import Analysis
 from asyncnnfw._proof.survey import Survey, survey
@@ -14,6 +15,7 @@ from asyncnnfw._runtime.layout import BatchLayout
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.lists import TensorList, list_tensors
+from asyncnnfw._tensors.requests import RequestReader
 from asyncnnfw._trials.axes import Axes, chosen_axes
 from asyncnnfw._trials.padding import default_mask, pad_values
 from asyncnnfw._trials.runner import Request
@@ -24,10 +26,9 @@ from asyncnnfw._trials.samples import Samples
 class Description:
     inputs: TensorList
     outputs: TensorList
-    exposure: Exposure
+    visible: VisibleTensors
     stored_outputs: tuple[TensorInfo, ...]
     """With their quantization, even under float_io."""
-    signatures: tuple[str, ...]
     asked: BatchPolicy | None
     analysis: Analysis
     axes: Axes
@@ -35,12 +36,9 @@ class Description:
     pad: dict[int, Array]
     mask: int | None
     """The attention mask, if `pad` is a default that it brings."""
-    unguarded: str | None
-    """See Hosted."""
 
     @classmethod
-    def of(cls, hosted: Hosted, source: ModelSource, options: Options) -> Self:
-        model = hosted.model
+    def of(cls, model: Model, source: ModelSource, options: Options, engine: Engine) -> Self:
         if not model.outputs:
             raise ModelError(f"{source.label} has no outputs")
         inputs = list_tensors("input", model.inputs)
@@ -48,13 +46,13 @@ class Description:
         asked = BatchPolicy() if options.batching is True else options.batching or None
         axis = asked.axis if asked else 0
         chosen = chosen_axes(inputs, outputs, axis)[0] if asked else None
-        tensors, engine = (inputs.infos, outputs.infos), hosted.engine
-        found = survey(source, options.signature or "", *tensors, chosen, engine=engine)
+        tensors, where = (inputs.infos, outputs.infos), _engine_and_devices(engine, options)
+        found = survey(source, options.signature or "", *tensors, chosen, engine=where)
         if model.optional_inputs and any(e.how == "replace" for e in found.analysis.edits or ()):
             # The operand that lifting would replace may be one that a request overrides.
-            found = survey(source, "", *tensors, chosen, may_lift=False, engine=engine)
-        exposure = Exposure.of(model, source.interface, found)
-        if unranked := [info.name for info in exposure.inputs.infos if info.shape is None]:
+            found = survey(source, "", *tensors, chosen, may_lift=False, engine=where)
+        visible = VisibleTensors.of(model, source.interface, found)
+        if unranked := [info.name for info in visible.inputs.infos if info.shape is None]:
             found = Survey(found.shapes)
         axes, analysis = Axes.find(inputs, outputs, axis, found), found.analysis
         if unranked:
@@ -64,9 +62,7 @@ class Description:
             list_tensors("input", model.stored_inputs).infos,
             [info.dtype for info in inputs.infos],
             axes,
-            _read_examples(
-                [*(options.examples or ()), *((asked and asked.examples) or ())], exposure, axes
-            ),
+            _read_examples(options.all_examples, visible, axes),
             analysis.wanted_sizes,
             found.categories,
             rows_hold_no_sizes=analysis.proves,
@@ -78,16 +74,14 @@ class Description:
         return cls(
             inputs,
             outputs,
-            exposure,
+            visible,
             stored,
-            model.signatures,
             asked,
             analysis,
             axes,
             samples,
             pad,
             mask,
-            hosted.unguarded,
         )
 
     @property
@@ -96,17 +90,26 @@ class Description:
         tensors = self.inputs.infos, self.outputs.infos
         return BatchLayout(*tensors, axes.inputs, axes.outputs, axes.same_rows, axes.per_row)
 
-    def after_lifting(self, hosted: Hosted, source: ModelSource) -> Self:
+    def reader(self, any_rows: bool) -> RequestReader:
+        return self.visible.reader(self.axes, any_rows)
+
+    def after_lifting(
+        self, model: Model, source: ModelSource, options: Options, engine: Engine
+    ) -> Self:
         """With the analysis of the rewritten graph, which is the one that will serve."""
-        model, axes = hosted.model, dict(enumerate(self.axes.inputs))
+        where, axes = _engine_and_devices(engine, options), dict(enumerate(self.axes.inputs))
         inputs, outputs = list_tensors("input", model.inputs), list_tensors("output", model.outputs)
-        found = survey(source, "", inputs.infos, outputs.infos, axes, engine=hosted.engine)
+        found = survey(source, "", inputs.infos, outputs.infos, axes, engine=where)
         return replace(self, analysis=found.analysis)
 
 
-def _read_examples(given: list[object], exposure: Exposure, axes: Axes) -> list[Request]:
+def _engine_and_devices(engine: Engine, options: Options) -> str:
+    return " ".join([engine.name, *(device.kind for device in options.devices)])
+
+
+def _read_examples(given: list[object], visible: VisibleTensors, axes: Axes) -> list[Request]:
     """Without their optional inputs, which no request that shares a batch has."""
-    reader = exposure.reader(axes, any_rows=not axes.obstacle)
+    reader = visible.reader(axes, any_rows=not axes.obstacle)
     examples: list[Request] = []
     for number, example in enumerate(given):
         try:

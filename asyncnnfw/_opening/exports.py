@@ -2,24 +2,21 @@
 
 import importlib.util
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from asyncnnfw._engines.base import Device
-from asyncnnfw._engines.forks import claim
-from asyncnnfw._engines.model import Model, Runner
 from asyncnnfw._engines.registry import engine_named
-from asyncnnfw._errors import Error, ModelError, UnsupportedError
+from asyncnnfw._errors import Crash, Error, ModelError, UnsupportedError
 from asyncnnfw._models.folders import PrivateFolder
 from asyncnnfw._models.source import ModelSource, read_model
-from asyncnnfw._options import Options, WantedShape
+from asyncnnfw._opening.host import host
+from asyncnnfw._options import CPU, Isolation, Options, WantedShape
 from asyncnnfw._python.code import Code
 from asyncnnfw._python.examples import Request
 from asyncnnfw._tensors.interface import TensorAxis
 from asyncnnfw._tensors.lists import list_tensors
-from asyncnnfw._trials.comparison import disagreement, largest
+from asyncnnfw._trials.comparison import ROUNDING, compare
 
-_CPU = Device("cpu")
 _MOST_ROWS = 4096  # No batch is larger by default.
 
 
@@ -42,7 +39,7 @@ class Exportable:
         if self._folder is None:
             folder = PrivateFolder()
             try:
-                self._ranges = _export(code, folder)
+                self._ranges = _export(code, folder, options.isolation)
             except BaseException as error:
                 folder.remove()
                 self._failure = str(error) if isinstance(error, ModelError) else None
@@ -70,13 +67,13 @@ def _read(folder: PrivateFolder, code: Code) -> ModelSource:
     return replace(read_model(folder.path / "model.onnx"), label=f"the export of {code.label}")
 
 
-def _export(code: Code, folder: PrivateFolder) -> dict[TensorAxis, range]:
+def _export(code: Code, folder: PrivateFolder, isolation: Isolation) -> dict[TensorAxis, range]:
     for name in ("onnxruntime", "onnxscript"):  # Before a long trace, and not after it.
         if not importlib.util.find_spec(name):
             raise UnsupportedError(f"exporting needs {name}; install asyncnnfw's 'torch' extra")
     from asyncnnfw._python import export
 
-    forward = code.forward(_CPU, 1)
+    forward = code.forward(CPU, 1)
     answers = code.answers(forward)
     cases = list(zip(code.inputs.examples, zip(*answers.values(), strict=True), strict=True))
     ranges = export.export(code, list(answers), folder.path / "model.onnx")
@@ -88,8 +85,8 @@ def _export(code: Code, folder: PrivateFolder) -> dict[TensorAxis, range]:
                 cases.append((request, tuple(code.answer(forward, request, "a trial").values())))
     source = _read(folder, code)
     try:
-        problem = _limit_on_rows(code, ranges) or _difference(source, cases)
-    except Error as error:
+        problem = _limit_on_rows(code, ranges) or _difference(source, cases, isolation)
+    except (Crash, Error) as error:
         problem = f"fails in ONNX Runtime ({error})"
     finally:
         source.release()
@@ -107,20 +104,16 @@ def _limit_on_rows(code: Code, ranges: Mapping[TensorAxis, range]) -> str | None
     return None
 
 
-def _difference(source: ModelSource, cases: Sequence[tuple[Request, Request]]) -> str | None:
+def _difference(
+    source: ModelSource, cases: Sequence[tuple[Request, Request]], isolation: Isolation
+) -> str | None:
     """Each case is a request, and the model's own outputs for it."""
     engine = engine_named("onnxruntime")
-    claim(engine)
-    with (
-        closing(Model(engine.name, source, engine.settings(_CPU, {}))) as model,
-        closing(Runner(model)) as runner,
-    ):
+    with ExitStack() as clean_up:
+        model = host(engine, source, CPU, engine.settings(CPU, {}), clean_up, isolation=isolation)
         if len(model.inputs) != len(cases[0][0]):
             return f"takes only the inputs {[spec.name for spec in model.inputs]}"
-        infos = list_tensors("output", model.outputs).infos
-        for request, wanted in cases:
-            for i, (info, got) in enumerate(zip(infos, runner.run(request), strict=True)):
-                floor = max(largest(outputs[i]) for _, outputs in cases) / 100
-                if difference := disagreement(wanted[i], got, info, floor):
-                    return f"disagrees with it on output {info.name!r}: {difference}"
-    return None
+        runner, infos = model.runner(), list_tensors("output", model.outputs).infos
+        got = [runner.run(request) for request, _ in cases]
+    problem = compare([wanted for _, wanted in cases], got, infos, ROUNDING)
+    return problem and f"disagrees with it on {problem}"

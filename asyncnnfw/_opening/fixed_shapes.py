@@ -6,32 +6,32 @@ and each is checked against the device's own lone results.
 
 import bisect
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from asyncnnfw._errors import Crash, InferenceError, InputError, UnsupportedError
+from asyncnnfw._opening.batching import ladder
 from asyncnnfw._opening.description import Description
-from asyncnnfw._opening.policy import Decision
-from asyncnnfw._options import require
+from asyncnnfw._opening.plan import DevicePlan
+from asyncnnfw._options import Options, require
 from asyncnnfw._runtime.layout import DevicePolicy
 from asyncnnfw._tensors import made_up
-from asyncnnfw._trials.costs import Costs
-from asyncnnfw._trials.mismatch import ACCEPT, FLOAT16, mismatch
-from asyncnnfw._trials.runner import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
+from asyncnnfw._trials.comparison import FLOAT16, compare
+from asyncnnfw._trials.costs import LARGEST_BATCH, Costs
+from asyncnnfw._trials.devices import ACCEPT
+from asyncnnfw._trials.rows import run_alone
+from asyncnnfw._trials.runner import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe, Untestable
 
 # A model keeps 32 compiled shapes. See ShapeCache in csrc/engines/fixed_shapes.h.
 _MOST_SIZES, _MOST_LENGTHS = 4, 8
 _LARGEST = 16  # Rows, by default.
 _SHORTEST, _LONGEST = 32, 1 << 24
-_LARGEST_BATCH = 64 << 20  # Bytes.
 _ROWS = 3  # Different ones in a trial batch.
 
-Progress = Callable[[str, int, int | None], object]
 
-
-def chosen_lengths(options: Mapping[str, object]) -> list[int]:
-    value = options.get("lengths", ())
+def chosen_lengths(options: Options) -> list[int]:
+    value = (options.engine_options or {}).get("lengths", ())
     lengths = list(value) if isinstance(value, list | tuple) else [None]
     wanted = f"a list of up to {_MOST_LENGTHS} whole numbers from 1 to {_LONGEST}"
     valid = all(isinstance(n, numbers.Integral) and 0 < int(n) <= _LONGEST for n in lengths)
@@ -39,34 +39,53 @@ def chosen_lengths(options: Mapping[str, object]) -> list[int]:
     return sorted({int(n) for n in lengths if n})
 
 
-def planned(on_cpu: Decision, model: Description, chosen: Sequence[int]) -> Decision:
-    """The CPU's decision, with the sizes and lengths that the device should see."""
+def for_the_cpu(model: Description) -> Description:
+    """Even rows that run singly need padding, which only a trial of batches verifies."""
+    singly = model.asked is not None and model.asked.max_size == 1
+    return (
+        replace(model, asked=replace(model.asked, max_size=2)) if singly and model.asked else model
+    )
+
+
+def try_fixed_shapes(
+    trials: TrialRunner,
+    cpu: TrialRunner,
+    model: Description,
+    plan: DevicePlan,
+    options: Options,
+    strict: bool,
+) -> DevicePlan:
+    """Compiles and checks the shapes of a `planned` device. See _ShapeTrial for `strict`."""
+    groups = []
+    with suppress(Untestable):
+        groups = run_alone(cpu, model.samples, briefly=True) if plan.policy.merge else []
+    if not groups:
+        return replace(plan, warm_up=_compile_lone_requests(trials, model))
+    trial = _ShapeTrial(trials, model, plan, chosen_lengths(options), strict)
+    return trial.confirmed([[sample.inputs for sample in group] for group in groups])
+
+
+def planned(on_cpu: DevicePlan, model: Description, chosen: Sequence[int]) -> DevicePlan:
+    """The CPU's plan, with the sizes and lengths that the device should see."""
     policy = on_cpu.policy
     if not policy.merge:
-        return Decision(DevicePolicy(max_rows=policy.max_rows), reason=on_cpu.reason)
+        return DevicePlan(DevicePolicy(max_rows=policy.max_rows), reason=on_cpu.reason)
     assert model.asked is not None
     if (fixed := model.axes.rows or 1) > 1:
         sizes, rows = [fixed], policy.max_rows
     else:
-        sizes = _sizes(rows := int(model.asked.max_size or _LARGEST))
+        sizes = ladder(rows := int(model.asked.max_size or _LARGEST), 4, _MOST_SIZES)
     lengths = _lengths(chosen, model) if policy.pad else []
     own = DevicePolicy(True, rows, sizes, pad=policy.pad, max_delay=policy.max_delay)
     own = replace(own, lengths=lengths, guard_shapes=sizes[0] == 1 and bool(model.asked.verify))
     if sizes == [1]:
-        return Decision(own, padding=on_cpu.padding, reason="max_size is 1")
+        return DevicePlan(own, padding=on_cpu.padding, reason="max_size is 1")
     return replace(on_cpu, policy=own, warm_up=())
-
-
-def _sizes(limit: int) -> list[int]:
-    step = 4
-    while step ** (_MOST_SIZES - 1) < limit:
-        step *= 2
-    return [*(step**k for k in range(_MOST_SIZES) if step**k < limit), limit]
 
 
 def _lengths(chosen: Sequence[int], model: Description) -> list[int]:
     """They go on doubling, as far as `input_shapes=` allows."""
-    bounds = model.exposure.interface.bounds
+    bounds = model.visible.interface.bounds
     ends = [sizes[-1] for (i, axis), sizes in bounds.items() if (i, axis) in _padded_axes(model)]
     most = min([*ends, _LONGEST])
     lengths = list(chosen or [_SHORTEST])
@@ -79,15 +98,13 @@ def _padded_axes(model: Description) -> list[tuple[int, int]]:
     return [(i, axis) for i in model.pad for axis in model.axes.lengths[i]]
 
 
-def padding_as(trials: TrialRunner, decision: Decision) -> TrialRunner:
+def padding_as(trials: TrialRunner, plan: DevicePlan) -> TrialRunner:
     """Trials that pad as the device's workers will."""
-    layout = replace(trials.layout, padding=decision.padding)
-    return replace(trials, layout=layout, lengths=decision.policy.lengths)
+    layout = replace(trials.layout, padding=plan.padding)
+    return replace(trials, layout=layout, lengths=plan.policy.lengths)
 
 
-def compile_lone_requests(
-    trials: TrialRunner, model: Description, progress: Progress
-) -> list[Request]:
+def _compile_lone_requests(trials: TrialRunner, model: Description) -> list[Request]:
     """With no batch to try, this finds out whether the device lacks an operator.
 
     It compiles the shapes of the examples too, and returns a request that ran, if any did.
@@ -96,13 +113,13 @@ def compile_lone_requests(
     whole = samples.whole_request()
     requests = _one_of_each_shape(samples.examples or ([whole] if whole else []))
     for done, request in enumerate(requests):
-        progress("Compiling", done, len(requests))
+        trials.job.step("Compiling", done, len(requests))
         with suppress(InferenceError, InputError, Crash):  # These values may be at fault.
             trials.run(request)
             ran.append(request)
-    if not requests and trials.isolated and not made_up.too_large(samples.inputs):
+    if not requests and trials.is_isolated and not made_up.too_large(samples.inputs):
         with suppress(InferenceError, InputError, Crash):
-            trials.isolated.run(samples.ones())
+            trials.run(samples.ones())
     return ran[:1]
 
 
@@ -115,14 +132,13 @@ def _one_of_each_shape(requests: Sequence[Request]) -> list[Request]:
 
 
 @dataclass
-class ShapeTrial:
+class _ShapeTrial:
     """Compiles and checks each shape of a plan."""
 
     trials: TrialRunner
     model: Description
-    plan: Decision
+    plan: DevicePlan
     chosen: Sequence[int]
-    progress: Progress
     strict: bool
     """Whether to refuse a device that is wrong at the smallest size."""
     _sizes: list[int] = field(default_factory=list)
@@ -132,7 +148,7 @@ class ShapeTrial:
     _costs: Costs | None = None
     _warm_up: Sequence[Request] = ()
 
-    def confirmed(self, groups: Sequence[Sequence[Request]]) -> Decision:
+    def confirmed(self, groups: Sequence[Sequence[Request]]) -> DevicePlan:
         """The plan, less the shapes that do not work. The CPU ran each group's rows."""
         try:
             return self._confirmed([self._telling(rows) for rows in groups])
@@ -143,9 +159,9 @@ class ShapeTrial:
         mask = self.plan.padding.mask
         return ([row for row in rows if mask is None or row[mask].flat[:1].any()] or rows)[:_ROWS]
 
-    def _confirmed(self, groups: Sequence[Sequence[Request]]) -> Decision:
+    def _confirmed(self, groups: Sequence[Sequence[Request]]) -> DevicePlan:
         policy, rows = self.plan.policy, groups[0]
-        room = _LARGEST_BATCH // max(sum(array.nbytes for array in rows[0]), 1)
+        room = LARGEST_BATCH // max(sum(array.nbytes for array in rows[0]), 1)
         self._sizes = [size for i, size in enumerate(policy.sizes) if size <= room or i == 0]
         lengths, first = list(policy.lengths), self._first_lengths(rows[0])
         work: list[tuple[Sequence[Request], int | None]] = [(rows, length) for length in first]
@@ -172,7 +188,7 @@ class ShapeTrial:
         policy = replace(policy, sizes=self._sizes, max_rows=most, lengths=lengths)
         if self._costs:
             policy = replace(policy, seconds=self._costs.seconds[self._sizes[0]])
-        if self._costs and len(self._costs.seconds) > 1:
+        if self._costs and 1 in self._costs.seconds and len(self._costs.seconds) > 1:
             policy = replace(policy, free_elements=self._costs.free_elements())
         return replace(
             self.plan,
@@ -191,7 +207,7 @@ class ShapeTrial:
         trials = replace(self.trials, lengths=[length] if length else ())
         samples: list[Sample] = []
         for place, size in enumerate(self._sizes):
-            self.progress("Compiling", done * count + place, total * count)
+            self.trials.job.step("Compiling", done * count + place, total * count)
             try:
                 if not samples:
                     samples = self._alone(rows, length)
@@ -237,7 +253,7 @@ class ShapeTrial:
         assert self.model.asked is not None
         checked = self.strict if size == self._sizes[0] else self.model.asked.verify
         for sample, result in zip(members, results, strict=True) if checked else ():
-            if fault := mismatch(sample.outputs, result, trials.outputs, FLOAT16):
+            if fault := compare([sample.outputs], [result], trials.outputs, FLOAT16):
                 padded = f" of length {trials.lengths[0]}" if trials.lengths else ""
                 rows = f"a batch of {size} rows" if size > 1 else "a row"
                 raise Unsafe(f"the device gets {rows}{padded} wrong: {fault}")
@@ -247,5 +263,5 @@ class ShapeTrial:
         pairs = zip(batch, self.model.axes.inputs, strict=True)
         elements = sum(array.size for array, axis in pairs if axis is not None)
         self._costs = self._costs or Costs(elements // size)
-        self.trials.run(batch, tried=True)  # The first run also compiled it.
+        self.trials.run(batch)  # The first run also compiled it.
         self._costs.seconds[size] = self.trials.runner.seconds

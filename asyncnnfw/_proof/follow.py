@@ -51,7 +51,7 @@ class Follower:
     wanted_sizes: dict[Size, int] = field(default_factory=dict)
     """For a dynamic size, a value that some weights need it to have."""
     engine: str = ""
-    """The one that will run the model, and its kind of device, as in "litert gpu"."""
+    """The one that will run the model, and its kinds of device, as in "litert gpu cpu"."""
     kinds: set[str] = field(default_factory=set)
     """Those of the operators that it has met."""
     steps: int = 0
@@ -169,9 +169,9 @@ class _Scope:
         return [_marked(operation, outputs, operation.guessed) for outputs in paths]
 
     def _check_engine(self, operation: Operation, paths: Sequence[Sequence[Value]]) -> None:
-        kind, (name, *_) = operation.node.kind, self._follower.engine.partition(" ")
+        kind, (name, *devices) = operation.node.kind, self._follower.engine.split(" ")
         self._follower.kinds.add(kind)
-        for key in name, self._follower.engine:
+        for key in name, *(f"{name} {device}" for device in devices):
             departs = DEPARTURES.get(key, {}).get(kind)
             for outputs in paths if departs else ():
                 if departs and any(v.rows for v in outputs) and departs(operation, outputs[0]):

@@ -1,14 +1,13 @@
 """What a model's file says about its rows. The way in to the rest of this package's analysis."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from asyncnnfw._models.categories import Categories, find_categories
 from asyncnnfw._models.graph import Declared
-from asyncnnfw._models.readers import onnx, package_members, read_graph, read_tflite
-from asyncnnfw._models.rewrites.lifting import lift
-from asyncnnfw._models.source import CODE, ModelSource, is_ort, mapped, private_copy
+from asyncnnfw._models.readers import package_members, read_graph, read_tflite
+from asyncnnfw._models.source import CODE, ModelSource, is_ort, mapped
 from asyncnnfw._proof.analysis import Analysis, analyse
 from asyncnnfw._tensors.info import TensorInfo
 
@@ -46,7 +45,11 @@ def survey(
                 shapes, _analyse_chain(members, engine) if axes is not None else Analysis()
             )
         order = [info.name for info in inputs], [info.name for info in outputs]
-        model = read_graph(source, signature, order)
+        model = read_graph(source, signature)
+        if model.operators == "openvino":
+            from asyncnnfw._models.readers.ir import in_order
+
+            model = in_order(model, *order)
         if model.operators == "onnx":
             names = *model.main.inputs, *model.main.outputs
             undeclared = {name for name in names if model.main.declared(name) is None}
@@ -64,17 +67,6 @@ def survey(
     except Exception as error:  # A damaged file raises errors of a dozen unrelated types.
         cause = f"{type(error).__name__}: {error}"[:200]
         return Survey(shapes, Analysis(doubt=f"the graph cannot be read ({cause})"), undeclared)
-
-
-def lifted(source: ModelSource, analysis: Analysis) -> ModelSource:
-    """A copy of an ONNX model that takes any number of rows, by an analysis that has edits."""
-    assert analysis.input_axes is not None and analysis.edits is not None
-    file = mapped(source.blob)
-    graph = onnx.read(file).main
-    pairs = zip(graph.inputs, analysis.input_axes, strict=True)
-    axes = {name: axis for name, axis in pairs if axis is not None}
-    axes |= {name: analysis.output_axes.get(i, 0) for i, name in enumerate(graph.outputs)}
-    return replace(source, blob=private_copy(lift(file, axes, analysis.edits), "onnx"))
 
 
 def _named(declared: Declared | None, info: TensorInfo) -> Declared:

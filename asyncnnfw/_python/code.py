@@ -6,9 +6,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from asyncnnfw._engines.base import Device
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
-from asyncnnfw._options import Options
+from asyncnnfw._options import Device, Options
 from asyncnnfw._python.examples import Declarations, Inputs, Request
 from asyncnnfw._python.results import WrongResult, as_output, conforming, named, summary
 from asyncnnfw._python.runner import FunctionModel
@@ -33,7 +32,7 @@ class Code:
         inputs = Inputs.of(function, required(examples, self.label), given)
         self.inputs = inputs.read_as(inputs.specs, given)
 
-    def staffing(self, options: Options, devices: Sequence[Device], cpus: int) -> tuple[int, int]:
+    def workers_and_threads(self, options: Options, cpus: int) -> tuple[int, int]:
         """The workers, and each one's threads. A function may not be safe to call from two."""
         if options.threads not in (None, 1):
             raise InputError(

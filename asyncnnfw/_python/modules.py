@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from asyncnnfw._engines.base import Device
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
-from asyncnnfw._options import Options
+from asyncnnfw._options import CPU, Device, Options
 from asyncnnfw._python.code import Code, Forward, required
 from asyncnnfw._python.examples import Declarations, Inputs, Request
 from asyncnnfw._python.results import WrongResult, named
@@ -24,7 +23,6 @@ from asyncnnfw._tensors.arrays import TensorSpec
 from asyncnnfw._tensors.dtypes import Array, dtype_named, is_bfloat16, is_text
 
 TRAINING = "is in training mode, where dropout is random and batch norm mixes rows"
-_CPU = Device("cpu")
 _SHORT_STEP = 1e-4  # Seconds for a layer. Passing the GIL to another thread costs about as much.
 
 
@@ -46,13 +44,13 @@ class Module(Code):
         self.inputs = inputs.read_as([_for_weights(spec, floats) for spec in inputs.specs], given)
 
     @TRACING
-    def staffing(self, options: Options, devices: Sequence[Device], cpus: int) -> tuple[int, int]:
+    def workers_and_threads(self, options: Options, cpus: int) -> tuple[int, int]:
         """Two workers that share the CPUs outdo one, whose threads all meet after each step.
 
         More would queue for the GIL, and so would two if the steps are short.
         """
-        workers, threads = options.workers, options.threads
-        if not workers and list(devices) == [_CPU] and cpus >= 2 * (threads or 1):
+        workers, threads, devices = options.workers, options.threads, options.devices
+        if not workers and list(devices) == [CPU] and cpus >= 2 * (threads or 1):
             if options.batching and self._has_short_steps():
                 return 1, threads or 1
             workers = 2 if self._runs_side_by_side else 1
@@ -60,7 +58,7 @@ class Module(Code):
         return workers, threads or max(1, min(cpus // (workers * len(devices)), usual_threads()))
 
     def _has_short_steps(self) -> bool:
-        forward, example = self.forward(_CPU, 1), self.inputs.examples[0]
+        forward, example = self.forward(CPU, 1), self.inputs.examples[0]
         axes = [self.given.batch_axis(spec.name, len(spec.shape)) for spec in self.inputs.specs]
         batch = [
             array if axis is None or spec.shape[axis] else array.take(range(64), axis, mode="wrap")
@@ -85,7 +83,7 @@ class Module(Code):
         return may_have_twin(self._module, self._run_example)
 
     def _run_example(self) -> None:
-        self.answer(self.forward(_CPU, 1), self.inputs.examples[0], "examples[0]")
+        self.answer(self.forward(CPU, 1), self.inputs.examples[0], "examples[0]")
 
     def _for_another_worker(self, module: torch.nn.Module) -> torch.nn.Module:
         return twin(module) if self._runs_side_by_side else module
@@ -113,7 +111,7 @@ class Module(Code):
         target = torch_device(device)
         module = self.placed(target)
         idle = [
-            self._for_another_worker(module) if device == _CPU else module
+            self._for_another_worker(module) if device == CPU else module
             for _ in range(workers - 1)
         ]
         idle.append(module)

@@ -84,7 +84,6 @@ cdef class FunctionModel(Model):
     """`function` takes a list of arrays, and returns a contiguous one for each of `outputs`."""
 
     def __init__(self, function, inputs, outputs):
-        self.generation = native.fork_generation()
         self.model = shared_ptr[native.Model](new NativeModel(<PyObject*>function, invoke))
         cdef native.Model* model = self.model.get()
         describe_all(model.inputs, inputs)

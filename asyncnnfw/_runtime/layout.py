@@ -63,3 +63,5 @@ class DevicePolicy:
     """What a lone request took, or 0 if it was not timed. The pool then times it while serving."""
     lengths: Sequence[int] = ()
     guard_shapes: bool = False
+    first_limit: int = 0
+    """The limit that the pool starts with while it learns one, or 0 to keep to `max_rows`."""

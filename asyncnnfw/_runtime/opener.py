@@ -1,27 +1,22 @@
 """What `open_session` and `open_generator` have in common."""
 
-import threading
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from asyncnnfw._errors import ModelError
-from asyncnnfw._runtime.threads import in_thread
+from asyncnnfw._runtime.jobs import Job, run_job
 
 Loaded = TypeVar("Loaded")
 T = TypeVar("T", bound=AbstractAsyncContextManager[Any])
 
 
-async def load_in_thread(load: Callable[[threading.Event], Loaded]) -> Loaded:
-    """`load` gets an event that is set once nobody waits for it."""
-    abandoned = threading.Event()
+async def load_in_thread(load: Callable[[Job], Loaded]) -> Loaded:
     try:
-        return await in_thread(load, abandoned)
+        return await run_job(load)
     except (MemoryError, OSError) as error:
         cause = "out of memory" if isinstance(error, MemoryError) else error
         raise ModelError(f"cannot load the model: {cause}") from error
-    finally:
-        abandoned.set()
 
 
 class Opener(Coroutine[Any, Any, T]):

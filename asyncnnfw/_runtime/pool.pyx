@@ -32,6 +32,7 @@ cnp.import_array()
 cdef set_device(scheduler.DeviceWorkers& out, policy, runners):
     cdef Runner runner
     out.policy.merge = policy.merge
+    out.policy.first_limit = policy.first_limit
     out.policy.sizes = policy.sizes
     out.policy.pad = policy.pad
     out.policy.free_elements = policy.free_elements

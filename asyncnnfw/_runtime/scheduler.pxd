@@ -87,7 +87,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
 
     cdef cppclass DevicePolicy:
         bool merge
-        int64_t max_rows
+        int64_t max_rows, first_limit
         vector[int64_t] sizes
         double max_seconds
         vector[double] element_seconds

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
-from asyncnnfw._errors import ModelError
+from asyncnnfw._errors import InputError, ModelError
+from asyncnnfw._options import require
 from asyncnnfw._runtime.layout import BatchLayout
 from asyncnnfw._runtime.pool import Pool
 from asyncnnfw._runtime.stats import DeviceSetup
 from asyncnnfw._tensors.info import TensorInfo
+from asyncnnfw._tensors.lists import TensorList
 from asyncnnfw._tensors.requests import RequestReader
 
 
@@ -15,6 +18,7 @@ from asyncnnfw._tensors.requests import RequestReader
 class ServedModel:
     pool: Pool
     engine: str
+    isolation: Literal["process", "thread"]
     signatures: tuple[str, ...]
     reader: RequestReader
     outputs: tuple[TensorInfo, ...]
@@ -74,6 +78,26 @@ class ServedModel:
             return "this model keeps its rows elsewhere"
         reasons = (setup.batching.reason for setup in self.devices.values())
         return f"batching is off: {next(filter(None, reasons), 'on some device')}"
+
+
+def carried_state(
+    names: Mapping[str, str], inputs: TensorList, outputs: TensorList
+) -> dict[int, int]:
+    """Reads the `state` option, as the position of the input that each output is carried to."""
+    state = {outputs.position(output): inputs.position(name) for output, name in names.items()}
+    require(len(set(state.values())) == len(names), "state", names, "one output to each input")
+    for output, position in state.items():
+        a, b = outputs.infos[output], inputs.infos[position]
+        fits = None in (a.rank, b.rank) or (
+            a.rank == b.rank
+            and all(
+                None in sizes or sizes[0] == sizes[1]
+                for sizes in zip(a.shape, b.shape, strict=True)
+            )
+        )
+        if not (fits and a.matches_type(b)):
+            raise InputError(f"state cannot carry the output {a!r} into the input {b!r}")
+    return state
 
 
 def _free_axis(layout: BatchLayout, position: int) -> int | None:

@@ -14,6 +14,7 @@ from collections import deque
 import anyio
 
 from asyncnnfw._errors import InputError
+from asyncnnfw._streaming.endpoint import served_model
 from asyncnnfw._streaming.copies import snapshot
 
 # What a stream reads ahead for each worker, unless it is told how many items to.
@@ -164,7 +165,7 @@ cdef class StepInputs(Items):
 
     def __init__(self, place, limit, copy, endpoint):
         super().__init__(place, limit or STEPS_AHEAD, copy)
-        most = endpoint._served.pool.max_queue_bytes
+        most = served_model(endpoint).pool.max_queue_bytes
         self.most_bytes = most if limit else min(most, BYTES_AHEAD)
 
     cpdef bint full(self) except -1:
@@ -208,7 +209,7 @@ cdef class Requests(Buffer):
 
     def __init__(self, place, limit, endpoint, carry=False):
         """With no `limit`, it takes what keeps the workers busy."""
-        served = endpoint._served
+        served = served_model(endpoint)
         super().__init__(place, limit or served.capacity)
         self.endpoint = endpoint
         self.carried = deque() if carry else None
@@ -247,7 +248,8 @@ cdef class Requests(Buffer):
         Buffer.clear(self)
 
     cdef Call submit(self, item):
-        cdef Call call = self.endpoint._served.pool.submit(item, None, 0, True, self.ready.port)
+        pool = served_model(self.endpoint).pool
+        cdef Call call = pool.submit(item, None, 0, True, self.ready.port)
         self.bytes += call.request.get().bytes
         return call
 

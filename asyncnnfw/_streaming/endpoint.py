@@ -1,6 +1,8 @@
-"""The interface that streams, sequences and pipelines are built on."""
+"""The interface through which streams, sequences and servers use a session."""
 
+import operator
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -8,14 +10,17 @@ if TYPE_CHECKING:
 
 
 class Endpoint(ABC):
-    """Takes requests. Session implements it, and this package uses nothing else of a session."""
+    """Takes requests. `Session` implements it."""
 
     _served: "ServedModel"
-    """The model that takes the next request. A reload replaces it, so read it for each request.
-
-    The underscore keeps it out of Session's public names.
-    """
 
     @property
     @abstractmethod
     def closed(self) -> bool: ...
+
+
+served_model: Callable[[Endpoint], "ServedModel"] = operator.attrgetter("_served")
+"""The model that takes an endpoint's next request. A reload replaces it, so ask for each request.
+
+This is a function so that it is not among a session's public names.
+"""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from asyncnnfw._errors import ClosedError, DeadlineError, InputError, StateError
-from asyncnnfw._streaming.endpoint import Endpoint
+from asyncnnfw._streaming.endpoint import Endpoint, served_model
 from asyncnnfw._tensors.dtypes import Array, is_text
 from asyncnnfw._tensors.outputs import Outputs
 from asyncnnfw._tensors.values import Values
@@ -42,7 +42,7 @@ class Sequence:
             raise StateError("a sequence is entered once; call session.sequence() for another")
         if self._endpoint.closed:
             raise ClosedError("the session is closed")
-        served = self._endpoint._served
+        served = served_model(self._endpoint)
         self._initial = _initial_state(served, self._given)
         inputs = enumerate(served.reader.infos)
         self._fed = {info.name: i for i, info in inputs if i not in self._initial}
@@ -90,7 +90,7 @@ class Sequence:
             raise ClosedError(_NOT_OPEN)
         if request := self._usual_request(inputs, copy):
             return request
-        reader = self._endpoint._served.reader
+        reader = served_model(self._endpoint).reader
         request = reader.by_position(inputs, self._initial)
         if copy:
             for i in self._fed.values():
@@ -116,7 +116,10 @@ class Sequence:
                 request[i] = value.copy() if copy else value
             elif type(value) is int:  # Such as a sample rate, which is the same in every step.
                 if (last := self._integers.get(i)) is None or last[0] != value:
-                    last = self._integers[i] = value, self._endpoint._served.reader.array(i, value)
+                    last = self._integers[i] = (
+                        value,
+                        served_model(self._endpoint).reader.array(i, value),
+                    )
                 request[i] = last[1]
             else:
                 return None
@@ -138,7 +141,7 @@ class Sequence:
             if self._hidden:
                 request = request if isinstance(request, Values) else Values(request)
                 request.state = self._hidden
-            call = self._endpoint._served.pool.submit(request, timeout, priority, False)
+            call = served_model(self._endpoint).pool.submit(request, timeout, priority, False)
             await call
             outputs = call.outputs()
             if self._state is before:

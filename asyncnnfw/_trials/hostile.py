@@ -6,14 +6,13 @@ hold. So any change at all in that row's result shows that they affect it.
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from asyncnnfw._errors import Crash
 from asyncnnfw._tensors.dtypes import Array, is_float, is_text
 from asyncnnfw._tensors.info import TensorInfo
-from asyncnnfw._trials.comparison import disagreement, largest
+from asyncnnfw._trials.comparison import EXACT, ROUNDING, compare, largest
 from asyncnnfw._trials.runner import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe, Untestable
 from asyncnnfw._trials.samples import ASK_FOR_EXAMPLES
 
@@ -141,9 +140,7 @@ def try_hostile_neighbours(
     trials: TrialRunner, inputs: Sequence[TensorInfo], groups: Sequence[Sequence[Sample]], most: int
 ) -> None:
     """Raises Unsafe unless rows keep their very results, and each output responds to an input."""
-    if trials.isolated:
-        trials = replace(trials, runner=trials.isolated, preflight=None)
-    elif trials.integer_reach is None:
+    if not trials.is_isolated and trials.integer_reach is None:
         _require_harmless(inputs, trials)
     size = fixed if (fixed := trials.axes.rows or 1) > 1 else min(_ROWS, most)
     trial = _Trial(trials, size)
@@ -166,7 +163,7 @@ def _require_harmless(inputs: Sequence[TensorInfo], trials: TrialRunner) -> None
         if axis is not None and info.dtype.kind in "iu" and not info.is_quantized:
             raise Untestable(
                 f"large values of {info.name!r} can only be tried in another process; "
-                "leave the engine option 'preflight' on"
+                "use isolation='auto'"
             )
 
 
@@ -186,9 +183,10 @@ class _Trial:
     def surround(self, row: Request, place: int, others: Sequence[Request]) -> None:
         try:
             usual = self._run([row] * self._size)[place]
-            exact = not _changed(usual, self._run([row] * self._size)[place])
+            again = self._run([row] * self._size)[place]
         except RUN_FAILURES as error:
             raise Unsafe(f"the engine cannot run a batch of {self._size} rows: {error}") from None
+        exact = not compare([usual], [again], self._trials.outputs, EXACT)
         beside = (place + 1) % self._size
         for name, make in _neighbours(self._trials, row, others):
             rows = [row if i == place else make() for i in range(self._size)]
@@ -209,18 +207,15 @@ class _Trial:
             return
         self._require_same(neighbour, results[place], exact, f"for {name} rows, sharing a batch")
         for result in results if moderate else ():
-            for info, own, got in zip(self._trials.outputs, neighbour.outputs, result, strict=True):
-                if disagreement(own, got, info):
-                    raise Unsafe(
-                        f"for {name} rows, the place in a batch changes output {info.name!r}"
-                    )
+            if problem := compare([neighbour.outputs], [result], self._trials.outputs, ROUNDING):
+                raise Unsafe(f"for {name} rows, the place in a batch changes {problem}")
 
     def _require_same(self, before: Sample, after: Request, exact: bool, cause: str) -> None:
         """`exact` tells whether the engine gives the very same results each time."""
         if not exact:
             self._trials.compare([before], [after], cause)
-        elif changed := _changed(before.outputs, after):
-            raise Unsafe(f"{cause} changes output {self._trials.outputs[changed[0]].name!r}")
+        elif problem := compare([before.outputs], [after], self._trials.outputs, EXACT):
+            raise Unsafe(f"{cause} changes {problem}")
 
     def _attempt(self, name: str, rows: Sequence[Request]) -> list[list[Array]]:
         """No results if the run fails. Such a request fails alone, and harms nobody."""
@@ -240,8 +235,3 @@ class _Trial:
 
 def _is_finite(array: Array) -> bool:
     return is_text(array.dtype) or bool(np.isfinite(array).all())
-
-
-def _changed(before: Request, after: Request) -> list[int]:
-    pairs = enumerate(zip(before, after, strict=True))
-    return [i for i, (a, b) in pairs if not np.array_equal(a, b, equal_nan=is_float(a.dtype))]

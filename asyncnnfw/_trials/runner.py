@@ -1,16 +1,10 @@
 """Trial runs of one model on one device, and the comparison of their results."""
 
-import functools
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from asyncnnfw._engines.isolated import IsolatedRunner
 from asyncnnfw._engines.model import Runner
 from asyncnnfw._errors import (
-    ClosedError,
     Crash,
     InferenceError,
     InputError,
@@ -18,11 +12,12 @@ from asyncnnfw._errors import (
     UnsupportedError,
 )
 from asyncnnfw._runtime.batches import Batch
+from asyncnnfw._runtime.jobs import Job
 from asyncnnfw._runtime.layout import BatchLayout, Padding
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._trials.axes import Axes
-from asyncnnfw._trials.comparison import disagreement, largest, magnitudes, small_disagreement
+from asyncnnfw._trials.comparison import FINE_ROUNDING, ROUNDING, compare
 
 Request = Sequence[Array]
 
@@ -51,12 +46,11 @@ class TrialRunner:
     """Runs trial batches on the opening thread. It merges and splits them as workers do."""
 
     runner: Runner
-    preflight: IsolatedRunner | None
     outputs: Sequence[TensorInfo]
     """With their quantization, even under float_io."""
     axes: Axes
     layout: BatchLayout
-    abandoned: threading.Event
+    job: Job
     full_precision: bool = True
     """Whether the engine computes in float32 at least, so that small results can be compared."""
     integer_reach: int | None = None
@@ -68,16 +62,12 @@ class TrialRunner:
     """What batches are padded up to, on a device that compiles for each shape."""
 
     @property
-    def isolated(self) -> Runner | None:
-        """A runner whose crash would not end this process."""
-        return self.runner if isinstance(self.runner, IsolatedRunner) else self.preflight
+    def is_isolated(self) -> bool:
+        """Whether a crash would leave this process alive."""
+        return self.runner.isolation == "process"
 
-    def run(self, request: Request, *, tried: bool = False) -> list[Array]:
-        """Runs in the trial process first, unless this very request has been `tried` before."""
-        if self.abandoned.is_set():
-            raise ClosedError("opening the session was cancelled")
-        if self.preflight and not tried:
-            self.preflight.run(request)
+    def run(self, request: Request) -> list[Array]:
+        self.job.check()
         return self.runner.run(request)
 
     def merge(self, rows: Sequence[Request], padding: Padding | None = None) -> Batch:
@@ -103,19 +93,6 @@ class TrialRunner:
 
     def compare(self, samples: Sequence[Sample], results: Sequence[Request], cause: str) -> None:
         """Raises Unsafe unless each result is its sample's own."""
-        for i, info in enumerate(self.outputs):
-            own = {sample: magnitudes(sample.outputs[i]) for sample in set(samples)}
-            # A result near zero may come from larger terms, whose rounding it inherits.
-            floor = max(map(largest, own.values())) / 100
-            sizes = {
-                shape: functools.reduce(np.maximum, (a for a in own.values() if a.shape == shape))
-                for shape in {array.shape for array in own.values()}
-            }
-            fine = self.full_precision and info.dtype in (np.float32, np.float64)
-            for sample, result in zip(samples, results, strict=True):
-                expected, got = sample.outputs[i], result[i]
-                difference = disagreement(expected, got, info, floor)
-                if fine and not difference:
-                    difference = small_disagreement(expected, got, sizes[expected.shape])
-                if difference:
-                    raise Unsafe(f"{cause} changes output {info.name!r}: {difference}")
+        tolerance = FINE_ROUNDING if self.full_precision else ROUNDING
+        if problem := compare([s.outputs for s in samples], results, self.outputs, tolerance):
+            raise Unsafe(f"{cause} changes {problem}")

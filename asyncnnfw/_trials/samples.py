@@ -56,7 +56,7 @@ class Samples:
         if self.examples:
             real = self.examples
             if by_rows:
-                real = [row for example in real for row in self._rows(example)]
+                real = [row for example in real for row in self.rows_of(example)]
             yield real[:: math.ceil(len(real) / ROWS)]
         elif by_rows:
             yield from (groups[0] for groups in self.attempts())
@@ -129,7 +129,7 @@ class Samples:
 
     def _groups_of_examples(self) -> list[list[Request]]:
         groups: dict[object, dict[object, Request]] = {}
-        for row in itertools.chain.from_iterable(map(self._rows, self.examples)):
+        for row in itertools.chain.from_iterable(map(self.rows_of, self.examples)):
             group = groups.setdefault((self.shared(row), *(array.shape for array in row)), {})
             if len(group) < _MOST_ROWS:
                 group[tuple(map(_contents, row))] = row
@@ -182,7 +182,17 @@ class Samples:
             request.append(self._as_taken(i, array))
         return request
 
-    def _rows(self, example: Request) -> list[Request]:
+    def runs_whole(self, request: Request) -> bool:
+        """Whether a pool could give the engine this request as it is, and not in parts."""
+        rows = {
+            x.shape[at]
+            for x, at in zip(request, self.axes.of_requests, strict=True)
+            if at is not None
+        }
+        fixed = self.axes.rows
+        return bool(self.axes.obstacle) or all(n == fixed if fixed else n <= 64 for n in rows)
+
+    def rows_of(self, example: Request) -> list[Request]:
         axes = [
             0 if i in self.axes.per_row and len(example[i]) > 1 else axis
             for i, axis in enumerate(self.axes.inputs)

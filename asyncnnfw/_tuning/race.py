@@ -22,7 +22,7 @@ from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw._session import Session, open_session
 from asyncnnfw._tensors.made_up import made_up_requests
 from asyncnnfw._tensors.outputs import Outputs
-from asyncnnfw._trials.comparison import disagreement, largest
+from asyncnnfw._trials.comparison import ROUNDING, compare
 from asyncnnfw._tuning import code
 from asyncnnfw._tuning.budget import Budget
 from asyncnnfw._tuning.measuring import measure
@@ -31,7 +31,7 @@ from asyncnnfw._tuning.results import Trial, Tuning
 Setup = dict[str, Any]
 
 _BATCH_SIZES = (4, 16, 64, 256)
-_QUANTIZED_STEPS = 10  # By which sound engines' results differ.
+_BETWEEN_ENGINES = ROUNDING._replace(steps=10)  # By which sound engines' results differ.
 _CHECKED = 32  # Requests whose answers are compared.
 _NO_TIME = "the time budget ran out"
 
@@ -75,16 +75,9 @@ class Race:
         self._fixed = dict(fixed)
         batching = fixed.get("batching", True)
         self._policy = batching if isinstance(batching, BatchPolicy) else BatchPolicy()
+        self._requests: Sequence[object] = examples or ()
         if examples is not None:
-            self._policy = replace(self._policy, examples=examples)
-            if batching is True or isinstance(batching, BatchPolicy):
-                self._fixed["batching"] = self._policy
-        self._requests: Sequence[object] = self._policy.examples or ()
-        if isinstance(model, Exportable):  # It cannot be opened without them, even unbatched.
-            self._fixed = {**fixed, "examples": self._policy.examples}
-            self._policy = replace(self._policy, examples=None)
-            if isinstance(batching, BatchPolicy):
-                self._fixed["batching"] = self._policy
+            self._fixed["examples"] = examples
         self._expected: list[Outputs] = []
         self._trials: list[Trial] = []
         self._can_batch: list[Setup] = []
@@ -187,17 +180,15 @@ class Race:
 
     async def _check(self, session: Session) -> str | None:
         """Sends the requests all at once, so that they share batches."""
-        expected = iter(self._expected)
         async with session.stream(self._requests[:_CHECKED], prefetch=_CHECKED) as results:
-            async for outputs in results:
-                wanted = next(expected)
-                for i, info in enumerate(session.outputs):
-                    floor = max(largest(each[i]) for each in self._expected) / 100
-                    if problem := disagreement(
-                        wanted[i], outputs[i], info, floor, _QUANTIZED_STEPS
-                    ):
-                        return f"it disagrees on output {info.name!r}: {problem}"
-        return None
+            got = [list(outputs) async for outputs in results]
+        problem = compare(
+            [list(each) for each in self._expected[: len(got)]],
+            got,
+            session.outputs,
+            _BETWEEN_ENGINES,
+        )
+        return problem and f"it disagrees on {problem}"
 
     async def _measure(self, session: Session, setup: Setup, seconds: float) -> Trial:
         callers, limit = self._callers, self._max_p99

@@ -3,23 +3,21 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.forks import claim
-from asyncnnfw._engines.isolated import IsolatedModel, IsolatedRunner
-from asyncnnfw._engines.limits import TimeLimits
 from asyncnnfw._engines.onert import ENGINE, plug_ins
 from asyncnnfw._errors import Crash, Error, ModelError, Overrun, UnsupportedError
 from asyncnnfw._models.blob import Blob
 from asyncnnfw._models.folders import PrivateFolder
 from asyncnnfw._models.source import ModelLike, mapped, read_model
+from asyncnnfw._opening.host import host
+from asyncnnfw._options import CPU
 from asyncnnfw._tensors import made_up
-from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.lists import list_tensors
 from asyncnnfw.nnfw._binding import NativeSession, open_library
 from asyncnnfw.nnfw._signature import SignatureInfo
@@ -113,22 +111,17 @@ class ModelCopy:
 
     def _try_elsewhere(self, signature: SignatureInfo) -> None:
         """Raises only if the process dies. This one meets onert's own errors for itself."""
-        settings, limits = ENGINE.settings(Device("cpu"), {}), TimeLimits.of(self._source)
+        settings, source = ENGINE.settings(CPU, {}), self._source
         inputs = list_tensors("input", signature.inputs).infos
+        can_run = not (
+            signature.is_opaque or signature.custom_operators or made_up.too_large(inputs)
+        )
         try:
-            with contextlib.suppress(Error):
-                child = IsolatedRunner(
-                    IsolatedModel(
-                        ENGINE.name, self._source, settings, limits, signature=signature.name
-                    )
-                )
-                with contextlib.closing(child), contextlib.suppress(Overrun):
-                    if not (signature.is_opaque or signature.custom_operators):
-                        _run_on_ones(child, inputs)
+            with contextlib.ExitStack() as clean_up, contextlib.suppress(Error):
+                model = host(ENGINE, source, CPU, settings, clean_up, signature=signature.name)
+                runner = model.runner()
+                with contextlib.suppress(Overrun):
+                    if can_run:
+                        runner.run([np.ones(made_up.shape_of(x, 0), x.dtype) for x in inputs])
         except Crash as crash:
             raise crash.at_open("Session(preflight=False)") from None
-
-
-def _run_on_ones(runner: IsolatedRunner, inputs: Sequence[TensorInfo]) -> None:
-    if not made_up.too_large(inputs):
-        runner.run([np.ones(made_up.shape_of(info, 0), info.dtype) for info in inputs])

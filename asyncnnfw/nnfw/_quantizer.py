@@ -3,13 +3,13 @@
 import logging
 from pathlib import Path
 
-from asyncnnfw._compiling.jobs import Job
 from asyncnnfw._compiling.quantizing.child import require_tool
 from asyncnnfw._compiling.quantizing.quantize import write_quantized
 from asyncnnfw._compiling.quantizing.tasks import Scheme
 from asyncnnfw._engines.onert import LIBRARY_VARIABLE
 from asyncnnfw._errors import Error, StateError, UnsupportedError
 from asyncnnfw._models.source import read_file
+from asyncnnfw._runtime.jobs import Job
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.made_up import made_up_requests
 from asyncnnfw.nnfw._execution import Execution

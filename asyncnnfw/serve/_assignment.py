@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from asyncnnfw import UnsupportedError
-from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.registry import engine_named
+from asyncnnfw._options import Device
 
 # Ray hides other GPUs with CUDA_VISIBLE_DEVICES and its like. Vulkan and OpenCL read none of them.
 _OBEDIENT_ENGINES = ("python", "torch")

@@ -5,7 +5,6 @@
 #include <fcntl.h>
 
 #include "engines/engine.h"
-#include "support/clock.h"
 #include "support/process.h"
 
 namespace asyncnnfw {
@@ -34,15 +33,6 @@ inline std::unique_ptr<Runner> make_runner(Model& model) {
   } catch (...) {
     throw current_error(ErrorKind::model);
   }
-}
-
-// Returns the seconds that the run took.
-inline double timed_run(Runner& runner, std::span<const TensorView> inputs,
-                        std::span<Tensor> outputs) {
-  EngineUse use;
-  Time start = Clock::now();
-  runner.run(inputs, outputs, {});
-  return seconds_between(start, Clock::now());
 }
 
 // Destroys what a smart pointer owns. Leaks it instead where the engine must not be entered: in

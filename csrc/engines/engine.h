@@ -12,6 +12,7 @@
 #include "support/buffer.h"
 #include "support/error.h"
 #include "support/platform.h"
+#include "support/process.h"
 #include "support/tensor.h"
 
 namespace asyncnnfw {
@@ -63,6 +64,26 @@ class Runner {
   // failure it must be fit for the next run, and so must the model's other runners.
   virtual void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
                    std::stop_token stop) = 0;
+
+  // A run for the thread that opens a session. Returns the seconds that it took.
+  virtual double run_trial(std::span<const TensorView> inputs, std::span<Tensor> outputs) {
+    EngineUse use;
+    Time start = Clock::now();
+    run(inputs, outputs, {});
+    return seconds_between(start, Clock::now());
+  }
+
+  // As `run`, but each output whose entry in `places` has data goes there, which may be an input's
+  // own memory, and not into `outputs`. It throws if such an output would have another shape.
+  virtual void run_into(std::span<const TensorView> inputs, std::span<const TensorView> places,
+                        std::span<Tensor> outputs, std::stop_token stop) {
+    throw Error(ErrorKind::unsupported, "the engine cannot write into a cache on this device");
+  }
+
+  // A runner in another process returns the heap in which that process sees a tensor with no copy.
+  // From then on its outputs may be borrowed from there until its next run, and the caller trims
+  // it.
+  virtual SharedHeap* share_memory() { return nullptr; }
 
   // Lets later runs use so many threads, where the engine can do that without more copies of the
   // weights. It starts at 1.

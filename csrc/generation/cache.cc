@@ -7,7 +7,7 @@ namespace {
 
 // The least width from `tokens` up at which every lane is a whole number of pages.
 int64_t whole_pages(const std::vector<CacheTensor>& tensors, int64_t tokens) {
-  size_t page = LazyMemory::page_size(), common = page;
+  size_t page = page_size(), common = page;
   for (const CacheTensor& tensor : tensors) common = std::gcd(common, tensor.token_bytes());
   int64_t unit = page / common;
   return (tokens + unit - 1) / unit * unit;
@@ -15,8 +15,9 @@ int64_t whole_pages(const std::vector<CacheTensor>& tensors, int64_t tokens) {
 
 }  // namespace
 
-Cache::Cache(const std::vector<CacheTensor>& tensors, int slots, int64_t most_tokens)
-    : grid(tensors, slots, whole_pages(tensors, most_tokens)) {
+Cache::Cache(SharedHeap& heap, const std::vector<CacheTensor>& tensors, int slots,
+             int64_t most_tokens)
+    : grid(heap, tensors, slots, whole_pages(tensors, most_tokens)) {
   for (int row = 0; row < slots; ++row) slots_.push_back({.row = row, .stamp = ++stamps_});
 }
 

@@ -10,7 +10,7 @@ namespace asyncnnfw::generation {
 // that works in place needs the rows of a batch to be adjacent.
 class Cache {
  public:
-  Cache(const std::vector<CacheTensor>& tensors, int slots, int64_t most_tokens);
+  Cache(SharedHeap& heap, const std::vector<CacheTensor>& tensors, int slots, int64_t most_tokens);
 
   int slots() const { return slots_.size(); }
   int64_t held(int slot) const { return slots_[slot].held; }

@@ -17,18 +17,15 @@ void put(Tensor& tensor, int64_t index, int64_t value) {
 }  // namespace
 
 Decoder::Decoder(std::unique_ptr<Runner> runner, Layout layout, int slots, int64_t most_tokens)
-    : cache(layout.cache, slots, most_tokens),
+    : runner_(std::move(runner)),
+      heap_(runner_->share_memory() ? *runner_->share_memory() : own_heap_.emplace()),
+      cache(heap_, layout.cache, slots, most_tokens),
       layout_(std::move(layout)),
       most_tokens_(most_tokens),
-      runner_(std::move(runner)),
       inputs_(layout_.inputs.size()),
       outputs_(1 + layout_.cache.size()),
-      past_(std::make_unique<Grid>(layout_.cache, slots, most_tokens)),
-      present_(std::make_unique<Grid>(layout_.cache, slots, most_tokens)) {
-  if (!dynamic_cast<PlacingRunner*>(runner_.get())) {
-    throw Error(ErrorKind::unsupported, "the engine cannot write into a cache on this device");
-  }
-}
+      past_(std::make_unique<Grid>(heap_, layout_.cache, slots, most_tokens)),
+      present_(std::make_unique<Grid>(heap_, layout_.cache, slots, most_tokens)) {}
 
 void Decoder::step(const std::vector<Row>& rows, std::stop_token stop) {
   Extent extent{std::ssize(rows), 0, std::ssize(rows.at(0).tokens)};
@@ -96,7 +93,8 @@ void Decoder::run(const std::vector<Row>& rows, Extent extent, const Grid& past,
     }
   }
   EngineUse use;
-  static_cast<PlacingRunner&>(*runner_).run_into(inputs, places, outputs_, stop);
+  heap_.trim();
+  runner_->run_into(inputs, places, outputs_, stop);
   const Shape& shape = outputs_[0].shape;
   if (outputs_[0].dtype != DType::f32 || !Shape{extent.rows, 1, kDynamic}.admits(shape) ||
       shape[2] == 0) {

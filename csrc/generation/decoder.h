@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engines/placing.h"
+#include "engines/engine.h"
 #include "generation/cache.h"
 #include "generation/method.h"
 
@@ -31,6 +31,11 @@ struct Layout {
 
 // A model and its cache. One thread at a time may use it.
 class Decoder {
+  // These come first, because the cache is in one of the heaps.
+  std::unique_ptr<Runner> runner_;
+  std::optional<SharedHeap> own_heap_;  // For a runner in this process, which has none.
+  SharedHeap& heap_;
+
  public:
   // The tokens that come next in a slot.
   struct Row {
@@ -71,7 +76,6 @@ class Decoder {
 
   const Layout layout_;
   const int64_t most_tokens_;
-  std::unique_ptr<Runner> runner_;
   std::vector<Tensor> inputs_, outputs_;
   std::vector<int64_t> order_;
 

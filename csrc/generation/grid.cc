@@ -7,7 +7,7 @@ namespace {
 
 std::vector<size_t> starts(const std::vector<CacheTensor>& tensors, int64_t rows, int64_t width) {
   std::vector<size_t> starts{0};
-  size_t page = LazyMemory::page_size();
+  size_t page = page_size();
   for (const CacheTensor& tensor : tensors) {
     size_t bytes = TensorView{tensor.dtype, {rows, tensor.heads, width, tensor.size}}.bytes();
     // The page between tensors is for kernels that read a little too far.
@@ -19,10 +19,10 @@ std::vector<size_t> starts(const std::vector<CacheTensor>& tensors, int64_t rows
 
 }  // namespace
 
-Grid::Grid(std::vector<CacheTensor> tensors, int64_t rows, int64_t most_width)
+Grid::Grid(SharedHeap& heap, std::vector<CacheTensor> tensors, int64_t rows, int64_t most_width)
     : tensors_(std::move(tensors)),
       starts_(starts(tensors_, rows, most_width)),
-      memory_(starts_.back()),
+      memory_(heap.take_lazily(starts_.back())),
       width_(most_width) {
   for (size_t i = 0; i < tensors_.size(); ++i) {
     for (int64_t head = 0; head < tensors_[i].heads; ++head) {
@@ -33,7 +33,7 @@ Grid::Grid(std::vector<CacheTensor> tensors, int64_t rows, int64_t most_width)
 
 std::byte* Grid::at(const Lane& lane, Spot spot) const {
   int64_t lanes_before = spot.row * tensors_[lane.tensor].heads + lane.head;
-  return memory_.data() + starts_[lane.tensor] +
+  return memory_ + starts_[lane.tensor] +
          (lanes_before * width_ + spot.position) * lane.token_bytes;
 }
 
@@ -82,22 +82,22 @@ void Grid::restore(Spot spot, int64_t tokens, const std::byte* packed) {
 
 void Grid::discard(Spot spot, int64_t tokens) noexcept {
   for (const Lane& lane : lanes_) {
-    if (width_ * lane.token_bytes % LazyMemory::page_size() != 0) return;
+    if (width_ * lane.token_bytes % page_size() != 0) return;
   }
   if (spot.position > 0) {
-    for (const Lane& lane : lanes_) LazyMemory::discard(at(lane, spot), tokens * lane.token_bytes);
+    for (const Lane& lane : lanes_) SharedHeap::discard(at(lane, spot), tokens * lane.token_bytes);
     return;
   }
   for (size_t i = 0; i < tensors_.size(); ++i) {
     TensorView row = view(i, spot.row, 1);
-    LazyMemory::discard(row.data, row.bytes());
+    SharedHeap::discard(row.data, row.bytes());
   }
 }
 
 void Grid::discard_beyond(int64_t tokens) noexcept {
   for (size_t i = 0; i < tensors_.size(); ++i) {
     size_t start = starts_[i] + tokens * tensors_[i].heads * tensors_[i].token_bytes();
-    if (start < starts_[i + 1]) LazyMemory::discard(memory_.data() + start, starts_[i + 1] - start);
+    if (start < starts_[i + 1]) SharedHeap::discard(memory_ + start, starts_[i + 1] - start);
   }
 }
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "support/lazy_memory.h"
+#include "support/shared_heap.h"
 #include "support/tensor.h"
 
 namespace asyncnnfw::generation {
@@ -15,7 +15,7 @@ struct CacheTensor {
   size_t token_bytes() const { return size * item_size(dtype); }  // In one head.
 };
 
-// All of a cache's tensors, for some rows. Only what is written takes memory.
+// All of a cache's tensors, for some rows. Only what is touched takes memory.
 //
 // A lane is one head of one tensor in one row. Its tokens are adjacent.
 class Grid {
@@ -25,7 +25,7 @@ class Grid {
     int64_t row = 0, position = 0;
   };
 
-  Grid(std::vector<CacheTensor> tensors, int64_t rows, int64_t most_width);
+  Grid(SharedHeap& heap, std::vector<CacheTensor> tensors, int64_t rows, int64_t most_width);
 
   // Sets the tokens in each lane, which moves all lanes but each tensor's first.
   void reshape(int64_t width) { width_ = width; }
@@ -56,7 +56,7 @@ class Grid {
 
   const std::vector<CacheTensor> tensors_;
   const std::vector<size_t> starts_;  // Of each tensor, and then the end.
-  const LazyMemory memory_;
+  std::byte* const memory_;
   std::vector<Lane> lanes_;  // Of one row.
   size_t token_bytes_ = 0;
   int64_t width_;

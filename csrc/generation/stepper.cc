@@ -99,7 +99,7 @@ void Stepper::run_together(std::span<const int> slots, std::span<Outcome> outcom
     if (stop.stop_requested()) return;
     size_t half = slots.size() / 2;
     if (half == 0) {
-      outcomes[0].error = current_error(ErrorKind::inference);
+      outcomes[0].error = current_error(ErrorKind::inference).for_a_caller();
       return;
     }
     run_together(slots.first(half), outcomes.first(half), stop);

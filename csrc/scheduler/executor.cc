@@ -30,7 +30,8 @@ void hand_over(std::span<Tensor> outputs, Request& request) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     Tensor& output = outputs[i];
     size_t bytes = output.bytes();
-    if (bytes >= kHandOverBytes && output.buffer.capacity() <= 2 * bytes) {
+    if (bytes >= kHandOverBytes && !output.buffer.is_shared() &&
+        output.buffer.capacity() <= 2 * bytes) {
       request.outputs[i] = std::move(output);
     } else {
       request.outputs[i].assign(output.view());
@@ -47,11 +48,18 @@ Executor::Executor(const BatchLayout& layout, const DevicePolicy& policy, KnownF
       failures_(failures),
       lengths_(policy.lengths),
       runner_(std::move(runner)),
+      // A ShapeGuard keeps the outputs of one run while it makes another.
+      heap_(policy.guard_shapes ? nullptr : runner_->share_memory()),
       guard_(layout),
       inputs_(layout.inputs.size()),
       outputs_(layout.outputs.size()),
       input_views_(layout.inputs.size()),
-      output_views_(layout.outputs.size()) {}
+      output_views_(layout.outputs.size()) {
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    // Text is pointers, which another process must not be able to change.
+    if (layout.inputs[i].dtype != DType::text) inputs_[i].buffer.draw_from(heap_);
+  }
+}
 
 Executor::~Executor() { dispose(runner_, fork_generation()); }
 
@@ -60,6 +68,7 @@ void Executor::execute(std::span<Slice> slices, const std::stop_token& stop) noe
   for (auto* tensors : {&inputs_, &outputs_}) {
     for (Tensor& tensor : *tensors) tensor.buffer.trim();
   }
+  if (heap_) heap_->trim();
 }
 
 // A batch that fails is halved until the requests at fault run alone: about 2 log n more runs for
@@ -67,11 +76,15 @@ void Executor::execute(std::span<Slice> slices, const std::stop_token& stop) noe
 void Executor::run_or_halve(std::span<Slice> slices, const std::stop_token& stop) noexcept {
   try {
     return run(slices, &Runner::run, stop);
-  } catch (const Crash&) {
-    return run_suspects(slices, stop);
+  } catch (const Crash& crash) {
+    // Each crash costs a load of the model, and each overrun the whole limit, so halving is no use.
+    if (crash.kind() != ErrorKind::overrun) return run_suspects(slices, stop);
+    if (slices.size() == 1) return fail(slices[0]);
+    for (Slice& slice : slices) run_or_halve({&slice, 1}, stop);
+    return;
   } catch (...) {
     if (slices.size() == 1) {
-      slices[0].error = current_error(ErrorKind::inference);
+      fail(slices[0]);
       return run_at_own_length(slices, stop);
     }
   }
@@ -83,7 +96,7 @@ void Executor::run_or_halve(std::span<Slice> slices, const std::stop_token& stop
 void Executor::run_at_own_length(std::span<Slice> alone, const std::stop_token& stop) noexcept {
   const Request& request = *alone[0].request;
   if (lengths_.empty() || !request.paddable || request.as_is || request.ended ||
-      alone[0].error->kind() == ErrorKind::input ||
+      alone[0].error->kind() == ErrorKind::input || alone[0].error->kind() == ErrorKind::costly ||
       row_elements(layout_, request.inputs, lengths_) == request.row_elements) {
     return;
   }
@@ -93,22 +106,30 @@ void Executor::run_at_own_length(std::span<Slice> alone, const std::stop_token& 
   lengths_ = policy_.lengths;
 }
 
-// Each crash costs a load of the model, so after one the requests run singly and not by halves.
 void Executor::run_suspects(std::span<Slice> slices, const std::stop_token& stop) noexcept {
   for (Slice& slice : slices) {
     try {
       std::span<Slice> alone(&slice, 1);
       run(alone, &Runner::run_suspect, stop);
     } catch (...) {
-      slice.error = current_error(ErrorKind::inference);
+      fail(slice);
     }
   }
 }
 
-// Narrows `slices` to those whose requests have not ended.
+// Gives the slice, which ran alone, the exception that is being handled.
+void Executor::fail(Slice& slice) noexcept {
+  Error error = current_error(ErrorKind::inference).for_a_caller();
+  if (error.kind() == ErrorKind::costly) failures_.add(*slice.request, error);
+  slice.error = std::move(error);
+}
+
+// Narrows `slices` to those whose requests have not ended, and are not known to fail.
 void Executor::run(std::span<Slice>& slices, Method method, const std::stop_token& stop) {
+  for (Slice& slice : slices) slice.error = failures_.find(*slice.request);
   do {
-    auto gone = std::ranges::partition(slices, [](auto& s) { return !s.request->ended; });
+    auto gone =
+        std::ranges::partition(slices, [](auto& s) { return !s.request->ended && !s.error; });
     slices = slices.first(slices.size() - gone.size());
   } while (!slices.empty() && !attempt(slices, method, stop));
 }
@@ -130,10 +151,9 @@ bool Executor::attempt(std::span<Slice> slices, Method method, const std::stop_t
   if (layout_.nan_runs_alone && slices.size() > 1 && std::ranges::any_of(input_views_, holds_nan)) {
     throw Error(ErrorKind::inference, "a request that holds NaN must run alone");
   }
-  failures_.check(input_views_);
   runs.push_back(record);
   Time start = Clock::now();
-  try {
+  {
     EngineUse use;
     auto run = [&](auto inputs, auto outputs) { (*runner_.*method)(inputs, outputs, stop); };
     if (policy_.guard_shapes && rows > 1 && !slices[0].request->as_is) {
@@ -141,9 +161,6 @@ bool Executor::attempt(std::span<Slice> slices, Method method, const std::stop_t
     } else {
       run(std::span(input_views_), std::span(outputs_));
     }
-  } catch (const Error& error) {
-    if (error.kind() == ErrorKind::costly) failures_.add(input_views_, error);
-    throw;
   }
   runs.back().seconds = seconds_between(start, Clock::now());
 

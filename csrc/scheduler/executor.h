@@ -31,12 +31,14 @@ class Executor {
   void run_or_halve(std::span<Slice> slices, const std::stop_token& stop) noexcept;
   void run_at_own_length(std::span<Slice> alone, const std::stop_token& stop) noexcept;
   void run_suspects(std::span<Slice> slices, const std::stop_token& stop) noexcept;
+  void fail(Slice& slice) noexcept;
 
   const BatchLayout& layout_;
   const DevicePolicy& policy_;
   KnownFailures& failures_;
   std::span<const int64_t> lengths_;  // The policy's, except in `run_at_own_length`.
   std::unique_ptr<Runner> runner_;
+  SharedHeap* const heap_;  // Null unless batches are made in the runner's memory.
   ShapeGuard guard_;
   std::vector<Tensor> inputs_, outputs_;
   std::vector<TensorView> input_views_, output_views_;

@@ -15,6 +15,9 @@ inline constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
 struct DevicePolicy {
   bool merge = false;  // Whether requests may share a batch.
   int64_t max_rows = kUnlimited;
+  // The limit to start with, while a SizeChooser learns one up to `max_rows`. With 0 none is
+  // learned.
+  int64_t first_limit = 0;
   // The row counts that the engine should see, ascending; empty for any. A batch between two of
   // them is cut to the lower or filled to the higher.
   std::vector<int64_t> sizes;

@@ -62,7 +62,10 @@ Pool::Pool(PoolConfig& config)
       ranking_(rank(config)),
       wakeups_(quickest_workers(config, ranking_), config.cpus) {
   for (DeviceWorkers& device : config.devices) policies_.push_back(device.policy);
-  for (const DevicePolicy& policy : policies_) choosers_.emplace_back(policy.threads);
+  for (DevicePolicy& policy : policies_) {
+    thread_choosers_.emplace_back(policy.threads);
+    policy.max_rows = size_choosers_.emplace_back(policy).limit();
+  }
   stats_.devices.resize(policies_.size());
   for (size_t device = 0; device < policies_.size(); ++device) {
     if (auto count = config.devices[device].runners.at(0)->crashes()) {

@@ -8,7 +8,7 @@
 #include "scheduler/completion_port.h"
 #include "scheduler/executor.h"
 #include "scheduler/ranking.h"
-#include "scheduler/threads.h"
+#include "scheduler/sizes.h"
 #include "scheduler/wakeups.h"
 
 namespace asyncnnfw {
@@ -111,7 +111,7 @@ class Pool {
   bool plan(Section& section, Worker& worker, Time now, Choice& choice, Batch& batch);
   void take(Section& section, Worker& worker, const Choice& choice, Time now, Batch& batch);
   void take_threads(Worker& worker, const Batch& batch);
-  void give_back_threads(Worker& worker, const Batch& batch);
+  void learn_from(Worker& worker, const Batch& batch);
   void settle(Section& section, Worker& worker, Batch& batch);
   void rest(Section& section, Worker& worker, Time until);
   void announce(Section& section);
@@ -136,7 +136,9 @@ class Pool {
   uint64_t turns_ = 0;
   Ranking ranking_;
   Wakeups wakeups_;
-  std::vector<ThreadChooser> choosers_;  // For each device.
+  // For each device. A policy's `max_rows` follows its SizeChooser.
+  std::vector<ThreadChooser> thread_choosers_;
+  std::vector<SizeChooser> size_choosers_;
 };
 
 }  // namespace asyncnnfw

@@ -19,12 +19,12 @@ int spare_threads(int cpus, CpuUse use, int waiting) {
   return std::max(1, std::min(cpus - use.threads, cpus / (use.runs + waiting + 1)));
 }
 
-void ThreadChooser::Timings::add(double seconds) {
+void Timings::add(double seconds) {
   latest_[count_++ % latest_.size()] = seconds;
   least_ = std::min(least_, seconds);
 }
 
-double ThreadChooser::Timings::usual() const {
+double Timings::usual() const {
   auto sorted = latest_;
   size_t count = std::min<uint64_t>(count_, sorted.size());
   std::sort(sorted.begin(), sorted.begin() + count);

@@ -16,6 +16,20 @@ namespace asyncnnfw {
 // core.
 int spare_threads(int cpus, CpuUse use, int waiting);
 
+// The times of the last few runs of one kind.
+class Timings {
+ public:
+  void add(double seconds);
+  bool known() const { return count_ >= 2; }  // The first run may have had to warm up.
+  double usual() const;                       // Their median.
+  double least() const { return least_; }     // Of all its runs.
+
+ private:
+  std::array<double, 5> latest_{};
+  uint64_t count_ = 0;
+  double least_ = std::numeric_limits<double>::infinity();
+};
+
 // Learns, while serving, how many threads pay for each size of batch.
 //
 // It starts at one thread, and takes more for as long as that is plainly quicker. From then on it
@@ -30,23 +44,9 @@ class ThreadChooser {
   void record(int64_t bytes, int spare, int threads, double seconds);
 
  private:
-  // The last few runs with one number of threads, in seconds for each byte of input.
-  class Timings {
-   public:
-    void add(double seconds);
-    bool known() const { return count_ >= 2; }  // The first run may have had to warm up.
-    double usual() const;                       // Their median.
-    double least() const { return least_; }     // Of all its runs.
-
-   private:
-    std::array<double, 5> latest_{};
-    uint64_t count_ = 0;
-    double least_ = std::numeric_limits<double>::infinity();
-  };
-
   // What is known of the batches of about one size.
   struct Size {
-    std::vector<Timings> timings;  // For each of `steps_`.
+    std::vector<Timings> timings;  // For each of `steps_`, in seconds for each byte of input.
     int runs_to_recheck = 16, interval = 16;
     bool recheck_fewer = true;
     size_t last_verdict = 0;

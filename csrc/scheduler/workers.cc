@@ -23,7 +23,8 @@ void Pool::work(Worker& worker) noexcept {
         section.leave();
         worker.executor->execute(batch, stop);
         section.enter();
-        give_back_threads(worker, batch);
+        add_cpu_use({-1, -worker.threads});
+        learn_from(worker, batch);
         settle(section, worker, batch);
       } else if (choice.expired.empty()) {
         rest(section, worker, choice.ready_at);
@@ -88,19 +89,22 @@ void Pool::take_threads(Worker& worker, const Batch& batch) {
     int64_t not_busy = workers_.size() - wakeups_.count(Wakeups::State::busy);
     int waiting = std::min(admission_.ready.rows(), not_busy);
     worker.spare_threads = spare_threads(cpus_, cpu_use(), waiting);
-    worker.threads = choosers_[worker.device].choose(worker.bytes, worker.spare_threads);
+    worker.threads = thread_choosers_[worker.device].choose(worker.bytes, worker.spare_threads);
     worker.executor->use_threads(worker.threads);
     if (worker.threads > 1) ++stats_.devices[worker.device].wide_batches;
   }
   add_cpu_use({1, worker.threads});
 }
 
-void Pool::give_back_threads(Worker& worker, const Batch& batch) {
-  add_cpu_use({-1, -worker.threads});
+void Pool::learn_from(Worker& worker, const Batch& batch) {
   const std::vector<RunRecord>& runs = worker.executor->runs;
   if (runs.size() != 1 || batch[0].error || worker.stopped) return;
-  choosers_[worker.device].record(worker.bytes, worker.spare_threads, worker.threads,
-                                  runs[0].seconds);
+  thread_choosers_[worker.device].record(worker.bytes, worker.spare_threads, worker.threads,
+                                         runs[0].seconds);
+  DevicePolicy& policy = policies_[worker.device];
+  if (worker.threads != policy.threads[0]) return;  // Under load, a batch would not have those.
+  size_choosers_[worker.device].record(runs[0]);
+  policy.max_rows = size_choosers_[worker.device].limit();
 }
 
 void Pool::settle(Section& section, Worker& worker, Batch& batch) {

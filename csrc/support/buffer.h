@@ -7,23 +7,37 @@
 #include <new>
 #include <utility>
 
+#include "support/shared_heap.h"
 #include "support/tensor.h"
 
 namespace asyncnnfw {
 
-// Memory that one huge request needed is not kept for the next.
-inline constexpr size_t kKeepBytes = 64 << 20;
-
-// Heap memory that any engine can use in place: LiteRT wants 64-byte alignment, and XNNPACK reads
+// Memory that any engine can use in place: LiteRT wants 64-byte alignment, and XNNPACK reads
 // up to 16 bytes past the end.
 class Buffer {
  public:
   static constexpr size_t kAlignment = 64;
   static constexpr size_t kSpare = 16;
 
+  // From now on a large block comes from `heap`, which must outlive its use.
+  void draw_from(SharedHeap* heap) { heap_ = heap; }
+  // Stands for a block of a shared heap, until the next `reserve`.
+  void borrow(std::byte* data) {
+    block_.reset();
+    shared_ = data;
+    capacity_ = 0;
+  }
+  bool is_shared() const { return shared_; }
+
   // At least `bytes` bytes, never null. Growing loses the contents and moves the memory.
   std::byte* reserve(size_t bytes) {
-    if (!block_ || bytes > capacity_) {
+    if (shared_ && heap_ && epoch_ == heap_->epoch() && bytes <= capacity_) return shared_;
+    shared_ = nullptr;
+    if (heap_ && bytes >= kLeastShared) {
+      borrow(heap_->take(bytes));
+      epoch_ = heap_->epoch();
+      capacity_ = bytes;
+    } else if (!block_ || bytes > capacity_) {
       block_.reset();
       // Aligned by hand, because aligned_alloc bypasses glibc's per-thread cache.
       block_.reset(std::malloc(bytes + kAlignment + kSpare));
@@ -34,6 +48,7 @@ class Buffer {
   }
 
   std::byte* data() const {
+    if (shared_) return shared_;
     auto address = reinterpret_cast<uintptr_t>(block_.get());
     return reinterpret_cast<std::byte*>((address + kAlignment - 1) & ~(kAlignment - 1));
   }
@@ -46,11 +61,16 @@ class Buffer {
   void* release() { return block_.release(); }
 
  private:
+  static constexpr size_t kLeastShared = 16 << 10;  // Less is quicker to copy than to look up.
+
   struct Free {
     void operator()(void* block) const { std::free(block); }
   };
   std::unique_ptr<void, Free> block_;
   size_t capacity_ = 0;
+  SharedHeap* heap_ = nullptr;
+  std::byte* shared_ = nullptr;
+  uint64_t epoch_ = 0;
 };
 
 // A tensor that owns its memory, and keeps it from one shape to the next.
@@ -74,6 +94,11 @@ struct Tensor {
     std::copy_n(original.data, bytes(), data);
     if (dtype != DType::text) return;
     for (Text& text : view().texts()) text = keep(text);
+  }
+  void borrow(const TensorView& original) {
+    dtype = original.dtype;
+    shape = original.shape;
+    buffer.borrow(original.data);
   }
   size_t bytes() const { return shape.elements() * item_size(dtype); }
   TensorView view() const { return {dtype, shape, buffer.data()}; }

@@ -44,6 +44,10 @@ class Error : public std::runtime_error {
   // Shares the message of `other`.
   Error(ErrorKind kind, const std::runtime_error& other) : std::runtime_error(other), kind_(kind) {}
   ErrorKind kind() const { return kind_; }
+  // The error of a request that has run alone. If that overran, it was the request's own doing.
+  Error for_a_caller() const {
+    return kind_ == ErrorKind::overrun ? Error(ErrorKind::costly, *this) : *this;
+  }
 
   // Where the runner calls Python, a slot with the exception that it raised. Whoever reports the
   // error empties the slot. Any thread may drop it, under any lock.

@@ -16,11 +16,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <system_error>
 #include <thread>
 #include <vector>
-
-#include "support/lazy_memory.h"
 
 namespace asyncnnfw {
 namespace {
@@ -72,11 +71,9 @@ void MemoryFile::allocate(size_t offset, size_t bytes) const {
   }
 }
 
-void MemoryFile::truncate(size_t bytes) const {
-  [[maybe_unused]] int failed = ftruncate(fd(), bytes);  // The file then keeps its memory.
-}
+bool MemoryFile::resize(size_t bytes) const { return ftruncate(fd(), bytes) == 0; }
 
-void MemoryFile::append(std::span<const std::byte> bytes) const {
+void Descriptor::append(std::span<const std::byte> bytes) const {
   while (!bytes.empty()) {
     ssize_t written = write(fd(), bytes.data(), bytes.size());
     if (written < 0 && errno != EINTR) fail("write");
@@ -90,29 +87,26 @@ SharedMapping::SharedMapping(const Descriptor& file, size_t offset, size_t bytes
   void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.fd(), offset);
   if (start == MAP_FAILED) throw std::bad_alloc();
   bytes_ = {static_cast<std::byte*>(start), bytes};
+  madvise(start, bytes, MADV_NOHUGEPAGE);  // One written byte would take 2 MB.
+  madvise(start, bytes, MADV_DONTFORK);
 }
 
 SharedMapping::~SharedMapping() {
   if (data()) munmap(data(), size());
 }
 
-LazyMemory::LazyMemory(size_t bytes) {
-  constexpr int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
-  if (start == MAP_FAILED) throw std::bad_alloc();
-  bytes_ = {static_cast<std::byte*>(start), bytes};
-  madvise(start, bytes, MADV_NOHUGEPAGE);  // One written byte would take 2 MB.
-  madvise(start, bytes, MADV_DONTFORK);
-}
-
-LazyMemory::~LazyMemory() { munmap(bytes_.data(), bytes_.size()); }
-
-void LazyMemory::discard(std::byte* start, size_t bytes) noexcept {
+void discard_shared(std::byte* start, size_t bytes) noexcept {
   size_t skipped = -reinterpret_cast<uintptr_t>(start) % page_size();
-  if (bytes > skipped) madvise(start + skipped, bytes - skipped, MADV_DONTNEED);
+  if (bytes > skipped) madvise(start + skipped, bytes - skipped, MADV_REMOVE);
 }
 
-size_t LazyMemory::page_size() {
+size_t private_memory() {
+  size_t all = 0, resident = 0, shared = 0;
+  std::ifstream("/proc/self/statm") >> all >> resident >> shared;
+  return (resident - shared) * page_size();
+}
+
+size_t page_size() {
   static const size_t size = sysconf(_SC_PAGESIZE);
   return size;
 }

@@ -21,6 +21,7 @@ class Descriptor {
   ~Descriptor();
   int fd() const { return fd_; }
   Descriptor duplicate() const;
+  void append(std::span<const std::byte> bytes) const;
 
  private:
   int fd_;
@@ -42,13 +43,12 @@ class MemoryFile : public Descriptor {
   size_t size() const;
   // Sets memory aside for this range, and grows the file to hold it. Throws std::bad_alloc.
   void allocate(size_t offset, size_t bytes) const;
-  void truncate(size_t bytes) const;
-  void append(std::span<const std::byte> bytes) const;
+  bool resize(size_t bytes) const;  // Returns whether it could.
   // For libraries that insist on a path. Valid while this object lives.
   std::string path() const;
 };
 
-// A part of a file, as every process that maps it sees it.
+// A part of a file, as every process that maps it sees it. A forked child does not have it.
 class SharedMapping {
  public:
   SharedMapping() = default;
@@ -101,6 +101,11 @@ void name_this_thread(const char* name);
 void die_with_parent(int parent_id);
 // The standard streams stay open too.
 void close_descriptors_except(std::span<const int> kept);
+size_t page_size();
+// Frees the pages of a SharedMapping that begin in this range. They then read as zeros.
+void discard_shared(std::byte* start, size_t bytes) noexcept;
+// The bytes that this process has in memory, apart from those of files and shared mappings.
+size_t private_memory();
 // Returns to the system what `malloc` has kept of the memory that was freed.
 void release_free_memory();
 // Makes `exit` end the process before any library's static destructors run.

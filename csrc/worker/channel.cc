@@ -38,7 +38,8 @@ Channel::Channel() {
   new (signals_.data()) Signals;
 }
 
-Channel::Channel(int fd) : file_(fd), signals_(file_, 0, sizeof(Signals)) {}
+Channel::Channel(int fd, int heap_fd)
+    : heap(heap_fd), file_(fd), signals_(file_, 0, sizeof(Signals)) {}
 
 std::byte* Channel::reserve(size_t bytes) {
   if (size_t needed = with_spare(bytes); needed > assured_) {
@@ -59,7 +60,7 @@ std::span<std::byte> Channel::message() {
 }
 
 void Channel::trim() {
-  if (std::exchange(oversized_, false)) file_.truncate(kStep + kKeepBytes);
+  if (std::exchange(oversized_, false)) file_.resize(kStep + kKeepBytes);
 }
 
 void Channel::map(size_t bytes) {

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "support/clock.h"
-#include "support/platform.h"
+#include "support/shared_heap.h"
 
 namespace asyncnnfw::worker {
 
@@ -32,14 +32,16 @@ struct Signals {
   std::atomic<uint32_t> unwanted{0};  // A question whose answer nobody wants any more.
   alignas(64) Bell to_parent;
   std::atomic<uint32_t> answered{0};
+  std::atomic<uint32_t> heard{0};  // The last value of `unwanted` that the child has seen.
   std::atomic<uint64_t> message_size{0};
 };
 
-// Carries one message at a time. The answer is written over the question.
+// Carries one message at a time. The answer is written over the question. Large tensors lie in
+// the heap, and the message only says where.
 class Channel {
  public:
-  Channel();                 // The parent's end.
-  explicit Channel(int fd);  // The child's.
+  Channel();                     // The parent's end.
+  Channel(int fd, int heap_fd);  // The child's.
 
   int fd() const { return file_.fd(); }
   Signals& signals() const { return *reinterpret_cast<Signals*>(signals_.data()); }
@@ -50,6 +52,8 @@ class Channel {
   std::span<std::byte> message();
   // Gives back the memory that one huge message needed.
   void trim();
+
+  SharedHeap heap;
 
  private:
   void map(size_t bytes);

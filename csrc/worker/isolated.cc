@@ -2,14 +2,16 @@
 
 #include <signal.h>
 
-#include <cmath>
+#include <sstream>
 
 namespace asyncnnfw::worker {
 namespace {
 
 constexpr int kMostStarts = 3;  // For one run, before it fails for want of a child.
 
-std::string whole_seconds(double seconds) { return std::to_string(std::lround(seconds)) + " s"; }
+constexpr double kTimeToStop = 0.5;  // Seconds that a run gets for that, once it has overrun.
+
+std::string text_of(double seconds) { return (std::ostringstream() << seconds << " s").str(); }
 
 // These come from outside: SIGKILL, for one, from a kernel that is short of memory.
 bool was_killed(ExitStatus status) { return status.signal == SIGKILL || status.signal == SIGTERM; }
@@ -42,21 +44,26 @@ IsolatedRunner::Outcome IsolatedRunner::wait_for_answer(Turn& turn, uint32_t que
   }
   if (is_answered()) return Outcome::answered;
 
+  bool has_runner = prepared_in_ == turn.child_number();
   Time until = after(Clock::now(), limit);
   std::stop_callback wake(stop, [&] { signals.to_parent.ring_loudly(); });
-  for (bool unwanted = false;;) {
+  for (bool unwanted = false, overdue = false;;) {
     uint32_t seen = signals.to_parent.rings();
     bool ended = turn.child_ended();  // Read first, because the child may answer and then end.
-    if (is_answered()) return Outcome::answered;
+    // A child that does not even listen has been stopped, which is not the run's fault.
+    bool is_at_fault = !has_runner || signals.heard == question;
+    if (is_answered()) return overdue && is_at_fault ? Outcome::overran : Outcome::answered;
     if (ended) return turn.child_was_dismissed() ? Outcome::dismissed : Outcome::died;
-    if (stop.stop_requested() && !std::exchange(unwanted, true)) {
+    if (Clock::now() >= until && (unwanted || !has_runner)) {
+      turn.kill(Turn::Reason::overran, signals.to_parent);
+      return is_at_fault ? Outcome::overran : Outcome::dismissed;
+    }
+    if (!unwanted && ((overdue = Clock::now() >= until) || stop.stop_requested())) {
+      unwanted = true;
       signals.unwanted = question;
       turn.announce_unwanted();
-      until = std::min(until, after(Clock::now(), launch_.grace));
-    }
-    if (Clock::now() >= until) {
-      turn.kill(Turn::Reason::overran, signals.to_parent);
-      return Outcome::overran;
+      until = overdue ? after(Clock::now(), kTimeToStop)
+                      : std::min(until, after(Clock::now(), launch_.grace));
     }
     signals.to_parent.wait(seen, until);
   }
@@ -67,7 +74,7 @@ IsolatedRunner::Outcome IsolatedRunner::ask(Turn& turn, double limit, const std:
   Signals& signals = channel_.signals();
   uint32_t question = signals.answered + 1;
   if (question == 0) ++question;
-  signals.unwanted = 0;
+  signals.unwanted = signals.heard = 0;
   signals.asked = question;
   signals.to_child.ring();
   Outcome outcome = wait_for_answer(turn, question, limit, stop);
@@ -91,32 +98,57 @@ IsolatedRunner::Outcome IsolatedRunner::ask(Turn& turn, double limit, const std:
 IsolatedRunner::Outcome IsolatedRunner::ask_to_prepare(Turn& turn) {
   if (prepared_in_ == turn.child_number()) return Outcome::answered;
   Writer{channel_}(Question::prepare);
-  Outcome outcome = ask(turn, launch_.load_limit, {}, [&](Reader& read) { read(description_); });
+  Outcome outcome = ask(turn, launch_.step_limit, {}, [&](Reader& read) { read(description_); });
   if (outcome == Outcome::answered) prepared_in_ = turn.child_number();
   return outcome;
 }
 
 IsolatedRunner::Outcome IsolatedRunner::ask_to_run(Turn& turn, std::span<const TensorView> inputs,
+                                                   std::span<const TensorView> places,
                                                    std::span<Tensor> outputs, double limit,
                                                    const std::stop_token& stop) {
   // Its callers may have left during a wait for the child, and it might cost another one its life.
   if (stop.stop_requested()) throw unwanted_run();
-  Writer{channel_}(Question::run, threads_, inputs);
+  SharedHeap& heap = channel_.heap;
+  Writer{channel_}(Question::run, threads_, heap.epoch(), inputs, places);
   turn.count_run();
   return ask(turn, limit, stop, [&](Reader& read) {
     read(results_);
     if (results_.size() != outputs.size()) throw Garbled();
-    for (size_t i = 0; const TensorView& result : results_) outputs[i++].assign(result);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const TensorView& result = results_[i];
+      if (i < places.size() && places[i].data) continue;
+      if (!result.data) throw Garbled();
+      if (lends_outputs_ && heap.offset_of(result.data)) {
+        outputs[i].borrow(result);
+      } else {
+        outputs[i].assign(result);
+      }
+    }
+    if (!lends_outputs_) heap.trim();
     supervisor_->record_success();
   });
+}
+
+SharedHeap* IsolatedRunner::share_memory() {
+  lends_outputs_ = true;
+  return &channel_.heap;
+}
+
+void IsolatedRunner::throw_overrun(const std::stop_token& stop) const {
+  if (stop.stop_requested()) throw unwanted_run();
+  throw Crash("the request ran for longer than max_run_seconds, " + text_of(launch_.run_limit) +
+                  ", and was ended; other requests are not affected",
+              ErrorKind::overrun);
 }
 
 Crash IsolatedRunner::failure(const Turn& turn, Outcome outcome, const std::string& doing,
                               double limit) const {
   std::string what = doing + " " + launch_.label + " in a worker process";
   if (outcome == Outcome::overran) {
-    return {supervisor_->engine() + " was still " + what + " after " + whole_seconds(limit),
-            ErrorKind::overrun};
+    return {
+        supervisor_->engine() + " was still " + what + " after " + text_of(static_cast<int>(limit)),
+        ErrorKind::overrun};
   }
   ExitStatus status = turn.child_status();
   std::string cause = was_killed(status) ? "; the machine may be short of memory" : "";
@@ -131,21 +163,20 @@ Description IsolatedRunner::prepare() {
     Turn turn(*supervisor_, false, {});
     Outcome outcome = ask_to_prepare(turn);
     if (outcome == Outcome::answered) return description_;
-    if (outcome != Outcome::dismissed) throw failure(turn, outcome, "loading", launch_.load_limit);
+    if (outcome != Outcome::dismissed) throw failure(turn, outcome, "loading", launch_.step_limit);
   }
 }
 
-double IsolatedRunner::run_trial(std::span<const TensorView> inputs, std::span<Tensor> outputs,
-                                 const std::stop_token& stop) {
+double IsolatedRunner::run_trial(std::span<const TensorView> inputs, std::span<Tensor> outputs) {
   for (;;) {
-    Turn turn(*supervisor_, false, stop);
+    Turn turn(*supervisor_, false, {});
     Outcome outcome = ask_to_prepare(turn);
     if (outcome == Outcome::dismissed) continue;
-    if (outcome != Outcome::answered) throw failure(turn, outcome, "loading", launch_.load_limit);
+    if (outcome != Outcome::answered) throw failure(turn, outcome, "loading", launch_.step_limit);
     Time start = Clock::now();
-    outcome = ask_to_run(turn, inputs, outputs, launch_.trial_limit, stop);
+    outcome = ask_to_run(turn, inputs, {}, outputs, launch_.step_limit, {});
     if (outcome == Outcome::answered) return seconds_between(start, Clock::now());
-    if (outcome != Outcome::dismissed) throw failure(turn, outcome, "running", launch_.trial_limit);
+    if (outcome != Outcome::dismissed) throw failure(turn, outcome, "running", launch_.step_limit);
   }
 }
 
@@ -165,10 +196,12 @@ void IsolatedRunner::run(std::span<const TensorView> inputs, std::span<Tensor> o
   for (bool alone = false;; alone = true) {
     Turn turn(*supervisor_, alone, stop);
     Outcome outcome = prepare_again(turn);
-    if (outcome == Outcome::overran) throw failure(turn, outcome, "loading", launch_.load_limit);
-    if (outcome == Outcome::answered) outcome = ask_to_run(turn, inputs, outputs, kNoLimit, stop);
+    if (outcome == Outcome::overran) throw Crash("the model took too long to load again");
+    if (outcome == Outcome::answered) {
+      outcome = ask_to_run(turn, inputs, {}, outputs, launch_.run_limit, stop);
+    }
     if (outcome == Outcome::answered) return;
-    if (outcome == Outcome::overran) throw unwanted_run();
+    if (outcome == Outcome::overran) throw_overrun(stop);
     if (outcome == Outcome::died) throw failure(turn, outcome, "running", kNoLimit);
   }
 }
@@ -176,8 +209,9 @@ void IsolatedRunner::run(std::span<const TensorView> inputs, std::span<Tensor> o
 // An earlier run may have corrupted the child's memory, and left a later one to crash on that. So
 // a run is blamed only for the death of a child that was given no other. A kill from outside may
 // be a coincidence, so that must happen twice.
-void IsolatedRunner::run_suspect(std::span<const TensorView> inputs, std::span<Tensor> outputs,
-                                 std::stop_token stop) {
+void IsolatedRunner::run_into(std::span<const TensorView> inputs,
+                              std::span<const TensorView> places, std::span<Tensor> outputs,
+                              std::stop_token stop) {
   std::optional<Turn> turn;
   bool killed_before = false;
   for (int failed_starts = 0;;) {
@@ -186,7 +220,7 @@ void IsolatedRunner::run_suspect(std::span<const TensorView> inputs, std::span<T
       turn->revive(stop);
       Outcome outcome = prepare_again(*turn);
       if (outcome != Outcome::answered)
-        throw failure(*turn, outcome, "loading", launch_.load_limit);
+        throw failure(*turn, outcome, "loading", launch_.step_limit);
     } catch (const Crash& crash) {
       supervisor_->record_failure();
       if (++failed_starts < kMostStarts) continue;
@@ -194,13 +228,13 @@ void IsolatedRunner::run_suspect(std::span<const TensorView> inputs, std::span<T
           ErrorKind::inference,
           std::string("the worker process died, and no other would start: ") + crash.what());
     }
-    Outcome outcome = ask_to_run(*turn, inputs, outputs, kNoLimit, stop);
+    Outcome outcome = ask_to_run(*turn, inputs, places, outputs, launch_.run_limit, stop);
     if (outcome == Outcome::answered) return;
-    if (outcome == Outcome::overran) throw unwanted_run();
+    if (outcome == Outcome::overran) throw_overrun(stop);
     if (outcome == Outcome::dismissed || turn->runs() > 1) continue;
     if (was_killed(turn->child_status()) && !std::exchange(killed_before, true)) continue;
     supervisor_->record_failure();
-    throw Error(ErrorKind::inference,
+    throw Error(ErrorKind::costly,
                 supervisor_->engine() + " " + fate(turn->child_status()) +
                     " on this request, in its worker process; other requests are not affected");
   }

@@ -18,13 +18,18 @@ class IsolatedRunner final : public Runner {
 
   // One run with a time limit, and no second attempt after a Crash. Returns the seconds that it
   // took, not counting any start of a child.
-  double run_trial(std::span<const TensorView> inputs, std::span<Tensor> outputs,
-                   const std::stop_token& stop = {});
+  double run_trial(std::span<const TensorView> inputs, std::span<Tensor> outputs) override;
 
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
            std::stop_token stop) override;
   void run_suspect(std::span<const TensorView> inputs, std::span<Tensor> outputs,
-                   std::stop_token stop) override;
+                   std::stop_token stop) override {
+    run_into(inputs, {}, outputs, stop);
+  }
+  // It has the model to itself, so it finds out at once whether a crash was this run's doing.
+  void run_into(std::span<const TensorView> inputs, std::span<const TensorView> places,
+                std::span<Tensor> outputs, std::stop_token stop) override;
+  SharedHeap* share_memory() override;
   void use_threads(int threads) noexcept override { threads_ = threads; }
   std::shared_ptr<const CrashCount> crashes() const override { return supervisor_->crashes(); }
 
@@ -35,7 +40,7 @@ class IsolatedRunner final : public Runner {
     answered,
     died,       // The child did, and any run that it has been given may be the cause.
     dismissed,  // The child ended for a reason that is not this question.
-    overran,    // This question took too long, so the child was killed.
+    overran,    // This question took too long. The child was killed, unless it stopped in time.
   };
 
   // Sends the channel's message. `read_answer` is called with a Reader, unless the child answers
@@ -43,9 +48,11 @@ class IsolatedRunner final : public Runner {
   Outcome ask(Turn& turn, double limit, const std::stop_token& stop, auto read_answer);
   Outcome wait_for_answer(Turn& turn, uint32_t question, double limit, const std::stop_token& stop);
   Outcome ask_to_prepare(Turn& turn);
-  Outcome ask_to_run(Turn& turn, std::span<const TensorView> inputs, std::span<Tensor> outputs,
-                     double limit, const std::stop_token& stop);
+  Outcome ask_to_run(Turn& turn, std::span<const TensorView> inputs,
+                     std::span<const TensorView> places, std::span<Tensor> outputs, double limit,
+                     const std::stop_token& stop);
   Outcome prepare_again(Turn& turn);
+  [[noreturn]] void throw_overrun(const std::stop_token& stop) const;
   Crash failure(const Turn& turn, Outcome outcome, const std::string& doing, double limit) const;
 
   std::shared_ptr<Supervisor> supervisor_;
@@ -53,6 +60,7 @@ class IsolatedRunner final : public Runner {
   Channel& channel_;
   Spinner spinner_;
   int threads_ = 1;
+  bool lends_outputs_ = false;
   uint64_t prepared_in_ = 0;  // The number of a child.
   Description description_;
   std::vector<TensorView> results_;

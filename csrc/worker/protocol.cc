@@ -6,6 +6,9 @@ namespace {
 // An error must fit the memory that every channel has, since it may be about a lack of memory.
 constexpr size_t kLongestError = 16 << 10;
 
+// In the place of an offset in the heap: the data follows, or the tensor has none.
+constexpr size_t kFollows = -1, kNoData = -2;
+
 // A tensor's data is aligned as a Buffer's is, so that engines can use it in place.
 size_t padding_after(size_t position) { return -position % Buffer::kAlignment; }
 
@@ -33,6 +36,9 @@ void Writer::put(const TensorView& tensor) {
     for (Text text : tensor.texts()) put(text);
     return;
   }
+  size_t offset = tensor.data ? channel_.heap.offset_of(tensor.data).value_or(kFollows) : kNoData;
+  put(offset);
+  if (offset != kFollows) return;
   size_ += padding_after(size_);
   append(tensor.data, tensor.bytes());
 }
@@ -84,8 +90,12 @@ void Reader::get(TensorView& tensor) {
   get(tensor.shape);
   try {
     if (tensor.dtype == DType::text) return get_texts(tensor);
-    take(padding_after(taken_));
-    tensor.data = take(tensor.bytes());
+    if (auto offset = next<size_t>(); offset == kFollows) {
+      take(padding_after(taken_));
+      tensor.data = take(tensor.bytes());
+    } else if (offset != kNoData && !(tensor.data = heap_.at(offset, tensor.bytes()))) {
+      throw Garbled();
+    }
   } catch (const Error&) {
     throw Garbled();
   }

@@ -3,10 +3,10 @@
 // The child is started with its parent's id and a channel that holds a Job. It loads the model, and
 // gives each of the job's other channels a thread and a runner.
 //
-//   Question                  Answer
-//   prepare                   done, Description
-//   run, the input tensors    done, the output tensors
-//   either                    failed, Error
+//   Question                                  Answer
+//   prepare                                   done, Description
+//   run, threads, epoch, inputs, places       done, outputs
+//   either                                    failed, Error
 #pragma once
 
 #include <cstring>
@@ -20,16 +20,12 @@ namespace asyncnnfw::worker {
 enum class Question { prepare, run };
 enum class Answer { done, failed };
 
-// The exit code of a child that has had nothing to do for `idle_seconds`.
-inline constexpr int kIdleExit = 86;
-
 struct Job {
   std::string engine;
   ModelSpec spec;  // Without its blobs, for which the descriptors stand.
   int model_fd = -1, weights_fd = -1;
   bool float_io = false;
-  double idle_seconds = kNoLimit;
-  std::vector<int> channels;
+  std::vector<int> channels;  // The two descriptors of each.
 };
 
 // A loaded model, as far as the other process needs to know it.
@@ -51,8 +47,7 @@ void each_field(Io& io, T& value) {
   if constexpr (std::is_same_v<Plain, Job>) {
     auto& spec = value.spec;
     io(value.engine, spec.format, spec.folder, spec.signature, spec.threads, spec.runners,
-       spec.settings, value.model_fd, value.weights_fd, value.float_io, value.idle_seconds,
-       value.channels);
+       spec.settings, value.model_fd, value.weights_fd, value.float_io, value.channels);
   } else if constexpr (std::is_same_v<Plain, Description>) {
     io(value.inputs, value.outputs, value.stored_inputs, value.stored_outputs, value.signatures,
        value.notes, value.reshaping, value.optional_inputs);
@@ -106,7 +101,7 @@ class Writer {
 // Checks all that it reads, and throws Garbled.
 class Reader {
  public:
-  explicit Reader(Channel& channel) : message_(channel.message()) {}
+  explicit Reader(Channel& channel) : heap_(channel.heap), message_(channel.message()) {}
 
   template <class... Values>
   void operator()(Values&... values) {
@@ -127,7 +122,8 @@ class Reader {
   void get(std::string& text);
   void get(Settings& settings);
   void get(Shape& shape);
-  void get(TensorView& tensor);  // It points into the channel, or for text into this reader.
+  void get(
+      TensorView& tensor);  // It points into the channel or its heap, or for text into this reader.
   void get_texts(TensorView& tensor);
   template <class T>
   void get(std::vector<T>& items) {
@@ -136,6 +132,7 @@ class Reader {
   }
   std::byte* take(size_t bytes);
 
+  SharedHeap& heap_;
   std::span<std::byte> message_;
   size_t taken_ = 0;
   std::vector<Tensor> texts_;

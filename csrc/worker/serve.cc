@@ -15,12 +15,30 @@
 namespace asyncnnfw::worker {
 namespace {
 
+constexpr uint32_t kShortRun = 1000;       // Microseconds. It cannot have touched much memory.
+constexpr size_t kLeastGrowth = 96 << 20;  // Bytes that are worth loading the model again.
+constexpr int kFirstWait = 2, kLongestWait = 600;  // Seconds.
+
+// The microseconds of the longest run since this was last set to 0, if it was not short.
+std::atomic<uint32_t> longest_run{0};
+
+// Notes the time from its making to its end in `longest_run`.
+struct Stopwatch {
+  ~Stopwatch() {
+    auto taken = static_cast<uint32_t>(std::min(seconds_between(start, Clock::now()) * 1e6, 4e9));
+    if (taken > kShortRun && taken > longest_run && longest_run.exchange(taken) == 0) {
+      wake_on_word(longest_run);
+    }
+  }
+  Time start = Clock::now();
+};
+
 // The model, or else why it did not load.
 struct Loaded {
   Loaded(Job job, Loader load) {
     try {
-      job.spec.blob = std::make_shared<Blob>(job.model_fd);
-      if (job.weights_fd >= 0) job.spec.weights = std::make_shared<Blob>(job.weights_fd);
+      job.spec.blob = std::make_shared<Blob>(dup(job.model_fd));
+      if (job.weights_fd >= 0) job.spec.weights = std::make_shared<Blob>(dup(job.weights_fd));
       auto stored = load(job.engine, job.spec);
       model = job.float_io ? with_float_io(stored) : stored;
       description = {model->inputs,     model->outputs, stored->inputs,   stored->outputs,
@@ -38,7 +56,8 @@ struct Loaded {
 // Answers the questions of one channel, with one runner.
 class Responder {
  public:
-  Responder(int fd, const Loaded& loaded) : channel_(fd), loaded_(loaded) {}
+  Responder(int fd, int heap_fd, Loaded loaded)
+      : channel_(fd, heap_fd), loaded_(std::move(loaded)) {}
 
   void respond_for_ever() {
     name_this_thread("asyncnnfw");
@@ -64,12 +83,16 @@ class Responder {
   // Any thread may call these two.
   void stop_if_unwanted() {
     std::lock_guard lock(mutex_);
-    if (question_ != 0 && channel_.signals().unwanted == question_) stop_.request_stop();
+    Signals& signals = channel_.signals();
+    uint32_t unwanted = signals.heard = signals.unwanted.load();
+    if (question_ != 0 && unwanted == question_) stop_.request_stop();
   }
-  // Whether it has had no question since the last call, and is not busy with an older one.
-  bool stayed_idle() {
-    uint32_t answered = channel_.signals().answered;
-    return std::exchange(answered_before_, answered) == channel_.signals().asked;
+  void switch_to(Loaded loaded) {
+    std::unique_ptr<Runner> runner = make_runner(*loaded.model);
+    std::lock_guard between_runs(running_);
+    std::swap(runner_, runner);
+    std::swap(loaded_, loaded);
+    outputs_.clear();
   }
 
  private:
@@ -82,6 +105,7 @@ class Responder {
   }
 
   void answer(const std::stop_token& stop) {
+    std::lock_guard lock(running_);
     if (loaded_.error) throw *loaded_.error;
     Reader read(channel_);
     if (read.next<Question>() == Question::prepare) {
@@ -89,28 +113,65 @@ class Responder {
       return Writer{channel_}(Answer::done, loaded_.description);
     }
     runner_->use_threads(read.next<int>());
-    read(inputs_);
+    channel_.heap.follow(read.next<uint64_t>());
+    read(inputs_, places_);
     outputs_.resize(loaded_.model->outputs.size());
-    runner_->run(inputs_, outputs_, stop);
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+      if (loaded_.model->outputs[i].dtype != DType::text)
+        outputs_[i].buffer.draw_from(&channel_.heap);
+    }
+    Stopwatch stopwatch;
+    if (places_.empty()) {
+      runner_->run(inputs_, outputs_, stop);
+    } else {
+      runner_->run_into(inputs_, places_, outputs_, stop);
+    }
     Writer{channel_}(Answer::done, outputs_);
     for (Tensor& output : outputs_) output.buffer.trim();
   }
 
   Channel channel_;
-  const Loaded& loaded_;
+  std::mutex running_;  // Guards the next four.
+  Loaded loaded_;
   std::unique_ptr<Runner> runner_;
-  std::vector<TensorView> inputs_;
+  std::vector<TensorView> inputs_, places_;
   std::vector<Tensor> outputs_;
-  uint32_t answered_before_ = 0;
   std::mutex mutex_;  // Guards the rest.
   uint32_t question_ = 0;
   std::stop_source stop_;
 };
 
+// Engines keep the memory that their largest run needed, each in places of its own. So once runs
+// that long have ceased, a process that has grown much loads the model afresh, beside the old one.
+// It waits longer each time, in case such runs are the rule.
+void give_memory_back(const Job& job, Loader load, std::deque<Responder>& responders) {
+  name_this_thread("asyncnnfw");
+  size_t at_first = private_memory();
+  for (std::chrono::seconds wait(kFirstWait);;) {
+    while (longest_run == 0) wait_on_word(longest_run, 0, kNever);
+    for (uint32_t longest = 0; longest_run > longest / 4; std::this_thread::sleep_for(wait)) {
+      longest = std::max(longest, longest_run.exchange(0));
+    }
+    auto has_grown = [&] {
+      return private_memory() > at_first + std::max(kLeastGrowth, 2 * at_first);
+    };
+    if (has_grown()) release_free_memory();
+    if (!has_grown()) continue;
+    wait = std::min(2 * wait, std::chrono::seconds(kLongestWait));
+    try {
+      if (Loaded loaded(job, load); loaded.model) {
+        for (Responder& responder : responders) responder.switch_to(loaded);
+      }
+    } catch (const std::exception&) {  // The old one goes on serving.
+    }
+    release_free_memory();
+  }
+}
+
 }  // namespace
 
 void serve(int argc, char** argv, Loader load) {
-  if (argc != 3) {
+  if (argc != 4) {
     std::fputs("This program is a part of asyncnnfw, which starts it when it is needed.\n", stderr);
     _exit(2);
   }
@@ -118,32 +179,31 @@ void serve(int argc, char** argv, Loader load) {
   rlimit no_core{0, 0};
   setrlimit(RLIMIT_CORE, &no_core);
 
-  Channel control(std::stoi(argv[2]));
+  Channel control(std::stoi(argv[2]), std::stoi(argv[3]));
   auto job = Reader(control).next<Job>();
   std::vector<int> own = job.channels;
-  own.insert(own.end(), {control.fd(), job.model_fd, job.weights_fd});
+  own.insert(own.end(), {control.fd(), control.heap.fd(), job.model_fd, job.weights_fd});
   close_descriptors_except(own);  // One of the parent's sockets would otherwise stay open here.
 
-  Loaded loaded(job, load);
-  release_free_memory();
   std::deque<Responder> responders;
   try {
-    for (int fd : job.channels) {
-      std::thread(&Responder::respond_for_ever, &responders.emplace_back(fd, loaded)).detach();
+    Loaded loaded(job, load);
+    release_free_memory();
+    for (size_t i = 0; i < job.channels.size(); i += 2) {
+      Responder& responder = responders.emplace_back(job.channels[i], job.channels[i + 1], loaded);
+      std::thread(&Responder::respond_for_ever, &responder).detach();
+    }
+    // An accelerator would have to compile each shape again.
+    if (loaded.model && loaded.model->reshaping != Reshaping::costly) {
+      std::thread(give_memory_back, job, load, std::ref(responders)).detach();
     }
   } catch (const std::exception&) {
     _exit(1);
   }
-  Bell& bell = control.signals().to_child;
-  for (Time next_look = after(Clock::now(), job.idle_seconds);;) {
+  for (Bell& bell = control.signals().to_child;;) {
     uint32_t seen = bell.rings();
     for (Responder& responder : responders) responder.stop_if_unwanted();
-    bell.wait(seen, next_look);
-    if (Clock::now() < next_look) continue;
-    if (std::ranges::count_if(responders, &Responder::stayed_idle) == std::ssize(responders)) {
-      _exit(kIdleExit);
-    }
-    next_look = after(Clock::now(), job.idle_seconds);
+    bell.wait(seen, kNever);
   }
 }
 

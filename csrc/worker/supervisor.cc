@@ -11,16 +11,14 @@ constexpr double kFirstPause = 0.025, kLongestPause = 1;  // Seconds.
 
 Supervisor::Supervisor(const std::string& engine, const ModelSpec& spec, Launch given)
     : launch(std::move(given)),
-      job_{.engine = engine,
-           .spec = spec,
-           .float_io = launch.float_io,
-           .idle_seconds = launch.idle_limit},
+      job_{.engine = engine, .spec = spec, .float_io = launch.float_io},
+      files_(spec.folder),
       channels_(spec.runners) {
   job_.spec.blob = job_.spec.weights = nullptr;
   job_.model_fd = model_file_.emplace(spec.blob->file().duplicate()).fd();
   if (spec.weights) job_.weights_fd = weights_file_.emplace(spec.weights->file().duplicate()).fd();
   for (Channel& channel : channels_) {
-    job_.channels.push_back(channel.fd());
+    job_.channels.insert(job_.channels.end(), {channel.fd(), channel.heap.fd()});
     spare_channels_.push_back(&channel);
   }
 }
@@ -58,6 +56,7 @@ void Supervisor::record_success() {
 
 void Supervisor::start() {
   child_.reset();
+  files_.restore();
   // The last child may have written anything here, and the next must not find its questions.
   new (&control_.signals()) Signals;
   for (Channel& channel : channels_) new (&channel.signals()) Signals;
@@ -66,10 +65,11 @@ void Supervisor::start() {
   reason_ = Turn::Reason::unknown;
   ++child_number_;
 
-  Command command{{launch.program, std::to_string(getpid()), std::to_string(control_.fd())},
+  Command command{{launch.program, std::to_string(getpid()), std::to_string(control_.fd()),
+                   std::to_string(control_.heap.fd())},
                   launch.environment,
                   job_.channels};
-  for (int fd : {control_.fd(), job_.model_fd, job_.weights_fd}) {
+  for (int fd : {control_.fd(), control_.heap.fd(), job_.model_fd, job_.weights_fd}) {
     if (fd >= 0) command.descriptors.push_back(fd);
   }
   has_child_ = true;
@@ -83,7 +83,7 @@ void Supervisor::start() {
 
 // It takes no lock, because `start` waits for it under the mutex.
 void Supervisor::on_end(ExitStatus status) {
-  if (reason_ != Turn::Reason::useless && status.code != kIdleExit) ++*crashes_;
+  if (reason_ != Turn::Reason::useless) ++*crashes_;
   status_ = status;
   has_child_ = false;
   for (Channel& channel : channels_) channel.signals().to_parent.ring_loudly();
@@ -141,7 +141,7 @@ void Supervisor::Turn::revive(const std::stop_token& stop) {
 }
 
 bool Supervisor::Turn::child_was_dismissed() const {
-  return supervisor_.reason_ != Reason::unknown || child_status().code == kIdleExit;
+  return supervisor_.reason_ != Reason::unknown;
 }
 
 void Supervisor::Turn::kill(Reason reason, Bell& bell) {

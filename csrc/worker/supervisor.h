@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "support/child_process.h"
+#include "worker/files.h"
 #include "worker/protocol.h"
 
 namespace asyncnnfw::worker {
@@ -15,11 +16,9 @@ struct Launch {
   std::string label;  // The model, as messages name it.
   bool float_io = false;
   // All in seconds.
-  double load_limit = kNoLimit;
-  double trial_limit = kNoLimit;  // For a run that nobody could cancel.
-  double grace = kNoLimit;        // How long a run may outlast its callers.
-  double idle_limit =
-      kNoLimit;  // With nothing to do for so long, the child goes until it is needed.
+  double step_limit = kNoLimit;  // For a load, or a run that nobody could cancel.
+  double run_limit = kNoLimit;   // For any other run.
+  double grace = kNoLimit;       // How long a run may outlast its callers.
 };
 
 // What a runner throws once its `stop` has been requested.
@@ -92,6 +91,7 @@ class Supervisor {
   void on_end(ExitStatus status);
 
   Job job_;
+  const KeptFiles files_;
   std::optional<Descriptor> model_file_, weights_file_;
   Channel control_;
   std::deque<Channel> channels_;

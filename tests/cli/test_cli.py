@@ -161,7 +161,7 @@ def test_each_engines_reason_has_a_line(command):
 
 def test_inputs_may_follow_flags_and_begin_with_a_tilde(as_json, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
-    line = "run fan.tflite --workers 1 a=~/a.npy --engine-option preflight=False b=b.npy"
+    line = "run fan.tflite --workers 1 a=~/a.npy --engine-option accept_mismatch=False b=b.npy"
     assert as_json(line)["sum"] == (A + B).tolist()
     assert as_json("bench fan.tflite --callers 1 --seconds 0 a.npy b.npy")["loads"]
 

@@ -31,9 +31,7 @@ from asyncnnfw import (
     quantize,
 )
 from asyncnnfw._cli import main
-from asyncnnfw._compiling.jobs import watching
-from asyncnnfw._engines.isolated import IsolatedRunner
-from asyncnnfw._opening import hosting, replicas
+from asyncnnfw._runtime.jobs import watching
 from asyncnnfw.serve._sources import read_session
 from asyncnnfw.serve._specs import SessionSpec
 
@@ -85,23 +83,11 @@ async def test_it_opens_with_no_trial_and_compiles_nothing(npu, path, batch, mon
     assert (written.path, written.batch_sizes, written.lengths) == (path, (1, 4, 16), ())
     assert written.size == sum(file.stat().st_size for file in path.parent.iterdir())
     with_other_source(path, onnx_models.dense(batch=batch, seed=1))
-    monkeypatch.delattr(replicas, "decide")
+    monkeypatch.delattr("asyncnnfw._opening.open.try_batching")
     async with open_session(path, **npu()) as session:
         assert session.inputs[0].shape == (1 if batch == 1 else None, 16)
         assert (session.batching.max_size, session.batching.evidence) == (16, "proved")
         await check_rows(session)
-
-
-async def test_only_a_form_from_another_platform_has_a_preflight(npu, path, monkeypatch):
-    await compile_model(onnx_models.dense(), path, batching=False, **npu())
-    started = []
-    monkeypatch.setattr(hosting, "IsolatedRunner", lambda m: started.append(m) or IsolatedRunner(m))
-    await (await open_session(path, **npu())).aclose()
-    assert not started
-    record = json.loads(members_of(path)["record.json"])
-    with_members(path, {"record.json": json.dumps(record | {"platform": "another chip"})})
-    await (await open_session(path, **npu())).aclose()
-    assert len(started) == 1
 
 
 @hexagon_only
@@ -118,7 +104,7 @@ async def test_closing_one_session_leaves_another_its_device(npu, path):
 @pytest.mark.parametrize("doubt", ["never compared", "answers otherwise"])
 async def test_it_is_compared_with_the_cpu_again_where_there_is_doubt(npu, path, doubt):
     example = rows(1, 16)
-    options = npu(accept_mismatch=doubt == "never compared", preflight=False)
+    options = npu(accept_mismatch=doubt == "never compared")
     await compile_model(onnx_models.dense(), path, batching=False, examples=[example], **options)
     record = json.loads(members_of(path)["record.json"])
     assert base64.b64decode(record["probe"]["inputs"][0][2]) != example.tobytes()
@@ -126,19 +112,19 @@ async def test_it_is_compared_with_the_cpu_again_where_there_is_doubt(npu, path,
         record["probe"]["outputs"] = record["probe"]["inputs"]
     with_members(path, {"model": onnx_models.dense(seed=1), "record.json": json.dumps(record)})
     with pytest.raises(UnsupportedError, match="differs from the CPU"):
-        await open_session(path, **npu(preflight=False))
+        await open_session(path, **npu())
 
 
 async def test_a_form_that_the_engine_cannot_load_is_refused_and_can_be_compiled_again(npu, path):
-    await compile_model(onnx_models.dense(), path, batching=False, **npu(preflight=False))
+    await compile_model(onnx_models.dense(), path, batching=False, **npu())
     path.write_bytes(b"for another chip")
     record = json.loads(members_of(path)["record.json"])
     record |= {"checksum": zlib.crc32(path.read_bytes()), "platform": "another chip"}
     with_members(path, {"record.json": json.dumps(record)})
     with pytest.raises(UnsupportedError, match=r"does not load.*compile it again"):
         await open_session(path, **npu(accept_mismatch=True))
-    await compile_model(path, path, batching=False, **npu(preflight=False))
-    async with open_session(path, **npu(preflight=False)) as session:
+    await compile_model(path, path, batching=False, **npu())
+    async with open_session(path, **npu()) as session:
         assert_near((await session.run(x := rows(1, 16)))[0], dense_reference(x))
 
 
@@ -151,7 +137,7 @@ async def test_each_shape_of_the_examples_is_compiled(npu, path, batching):
     examples = [rows(1, width) for width in (3, 5)]
     await compile_model(scaling(2), path, examples=examples, batching=batching, **npu())
     with_other_source(path, scaling(3))
-    async with open_session(path, **npu(preflight=False)) as session:
+    async with open_session(path, **npu()) as session:
         for width, factor in (3, 2), (5, 2), (7, 3):
             assert_near((await session.run(x := rows(1, width)))[0], factor * x)
 
@@ -213,7 +199,7 @@ async def test_its_options_come_with_it_and_cannot_be_contradicted(npu, path):
     written = await compile_model(encoder(), path, batching=FOURS, **chosen, **npu())
     assert written.lengths == (20,)
     for options in {}, chosen, {"batching": False}, {"batching": BatchPolicy(max_size=2)}:
-        async with open_session(path, **options, **npu(preflight=False)) as session:
+        async with open_session(path, **options, **npu()) as session:
             (total,) = await session.run(request := sentence(5))
             assert_near(total, npus.TABLE[request["ids"]].sum(1))
             most = getattr(options.get("batching", FOURS), "max_size", 1)
@@ -325,14 +311,13 @@ async def test_what_the_simulator_prints_stays_out_of_a_commands_json(npu, tmp_p
     (source := tmp_path / "dense.onnx").write_bytes(onnx_models.dense())
     np.save(request := tmp_path / "x.npy", x := rows(1, 16))
     command = [sys.executable, "-m", "asyncnnfw", "run", source, request, "--json", "--device=npu"]
-    command += ["--engine-option=software_npu=true", "--engine-option=preflight=false"]
+    command += ["--engine-option=software_npu=true"]
     printed = await asyncio.to_thread(subprocess.check_output, command)
     assert_near(json.loads(printed)["y"], dense_reference(x))
 
 
 async def test_compiling_it_again_keeps_its_signature_unless_another_is_given(path):
     model, options = corpus("models", "multi_signatures.tflite"), on_cpu()
-    options["engine_options"] = {"preflight": False}
     await compile_model(model, path, signature="sub", batching=False, **options)
     for more, expected in ({}, 2), ({"signature": "add"}, 7):
         await compile_model(path, path, **more, **options)

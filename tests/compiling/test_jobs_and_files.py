@@ -7,7 +7,7 @@ import pytest
 
 from asyncnnfw import InputError
 from asyncnnfw._compiling.files import whole_files
-from asyncnnfw._compiling.jobs import run_job, watching
+from asyncnnfw._runtime.jobs import run_job, watching
 
 
 def contents(folder):

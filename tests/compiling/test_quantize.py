@@ -15,7 +15,7 @@ from support.onnx_models import build, node
 
 import asyncnnfw
 from asyncnnfw import InputError, ModelError, UnsupportedError
-from asyncnnfw._compiling.jobs import watching
+from asyncnnfw._runtime.jobs import watching
 
 installed("litert_quantizer")
 pytestmark = pytest.mark.asyncio
@@ -107,7 +107,7 @@ async def test_onert_refuses_the_result_and_goes_on_with_the_original(tmp_path):
     require("onert")
     model = tflite_models.dense(64)
     await asyncnnfw.quantize(model, tmp_path / "q", examples=[X])
-    options = {"engine": "onert", "engine_options": {"preflight": False}}
+    options = {"engine": "onert", "isolation": "thread"}
     async with asyncnnfw.open_session(model, **options) as session:
         with pytest.raises(ModelError, match=r"floats into int8.*nnfw\.Session\.quantize"):
             await session.reload(tmp_path / "q")

@@ -13,7 +13,7 @@ from support.pools import outcomes
 import asyncnnfw
 from asyncnnfw import InputError, ModelError, UnsupportedError
 from asyncnnfw._engines import armnn
-from asyncnnfw._engines.base import Device
+from asyncnnfw._options import Device
 
 open_session = EngineAndFormat("armnn", "tflite").open
 

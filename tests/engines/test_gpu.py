@@ -14,12 +14,12 @@ from support.needs import corpus, corpus_cases, missing
 
 from asyncnnfw import BatchPolicy, UnsupportedError, open_session
 from asyncnnfw._engines import gpus
-from asyncnnfw._engines.base import Device, Wheel
+from asyncnnfw._engines.base import Wheel
 from asyncnnfw._engines.registry import engine_named
+from asyncnnfw._options import Device
 
 MODELS = {"litert": tflite_models, "onnxruntime": onnx_models}
 ANY_GPU = {"software_gpu": True}
-QUICK = {**ANY_GPU, "preflight": False}  # A trial process would compile every shader again.
 
 
 @pytest.fixture(params=MODELS)
@@ -113,7 +113,7 @@ def test_sessions_of_both_engines_open_run_and_close_at_once(engine):
         from support import onnx_models, tflite_models
 
         async def use(models):
-            options = dict(device="gpu", workers=2, batching=False, engine_options={QUICK})
+            options = dict(device="gpu", workers=2, batching=False, engine_options={ANY_GPU})
             async with asyncnnfw.open_session(models.dense(4, 1), **options) as session:
                 x = rows(1, 4)
                 for (y,) in await asyncio.gather(*(session.run(x) for _ in range(50))):
@@ -138,7 +138,7 @@ def test_sessions_of_both_engines_open_run_and_close_at_once(engine):
     indirect=["engine"],
 )
 async def test_a_trained_model_gives_its_recorded_results(engine, name):
-    path, options = corpus("models", name), {**QUICK, "cpu_fallback": "silero" in name}
+    path, options = corpus("models", name), {**ANY_GPU, "cpu_fallback": "silero" in name}
     async with open_session(path, device="gpu", batching=False, engine_options=options) as session:
         for inputs, outputs, _ in corpus_cases(name):
             for got, wanted in zip(await session.run(inputs), outputs, strict=True):

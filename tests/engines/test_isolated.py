@@ -1,5 +1,7 @@
 """A runner in a worker process, driven with no pool in between."""
 
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -10,24 +12,21 @@ from support.engines import each, require
 from support.pools import FOREVER, quick
 
 from asyncnnfw import InferenceError, ModelError
-from asyncnnfw._engines.base import Device
-from asyncnnfw._engines.isolated import IsolatedModel, IsolatedRunner
-from asyncnnfw._engines.limits import TimeLimits
-from asyncnnfw._engines.model import Model
 from asyncnnfw._engines.registry import engine_named
 from asyncnnfw._errors import Crash
 from asyncnnfw._models.source import read_model
-
-PATIENT = TimeLimits(load=60, trial=60, grace=60)
-
-
-def described(engine, data):
-    require(engine)
-    return engine, read_model(data), engine_named(engine).settings(Device("cpu"), {})
+from asyncnnfw._opening.host import host
+from asyncnnfw._options import Device
 
 
-def isolated(data, engine="onnxruntime", limits=PATIENT):
-    return IsolatedRunner(IsolatedModel(*described(engine, data), limits))
+def hosted(data, name="onnxruntime", **options):
+    require(name)
+    engine, cpu = engine_named(name), Device("cpu")
+    return host(engine, read_model(data), cpu, engine.settings(cpu, {}), ExitStack(), **options)
+
+
+def isolated(data, engine="onnxruntime"):
+    return hosted(data, engine).runner()
 
 
 @each()
@@ -42,9 +41,10 @@ def test_it_gives_the_same_bits_each_time(target):
 
 @pytest.mark.parametrize("float_io", [False, True])
 def test_it_describes_the_model_as_this_process_would(float_io):
-    arguments = described("litert", tflite_models.quantized())
-    here = Model(*arguments, float_io=float_io)
-    there = IsolatedModel(*arguments, PATIENT, float_io=float_io)
+    here, there = (
+        hosted(tflite_models.quantized(), "litert", isolation=isolation, float_io=float_io)
+        for isolation in ("thread", "process")
+    )
     tensors = "inputs", "outputs", "stored_inputs", "stored_outputs"
     for name in (*tensors, "signatures", "notes", "reshaping"):
         assert getattr(there, name) == getattr(here, name)
@@ -75,8 +75,9 @@ def test_a_crash_is_named_and_the_next_run_has_a_new_process():
         assert runner.run([quick(value)])[0] == quick(value)
 
 
-def test_a_run_that_overruns_is_ended_and_not_called_corrupt():
-    runner = isolated(onnx_models.slow(), limits=PATIENT._replace(trial=0.5))
+def test_a_run_that_overruns_is_ended_and_not_called_corrupt(monkeypatch):
+    monkeypatch.setattr("asyncnnfw._opening.host._LEAST_SECONDS", 2)
+    runner = isolated(onnx_models.slow())
     with pytest.raises(Crash, match="still running") as caught:
         runner.run([FOREVER])
     assert caught.value.timed_out and "corrupt" not in str(caught.value)

@@ -17,9 +17,10 @@ from asyncnnfw import (
     UnsupportedError,
     open_session,
 )
-from asyncnnfw._engines.base import Device, Wheel
+from asyncnnfw._engines.base import Wheel
 from asyncnnfw._engines.model import Runner
 from asyncnnfw._engines.registry import engine_named
+from asyncnnfw._options import Device
 from asyncnnfw._tensors.dtypes import DTYPES
 
 

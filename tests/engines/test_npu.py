@@ -36,7 +36,7 @@ async def check_rows(session, count, width=16):
 
 @pytest.mark.parametrize("batch", ["n", None, 1], ids=["named", "unnamed", "fixed"])
 async def test_requests_share_batches_of_a_few_sizes(npu, batch):
-    async with open_session(onnx_models.dense(batch=batch), **npu(preflight=False)) as session:
+    async with open_session(onnx_models.dense(batch=batch), **npu()) as session:
         assert session.inputs[0].shape == (1 if batch == 1 else None, 16)
         assert (session.batching.max_size, session.batching.evidence) == (16, "proved")
         await check_rows(session, 100)
@@ -46,7 +46,7 @@ async def test_requests_share_batches_of_a_few_sizes(npu, batch):
 
 
 async def test_lengths_are_padded_up_to_a_few_and_trimmed_again(npu):
-    options = npu(lengths=[8, 24], preflight=False)
+    options = npu(lengths=[8, 24])
     async with open_session(encoder(), batching=FOURS, **options) as session:
         assert_encoded(request := sentence(5), await session.run(request))
         assert session.stats().padding_share == pytest.approx(3 / 8)
@@ -61,7 +61,7 @@ async def test_lengths_are_padded_up_to_a_few_and_trimmed_again(npu):
 @hexagon_only  # OpenVINO 2026.5's CPU does not notice that this model is given too many tokens.
 @pytest.mark.parametrize("longest", [20, 40])
 async def test_a_request_runs_at_its_own_length_where_the_next_is_too_long(npu, longest):
-    async with open_session(encoder(longest), batching=FOURS, **npu(preflight=False)) as session:
+    async with open_session(encoder(longest), batching=FOURS, **npu()) as session:
         assert session.batching.reason is None
         assert_encoded(request := sentence(longest - 3), await session.run(request))
         with pytest.raises(InferenceError, match=rf"cannot compile .* \(1, {longest + 1}\)"):
@@ -72,7 +72,7 @@ async def test_a_request_runs_at_its_own_length_where_the_next_is_too_long(npu, 
 @hexagon_only
 async def test_a_length_that_was_asked_for_must_work(npu):
     with pytest.raises(UnsupportedError, match="length 64"):
-        await open_session(encoder(40), batching=FOURS, **npu(lengths=[64], preflight=False))
+        await open_session(encoder(40), batching=FOURS, **npu(lengths=[64]))
 
 
 @pytest.mark.parametrize("lengths", [5, [0], [1.5], list(range(1, 10))], ids=str)
@@ -82,7 +82,7 @@ async def test_bad_lengths_are_refused(npu, lengths):
 
 
 async def test_a_bad_index_fails_only_its_own_request(npu):
-    async with open_session(encoder(), batching=FOURS, **npu(preflight=False)) as session:
+    async with open_session(encoder(), batching=FOURS, **npu()) as session:
         requests = [sentence(6, seed) for seed in range(4)]
         requests[1]["ids"][0, 2], requests[2]["ids"][0, 0] = 50, 2**32 + 1
         results = await asyncio.gather(*map(session.run, requests), return_exceptions=True)
@@ -106,7 +106,7 @@ async def test_a_batch_that_the_npu_gets_wrong_runs_row_by_row(npu, lengths):
     weights = {"words": words, "places": places[None], "scale": np.ones(64, np.float32)}
     weights |= {"zero": np.array([0]), "one": np.array([1])}
     model = build(nodes, {"ids": (np.int64, ["n", "length"])}, {"y": ["n", "length", 64]}, weights)
-    options = npu(lengths=lengths, preflight=False)
+    options = npu(lengths=lengths)
     async with open_session(model, batching=BatchPolicy(max_size=4, pad=0), **options) as session:
         if lengths == [32]:
             assert not session.batching.enabled
@@ -122,7 +122,7 @@ async def test_a_batch_that_the_npu_gets_wrong_runs_row_by_row(npu, lengths):
 
 
 async def test_rows_that_run_singly_are_still_padded(npu):
-    options = npu(lengths=[8], preflight=False)
+    options = npu(lengths=[8])
     async with open_session(encoder(), batching=BatchPolicy(max_size=1), **options) as session:
         assert (session.batching.enabled, session.batching.reason) == (False, "max_size is 1")
         assert_encoded(request := sentence(6), await session.run(request))
@@ -131,7 +131,7 @@ async def test_rows_that_run_singly_are_still_padded(npu):
 
 async def test_rows_that_affect_each_other_never_share_a_batch(npu):
     model = build([node("Softmax", "x", "y", axis=0)], {"x": ["n", 4]}, {"y": ["n", 4]})
-    async with open_session(model, **npu(preflight=False)) as session:
+    async with open_session(model, **npu()) as session:
         assert "Softmax" in session.batching.reason
         requests = [rows(count, 4) for count in (1, 3, 3, 1)]
         for x, (y,) in zip(
@@ -164,7 +164,7 @@ async def test_it_serves_in_a_process_of_its_own_and_outlives_that(npu):
 
 @pytest.mark.parametrize("npu", ["openvino"], indirect=True)
 async def test_openvino_fixes_the_shapes_of_a_tflite_model_too(npu):
-    async with open_session(tflite_models.dense(), **npu(preflight=False)) as session:
+    async with open_session(tflite_models.dense(), **npu()) as session:
         assert session.batching.max_size == 16
         await check_rows(session, 40)
 
@@ -189,7 +189,7 @@ async def test_accepting_a_simulator_never_accepts_the_cpu():
 async def test_the_npu_does_the_work(npu):
     """The CPU would keep this difference, which float16 cannot hold."""
     x = np.full((1, 4), 1 + 2**-14, np.float32)
-    async with open_session(onnx_models.add(), batching=False, **npu(preflight=False)) as session:
+    async with open_session(onnx_models.add(), batching=False, **npu()) as session:
         assert np.all(np.abs((await session.run([x, x]))[0] - 2) < 2**-16)
 
 
@@ -199,7 +199,7 @@ async def test_the_npu_does_the_work(npu):
 async def test_the_cpu_helps_only_when_asked_and_never_takes_everything(npu, more, batching):
     def opened(nodes, **options):
         model = build(nodes, {"x": ["n", 2, 2]}, {"y": ["n"]})
-        return open_session(model, batching=batching, **npu(preflight=False, **more, **options))
+        return open_session(model, batching=batching, **npu(**more, **options))
 
     partly = [node("Add", "x x", "z"), node("Det", "z", "y")]
     with pytest.raises(UnsupportedError, match="cpu_fallback"):
@@ -214,7 +214,7 @@ async def test_the_cpu_helps_only_when_asked_and_never_takes_everything(npu, mor
 async def test_the_defaults_of_optional_inputs_are_compiled_in(npu):
     two, spec = np.full(4, 2, np.float32), ["n", 4]
     model = build([node("Mul", "x k", "y")], {"x": spec, "k": [4]}, {"y": spec}, {"k": two})
-    async with open_session(model, batching=False, **npu(preflight=False)) as session:
+    async with open_session(model, batching=False, **npu()) as session:
         assert_near((await session.run(x := rows(1, 4)))[0], 2 * x)
         with pytest.raises(InputError, match="optional inputs"):
             await session.run({"x": x, "k": two})
@@ -262,12 +262,12 @@ async def test_a_float_beyond_float16_is_refused_unless_that_is_accepted(npu):
         [node("Mul", "x k", "y")], {"x": ["n", 2]}, {"y": ["n", 2]}, {"k": np.float32(1e-3)}
     )
     largest, beyond = np.float32([[65504, -65504]]), np.float32([[1, -2e5]])
-    async with open_session(model, batching=FOURS, **npu(preflight=False)) as session:
+    async with open_session(model, batching=FOURS, **npu()) as session:
         runs = map(session.run, [largest, beyond, largest])
         first, refused, last = await asyncio.gather(*runs, return_exceptions=True)
     assert isinstance(refused, InputError)
     assert "'x' holds a value beyond 65504" in str(refused)
     assert_near(np.concatenate([*first, *last]), np.concatenate([largest, largest]) / 1000)
-    accepting = npu(preflight=False, accept_mismatch=True)
+    accepting = npu(accept_mismatch=True)
     async with open_session(model, batching=False, **accepting) as session:
         assert (await session.run(beyond))[0].shape == (1, 2)

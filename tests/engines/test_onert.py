@@ -59,7 +59,7 @@ async def test_options_give_the_same_results(options):
 
 
 async def test_a_missing_type_is_a_model_error_even_under_run_async():
-    options = {"dispatch": "run_async", "preflight": False}
+    options = {"dispatch": "run_async"}
     with pytest.raises(ModelError, match="FullyConnected: unsupported data type"):
         await on_onert(corpus("models", "kws_int8.tflite"), engine_options=options)
 
@@ -212,7 +212,7 @@ async def test_no_setting_outlives_its_session(tmp_path):
 )
 async def test_models_that_onert_cannot_run_are_refused_with_no_trial_process(model, words):
     with pytest.raises(ModelError, match=words):
-        await on_onert(model, engine_options={"preflight": False})
+        await on_onert(model, isolation="thread")
 
 
 async def test_a_valid_model_that_crashes_onert_is_an_error():

@@ -20,8 +20,8 @@ from asyncnnfw import (
     open_session,
 )
 from asyncnnfw._engines import onnxruntime as adapter
-from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.model import Runner
+from asyncnnfw._options import Device
 
 
 def test_runners_share_the_session_from_many_threads():

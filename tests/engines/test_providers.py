@@ -16,10 +16,10 @@ from support.needs import missing
 
 from asyncnnfw import InputError, UnsupportedError
 from asyncnnfw._engines import litert, providers
-from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.gpus import may_have_intel_gpu, webgpu_adapter
 from asyncnnfw._engines.npus import has_hexagon, npu_drivers
 from asyncnnfw._engines.onnxruntime import ENGINE
+from asyncnnfw._options import Device
 
 
 def provider_options(settings):

@@ -21,13 +21,12 @@ from support.onnx_models import node
 from support.pools import outcomes
 
 from asyncnnfw import ModelError
-from asyncnnfw._engines.base import Device
-from asyncnnfw._engines.limits import TimeLimits
 from asyncnnfw._engines.model import Model, Runner
 from asyncnnfw._engines.registry import engine_named
 from asyncnnfw._models.blob import Blob
 from asyncnnfw._models.folders import PrivateFolder
 from asyncnnfw._models.source import read_model
+from asyncnnfw._options import Device
 
 LITERT = EngineAndFormat("litert", "tflite")
 READERS = [*ONNX, LITERT, EngineAndFormat("openvino", "ir")]
@@ -170,10 +169,10 @@ def test_a_rewritten_graph_shares_the_weight_files(target, tmp_path):
 @pytest.mark.parametrize("format", ["onnx", "tflite", "ir"])
 def test_the_time_allowed_for_loading_counts_weight_files(format, tmp_path):
     path = save(format, tmp_path / "a")
-    before = TimeLimits.of(read_model(path)).load
+    before = read_model(path).size
     (weights,) = set(path.parent.iterdir()) - {path}
     os.truncate(weights, weights.stat().st_size + 5_000_000)
-    assert TimeLimits.of(read_model(path)).load == pytest.approx(before + 5)
+    assert read_model(path).size == before + 5_000_000
 
 
 def test_the_folder_of_a_killed_process_is_removed_and_that_of_a_living_one_is_not(temporary):

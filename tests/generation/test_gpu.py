@@ -11,7 +11,7 @@ from asyncnnfw._generation.trials import Trials
 
 pytestmark = pytest.mark.asyncio
 
-OPTIONS = {"software_gpu": True, "cpu_fallback": True, "preflight": False}
+OPTIONS = {"software_gpu": True, "cpu_fallback": True}
 
 
 async def test_streams_get_the_tokens_of_the_cpu_or_the_device_is_refused(folder):

@@ -24,9 +24,13 @@ inline std::vector<int32_t> continuation(std::vector<int32_t> tokens, int64_t co
 }
 
 // Its cache has one tensor, of two heads with two numbers each: a token, and its position.
-class FakeDecoder : public PlacingRunner {
+class FakeDecoder : public Runner {
  public:
   explicit FakeDecoder(Method method) : method_(method) {}
+
+  void run(std::span<const TensorView>, std::span<Tensor>, std::stop_token) override {
+    CHECK(false);
+  }
 
   void run_into(std::span<const TensorView> inputs, std::span<const TensorView> places,
                 std::span<Tensor> outputs, std::stop_token stop) override {

@@ -86,7 +86,8 @@ TEST(closing_ends_streams_that_nobody_reads) {
 }
 
 TEST(lining_up_moves_few_rows_and_loses_nothing) {
-  Cache cache({{DType::i32, 1, 1}}, 6, 5000);
+  SharedHeap heap;
+  Cache cache(heap, {{DType::i32, 1, 1}}, 6, 5000);
   auto row = [&](int slot) {
     return std::span(reinterpret_cast<int*>(cache.grid.view(0, cache.row(slot), 1).data),
                      cache.held(slot));

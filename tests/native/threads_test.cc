@@ -1,12 +1,12 @@
-// How many threads runs get, on imagined machines. Runs take the time that a formula gives.
-#include "scheduler/threads.h"
-
+// How many threads and rows runs get, on imagined machines. Runs take the time that a formula
+// gives.
 #include <algorithm>
 #include <functional>
 #include <map>
 #include <random>
 
 #include "check.h"
+#include "scheduler/sizes.h"
 
 using namespace asyncnnfw;
 
@@ -135,4 +135,37 @@ TEST(sessions_with_a_caller_each_divide_the_cores) {
     }
     CHECK(even > 1700);
   }
+}
+
+namespace {
+
+// Serves full batches whose time is `start` and `each` for every row. Returns the commonest limit.
+int64_t usual_limit(SizeChooser& chooser, double start, double each) {
+  std::map<int64_t, int> counts;
+  for (int batch = 0; batch < 4000; ++batch) {
+    int64_t rows = chooser.limit();
+    chooser.record({.rows = rows, .elements = 10 * rows, .seconds = start + each * rows});
+    counts[rows] += batch >= 2000;
+  }
+  auto [limit, count] = *std::ranges::max_element(counts, {}, [](auto& it) { return it.second; });
+  CHECK(count > 1900);
+  return limit;
+}
+
+}  // namespace
+
+TEST(the_limit_on_batches_follows_what_pays_wherever_it_starts) {
+  for (int64_t first : {2, 8, 64}) {
+    SizeChooser chooser({.merge = true, .max_rows = 64, .first_limit = first});
+    CHECK(usual_limit(chooser, 1e-5, 1e-7) == 64);  // Nearly all of a run's cost is its start.
+    SizeChooser flat({.merge = true, .max_rows = 64, .first_limit = first});
+    CHECK(usual_limit(flat, 0, 1e-3) == 2);
+    SizeChooser slow({.merge = true, .max_rows = 64, .first_limit = first, .seconds = 0.02});
+    CHECK(usual_limit(slow, 0.01, 0.01) == 8);  // More would pay, but keep callers waiting.
+  }
+}
+
+TEST(a_limit_that_the_user_set_is_kept) {
+  SizeChooser chooser({.merge = true, .max_rows = 48});
+  CHECK(usual_limit(chooser, 0, 1e-3) == 48);
 }

@@ -7,7 +7,6 @@
 
 #include "check.h"
 #include "fixtures.h"
-#include "worker/empty_axes.h"
 #include "worker/isolated.h"
 
 using namespace asyncnnfw;
@@ -24,7 +23,7 @@ class FragileRunner : public Runner {
            std::stop_token stop) override {
     std::span values(reinterpret_cast<const int32_t*>(inputs[0].data), inputs[0].shape.elements());
     auto has = [&](int32_t value) { return std::ranges::count(values, value) > 0; };
-    if (corrupted || has(kAbort) || inputs[0].shape[0] == 0) std::abort();
+    if (corrupted || has(kAbort)) std::abort();
     while (has(kHang) || (has(kWaitForStop) && !stop.stop_requested())) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
@@ -47,16 +46,12 @@ struct Isolated {
   std::shared_ptr<Pool> pool;
 
   // The model does not load while a file called `veto` exists.
-  explicit Isolated(int workers, double grace = kNoLimit, std::string veto = "",
-                    bool here = false) {
+  explicit Isolated(int workers, worker::Launch launch = {}, std::string veto = "") {
     ModelSpec spec{.blob = std::make_shared<Blob>(std::span<const std::byte>()),
                    .settings = {{"veto", veto}},
-                   .runners = here ? 1 : workers};
-    worker::Launch launch{.program = std::filesystem::read_symlink("/proc/self/exe"),
-                          .grace = grace};
-    auto model = here
-                     ? with_empty_axes_tried(std::make_shared<FragileModel>(), "fake", spec, launch)
-                     : load_isolated("fake", spec, launch);
+                   .runners = workers};
+    launch.program = std::filesystem::read_symlink("/proc/self/exe");
+    auto model = load_isolated("fake", spec, launch);
     PoolConfig config{.layout = test_layout(), .cpus = 4};
     config.devices.push_back({{.merge = true, .max_rows = 8}});
     for (int i = 0; i < workers; ++i) config.devices[0].runners.push_back(model->make_runner());
@@ -140,7 +135,7 @@ TEST(an_abandoned_run_is_stopped_or_else_killed) {
   patient.abandon_once_taken(patient.submit(kWaitForStop));
   CHECK(patient.run(1).has_own_result() && patient.pool->stats().crashes == 0);
 
-  Isolated strict(3, 0.05);
+  Isolated strict(3, {.grace = 0.05});
   strict.abandon_once_taken(strict.submit(kHang));
   for (int i = 0; strict.pool->stats().crashes == 0 && i < 100'000; ++i) {
     CHECK(strict.run(i).has_own_result());
@@ -168,7 +163,7 @@ TEST(a_run_that_was_abandoned_while_it_waited_never_reaches_the_child) {
 
 TEST(requests_fail_while_the_model_will_not_load_again_and_then_recover) {
   auto veto = std::filesystem::read_symlink("/proc/self/exe").concat(".veto");
-  Isolated isolated(2, kNoLimit, veto);
+  Isolated isolated(2, {}, veto);
   std::fclose(std::fopen(veto.c_str(), "w"));
   bool failed =
       failed_with(isolated.run(kAbort), "vetoed") && failed_with(isolated.run(1), "vetoed");
@@ -176,22 +171,34 @@ TEST(requests_fail_while_the_model_will_not_load_again_and_then_recover) {
   CHECK(failed && isolated.run(2).has_own_result());
 }
 
-TEST(crashes_in_a_row_put_off_the_next_start) {
-  Isolated isolated(1);
-  for (int i = 0; i < 5; ++i) CHECK(failed_with(isolated.run(kAbort), "SIGABRT"));
-  Time start = Clock::now();
-  CHECK(isolated.run(1).has_own_result());
-  CHECK(seconds_between(start, Clock::now()) > 0.1);
+TEST(a_request_that_has_crashed_is_not_run_again) {
+  Isolated isolated(2);
+  for (int i = 0; i < 200; ++i) {
+    Caller &deadly = isolated.submit(kAbort), &good = isolated.run(i);
+    while (!deadly.request->ended) wait_on(*isolated.port);
+    CHECK(failed_with(deadly, "SIGABRT") && good.has_own_result());
+  }
+  CHECK(isolated.pool->stats().crashes <= 2);
 }
 
-TEST(workers_share_what_is_learned_of_empty_axes) {
-  Isolated guarded(3, kNoLimit, "", true);
-  for (int i = 0; i < 60; ++i) guarded.submit(i, i % 3 != 0, i % 3 != 1);
-  guarded.finish();
-  for (size_t i = 0; i < 60; ++i) {
-    const Caller& caller = guarded.callers[i];
-    CHECK(i % 3 == 0 ? failed_with(caller, "cannot take an empty input") : caller.has_own_result());
+TEST(only_a_request_that_runs_too_long_is_ended) {
+  Isolated isolated(1, {.run_limit = 0.3});
+  for (int32_t value : {1, int32_t{kHang}, 2, int32_t{kWaitForStop}, 3}) isolated.submit(value);
+  isolated.finish();
+  for (const Caller& caller : isolated.callers) {
+    CHECK(caller.data[0] > 0 ? caller.has_own_result() : failed_with(caller, "max_run_seconds"));
   }
+}
+
+TEST(large_tensors_cross_in_the_heap_as_it_grows_and_is_trimmed) {
+  Isolated isolated(2);
+  for (int64_t length : {5000, 3, 9000, 9 << 20, 5000, 9 << 20, 70'000}) {
+    for (int32_t value : {1, 2}) isolated.submit(value, 1, length);
+    if (length == 9000) isolated.submit(kAbort, 1, length);
+  }
+  isolated.finish();
+  for (const Caller& caller : isolated.callers)
+    CHECK(caller.data[0] < 0 || caller.has_own_result());
 }
 
 TEST(a_garbled_message_is_noticed) {

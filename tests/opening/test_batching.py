@@ -21,9 +21,10 @@ def one_op(op, inputs, outputs, **attributes):
     return build([node(op, "x", "y", **attributes)], {"x": inputs}, {"y": outputs})
 
 
-def gathering(size, **policy):
+def gathering(size, examples=None, **policy):
     """Options under which the next `size` rows all wait for each other."""
-    return {"workers": 1, "batching": BatchPolicy(max_size=size, max_delay=20, **policy)}
+    batching = BatchPolicy(max_size=size, max_delay=20, **policy)
+    return {"workers": 1, "batching": batching, "examples": examples}
 
 
 async def assert_lone_results(model, session, requests):
@@ -140,8 +141,7 @@ async def test_integer_rows_that_share_a_scale_are_caught(dtype, example):
         node("Add", "real peak", "y"),
     ]
     model = build(nodes, {"x": (dtype, ["n", 4])}, {"y": ["n", 4]}, {"minus": np.float32(-1)})
-    policy = BatchPolicy(examples=example and [[example]])
-    async with open_session(model, batching=policy) as session:
+    async with open_session(model, examples=example and [[example]]) as session:
         assert "ReduceMax" in session.batching.reason
 
 
@@ -262,7 +262,7 @@ async def test_a_model_that_rejects_made_up_inputs_opens_and_batches_with_exampl
     async with open_session(model) as session:
         assert not session.batching.enabled and "examples" in session.batching.reason
     good = np.array([[1000, 1004, 1009]])
-    async with open_session(model, batching=BatchPolicy(examples=[good])) as session:
+    async with open_session(model, examples=[good]) as session:
         assert session.batching.enabled
 
 

@@ -1,5 +1,7 @@
 """ONNX files that are fixed at one row, and batch all the same."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import engines, onnx_models
@@ -9,7 +11,7 @@ from support.pools import gathering
 from support.proofs import assert_stock_results
 
 from asyncnnfw import open_session
-from asyncnnfw._proof import survey
+from asyncnnfw._models.source import private_copy
 
 pytestmark = pytest.mark.asyncio
 random = np.random.default_rng(0)
@@ -111,7 +113,10 @@ async def test_a_1_that_is_spelled_out_in_a_branch_is_not_lifted():
     ids=["does not load", "is still fixed", "has other results"],
 )
 async def test_a_copy_that_is_not_as_good_as_the_original_is_abandoned(copy, reason, monkeypatch):
-    monkeypatch.setattr(survey, "lift", lambda *_: [copy])
+    def lift(source, *_):
+        return replace(source, blob=private_copy([copy], "onnx"))
+
+    monkeypatch.setattr("asyncnnfw._opening.open.lift", lift)
     await assert_runs_row_by_row(LIFTED["a spelled-out 1"], "the model is fixed at one row, and")
     async with open_session(LIFTED["a spelled-out 1"]) as session:
         assert reason in session.batching.reason

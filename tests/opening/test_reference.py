@@ -10,10 +10,11 @@ from support.needs import missing
 from support.onnx_models import build, node
 
 from asyncnnfw import TensorInfo, UnsupportedError, open_session
-from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.registry import engine_named
 from asyncnnfw._models.source import read_model
-from asyncnnfw._trials.mismatch import FLOAT16, FLOAT32, INT8, mismatch, precision_of
+from asyncnnfw._options import Device
+from asyncnnfw._trials.comparison import FLOAT16, FLOAT32, INT8, compare
+from asyncnnfw._trials.devices import tolerance_for
 
 SPEC = ["n", 4]
 
@@ -34,7 +35,7 @@ def by_way_of(factor):
 @pytest.mark.asyncio
 @pytest.mark.parametrize("batching", [True, False])
 async def test_an_npu_that_overflows_is_refused_unless_that_is_accepted(npu, batching):
-    with pytest.raises(UnsupportedError, match=r"npu differs .* float16 .* 'y' .*accept_mismatch"):
+    with pytest.raises(UnsupportedError, match=r"npu differs .* float16 .* 'y': .*accept_mismatch"):
         await open_session(by_way_of(1e4), batching=batching, **npu())
     options = npu(accept_mismatch=True)
     async with open_session(by_way_of(1e4), batching=batching, **options) as session:
@@ -69,7 +70,7 @@ async def test_the_log_says_when_nothing_could_be_compared(npu, caplog):
 
 @pytest.mark.asyncio
 async def test_webgpus_default_layout_is_refused():
-    options = {"software_gpu": True, "provider": "WebGPU", "preflight": False}
+    options = {"software_gpu": True, "provider": "WebGPU"}
     try:
         engine_named("onnxruntime").settings(Device("gpu"), options)
     except UnsupportedError as error:
@@ -90,7 +91,7 @@ async def test_webgpus_default_layout_is_refused():
 def differs(expected, got, precision):
     expected, got = np.asarray(expected), np.asarray(got)
     info = TensorInfo(name="y", shape=expected.shape, dtype=expected.dtype)
-    return mismatch([expected], [got], [info], precision) is not None
+    return compare([[expected]], [[got]], [info], precision) is not None
 
 
 def test_each_precision_allows_its_own_rounding_and_no_fault():
@@ -115,5 +116,5 @@ def test_a_close_call_may_change_a_label_but_not_most():
 def test_the_models_own_weights_can_lower_the_precision(kind, expected):
     nodes = [node("Cast", "w", "wide", to=1), node("Mul", "x wide", "y")]
     model = build(nodes, {"x": SPEC}, {"y": SPEC}, {"w": np.ones(4, kind)})
-    assert precision_of(read_model(model), device_halves=False) is expected
-    assert precision_of(read_model(onnx_models.add()), device_halves=True) is FLOAT16
+    assert tolerance_for(read_model(model), device_halves=False) is expected
+    assert tolerance_for(read_model(onnx_models.add()), device_halves=True) is FLOAT16

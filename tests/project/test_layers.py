@@ -73,7 +73,7 @@ def test_few_files_lie_directly_in_the_package():
         ("formats", {"support"}),
         ("engines", {"support", "formats"}),
         ("scheduler", {"support", "engines/engine.h", "engines/direct.h"}),
-        ("generation", {"support", "scheduler", "engines/placing.h", "engines/direct.h"}),
+        ("generation", {"support", "scheduler", "engines/engine.h", "engines/direct.h"}),
     ],
 )
 def test_native_folders_include_only_those_before_them(folder, allowed):

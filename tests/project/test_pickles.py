@@ -38,7 +38,8 @@ def assert_whole(loaded, fresh):
 
 @pytest.mark.parametrize("file", RELEASED, ids=lambda file: file.stem)
 def test_a_released_pickle_loads_whole(file, fresh):
-    assert_whole(pickle.loads(file.read_bytes()), fresh)
+    assert_whole(loaded := pickle.loads(file.read_bytes()), fresh)
+    np.testing.assert_array_equal(loaded["policy"].examples, [stored_values.PIXELS])
 
 
 @pytest.mark.parametrize("file", RELEASED, ids=lambda file: file.stem)

@@ -6,7 +6,6 @@ import pytest
 from support import tflite_models
 
 from asyncnnfw import open_session
-from asyncnnfw._opening import loading
 from asyncnnfw._runtime.cpus import usable_cpus
 
 V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
@@ -35,7 +34,8 @@ def test_a_quota_on_a_64_core_host(tmp_path, monkeypatch, membership, files, exp
 @pytest.mark.asyncio
 @pytest.mark.parametrize(("threads", "expected"), [(None, (4, 1)), (2, (2, 2)), (3, (1, 3))])
 async def test_workers_times_threads_fits_the_cpus(monkeypatch, threads, expected):
-    monkeypatch.setattr(loading, "usable_cpus", lambda: 4)
+    for module in "devices", "open":
+        monkeypatch.setattr(f"asyncnnfw._opening.{module}.usable_cpus", lambda: 4)
     async with open_session(tflite_models.dense(), threads=threads) as session:
         cpu = session.stats().devices["cpu"]
     assert (cpu.workers, cpu.threads) == expected

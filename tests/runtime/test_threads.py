@@ -11,7 +11,6 @@ from support.engines import require
 from support.pools import outcomes, until
 
 from asyncnnfw import open_session
-from asyncnnfw._opening import loading
 
 pytestmark = pytest.mark.asyncio
 
@@ -22,7 +21,8 @@ X = np.random.default_rng(0).standard_normal((24, 1, WIDTH), np.float32)
 
 @pytest.fixture(autouse=True, params=[2, 6])
 def cpus(request, monkeypatch):
-    monkeypatch.setattr(loading, "usable_cpus", lambda: request.param)
+    for module in "devices", "open":
+        monkeypatch.setattr(f"asyncnnfw._opening.{module}.usable_cpus", lambda: request.param)
     return request.param
 
 

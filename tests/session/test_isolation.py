@@ -31,7 +31,7 @@ from asyncnnfw import (
     UnsupportedError,
     open_session,
 )
-from asyncnnfw._engines import limits
+from asyncnnfw._opening import host
 
 
 def isolated(model, **options):
@@ -137,7 +137,7 @@ async def test_an_engine_that_can_be_stopped_is_not_killed():
 @pytest.mark.asyncio
 async def test_a_run_that_outlasts_its_caller_is_ended(monkeypatch):
     require("openvino")
-    monkeypatch.setattr(limits, "_GRACE", 0.1)
+    monkeypatch.setattr(host, "_GRACE_SECONDS", 0.1)
     one_turn = np.ones((1, 1), np.float32)  # OpenVINO reads a negative count as no limit.
     options = {"engine": "openvino", "workers": 1, "batching": False}
     async with isolated(onnx_models.slow(), **options) as session:
@@ -159,28 +159,28 @@ async def test_float_io_works_as_it_does_in_a_thread():
 
 
 @pytest.mark.asyncio
-@pytest.mark.parametrize("isolation", ["thread", "process"])
-async def test_a_slow_load_is_not_called_corrupt(isolation, monkeypatch):
-    monkeypatch.setattr(limits, "_LEAST", 0)
+async def test_a_slow_load_is_not_called_corrupt(monkeypatch):
+    monkeypatch.setattr("asyncnnfw._opening.host._LEAST_SECONDS", 0)
     model = onnx_models.identity()
-    with pytest.raises(ModelError, match=r"still loading.*preflight") as caught:
-        await open_session(model, engine="onnxruntime", isolation=isolation)
+    with pytest.raises(ModelError, match=r"still loading.*isolation='thread'") as caught:
+        await open_session(model, engine="onnxruntime")
     assert "corrupt" not in str(caught.value)
-    options = {"engine_options": {"preflight": False}, "batching": False}
-    async with open_session(model, isolation=isolation, **options) as session:
+    async with open_session(model, isolation="thread") as session:
         await session.run(rows(1, 4))
 
 
 @pytest.mark.asyncio
 async def test_a_process_that_cannot_start_is_unsupported(monkeypatch, tmp_path):
     monkeypatch.setattr("importlib.resources.files", lambda package: tmp_path)
-    with pytest.raises(UnsupportedError, match=r"cannot start a worker process.*preflight"):
+    with pytest.raises(
+        UnsupportedError, match=r"cannot start a worker process.*isolation='thread'"
+    ):
         await open_session(onnx_models.identity())
 
 
 @pytest.mark.asyncio
 async def test_isolation_is_checked():
-    with pytest.raises(InputError, match="'thread' or 'process'"):
+    with pytest.raises(InputError, match="'auto', 'process' or 'thread'"):
         await open_session(onnx_models.identity(), isolation=True)
 
 

@@ -2,6 +2,7 @@
 
 import textwrap
 
+import pytest
 from support import onnx_models
 from support.adapter import in_new_process
 from support.engines import require
@@ -10,8 +11,7 @@ PRELUDE = """
 import asyncio, gc, os, asyncnnfw
 from support import onnx_models
 from support.onnx_models import node
-def megabytes():
-    return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+from support.crashes import megabytes
 gc.disable()
 """
 
@@ -21,16 +21,18 @@ def measured(code):
     return [float(word) for word in done.stdout.split()]
 
 
-def test_reloads_do_not_pile_up_and_closing_gives_memory_back(tmp_path):
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+def test_reloads_do_not_pile_up_and_closing_gives_memory_back(tmp_path, isolation):
     # 40 MB, in pieces that malloc would keep.
     (path := tmp_path / "model.onnx").write_bytes(onnx_models.dense(160, depth=400))
     before, opened, reloaded, closed = measured(
         f"""
         async def main():
             model = {str(path)!r}
-            await (await asyncnnfw.open_session(onnx_models.dense())).aclose()
+            options = dict(batching=False, workers=2, isolation={isolation!r})
+            await (await asyncnnfw.open_session(onnx_models.dense(), **options)).aclose()
             print(megabytes())
-            async with asyncnnfw.open_session(model, batching=False, workers=2) as session:
+            async with asyncnnfw.open_session(model, **options) as session:
                 print(megabytes())
                 for _ in range(4):
                     await session.reload(model)

@@ -18,7 +18,7 @@ from support.onnx_models import node
 from support.pools import open_slow, quick, until, worker_held
 
 from asyncnnfw import ClosedError, ModelError, UnsupportedError, open_session
-from asyncnnfw._opening import replicas
+from asyncnnfw._opening import open as opening_module
 
 X = np.random.default_rng(0).standard_normal((16, 1, 16), np.float32)
 
@@ -136,7 +136,7 @@ async def test_an_input_must_keep_its_second_name():
     ("where", "error", "ours"),
     [
         ("asyncnnfw._models.source.Blob", MemoryError(), ModelError),
-        ("asyncnnfw._opening.loading.usable_cpus", OSError(24, "Too many open files"), ModelError),
+        ("asyncnnfw._opening.open.usable_cpus", OSError(24, "Too many open files"), ModelError),
         ("threading.Thread.start", RuntimeError("can't start new thread"), UnsupportedError),
     ],
 )
@@ -186,8 +186,8 @@ async def test_a_cancelled_open_keeps_nothing_until_a_collection(isolation, monk
         cancelled.wait()
         return decide(*arguments)
 
-    threads, cancelled, decide = [], threading.Event(), replicas.decide
-    monkeypatch.setattr(replicas, "decide", held)
+    threads, cancelled, decide = [], threading.Event(), opening_module.try_batching
+    monkeypatch.setattr(opening_module, "try_batching", held)
     gc.collect()
     before = copies()
     gc.disable()

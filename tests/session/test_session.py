@@ -89,7 +89,7 @@ async def test_run_and_open_are_coroutines_that_raise_only_when_awaited():
         ({"state": {"y": "z"}}, "no input 'z'"),
         ({"batching": BatchPolicy(axis={"z": 1})}, "axis names 'z'"),
         ({"batching": BatchPolicy(axis=2)}, "no axis 2"),
-        ({"batching": BatchPolicy(examples=[np.zeros(3)])}, r"examples\[0\]"),
+        ({"examples": [np.zeros(3)]}, r"examples\[0\]"),
     ],
 )
 async def test_a_wrong_option_is_named(options, message):

@@ -236,9 +236,10 @@ async def test_64_silero_streams_share_batches_and_equal_their_isolated_runs():
     examples = [steps[0] | {"state": noise((2, 1, 128))} for steps in streams[:8]]
     # The delay keeps the batch size from depending on how busy this machine is.
     axis = {"state": 1, "stateN": 1, "sr": None}
-    policy = BatchPolicy(axis=axis, examples=examples, max_size=16, max_delay=0.02)
+    policy = BatchPolicy(axis=axis, max_size=16, max_delay=0.02)
     model = corpus("models", "silero_vad.onnx")
-    async with asyncnnfw.open_session(model, state={"stateN": "state"}, batching=policy) as session:
+    options = {"state": {"stateN": "state"}, "batching": policy, "examples": examples}
+    async with asyncnnfw.open_session(model, **options) as session:
         assert (await check_interleaved(session, streams, "state")).mean_batch_size > 4
 
 

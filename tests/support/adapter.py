@@ -6,11 +6,11 @@ import textwrap
 
 import numpy as np
 
-from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.model import Model, Runner
 from asyncnnfw._engines.registry import engine_named
 from asyncnnfw._models.blob import Blob
 from asyncnnfw._models.source import ModelSource
+from asyncnnfw._options import Device
 from support.needs import ROOT
 
 

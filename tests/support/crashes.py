@@ -49,3 +49,10 @@ def worker_processes(parent=None):
             if mine and name.startswith("asyncnnfw-work") and state != "Z":
                 found.add(int(stat.parent.name))
     return found
+
+
+def megabytes():
+    """The resident memory of this process and its worker processes."""
+    files = [Path(f"/proc/{pid}/statm") for pid in ("self", *worker_processes())]
+    pages = sum(int(file.read_text().split()[1]) for file in files)
+    return pages * os.sysconf("SC_PAGESIZE") / 2**20

@@ -2,8 +2,8 @@
 
 from asyncnnfw import UnsupportedError
 from asyncnnfw._engines import gpus
-from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.registry import engine_named
+from asyncnnfw._options import Device
 from support.needs import missing
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from asyncnnfw import UnsupportedError
-from asyncnnfw._engines.base import Device
 from asyncnnfw._engines.registry import engine_named
+from asyncnnfw._options import Device
 from support import onnx_models
 from support.engines import require
 from support.needs import missing

@@ -6,15 +6,14 @@ import numpy as np
 import onnxruntime
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from asyncnnfw._engines.base import Device
-from asyncnnfw._engines.isolated import IsolatedModel, IsolatedRunner
-from asyncnnfw._engines.limits import TimeLimits
 from asyncnnfw._engines.registry import engine_named
 from asyncnnfw._models.readers import onnx, tflite
+from asyncnnfw._models.rewrites import lifting
 from asyncnnfw._models.rewrites.guarding import guard
 from asyncnnfw._models.source import read_model
+from asyncnnfw._opening.host import host
+from asyncnnfw._options import Device
 from asyncnnfw._proof.analysis import analyse
-from asyncnnfw._proof.survey import lifted
 from support.engines import require
 from support.gpus import need_gpu
 from support.needs import package
@@ -59,10 +58,9 @@ def adapted(target, model):
     options = {} if kind == "cpu" else {"software_gpu": True, "cpu_fallback": True}
     settings = engine.settings(Device(kind), options)
     if kind != "cpu" or not engine.checks_indices:
-        guarded = guard(source, "", rewrite=True, from_end=True, refuse_empty=engine.skips_empty)
-        source, settings = guarded.source, settings | guarded.settings
+        source = guard(source, "", rewrite=True, from_end=True, refuse_empty=engine.skips_empty)
     with _engine():
-        runner = IsolatedRunner(IsolatedModel(name, source, settings, TimeLimits.of(source)))
+        runner = host(engine, source, Device(kind), settings, contextlib.ExitStack()).runner()
     return _engine()(runner.run)
 
 
@@ -102,7 +100,9 @@ def as_ir(model, folder):
 
 
 def lift(model, analysis):
-    blob = lifted(read_model(model), analysis).blob
+    blob = lifting.lift(
+        read_model(model), analysis.input_axes, analysis.output_axes, analysis.edits
+    ).blob
     with open(blob.fileno(), "rb", closefd=False) as file:
         file.seek(0)
         return file.read(blob.size)

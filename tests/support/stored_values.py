@@ -18,7 +18,7 @@ PIXELS = np.linspace(0, 1, 64, dtype=np.float32)[None]
 
 
 async def make():
-    policy = asyncnnfw.BatchPolicy(max_size=8, pad=0, examples=[PIXELS])
+    policy = asyncnnfw.BatchPolicy(max_size=8, pad=0)
     async with asyncnnfw.open_session(DIGITS, batching=policy, workers=1) as session:
         return {
             "outputs": await session.run(PIXELS),

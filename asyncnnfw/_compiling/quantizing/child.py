@@ -15,9 +15,9 @@ import sys
 import threading
 from pathlib import Path
 
-from asyncnnfw._compiling.jobs import Job
 from asyncnnfw._compiling.quantizing.tasks import Task
 from asyncnnfw._errors import ModelError, UnsupportedError
+from asyncnnfw._runtime.jobs import Job
 
 _PACKAGES = {"onnx": ("onnx", "onnxruntime"), "tflite": ("litert_quantizer",)}
 _CHECK_SECONDS = 0.05

@@ -9,10 +9,10 @@ import onnx
 import onnxruntime
 from onnxruntime import quantization
 
-from asyncnnfw._compiling.jobs import Watcher
 from asyncnnfw._compiling.quantizing.tasks import ALREADY_QUANTIZED, NOTHING_TO_QUANTIZE, Task
 from asyncnnfw._errors import ModelError
 from asyncnnfw._models.rewrites.adapting.onnx import FROZEN_INPUTS
+from asyncnnfw._runtime.jobs import Watcher
 
 _PER_CHANNEL_OPSET = 13
 _ITS_IR_VERSION = 7

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from asyncnnfw._compiling.files import spare_weight_files, whole_files
-from asyncnnfw._compiling.jobs import Job, run_job
 from asyncnnfw._compiling.quantizing.child import require_tool, run_tool
 from asyncnnfw._compiling.quantizing.reference import Reference
 from asyncnnfw._compiling.quantizing.tasks import Scheme, Scope, Task
@@ -18,6 +17,7 @@ from asyncnnfw._errors import ModelError, UnsupportedError
 from asyncnnfw._models.folders import PrivateFolder
 from asyncnnfw._models.source import ModelFile, ModelSource, is_ort, mapped, read_model
 from asyncnnfw._options import require
+from asyncnnfw._runtime.jobs import Job, run_job
 
 _ENGINES = {"onnx": "onnxruntime", "tflite": "litert"}
 _MOST_BYTES = 2_000_000_000  # Both formats hold 2 GiB in one file.

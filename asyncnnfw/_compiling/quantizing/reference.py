@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from asyncnnfw._compiling.jobs import Job
 from asyncnnfw._compiling.quantizing.tasks import Sample
 from asyncnnfw._errors import InferenceError, InputError, ModelError
 from asyncnnfw._models.source import ModelFile
 from asyncnnfw._runtime.calls import run_blocking
+from asyncnnfw._runtime.jobs import Job
 from asyncnnfw._runtime.served import ServedModel
 from asyncnnfw._runtime.threads import without_loop
 from asyncnnfw._session import open_session
+from asyncnnfw._streaming.endpoint import served_model
 from asyncnnfw._tensors.dtypes import Array, is_float
 from asyncnnfw._tensors.values import Values
 
@@ -27,7 +28,7 @@ class Reference:
         self.samples: list[Sample] = []
         self._answers: list[Sequence[Array]] = []
         job.step("Opening the model")
-        with _served(model, **options) as served:
+        with _opened(model, **options) as served:
             self._tensors = served.reader.infos, served.outputs
             for number, example in enumerate(examples):
                 job.step("Running the model", number, len(examples))
@@ -48,7 +49,7 @@ class Reference:
         outputs = self._tensors[1]
         sums = np.zeros((len(outputs), 2))
         self._job.step("Opening the result")
-        with _served(model, **self._options | {"batching": False}) as served:
+        with _opened(model, **self._options | {"batching": False}) as served:
             if (tensors := (served.reader.infos, served.outputs)) != self._tensors:
                 raise ModelError(f"its inputs and outputs {self._tensors} would become {tensors}")
             for done, (sample, answer) in enumerate(zip(self.samples, self._answers, strict=True)):
@@ -64,10 +65,10 @@ class Reference:
 
 
 @contextmanager
-def _served(model: ModelFile, **options: Any) -> Iterator[ServedModel]:
-    session = without_loop(open_session(model, workers=1, isolation="process", **options))
+def _opened(model: ModelFile, **options: Any) -> Iterator[ServedModel]:
+    session = without_loop(open_session(model, workers=1, **options))
     try:
-        yield session._served
+        yield served_model(session)
     finally:
         without_loop(session.aclose())
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from asyncnnfw._compiling.jobs import Watcher
+from asyncnnfw._runtime.jobs import Watcher
 from asyncnnfw._tensors.dtypes import Array
 
 Sample: TypeAlias = Mapping[str, Array]

@@ -9,11 +9,11 @@ from ai_edge_litert import schema_py_generated as schema
 from litert_quantizer import calibrator, qtyping, quantizer, recipe_manager
 from litert_quantizer.utils import qsv_utils
 
-from asyncnnfw._compiling.jobs import Watcher
 from asyncnnfw._compiling.quantizing.tasks import ALREADY_QUANTIZED, NOTHING_TO_QUANTIZE, Task
 from asyncnnfw._errors import ModelError
 from asyncnnfw._models.rewrites.adapting.tflite_file import KINDS, EditedGraph, Port, kind_of
 from asyncnnfw._runtime.cpus import usable_cpus
+from asyncnnfw._runtime.jobs import Watcher
 
 _TYPES = schema.TensorType
 _OPERATIONS = qtyping.TFLOperationName

@@ -4,24 +4,25 @@ Each is imported only for its own format, because the schemas are slow to load.
 """
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 from asyncnnfw._models.graph import ModelGraph
 from asyncnnfw._models.source import ModelSource, is_ort, mapped
 
 
-def read_graph(
-    source: ModelSource,
-    signature: str,
-    names: tuple[Sequence[str], Sequence[str]] | None = None,
-) -> ModelGraph:
-    """`names` are the engine's for the inputs and the outputs of IR, in its order."""
+def read_graph(source: ModelSource, signature: str) -> ModelGraph:
+    """Reads it only the first time. Nobody may change the result."""
+    if signature not in source.graphs:
+        source.graphs[signature] = _read(source, signature)
+    return source.graphs[signature]
+
+
+def _read(source: ModelSource, signature: str) -> ModelGraph:
     file = mapped(source.blob)
     if source.format == "ir":
         from asyncnnfw._models.readers import ir
 
-        return ir.read(file, mapped(source.weights), names)
+        return ir.read(file, mapped(source.weights))
     if source.format != "onnx":
         return read_tflite(file, signature)
     if is_ort(file):

@@ -1,6 +1,7 @@
 """Reads the graph of OpenVINO IR."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
@@ -43,22 +44,24 @@ class Body(NamedTuple):
     """The output that says whether there is a next turn, if any does."""
 
 
-def read(
-    file: memoryview, weights: memoryview, order: tuple[Sequence[str], Sequence[str]] | None
-) -> ModelGraph:
-    """`order` has the engine's names for the inputs and the outputs. None keeps the file's."""
+def read(file: memoryview, weights: memoryview) -> ModelGraph:
     names: dict[str, list[str]] = {}
     graph, _ = _graph(ElementTree.fromstring(bytes(file)), weights, names, 0)
+    return ModelGraph("openvino", graph, names=names)
 
-    def in_order(tensors: Sequence[str], wanted: Sequence[str]) -> Sequence[str]:
-        by_name = {name: tensor for tensor in tensors for name in names[tensor]}
+
+def in_order(model: ModelGraph, inputs: Sequence[str], outputs: Sequence[str]) -> ModelGraph:
+    """Puts the inputs and outputs in the order of these names, which is the engine's."""
+
+    def ordered(tensors: Sequence[str], wanted: Sequence[str]) -> Sequence[str]:
+        by_name = {name: tensor for tensor in tensors for name in model.names[tensor]}
         if len(tensors) > 1 and not by_name.keys() >= set(wanted):
             raise ModelError("its inputs or outputs have no names")
         return [by_name[name] for name in wanted] if len(tensors) > 1 else tensors
 
-    if order:
-        graph.inputs, graph.outputs = map(in_order, (graph.inputs, graph.outputs), order)
-    return ModelGraph("openvino", graph)
+    main = model.main
+    inputs, outputs = ordered(main.inputs, inputs), ordered(main.outputs, outputs)
+    return replace(model, main=replace(main, inputs=inputs, outputs=outputs))
 
 
 def _graph(

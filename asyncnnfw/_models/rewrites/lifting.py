@@ -5,12 +5,15 @@ computes just what the old one did. The numbers are those of the fields in onnx.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from asyncnnfw._models import encoding
 from asyncnnfw._models.encoding import Part
 from asyncnnfw._models.protobuf import Message
+from asyncnnfw._models.readers import read_graph
 from asyncnnfw._models.readers.onnx import MODEL_GRAPH, AttributeType, GraphField
+from asyncnnfw._models.source import ModelSource, mapped, private_copy
 
 _PREFIX = "asyncnnfw/"
 _BATCH_NAME = f"{_PREFIX}rows"
@@ -30,8 +33,16 @@ class Edit(NamedTuple):
     values: tuple[int, ...] = ()
 
 
-def lift(file: memoryview, axes: Mapping[str, int], edits: Sequence[Edit]) -> list[Part]:
-    """`axes` has the batch axis of each input and output that has one, with an input first."""
+def lift(
+    source: ModelSource,
+    input_axes: Sequence[int | None],
+    output_axes: Mapping[int, int],
+    edits: Sequence[Edit],
+) -> ModelSource:
+    graph = read_graph(source, "").main
+    pairs = zip(graph.inputs, input_axes, strict=True)
+    axes = {name: axis for name, axis in pairs if axis is not None}  # An input comes first.
+    axes |= {name: output_axes.get(i, 0) for i, name in enumerate(graph.outputs)}
     by_node: dict[int, list[Edit]] = {}
     for edit in edits:
         by_node.setdefault(edit.node, []).append(edit)
@@ -52,7 +63,9 @@ def lift(file: memoryview, axes: Mapping[str, int], edits: Sequence[Edit]) -> li
             elif number != GraphField.VALUE_INFO:  # Those shapes were inferred for one row.
                 yield whole
 
-    return encoding.changed(Message(file), MODEL_GRAPH, lambda _, old: list(new_graph(old)))
+    file = Message(mapped(source.blob))
+    parts = encoding.changed(file, MODEL_GRAPH, lambda _, old: list(new_graph(old)))
+    return replace(source, blob=private_copy(parts, "onnx"))
 
 
 def _edited(node: Message, prefix: str, edits: Sequence[Edit]) -> Iterator[Part]:

@@ -7,7 +7,6 @@
 #include "engines/onnxruntime/providers.h"
 #include "engines/onnxruntime/session.h"
 #include "engines/onnxruntime/values.h"
-#include "engines/placing.h"
 #include "engines/turn.h"
 
 namespace asyncnnfw::onnxruntime {
@@ -45,7 +44,7 @@ class OnnxModel : public Model {
   bool takes_turns = false;
 };
 
-class OnnxRunner : public PlacingRunner {
+class OnnxRunner : public Runner {
  public:
   explicit OnnxRunner(std::shared_ptr<OnnxModel> model)
       : model_(std::move(model)),
@@ -57,6 +56,11 @@ class OnnxRunner : public PlacingRunner {
     api_.call(kRunOptionsSetRunLogSeverityLevel, options_.get(), kFatal);
     for (const TensorSpec& input : model_->inputs) input_names_.push_back(input.name.c_str());
     for (const TensorSpec& output : model_->outputs) output_names_.push_back(output.name.c_str());
+  }
+
+  void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+           std::stop_token stop) override {
+    run_into(inputs, {}, outputs, stop);
   }
 
   void run_into(std::span<const TensorView> inputs, std::span<const TensorView> places,

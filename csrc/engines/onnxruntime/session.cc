@@ -27,7 +27,7 @@ void register_operators(const Api& api, Handle options, const char* library,
     if (mentions(error, "symbol: Py") || mentions(error, "symbol: _Py")) {
       message += "; it needs " + settings.at("python_library") +
                  " in a worker process, so install that, or use "
-                 "isolation='thread' and engine_options={'preflight': False}";
+                 "isolation='thread'";
     }
     throw Error(ErrorKind::unsupported, message);
   }

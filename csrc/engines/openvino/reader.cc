@@ -19,7 +19,10 @@ constexpr auto kBadModel = ErrorKind::model;
 
 class TemporaryFolder {
  public:
-  TemporaryFolder() : path_(fs::temp_directory_path() / "asyncnnfw-XXXXXX") {
+  TemporaryFolder() {
+    std::error_code missing;  // It may have been cleaned away since the session was opened.
+    fs::path parent = fs::temp_directory_path(missing);
+    path_ = (missing ? "/tmp" : parent) / "asyncnnfw-XXXXXX";
     if (mkdtemp(path_.data())) return;
     throw Error(kBadModel, "cannot create " + path_ + "; set TMPDIR to a writable folder");
   }

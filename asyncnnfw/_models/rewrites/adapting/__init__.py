@@ -14,7 +14,6 @@ from asyncnnfw._options import Options
 
 
 def adapt(source: ModelSource, options: Options) -> ModelSource:
-    """A source that takes the place of this one, and shares its weight files."""
     wishes = Wishes(options.signature or "", options.outputs, options.input_shapes or {})
     kind = ".ort" if is_ort(mapped(source.blob)) else source.format
     if kind not in ("onnx", "tflite", "ir"):
@@ -36,5 +35,4 @@ def adapt(source: ModelSource, options: Options) -> ModelSource:
         return source  # The engine says what is wrong. It never runs a model with hidden state.
     if adapted.file is None:
         return replace(source, interface=adapted.interface)
-    source.blob.release()
     return replace(source, blob=private_copy([adapted.file], kind), interface=adapted.interface)

@@ -6,9 +6,8 @@ a guard in our copy of it. csrc/engines/indices.cc does the checking and reads t
 
 import importlib
 import json
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from asyncnnfw._models.blob import Blob, check_tflite
@@ -21,28 +20,19 @@ from asyncnnfw._models.source import ModelSource, mapped
 _WRITERS = {b"TFL3": "tflite", b"CIR0": None, b"ORTM": None}
 
 
-@dataclass(frozen=True)
-class Guarded:
-    source: ModelSource
-    """What the engine should load. It is the given one if no guard was needed or possible."""
-    settings: Mapping[str, str] = field(default_factory=dict)
-    unguarded: str | None = None
-    """The operator whose indices could still reach into another request's data."""
-
-
 def guard(
     source: ModelSource, signature: str, *, rewrite: bool, from_end: bool, refuse_empty: bool
-) -> Guarded:
+) -> ModelSource:
     """Without `from_end`, no input's index may count from the end, whatever its operator allows.
 
     With `refuse_empty`, an empty input may only give empty results.
     """
     members = package_members(source)
     if all(member.suffix == ".tvn" for member in members or [Path()]):
-        return Guarded(source)  # It is compiled, and has no graph.
+        return source  # It is compiled, and has no graph.
     try:
         if len(members) > 1:
-            return Guarded(source, unguarded=_unguarded_in_chain(source, members))
+            return replace(source, unguarded=_unguarded_in_chain(source, members))
         if source.format not in ("onnx", "ir"):
             check_tflite(source.blob, signature)
         model = read_graph(source, signature)
@@ -50,7 +40,7 @@ def guard(
     except MemoryError:
         raise
     except Exception:  # If the file is damaged, the engine says how.
-        return Guarded(source, unguarded="a graph that cannot be read")
+        return replace(source, unguarded="a graph that cannot be read")
     checks = (use._replace(from_end=use.from_end and from_end) for use in lookups.of_inputs)
     settings = {"index_inputs": " ".join(str(int(n)) for use in dict.fromkeys(checks) for n in use)}
     settings["branch_inputs"] = " ".join(map(str, choosers))
@@ -64,7 +54,7 @@ def guard(
             guarded = [str(node) for node in lookups.computed if node not in writer.unguarded]
             settings["index_guard"] = " or ".join(guarded[:3] + ["another"] * (len(guarded) > 3))
             lookups = replace(lookups, computed=writer.unguarded)
-    return Guarded(source, settings, _first_exposed(lookups))
+    return replace(source, settings=settings, unguarded=_first_exposed(lookups))
 
 
 def _first_exposed(lookups: Lookups) -> str | None:

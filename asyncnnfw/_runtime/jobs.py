@@ -1,5 +1,6 @@
 """A long, blocking job that runs off the loop, reports its progress, and can be cancelled."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ class Job:
 
     def __init__(self, watcher: Watcher | None = None) -> None:
         self.abandoned = threading.Event()
-        self._watcher = watcher
+        self._watcher, self._step = watcher, ""
 
     def check(self) -> None:
         """Raises if the task has been cancelled. Nobody sees that error."""
@@ -29,8 +30,11 @@ class Job:
             raise ClosedError("the job was cancelled")
 
     def step(self, description: str, done: int = 0, total: int | None = None) -> None:
-        """Reports progress, after a `check`."""
+        """Logs a step as it begins, and reports its progress, after a `check`."""
         self.check()
+        if description != self._step:
+            self._step = description
+            logging.getLogger("asyncnnfw").info("%s", description)
         if self._watcher:
             self._watcher(description, done, total)
 

@@ -25,7 +25,7 @@ def engine_outputs(specs: Sequence[TensorSpec], interface: Interface) -> TensorL
 
 
 @dataclass(frozen=True)
-class Exposure:
+class VisibleTensors:
     inputs: TensorList
     outputs: TensorList
     optional_inputs: TensorList

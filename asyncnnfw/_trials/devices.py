@@ -5,16 +5,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-
-from asyncnnfw._engines.base import Device
+from asyncnnfw._engines.model import Runner
 from asyncnnfw._engines.selection import log
-from asyncnnfw._errors import Crash, InferenceError, InputError, UnsupportedError
-from asyncnnfw._opening.replicas import Replicas
-from asyncnnfw._tensors.dtypes import is_float, is_text
-from asyncnnfw._trials.mismatch import ACCEPT, FLOAT16, INT8, Precision, mismatch
+from asyncnnfw._errors import Crash, InferenceError, InputError, ModelError, UnsupportedError
+from asyncnnfw._models.blob import narrowest_type
+from asyncnnfw._models.source import ModelSource, mapped
+from asyncnnfw._options import Device
+from asyncnnfw._tensors.dtypes import is_text
+from asyncnnfw._tensors.info import TensorInfo
+from asyncnnfw._trials.comparison import EXACT, FLOAT16, FLOAT32, INT8, Tolerance, compare
 from asyncnnfw._trials.runner import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
 from asyncnnfw._trials.samples import ASK_FOR_EXAMPLES, Samples
+
+ACCEPT = "engine_options={'accept_mismatch': True} uses it all the same"
 
 _LARGEST_PROBE = 32 << 20  # Bytes.
 
@@ -35,11 +38,13 @@ class Probe:
     """Whether the device had to agree with the CPU then."""
 
     @classmethod
-    def of(cls, replicas: Replicas, compared: bool) -> Self | None:
-        for request in replicas.decision.warm_up[:1]:
+    def of(
+        cls, runner: Runner, samples: Samples, requests: Sequence[Request], compared: bool
+    ) -> Self | None:
+        for request in requests[:1]:
             with suppress(*RUN_FAILURES):
-                if inputs := replicas.model.samples.made_up_like(request):
-                    outputs = replicas.runners[0].run(inputs)
+                if inputs := samples.made_up_like(request):
+                    outputs = runner.run(inputs)
                     arrays = [*inputs, *outputs]
                     small = sum(array.nbytes for array in arrays) <= _LARGEST_PROBE
                     if small and not any(is_text(array.dtype) for array in arrays):
@@ -55,7 +60,24 @@ class Probe:
         except (InferenceError, InputError):
             return False
         alike = all(a.dtype == b.dtype for a, b in zip(self.outputs, got, strict=True))
-        return self.compared and alike and not mismatch(self.outputs, got, trials.outputs, FLOAT16)
+        return (
+            self.compared and alike and not compare([self.outputs], [got], trials.outputs, FLOAT16)
+        )
+
+
+def tolerance_for(source: ModelSource, device_halves: bool) -> Tolerance:
+    """Allows for the lower of the model's precision and the device's."""
+    narrowest = "float32"
+    if source.format == "ir":
+        narrowest = "int8" if b'type="FakeQuantize"' in bytes(mapped(source.blob)) else narrowest
+    else:
+        try:
+            narrowest = narrowest_type(source.blob, source.format)
+        except (ModelError, UnsupportedError):  # Only the engine can read it.
+            narrowest = "float16"
+    if narrowest == "int8":
+        return INT8
+    return FLOAT16 if device_halves or narrowest == "float16" else FLOAT32
 
 
 def compare_with_cpu(
@@ -63,7 +85,7 @@ def compare_with_cpu(
     trials: TrialRunner,
     samples: Samples,
     device: Device,
-    precision: Precision,
+    tolerance: Tolerance,
     by_rows: bool,
 ) -> None:
     """Raises UnsupportedError if the device fails or is wrong, on requests that the CPU runs.
@@ -78,11 +100,11 @@ def compare_with_cpu(
     if not answers:
         log.warning("%s is not compared with the CPU; %s", device, ASK_FOR_EXAMPLES)
         return
-    steady = _steady_outputs(runner(cpu), answers[0])
+    steady = _steady_outputs(runner(cpu), answers[0], trials.outputs)
     infos = [trials.outputs[i] for i in steady]
     # Made-up values may be far outside the range that a model of low precision was made for.
     # In int8 even a real request may be a close call, which rounding turns.
-    lenient = precision is INT8 or (precision is FLOAT16 and not samples.examples)
+    lenient = tolerance is INT8 or (tolerance is FLOAT16 and not samples.examples)
     spared = len(answers) // 2 if lenient else 0
     faults: list[str] = []
     for done, answer in enumerate(answers):
@@ -92,13 +114,13 @@ def compare_with_cpu(
         if got is None:
             continue
         expected = [answer.outputs[i] for i in steady]
-        if fault := mismatch(expected, [got[i] for i in steady], infos, precision):
+        if fault := compare([expected], [[got[i] for i in steady]], infos, tolerance):
             faults.append(fault)
         if len(faults) > spared:
             inputs = "the examples" if samples.examples else "made-up inputs"
             advice = "" if samples.examples else "give real requests with examples=[...], or "
             raise UnsupportedError(
-                f"on {inputs}, {device} differs from the CPU by more than {precision.name} "
+                f"on {inputs}, {device} differs from the CPU by more than {tolerance.name} "
                 f"explains: {faults[0]}; {advice}use device='cpu'; {ACCEPT}"
             )
 
@@ -115,10 +137,10 @@ def _answers(run: Run, attempts: Iterable[Sequence[Request]]) -> list[Sample]:
     return []
 
 
-def _steady_outputs(run: Run, answer: Sample) -> list[int]:
+def _steady_outputs(run: Run, answer: Sample, infos: Sequence[TensorInfo]) -> list[int]:
     """Those that the CPU gives again. The others hold random numbers."""
     pairs = enumerate(zip(answer.outputs, run(answer.inputs), strict=True))
-    return [i for i, (a, b) in pairs if np.array_equal(a, b, equal_nan=is_float(a.dtype))]
+    return [i for i, (a, b) in pairs if not compare([[a]], [[b]], [infos[i]], EXACT)]
 
 
 def _on_device(run: Run, request: Request, device: Device) -> Request | None:
