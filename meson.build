@@ -40,7 +40,7 @@ foreach module : [
   'serve/_http/answers',
   'serve/_http/connections',
   'serve/_http/reader',
-  'serve/_wire/small',
+  'serve/_codec/small',
 ]
   name = module.split('/')[-1]
   py.extension_module(

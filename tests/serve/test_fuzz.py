@@ -15,10 +15,10 @@ from support.serving import server, tensor
 
 from asyncnnfw import InputError, Outputs
 from asyncnnfw._tensors.dtypes import DATATYPES
-from asyncnnfw.serve._wire import json_data, outline, small
-from asyncnnfw.serve._wire.pacing import at_once
-from asyncnnfw.serve._wire.replies import write_reply
-from asyncnnfw.serve._wire.requests import Terms, read_request
+from asyncnnfw.serve._codec import json_data, outline, small
+from asyncnnfw.serve._codec.pacing import at_once
+from asyncnnfw.serve._codec.replies import write_reply
+from asyncnnfw.serve._codec.requests import Terms, read_request
 
 pytestmark = pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_SEEDS", 1))))
 

@@ -26,9 +26,9 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from asyncnnfw import InputError
 from asyncnnfw._models.encoding import field
+from asyncnnfw.serve._codec.pacing import at_once
 from asyncnnfw.serve._grpc.messages import MESSAGES
 from asyncnnfw.serve._grpc.weighing import weigh
-from asyncnnfw.serve._wire.pacing import at_once
 
 CONFIG = """
 [models.sum]

@@ -24,12 +24,12 @@ from support.raw_http import Wire, ask, get, head, peak_bytes, post
 from support.serving import metric, server, wait_until
 
 from asyncnnfw import BatchPolicy, Outputs, open_session
+from asyncnnfw.serve._codec.pacing import paced
+from asyncnnfw.serve._codec.replies import check_expected_size, write_reply
+from asyncnnfw.serve._codec.requests import Terms, read_request
 from asyncnnfw.serve._http.app import build_app
 from asyncnnfw.serve._limits import Limits, Refusal
 from asyncnnfw.serve._repository import Repository
-from asyncnnfw.serve._wire.pacing import paced
-from asyncnnfw.serve._wire.replies import check_expected_size, write_reply
-from asyncnnfw.serve._wire.requests import Terms, read_request
 
 LIVE = get("/v2/health/live")
 SMALL = post("column", heavy.MODELS["column"][1])

@@ -22,8 +22,8 @@ from support.serving import tensor, turns
 from asyncnnfw import InputError, open_session
 from asyncnnfw._tensors.dtypes import DATATYPES
 from asyncnnfw.serve import create_app
-from asyncnnfw.serve._wire.pacing import at_once
-from asyncnnfw.serve._wire.requests import read_request
+from asyncnnfw.serve._codec.pacing import at_once
+from asyncnnfw.serve._codec.requests import read_request
 
 INFER = "/v2/models/m/infer"
 LENGTH = "Inference-Header-Content-Length"

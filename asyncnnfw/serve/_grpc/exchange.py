@@ -9,6 +9,9 @@ from grpc import StatusCode
 
 from asyncnnfw._models.encoding import Part
 from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw.serve._codec import replies
+from asyncnnfw.serve._codec.pacing import paced
+from asyncnnfw.serve._codec.requests import Terms
 from asyncnnfw.serve._grpc import inference
 from asyncnnfw.serve._grpc.messages import MESSAGES
 from asyncnnfw.serve._grpc.weighing import MAX_OUTLINE_BYTES
@@ -16,9 +19,6 @@ from asyncnnfw.serve._http.errors import status_and_message
 from asyncnnfw.serve._limits import Budget, Claim, Limits
 from asyncnnfw.serve._peers import Peer
 from asyncnnfw.serve._repository import Repository
-from asyncnnfw.serve._wire import replies
-from asyncnnfw.serve._wire.pacing import paced
-from asyncnnfw.serve._wire.requests import Terms
 
 _CODES = {
     400: StatusCode.INVALID_ARGUMENT,

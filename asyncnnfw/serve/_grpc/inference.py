@@ -11,15 +11,15 @@ from google.protobuf.message import DecodeError
 from asyncnnfw import InputError, Outputs
 from asyncnnfw._models.encoding import Part, field
 from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw.serve._codec import replies, tensors
+from asyncnnfw.serve._codec.pacing import Steps
+from asyncnnfw.serve._codec.requests import Terms
+from asyncnnfw.serve._codec.scheduling import priority_of, seconds_of
 from asyncnnfw.serve._grpc.messages import MESSAGES
 from asyncnnfw.serve._grpc.weighing import MAX_OUTLINE_BYTES, damaged, weigh
 from asyncnnfw.serve._limits import MAX_NAME, MAX_TENSORS, SMALL_BYTES, brief
 from asyncnnfw.serve._repository import VERSION
 from asyncnnfw.serve._sequences import step_of
-from asyncnnfw.serve._wire import replies, tensors
-from asyncnnfw.serve._wire.pacing import Steps
-from asyncnnfw.serve._wire.requests import Terms
-from asyncnnfw.serve._wire.scheduling import priority_of, seconds_of
 
 # The field of an input's contents that each datatype uses. Floats of 16 bits have none.
 _CONTENTS = {

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
+from asyncnnfw.serve._codec import tensors, triton
 from asyncnnfw.serve._repository import VERSION, NotFoundError, Repository
-from asyncnnfw.serve._wire import tensors, triton
 
 Query = Callable[[Any], dict[str, Any]]
 

@@ -15,6 +15,7 @@ from google.protobuf.json_format import ParseDict
 
 from asyncnnfw import ClosedError
 from asyncnnfw._models import encoding
+from asyncnnfw.serve._codec.pacing import paced
 from asyncnnfw.serve._grpc.exchange import Exchange
 from asyncnnfw.serve._grpc.inference import decode, join
 from asyncnnfw.serve._grpc.messages import MESSAGES
@@ -24,7 +25,6 @@ from asyncnnfw.serve._grpc.uploads import Upload
 from asyncnnfw.serve._limits import SMALL_BYTES, Limits, Refusal, token_matches
 from asyncnnfw.serve._peers import Peer
 from asyncnnfw.serve._repository import Repository
-from asyncnnfw.serve._wire.pacing import paced
 
 _MAX_CALLS = 1024  # Of one connection.
 MAX_IN_FLIGHT = 256  # The requests of one stream. It is not read while it has this many.

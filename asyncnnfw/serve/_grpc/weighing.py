@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from asyncnnfw import InputError
+from asyncnnfw.serve._codec.pacing import Steps
 from asyncnnfw.serve._limits import Refusal
-from asyncnnfw.serve._wire.pacing import Steps
 
 MAX_OUTLINE_BYTES = 2**20
 """For all of a message but its tensors' data. A message up to this size is parsed unweighed."""

@@ -16,13 +16,13 @@ import functools
 from time import monotonic
 
 from asyncnnfw import Error
+from asyncnnfw.serve._codec import small
+from asyncnnfw.serve._codec.pacing import at_once
+from asyncnnfw.serve._codec.replies import Checks, write_reply
 from asyncnnfw.serve._http.asgi import Cycle, send_large_reply
 from asyncnnfw.serve._http.errors import DISCONNECTED, describe_error
 from asyncnnfw.serve._http.inference import JSON_SIZE, read_inference
 from asyncnnfw.serve._limits import SMALL_BYTES, Refusal
-from asyncnnfw.serve._wire import small
-from asyncnnfw.serve._wire.pacing import at_once
-from asyncnnfw.serve._wire.replies import Checks, write_reply
 
 cdef Py_ssize_t SMALL = SMALL_BYTES
 # Requests that arrive in one turn of the loop are queued together, up to this many. Queued one by

@@ -15,6 +15,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asyncnnfw import InputError
+from asyncnnfw.serve._codec import tensors, triton
 from asyncnnfw.serve._http.bodies import CLAIM, LIMITS, TALLY, read_body
 from asyncnnfw.serve._http.errors import DISCONNECTED, error_response
 from asyncnnfw.serve._http.inference import INFERENCE_PATH, InferenceRoute
@@ -22,7 +23,6 @@ from asyncnnfw.serve._limits import SMALL_BYTES, Budget, Claim, Limits
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._openai.routes import openai_routes
 from asyncnnfw.serve._repository import VERSION, NotFoundError, Repository
-from asyncnnfw.serve._wire import tensors, triton
 
 
 def build_app(repository: Repository, limits: Limits) -> Starlette:

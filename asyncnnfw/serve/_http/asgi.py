@@ -6,14 +6,14 @@ from time import monotonic
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from asyncnnfw.serve._codec.pacing import Steps, paced
+from asyncnnfw.serve._codec.replies import Reply
 from asyncnnfw.serve._http.bodies import BUFFERED, CLAIM
 from asyncnnfw.serve._http.connections import Connection
 from asyncnnfw.serve._http.errors import error_response, logger
 from asyncnnfw.serve._http.inference import send_reply
 from asyncnnfw.serve._http.reader import Exchange
 from asyncnnfw.serve._traffic import Tally
-from asyncnnfw.serve._wire.pacing import Steps, paced
-from asyncnnfw.serve._wire.replies import Reply
 
 _LINE_BREAK = re.compile(b"[\0\r\n]")
 

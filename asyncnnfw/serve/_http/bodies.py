@@ -8,8 +8,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope
 
 from asyncnnfw import InputError
+from asyncnnfw.serve._codec.pacing import Steps, paced
 from asyncnnfw.serve._limits import SMALL_BYTES, Claim, Limits, Refusal, brief
-from asyncnnfw.serve._wire.pacing import Steps, paced
 
 # Keys of the ASGI scope. Our own server sets the claim, and has charged it for the body.
 LIMITS, CLAIM, TALLY, BUFFERED = (

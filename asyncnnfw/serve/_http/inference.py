@@ -10,14 +10,14 @@ from starlette.types import Receive, Scope, Send
 from asyncnnfw import InputError
 from asyncnnfw._runtime.calls import running_loop
 from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw.serve._codec import replies, requests, small, triton
+from asyncnnfw.serve._codec.pacing import Steps, paced
 from asyncnnfw.serve._http.bodies import CLAIM, TALLY, receive_body
 from asyncnnfw.serve._http.disconnects import while_connected
 from asyncnnfw.serve._limits import Claim, Limits, brief
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._peers import Peer
 from asyncnnfw.serve._repository import Repository
-from asyncnnfw.serve._wire import replies, requests, small, triton
-from asyncnnfw.serve._wire.pacing import Steps, paced
 
 MODEL_PATH = "/v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]+))?"
 INFERENCE_PATH = re.compile(f"{MODEL_PATH}/infer")

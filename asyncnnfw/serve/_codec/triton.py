@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from asyncnnfw import Stats, TensorInfo
+from asyncnnfw.serve._codec.tensors import datatype_of, sizes_of
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._repository import VERSION, Repository
-from asyncnnfw.serve._wire.tensors import datatype_of, sizes_of
 
 # "model_repository" is left out, because it also promises to load and unload models.
 EXTENSIONS = [

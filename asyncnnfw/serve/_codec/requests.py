@@ -12,11 +12,11 @@ from msgspec import Meta, Struct
 
 from asyncnnfw import InputError, TensorInfo
 from asyncnnfw._tensors.dtypes import Array, is_text
+from asyncnnfw.serve._codec import json_data, outline, tensors
+from asyncnnfw.serve._codec.pacing import Steps
+from asyncnnfw.serve._codec.scheduling import priority_of, seconds_of
 from asyncnnfw.serve._limits import MAX_NAME, MAX_TENSORS, brief
 from asyncnnfw.serve._sequences import Step, step_of
-from asyncnnfw.serve._wire import json_data, outline, tensors
-from asyncnnfw.serve._wire.pacing import Steps
-from asyncnnfw.serve._wire.scheduling import priority_of, seconds_of
 
 _MAX_CACHED_BYTES = 2048
 

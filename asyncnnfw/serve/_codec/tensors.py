@@ -12,8 +12,8 @@ import numpy as np
 from asyncnnfw import InputError, TensorInfo
 from asyncnnfw._tensors.dtypes import DATATYPES, OTHER_DATATYPES, Array, dtype_named, is_text
 from asyncnnfw._tensors.text import as_strings
+from asyncnnfw.serve._codec.pacing import Steps
 from asyncnnfw.serve._limits import brief
-from asyncnnfw.serve._wire.pacing import Steps
 
 MAX_RANK = 32
 # Each is a Python object, which the session reads on the event loop.

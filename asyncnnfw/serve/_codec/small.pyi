@@ -1,6 +1,6 @@
 from asyncnnfw import Outputs
 from asyncnnfw._tensors.dtypes import Array
-from asyncnnfw.serve._wire.requests import Terms
+from asyncnnfw.serve._codec.requests import Terms
 
 def read(
     body: bytes | bytearray, json_size: bytes | None

@@ -15,10 +15,10 @@ import orjson
 import simdjson
 
 from asyncnnfw import InputError
+from asyncnnfw.serve._codec.outline import MARKS
+from asyncnnfw.serve._codec.replies import closing, declaration, opening
+from asyncnnfw.serve._codec.requests import parse_outline
 from asyncnnfw.serve._limits import SMALL_BYTES
-from asyncnnfw.serve._wire.outline import MARKS
-from asyncnnfw.serve._wire.replies import closing, declaration, opening
-from asyncnnfw.serve._wire.requests import parse_outline
 
 cdef extern from "<string.h>":
     void* memmem(const void* text, size_t size, const void* wanted, size_t wanted_size)

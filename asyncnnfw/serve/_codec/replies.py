@@ -11,12 +11,12 @@ import numpy as np
 
 from asyncnnfw import InputError, Outputs, Session
 from asyncnnfw._tensors.dtypes import Array, is_text
+from asyncnnfw.serve._codec import json_data, tensors
+from asyncnnfw.serve._codec.pacing import Steps
+from asyncnnfw.serve._codec.requests import Terms
 from asyncnnfw.serve._limits import SMALL_BYTES, Refusal, brief
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._repository import VERSION
-from asyncnnfw.serve._wire import json_data, tensors
-from asyncnnfw.serve._wire.pacing import Steps
-from asyncnnfw.serve._wire.requests import Terms
 
 # A session converts text and maps on the event loop, each tensor in one go.
 MAX_CHARACTERS = 2**24

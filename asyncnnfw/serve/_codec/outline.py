@@ -8,8 +8,8 @@ import re
 import secrets
 
 from asyncnnfw import InputError
+from asyncnnfw.serve._codec.pacing import Steps
 from asyncnnfw.serve._limits import MAX_TENSORS
-from asyncnnfw.serve._wire.pacing import Steps
 
 MAX_VALUES = 2**20
 

@@ -17,8 +17,8 @@ import orjson
 
 from asyncnnfw import InputError
 from asyncnnfw._tensors.dtypes import Array, is_bfloat16, is_float, is_text
-from asyncnnfw.serve._wire.pacing import Steps
-from asyncnnfw.serve._wire.tensors import MAX_RANK, strings_of
+from asyncnnfw.serve._codec.pacing import Steps
+from asyncnnfw.serve._codec.tensors import MAX_RANK, strings_of
 
 _PIECE_BYTES = 64 * 2**10
 _PIECE_ELEMENTS = 2**13
