@@ -3,14 +3,17 @@
 import hmac
 from collections.abc import Callable
 from dataclasses import dataclass
+from time import monotonic
 
 from asyncnnfw import InputError
+from asyncnnfw.serve._errors import BusyError, TooLargeError, TooSlowError
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_TENSORS = 1024  # The inputs of a request, and the outputs that it names.
 MAX_NAME = 1024  # The characters of a tensor's name, or of a request's id.
 SMALL_BYTES = 64 * 2**10  # A request may hold this much whatever the others hold.
 UPLOAD_LAG_SECONDS = 1  # An upload that is this far behind gives way when others need its memory.
+MIN_BYTES_A_SECOND = 4096
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,6 @@ class Limits:
         object.__setattr__(self, "max_held_bytes", held)
 
 
-class Refusal(Exception):
-    """A request that is past a limit, with the HTTP status that says which."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
 class Budget:
     """The memory that all requests may hold together, as bodies, tensors and replies."""
 
@@ -74,13 +69,12 @@ class Claim:
             return
         budget, more = self._budget, self._size - self.charged
         if self._size > budget.limit:
-            raise Refusal(
-                413, f"the request needs over {budget.limit} bytes of memory; send less at once"
+            raise TooLargeError(
+                f"the request needs over {budget.limit} bytes of memory; send less at once"
             )
         while budget.free < more:
             if not budget.reclaim():
-                raise Refusal(
-                    503,
+                raise BusyError(
                     f"other requests hold the server's limit of {budget.limit} bytes; "
                     "try again later",
                 )
@@ -92,6 +86,18 @@ class Claim:
     def release(self) -> None:
         self._budget.free += self.charged
         self._size = self.charged = 0
+
+
+def extended(deadline: float, size: int, timeout: float) -> float:
+    """The deadline of an upload that has sent `size` more bytes. A trickle does not keep it up."""
+    return min(deadline + size / MIN_BYTES_A_SECOND, monotonic() + timeout)
+
+
+def too_slow(timeout: float) -> TooSlowError:
+    return TooSlowError(
+        f"the request stalled; it must keep up {MIN_BYTES_A_SECOND} bytes a second, "
+        f"and may fall {timeout:g} s behind",
+    )
 
 
 def brief(value: object) -> str:

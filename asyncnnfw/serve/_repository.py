@@ -7,22 +7,15 @@ from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 
-from asyncnnfw import ClosedError, Error, Generator, InputError, Session
+from asyncnnfw import Generator, InputError, Session
 from asyncnnfw.serve import _metrics
+from asyncnnfw.serve._errors import NotFoundError, NotReadyError
 from asyncnnfw.serve._functions import Function
 from asyncnnfw.serve._models import Model, Servable
 from asyncnnfw.serve._sequences import IDLE_SECONDS, MAX_SEQUENCES, Sequences
 from asyncnnfw.serve._traffic import Traffic
 
 VERSION = "1"  # A name stands for one model, but many clients always ask for a version.
-
-
-class NotFoundError(Error):
-    """There is no such model, or no such version of it."""
-
-
-class NotReadyError(ClosedError):
-    """The model is still loading."""
 
 
 class Entry(NamedTuple):

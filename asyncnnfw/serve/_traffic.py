@@ -26,6 +26,9 @@ class Tally:
         self.seconds += seconds
         self.last = time()
 
+    def successes(self) -> int:
+        return self.statuses.get(200, 0) + self.statuses.get("OK", 0)
+
 
 class Traffic:
     def __init__(self) -> None:

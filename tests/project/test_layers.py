@@ -5,6 +5,7 @@ Every import counts: those in functions, under TYPE_CHECKING, in stubs and in Cy
 
 import graphlib
 import re
+from http import HTTPStatus
 
 import pytest
 from support.needs import ROOT
@@ -60,6 +61,32 @@ def test_each_layer_imports_only_those_before_it():
         if layer(other) != layer(module) and rank[layer(other)] >= rank[layer(module)]
     ]
     assert upward == []
+
+
+def server_parts_used_by(part):
+    """The files and folders of `serve` that one of them imports, directly or through others."""
+    graph, prefix = imports_of("asyncnnfw"), "asyncnnfw.serve."
+    reached = {name for name in graph if f"{name}.".startswith(f"{prefix}{part}.")}
+    assert reached
+    while more := set().union(*map(graph.get, reached)) - reached:
+        reached |= more
+    return {name.split(".")[2] for name in reached if name.startswith(prefix)}
+
+
+def test_grpc_imports_nothing_of_http():
+    assert not server_parts_used_by("_grpc") & {"_http", "_openai"}
+
+
+@pytest.mark.parametrize("part", ["_codec", "_errors", "_limits", "_repository"])
+def test_the_servers_shared_code_knows_no_protocol_and_no_status(part):
+    assert not server_parts_used_by(part) & {"_http", "_grpc", "_openai"}
+    folder = ROOT / "asyncnnfw" / "serve"
+    files = [*folder.glob(f"{part}.py"), *folder.glob(f"{part}/*.py*")]
+    text = "".join(path.read_text() for path in files)
+    libraries = {(origin or whole).split(".")[0] for origin, _, whole in IMPORT.findall(text)}
+    assert not libraries & {"google", "grpc", "http", "httptools", "starlette"}
+    numbers = re.findall(r"(?<![\w:])[2-5]\d\d\b", text)  # The end of a slice is no status.
+    assert not set(map(int, numbers)) & set(HTTPStatus)
 
 
 def test_few_files_lie_directly_in_the_package():

@@ -27,8 +27,9 @@ from asyncnnfw import BatchPolicy, Outputs, open_session
 from asyncnnfw.serve._codec.pacing import paced
 from asyncnnfw.serve._codec.replies import check_expected_size, write_reply
 from asyncnnfw.serve._codec.requests import Terms, read_request
+from asyncnnfw.serve._errors import TooLargeError
 from asyncnnfw.serve._http.app import build_app
-from asyncnnfw.serve._limits import Limits, Refusal
+from asyncnnfw.serve._limits import Limits
 from asyncnnfw.serve._repository import Repository
 
 LIVE = get("/v2/health/live")
@@ -162,7 +163,7 @@ async def test_the_size_of_a_reply_is_foreseen_from_rows_and_padded_lengths():
         model, inputs = Repository({"m": session}).model("m"), {"ids": np.ones((50, 7), np.int64)}
         size = (await session.run(inputs))["y"].nbytes
         check_expected_size(model, inputs, size)
-        with pytest.raises(Refusal, match="send fewer rows"):
+        with pytest.raises(TooLargeError, match="send fewer rows"):
             check_expected_size(model, inputs, size - 1)
 
 

@@ -16,8 +16,9 @@ from asyncnnfw import (
     open_session,
 )
 from asyncnnfw.serve import _sequences
+from asyncnnfw.serve._errors import NotFoundError, NotReadyError
 from asyncnnfw.serve._functions import Function
-from asyncnnfw.serve._repository import NotFoundError, NotReadyError, Repository
+from asyncnnfw.serve._repository import Repository
 from asyncnnfw.serve._sequences import Step, step_of
 
 pytestmark = pytest.mark.anyio

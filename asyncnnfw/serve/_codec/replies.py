@@ -14,7 +14,8 @@ from asyncnnfw._tensors.dtypes import Array, is_text
 from asyncnnfw.serve._codec import json_data, tensors
 from asyncnnfw.serve._codec.pacing import Steps
 from asyncnnfw.serve._codec.requests import Terms
-from asyncnnfw.serve._limits import SMALL_BYTES, Refusal, brief
+from asyncnnfw.serve._errors import TooLargeError
+from asyncnnfw.serve._limits import SMALL_BYTES, brief
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._repository import VERSION
 
@@ -49,8 +50,8 @@ _outputs: WeakKeyDictionary[Model, list[_Output]] = WeakKeyDictionary()
 
 def check_size(size: int, limit: int) -> None:
     if size > limit:
-        raise Refusal(
-            413, f"the reply would be over the limit of {limit} bytes; send fewer rows at once"
+        raise TooLargeError(
+            f"the reply would be over the limit of {limit} bytes; send fewer rows at once"
         )
 
 
@@ -75,14 +76,13 @@ def check_expected_size(model: Model, inputs: Mapping[str, Array], limit: int) -
             strings += elements
     check_size(size, limit)
     if strings > tensors.MAX_STRINGS or maps > MAX_MAPS or entries > MAX_MAP_ENTRIES:
-        raise Refusal(
-            413,
+        raise TooLargeError(
             f"a reply may have {tensors.MAX_STRINGS} strings, and {MAX_MAPS} maps with "
             f"{MAX_MAP_ENTRIES} entries in all; send fewer rows at once",
         )
     texts = (array.flat for array in inputs.values() if is_text(array.dtype))
     if sum(sum(map(len, items)) for items in texts) > MAX_CHARACTERS:
-        raise Refusal(413, f"a request may have {MAX_CHARACTERS} characters of text")
+        raise TooLargeError(f"a request may have {MAX_CHARACTERS} characters of text")
 
 
 def _outputs_of(session: Session) -> list[_Output]:

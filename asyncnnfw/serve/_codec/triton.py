@@ -99,7 +99,7 @@ def _statistics(model: Model) -> dict[str, Any]:
         queue, compute = stats.queue_time.total, _compute_seconds(model, stats)
     else:
         total = sum(model.http.statuses.values()) + sum(model.grpc.statuses.values())
-        done = rows = runs = model.http.statuses.get(200, 0) + model.grpc.statuses.get("OK", 0)
+        done = rows = runs = model.http.successes() + model.grpc.successes()
         failed = total - done
         queue, compute = 0, (model.http.seconds + model.grpc.seconds) * done / max(total, 1)
     return {

@@ -7,28 +7,29 @@ from typing import Any
 
 from grpc import StatusCode
 
+from asyncnnfw import ClosedError, DeadlineError, Error, InputError, QueueFullError
 from asyncnnfw._models.encoding import Part
 from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw.serve import _errors
 from asyncnnfw.serve._codec import replies
 from asyncnnfw.serve._codec.pacing import paced
 from asyncnnfw.serve._codec.requests import Terms
 from asyncnnfw.serve._grpc import inference
 from asyncnnfw.serve._grpc.messages import MESSAGES
 from asyncnnfw.serve._grpc.weighing import MAX_OUTLINE_BYTES
-from asyncnnfw.serve._http.errors import status_and_message
 from asyncnnfw.serve._limits import Budget, Claim, Limits
 from asyncnnfw.serve._peers import Peer
 from asyncnnfw.serve._repository import Repository
 
-_CODES = {
-    400: StatusCode.INVALID_ARGUMENT,
-    401: StatusCode.UNAUTHENTICATED,
-    404: StatusCode.NOT_FOUND,
-    408: StatusCode.DEADLINE_EXCEEDED,
-    413: StatusCode.RESOURCE_EXHAUSTED,
-    499: StatusCode.CANCELLED,
-    503: StatusCode.UNAVAILABLE,
-    504: StatusCode.DEADLINE_EXCEEDED,
+_CODES: dict[type, StatusCode] = {
+    InputError: StatusCode.INVALID_ARGUMENT,
+    _errors.UnauthenticatedError: StatusCode.UNAUTHENTICATED,
+    _errors.NotFoundError: StatusCode.NOT_FOUND,
+    _errors.TooLargeError: StatusCode.RESOURCE_EXHAUSTED,
+    _errors.DisconnectedError: StatusCode.CANCELLED,
+    **dict.fromkeys([_errors.BusyError, QueueFullError, ClosedError], StatusCode.UNAVAILABLE),
+    **dict.fromkeys([_errors.TooSlowError, DeadlineError], StatusCode.DEADLINE_EXCEEDED),
+    **dict.fromkeys([Error, Exception], StatusCode.INTERNAL),
 }
 # A message travels percent-encoded in the trailers, of which clients take 8 KiB.
 _MAX_MESSAGE_BYTES = 2048
@@ -81,8 +82,7 @@ class Exchange:
 
     def fail(self, error: Exception) -> str:
         """Sets the code, and returns what the client is told."""
-        status, message = status_and_message(error)
-        self.code = _CODES.get(status, StatusCode.INTERNAL)
+        self.code, message = _errors.explain(error, _CODES)
         return message.encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
 
     def give_up_claim(self) -> Claim:

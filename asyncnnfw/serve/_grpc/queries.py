@@ -6,7 +6,8 @@ from importlib.metadata import version
 from typing import Any
 
 from asyncnnfw.serve._codec import tensors, triton
-from asyncnnfw.serve._repository import VERSION, NotFoundError, Repository
+from asyncnnfw.serve._errors import NotFoundError
+from asyncnnfw.serve._repository import VERSION, Repository
 
 Query = Callable[[Any], dict[str, Any]]
 

@@ -12,8 +12,9 @@ from typing import Any
 from asyncnnfw import Error
 from asyncnnfw._engines.model import release_free_memory
 from asyncnnfw._runtime.threads import in_thread
+from asyncnnfw.serve._errors import DisconnectedError
 from asyncnnfw.serve._grpc.uploads import TAG, Upload, Uploads
-from asyncnnfw.serve._limits import UPLOAD_LAG_SECONDS, Budget, Limits, Refusal
+from asyncnnfw.serve._limits import UPLOAD_LAG_SECONDS, Budget, Limits
 from asyncnnfw.serve._peers import Peer
 
 DESCRIPTORS = 3  # Of a connection: the client's, and both ends of the one to grpcio.
@@ -37,7 +38,7 @@ class Relay:
     def call_of(self, context: Any) -> tuple[Peer, Upload]:
         key, _, stream = dict(context.invocation_metadata()).get(TAG, "").partition(" ")
         if key not in self._connections:
-            raise Refusal(499, "the call's connection has closed")
+            raise DisconnectedError("the call's connection has closed")
         uploads = self._connections[key][0]
         context.add_done_callback(lambda _: uploads.forget(int(stream)))
         return uploads.peer, uploads.of_stream(int(stream))

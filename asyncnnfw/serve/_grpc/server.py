@@ -16,13 +16,14 @@ from google.protobuf.json_format import ParseDict
 from asyncnnfw import ClosedError
 from asyncnnfw._models import encoding
 from asyncnnfw.serve._codec.pacing import paced
+from asyncnnfw.serve._errors import BusyError, Refusal, TooLargeError, UnauthenticatedError
 from asyncnnfw.serve._grpc.exchange import Exchange
 from asyncnnfw.serve._grpc.inference import decode, join
 from asyncnnfw.serve._grpc.messages import MESSAGES
 from asyncnnfw.serve._grpc.queries import HEALTH_CHECKS, Query, queries
 from asyncnnfw.serve._grpc.relay import Relay
 from asyncnnfw.serve._grpc.uploads import Upload
-from asyncnnfw.serve._limits import SMALL_BYTES, Limits, Refusal, token_matches
+from asyncnnfw.serve._limits import SMALL_BYTES, Limits, token_matches
 from asyncnnfw.serve._peers import Peer
 from asyncnnfw.serve._repository import Repository
 
@@ -126,7 +127,7 @@ class GrpcServer:
         if self._token is not None:
             given = dict(context.invocation_metadata()).get("authorization", "")
             if not token_matches(given.encode(), self._token):
-                raise Refusal(401, "this needs the metadata `authorization: Bearer TOKEN`")
+                raise UnauthenticatedError("this needs the metadata `authorization: Bearer TOKEN`")
 
     async def _call(self, is_open: bool, answer: _Answer, _: object, context: Any) -> bytes:
         exchange = self._new_exchange(context)
@@ -153,7 +154,7 @@ class GrpcServer:
             data = await upload.read(context)
         if not isinstance(data, bytes):
             limit = self._limits.max_body_bytes
-            raise Refusal(413, f"no message came, or it was over {limit} bytes")
+            raise TooLargeError(f"no message came, or it was over {limit} bytes")
         return data
 
     async def _stream(self, _: object, context: Any) -> None:
@@ -194,14 +195,14 @@ class GrpcServer:
 
     def _make_room_for_stream(self) -> None:
         if self._stopping.is_set():
-            raise Refusal(503, _STOPPING)
+            raise BusyError(_STOPPING)
         if len(self._streams) < self._max_streams:
             return
         full = f"the server has its limit of {self._max_streams} open streams"
         idle = (stream for stream in self._streams if not stream.unanswered)
         oldest = min(idle, key=lambda stream: stream.active, default=None)
         if oldest is None or monotonic() - oldest.active < self._limits.read_timeout:
-            raise Refusal(503, full)
+            raise BusyError(full)
         self._streams.remove(oldest)
         oldest.end(f"this stream was idle, and gave way to another because {full}")
 
@@ -248,7 +249,7 @@ def _answering(name: str, query: Query) -> _Answer:
 
     async def answer(exchange: Exchange, data: bytes) -> bytes:
         if len(data) > SMALL_BYTES:
-            raise Refusal(413, f"a request of {name} may have {SMALL_BYTES} bytes")
+            raise TooLargeError(f"a request of {name} may have {SMALL_BYTES} bytes")
         return bytes(ParseDict(query(decode(request, data)), response()).SerializeToString())
 
     return answer

@@ -9,8 +9,9 @@ from contextlib import asynccontextmanager, suppress
 from time import monotonic
 from typing import Any
 
-from asyncnnfw.serve._http.bodies import extended, too_slow
-from asyncnnfw.serve._limits import SMALL_BYTES, UPLOAD_LAG_SECONDS, Budget, Claim, Refusal
+from asyncnnfw.serve import _limits
+from asyncnnfw.serve._errors import Refusal
+from asyncnnfw.serve._limits import SMALL_BYTES, UPLOAD_LAG_SECONDS, Budget, Claim
 from asyncnnfw.serve._peers import Peer
 
 TAG = "asyncnnfw-call"
@@ -73,7 +74,7 @@ class Upload:
             size = min(self._left, len(data))
             self._left, data = self._left - size, data[size:]
             if self._left:
-                self.deadline = extended(self.deadline, size, self._timeout)
+                self.deadline = _limits.extended(self.deadline, size, self._timeout)
                 self._take(size)
             else:
                 self._prefix, self._uncharged, self.deadline = b"", 0, math.inf
@@ -94,7 +95,7 @@ class Upload:
 
     def refuse(self, refusal: Refusal | None = None) -> None:
         if not self._refusal:
-            self._refusal, self.refused_at = refusal or too_slow(self._timeout), monotonic()
+            self._refusal, self.refused_at = refusal or _limits.too_slow(self._timeout), monotonic()
             if self.handler:
                 with suppress(RuntimeError):  # Its block has ended.
                     self.handler.reschedule(0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from asyncnnfw import InputError
 from asyncnnfw.serve._codec.pacing import Steps
-from asyncnnfw.serve._limits import Refusal
+from asyncnnfw.serve._errors import TooLargeError
 
 MAX_OUTLINE_BYTES = 2**20
 """For all of a message but its tensors' data. A message up to this size is parsed unweighed."""
@@ -53,12 +53,11 @@ def weigh(request: bytes) -> Steps[Weighed]:
 
 def _check(outline: int, integers: int, data: int, fields: int) -> None:
     if outline > MAX_OUTLINE_BYTES:
-        raise Refusal(
-            413, f"apart from its tensors' data, a request may have {MAX_OUTLINE_BYTES} bytes"
+        raise TooLargeError(
+            f"apart from its tensors' data, a request may have {MAX_OUTLINE_BYTES} bytes"
         )
     if integers > _MAX_INTEGER_BYTES or fields > _MAX_FIELDS:
-        raise Refusal(
-            413,
+        raise TooLargeError(
             f"a request may have {_MAX_FIELDS} fields, and {_MAX_INTEGER_BYTES} bytes of "
             "integers as contents; send the tensors as raw_input_contents",
         )

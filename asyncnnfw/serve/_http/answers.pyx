@@ -19,10 +19,11 @@ from asyncnnfw import Error
 from asyncnnfw.serve._codec import small
 from asyncnnfw.serve._codec.pacing import at_once
 from asyncnnfw.serve._codec.replies import Checks, write_reply
+from asyncnnfw.serve._errors import BusyError
 from asyncnnfw.serve._http.asgi import Cycle, send_large_reply
 from asyncnnfw.serve._http.errors import DISCONNECTED, describe_error
 from asyncnnfw.serve._http.inference import JSON_SIZE, read_inference
-from asyncnnfw.serve._limits import SMALL_BYTES, Refusal
+from asyncnnfw.serve._limits import SMALL_BYTES
 
 cdef Py_ssize_t SMALL = SMALL_BYTES
 # Requests that arrive in one turn of the loop are queued together, up to this many. Queued one by
@@ -55,8 +56,8 @@ cdef class Answers:
         cdef Py_ssize_t busy = len(connection.shared.connections) - len(connection.shared.waiting)
         if busy > self.max_busy and exchange.error is None and not exchange.target.is_health_check:
             exchange.keep_alive = False
-            exchange.error = Refusal(
-                503, f"the server is answering {self.max_busy} connections; try again later"
+            exchange.error = BusyError(
+                f"the server is answering {self.max_busy} connections; try again later"
             )
         if exchange.error is not None:
             self.fail(connection, exchange, exchange.error)

@@ -16,13 +16,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asyncnnfw import InputError
 from asyncnnfw.serve._codec import tensors, triton
+from asyncnnfw.serve._errors import NotFoundError
 from asyncnnfw.serve._http.bodies import CLAIM, LIMITS, TALLY, read_body
 from asyncnnfw.serve._http.errors import DISCONNECTED, error_response
 from asyncnnfw.serve._http.inference import INFERENCE_PATH, InferenceRoute
 from asyncnnfw.serve._limits import SMALL_BYTES, Budget, Claim, Limits
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._openai.routes import openai_routes
-from asyncnnfw.serve._repository import VERSION, NotFoundError, Repository
+from asyncnnfw.serve._repository import VERSION, Repository
 
 
 def build_app(repository: Repository, limits: Limits) -> Starlette:

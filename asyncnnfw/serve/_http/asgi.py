@@ -8,9 +8,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asyncnnfw.serve._codec.pacing import Steps, paced
 from asyncnnfw.serve._codec.replies import Reply
+from asyncnnfw.serve._errors import logger
 from asyncnnfw.serve._http.bodies import BUFFERED, CLAIM
 from asyncnnfw.serve._http.connections import Connection
-from asyncnnfw.serve._http.errors import error_response, logger
+from asyncnnfw.serve._http.errors import error_response
 from asyncnnfw.serve._http.inference import send_reply
 from asyncnnfw.serve._http.reader import Exchange
 from asyncnnfw.serve._traffic import Tally

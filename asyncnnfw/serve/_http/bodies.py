@@ -9,32 +9,20 @@ from starlette.types import Message, Receive, Scope
 
 from asyncnnfw import InputError
 from asyncnnfw.serve._codec.pacing import Steps, paced
-from asyncnnfw.serve._limits import SMALL_BYTES, Claim, Limits, Refusal, brief
+from asyncnnfw.serve._errors import TooLargeError
+from asyncnnfw.serve._http.errors import HttpError
+from asyncnnfw.serve._limits import SMALL_BYTES, Claim, Limits, brief, extended, too_slow
 
 # Keys of the ASGI scope. Our own server sets the claim, and has charged it for the body.
 LIMITS, CLAIM, TALLY, BUFFERED = (
     f"asyncnnfw.{key}" for key in ("limits", "claim", "tally", "buffered")
 )
-MIN_BYTES_A_SECOND = 4096
 _INFLATED_IN_A_STEP = 2**18
 
 
 def check_body_size(size: int, limit: int) -> None:
     if size > limit:
-        raise Refusal(413, f"the body is over the limit of {limit} bytes")
-
-
-def extended(deadline: float, size: int, timeout: float) -> float:
-    """The deadline of an upload that has sent `size` more bytes. A trickle does not keep it up."""
-    return min(deadline + size / MIN_BYTES_A_SECOND, monotonic() + timeout)
-
-
-def too_slow(timeout: float) -> Refusal:
-    return Refusal(
-        408,
-        f"the request stalled; it must keep up {MIN_BYTES_A_SECOND} bytes a second, "
-        f"and may fall {timeout:g} s behind",
-    )
+        raise TooLargeError(f"the body is over the limit of {limit} bytes")
 
 
 async def read_body(request: Request, limit: int | None = None) -> bytes | bytearray:
@@ -49,7 +37,7 @@ async def receive_body(
     limit = min(limit or limits.max_body_bytes, limits.max_body_bytes)
     encoding = headers.get(b"content-encoding", b"identity").lower().decode("latin-1")
     if encoding not in ("identity", "gzip", "deflate"):
-        raise Refusal(415, f"Content-Encoding must be gzip or deflate, got {brief(encoding)}")
+        raise HttpError(415, f"Content-Encoding must be gzip or deflate, got {brief(encoding)}")
     # The server has checked that it is a number, but `int` refuses thousands of leading zeros.
     size = int(headers.get(b"content-length", b"").lstrip(b"0") or 0)
     check_body_size(size, limit)

@@ -11,7 +11,7 @@ from collections import deque
 from http import HTTPStatus
 from time import monotonic
 
-from asyncnnfw.serve._http.bodies import too_slow
+from asyncnnfw.serve._limits import too_slow
 
 # Longer than the 60 s of common load balancers, which must be the ones to close.
 cdef double KEEP_ALIVE_SECONDS = 75

@@ -1,45 +1,39 @@
 """The status and the body that each error gets."""
 
-import logging
-
 import orjson
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 import asyncnnfw
-from asyncnnfw.serve._limits import Refusal
-from asyncnnfw.serve._repository import NotFoundError
+from asyncnnfw.serve import _errors
 
 DISCONNECTED = 499  # No client sees it, but the metrics do.
 
-STATUSES: dict[type[Exception], int] = {
+_STATUSES: dict[type, int] = {
     asyncnnfw.InputError: 400,
-    NotFoundError: 404,
+    _errors.UnauthenticatedError: 401,
+    _errors.NotFoundError: 404,
+    _errors.TooSlowError: 408,
+    _errors.TooLargeError: 413,
     ClientDisconnect: DISCONNECTED,
-    asyncnnfw.QueueFullError: 503,
-    asyncnnfw.ClosedError: 503,
+    **dict.fromkeys([_errors.BusyError, asyncnnfw.QueueFullError, asyncnnfw.ClosedError], 503),
     asyncnnfw.DeadlineError: 504,
-    asyncnnfw.Error: 500,
+    **dict.fromkeys([asyncnnfw.Error, Exception], 500),
 }
-_MAX_MESSAGE = 4096  # An engine's message may quote an input.
 
-logger = logging.getLogger("asyncnnfw.serve")
+
+class HttpError(Exception):
+    """A fault that only HTTP has. Unlike with HTTPException, a host app's handlers never see it."""
+
+    def __init__(self, status_code: int, detail: str) -> None:
+        self.status_code, self.detail = status_code, detail
 
 
 def status_and_message(error: Exception) -> tuple[int, str]:
-    """One that is none of ours is logged, and the client is not told what it was."""
-    message = str(error)
-    if isinstance(error, Refusal):
-        status = error.status
-    elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    elif isinstance(error, tuple(STATUSES)):
-        status = next(status for kind, status in STATUSES.items() if isinstance(error, kind))
-    else:
-        logger.error("A request failed", exc_info=error)
-        status, message = 500, "the server failed on this request; its log has the cause"
-    return status, message[:_MAX_MESSAGE].encode(errors="backslashreplace").decode()
+    if isinstance(error, HTTPException | HttpError):
+        return error.status_code, error.detail
+    return _errors.explain(error, _STATUSES)
 
 
 def describe_error(error: Exception) -> tuple[int, bytes]:

@@ -10,12 +10,16 @@ from urllib.parse import unquote
 
 import httptools
 
-from asyncnnfw.serve._http.bodies import check_body_size, extended, too_slow
+from asyncnnfw import InputError
+from asyncnnfw.serve._errors import UnauthenticatedError
+from asyncnnfw.serve._http.bodies import check_body_size
+from asyncnnfw.serve._http.errors import HttpError
 from asyncnnfw.serve._http.inference import INFERENCE_PATH, MODEL_PATH
-from asyncnnfw.serve._limits import SMALL_BYTES, Claim, Refusal, token_matches
+from asyncnnfw.serve._limits import SMALL_BYTES, Claim, extended, token_matches, too_slow
 
 cdef Py_ssize_t MAX_HEADERS = 256
 cdef Py_ssize_t SMALL = SMALL_BYTES
+cdef str NEEDS_TOKEN = "this needs the server's token, as `Authorization: Bearer TOKEN`"
 
 _HEALTH_CHECK = re.compile(f"/v2/health/live|/v2/health/ready|{MODEL_PATH}/ready")
 
@@ -98,7 +102,7 @@ cdef class Reader:
         except httptools.HttpParserCallbackError as error:
             self.refuse(error.__context__)
         except httptools.HttpParserError as error:
-            self.refuse(Refusal(400, f"the request is not valid HTTP: {error}"))
+            self.refuse(InputError(f"the request is not valid HTTP: {error}"))
         if self.overhead > self.max_header_bytes or len(self.fields) > 2 * MAX_HEADERS:
             self.refuse(self.too_long())
 
@@ -122,7 +126,7 @@ cdef class Reader:
         self.parser = self.feed_data = self.invite = None
 
     cdef too_long(self):
-        return Refusal(
+        return HttpError(
             431,
             f"a request's URL and headers may take {self.max_header_bytes} bytes, "
             f"in {MAX_HEADERS} headers",
@@ -130,7 +134,7 @@ cdef class Reader:
 
     def on_message_begin(self):
         if self.stopped:
-            raise Refusal(400, "a request follows the connection's last")
+            raise InputError("a request follows the connection's last")
         self.partial = new_exchange(self.budget)
         self.deadline = self.partial.began + self.read_timeout
         self.url, self.fields = b"", []
@@ -160,7 +164,7 @@ cdef class Reader:
             try:
                 self.last_target, self.last_url = Target(self.url), self.url
             except (httptools.HttpParserInvalidURLError, UnicodeDecodeError):
-                raise Refusal(400, "the request's URL is not valid") from None
+                raise InputError("the request's URL is not valid") from None
         return self.last_target
 
     cdef read_headers(self, Exchange exchange):
@@ -192,7 +196,7 @@ cdef class Reader:
             or exchange.target.is_health_check
             or token_matches(authorization, self.token)
         ):
-            raise Refusal(401, "this needs the server's token, as `Authorization: Bearer TOKEN`")
+            raise UnauthenticatedError(NEEDS_TOKEN)
         if size > self.max_body_bytes:
             check_body_size(size, self.max_body_bytes)
         if expects and exchange.version == "1.1":
@@ -204,7 +208,7 @@ cdef class Reader:
         Java's client and `curl --http2` offer HTTP/2 in this way.
         """
         if exchange.method == b"CONNECT":
-            raise Refusal(405, "this server is not a proxy")
+            raise HttpError(405, "this server is not a proxy")
         lines = [b"%b %b HTTP/%b" % (exchange.method, self.url, exchange.version.encode())]
         lines += [b": ".join(header) for header in exchange.headers() if header[0] != b"upgrade"]
         self.upgrade = b"\r\n".join([*lines, b"", b""])

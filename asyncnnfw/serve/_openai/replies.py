@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from asyncnnfw import TokenStream
+from asyncnnfw.serve._errors import NotFoundError
 from asyncnnfw.serve._http.errors import status_and_message
 from asyncnnfw.serve._openai.requests import ParameterError
 
@@ -62,7 +63,7 @@ def describe_error(error: Exception) -> tuple[int, bytes]:
         "message": message,
         "type": "invalid_request_error" if status < 500 else "server_error",
         "param": error.parameter if isinstance(error, ParameterError) else None,
-        "code": "model_not_found" if status == 404 else None,
+        "code": "model_not_found" if isinstance(error, NotFoundError) else None,
     }
     return status, msgspec.json.encode({"error": fields})
 
