@@ -1,191 +1,181 @@
 """The protocol's messages and Triton's, with only the fields that we read or write.
 
-They are in a pool of their own. Clients' generated code puts the same names in protobuf's default
-pool, which refuses a second definition.
+The schema is a FileDescriptorProto in protobuf's text format, so no protoc is needed. It has a pool
+of its own, because a client's generated code may put the same names in the default pool.
 """
 
+from string import Template
 from types import SimpleNamespace
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
-_Field = descriptor_pb2.FieldDescriptorProto
+_NAME_AND_VERSION = """
+  field { name: "name" number: 1 type: TYPE_STRING }
+  field { name: "version" number: 2 type: TYPE_STRING }
+"""
+# A map is a repeated entry, whose type each message must declare for itself.
+_PARAMETERS_ENTRY = """
+  nested_type { name: "ParametersEntry" options { map_entry: true }
+    field { name: "key" number: 1 type: TYPE_STRING }
+    field { name: "value" number: 2 type_name: "InferParameter" }
+  }
+"""
+_SCHEMA = Template("""
+name: "inference.proto" syntax: "proto3"
 
-_NAMED = {"name": (1, "string"), "version": (2, "string")}
-_PARAMETERS = "map InferParameter"
-
-# For each field, its number and its type, which may follow "repeated", "oneof" or "map".
-_MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
-    "ServerLiveRequest": {},
-    "ServerLiveResponse": {"live": (1, "bool")},
-    "ServerReadyRequest": {},
-    "ServerReadyResponse": {"ready": (1, "bool")},
-    "ModelReadyRequest": _NAMED,
-    "ModelReadyResponse": {"ready": (1, "bool")},
-    "ServerMetadataRequest": {},
-    "ServerMetadataResponse": _NAMED | {"extensions": (3, "repeated string")},
-    "ModelMetadataRequest": _NAMED,
-    "ModelMetadataResponse": {
-        "name": (1, "string"),
-        "versions": (2, "repeated string"),
-        "platform": (3, "string"),
-        "inputs": (4, "repeated Tensor"),
-        "outputs": (5, "repeated Tensor"),
-        "properties": (6, "map string"),
-    },
-    "ModelInferRequest": {
-        "model_name": (1, "string"),
-        "model_version": (2, "string"),
-        "id": (3, "string"),
-        "parameters": (4, _PARAMETERS),
-        "inputs": (5, "repeated Tensor"),
-        "outputs": (6, "repeated RequestedOutput"),
-        "raw_input_contents": (7, "repeated bytes"),
-    },
-    "ModelInferResponse": {
-        "model_name": (1, "string"),
-        "model_version": (2, "string"),
-        "id": (3, "string"),
-        "parameters": (4, _PARAMETERS),
-        "outputs": (5, "repeated Tensor"),
-    },
-    # The protocol's three kinds of tensor number their fields alike.
-    "Tensor": {
-        "name": (1, "string"),
-        "datatype": (2, "string"),
-        "shape": (3, "repeated int64"),
-        "parameters": (4, _PARAMETERS),
-        "contents": (5, "Contents"),
-    },
-    "RequestedOutput": {"name": (1, "string"), "parameters": (2, _PARAMETERS)},
-    "InferParameter": {
-        "bool_param": (1, "oneof bool"),
-        "int64_param": (2, "oneof int64"),
-        "string_param": (3, "oneof string"),
-        "double_param": (4, "oneof double"),
-        "uint64_param": (5, "oneof uint64"),
-    },
-    "Contents": {
-        "bool_contents": (1, "repeated bool"),
-        "int_contents": (2, "repeated int32"),
-        "int64_contents": (3, "repeated int64"),
-        "uint_contents": (4, "repeated uint32"),
-        "uint64_contents": (5, "repeated uint64"),
-        "fp32_contents": (6, "repeated float"),
-        "fp64_contents": (7, "repeated double"),
-        "bytes_contents": (8, "repeated bytes"),
-    },
-    "ModelStreamInferResponse": {
-        "error_message": (1, "string"),
-        "infer_response": (2, "ModelInferResponse"),
-    },
-    "ModelConfigRequest": _NAMED,
-    "ModelConfigResponse": {"config": (1, "Config")},
-    "Config": {
-        "name": (1, "string"),
-        "platform": (2, "string"),
-        "max_batch_size": (4, "int32"),
-        "input": (5, "repeated ConfigInput"),
-        "output": (6, "repeated ConfigOutput"),
-        "instance_group": (7, "repeated InstanceGroup"),
-        "dynamic_batching": (11, "DynamicBatching"),
-        "sequence_batching": (13, "SequenceBatching"),
-        "parameters": (14, "map ConfigParameter"),
-        "backend": (17, "string"),
-    },
-    "ConfigInput": {
-        "name": (1, "string"),
-        "data_type": (2, "DataType"),
-        "dims": (4, "repeated int64"),
-        "reshape": (5, "Reshape"),
-        "optional": (8, "bool"),
-    },
-    "ConfigOutput": {
-        "name": (1, "string"),
-        "data_type": (2, "DataType"),
-        "dims": (3, "repeated int64"),
-        "reshape": (5, "Reshape"),
-    },
-    "Reshape": {"shape": (1, "repeated int64")},
-    "InstanceGroup": {"name": (1, "string"), "count": (2, "int32"), "kind": (4, "InstanceKind")},
-    "DynamicBatching": {"max_queue_delay_microseconds": (2, "uint64")},
-    "SequenceBatching": {
-        "max_sequence_idle_microseconds": (1, "uint64"),
-        "oldest": (4, "OldestFirst"),
-    },
-    "OldestFirst": {"max_candidate_sequences": (1, "int32")},
-    "ConfigParameter": {"string_value": (1, "string")},
-    "ModelStatisticsRequest": _NAMED,
-    "ModelStatisticsResponse": {"model_stats": (1, "repeated Statistics")},
-    "Statistics": _NAMED
-    | {
-        "last_inference": (3, "uint64"),
-        "inference_count": (4, "uint64"),
-        "execution_count": (5, "uint64"),
-        "inference_stats": (6, "Durations"),
-        "batch_stats": (7, "repeated BatchDurations"),
-    },
-    "Durations": {
-        "success": (1, "Duration"),
-        "fail": (2, "Duration"),
-        "queue": (3, "Duration"),
-        "compute_input": (4, "Duration"),
-        "compute_infer": (5, "Duration"),
-        "compute_output": (6, "Duration"),
-        "cache_hit": (7, "Duration"),
-        "cache_miss": (8, "Duration"),
-    },
-    "BatchDurations": {
-        "batch_size": (1, "uint64"),
-        "compute_input": (2, "Duration"),
-        "compute_infer": (3, "Duration"),
-        "compute_output": (4, "Duration"),
-    },
-    "Duration": {"count": (1, "uint64"), "ns": (2, "uint64")},
-    "RepositoryIndexRequest": {"ready": (2, "bool")},
-    "RepositoryIndexResponse": {"models": (1, "repeated IndexEntry")},
-    "IndexEntry": _NAMED | {"state": (3, "string"), "reason": (4, "string")},
+message_type { name: "ServerLiveRequest" }
+message_type { name: "ServerLiveResponse" field { name: "live" number: 1 type: TYPE_BOOL } }
+message_type { name: "ServerReadyRequest" }
+message_type { name: "ServerReadyResponse" field { name: "ready" number: 1 type: TYPE_BOOL } }
+message_type { name: "ModelReadyRequest" $name_and_version }
+message_type { name: "ModelReadyResponse" field { name: "ready" number: 1 type: TYPE_BOOL } }
+message_type { name: "ServerMetadataRequest" }
+message_type { name: "ServerMetadataResponse" $name_and_version
+  field { name: "extensions" number: 3 type: TYPE_STRING label: LABEL_REPEATED }
 }
-# Each enumeration's prefix, and its values from 0 up.
-_ENUMS = {
-    "DataType": (
-        "TYPE",
-        "INVALID BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 STRING BF16",
-    ),
-    "InstanceKind": ("KIND", "AUTO GPU CPU MODEL"),
+message_type { name: "ModelMetadataRequest" $name_and_version }
+message_type { name: "ModelMetadataResponse"
+  field { name: "name" number: 1 type: TYPE_STRING }
+  field { name: "versions" number: 2 type: TYPE_STRING label: LABEL_REPEATED }
+  field { name: "platform" number: 3 type: TYPE_STRING }
+  field { name: "inputs" number: 4 type_name: "Tensor" label: LABEL_REPEATED }
+  field { name: "outputs" number: 5 type_name: "Tensor" label: LABEL_REPEATED }
+  field { name: "properties" number: 6 type_name: "PropertiesEntry" label: LABEL_REPEATED }
+  nested_type { name: "PropertiesEntry" options { map_entry: true }
+    field { name: "key" number: 1 type: TYPE_STRING }
+    field { name: "value" number: 2 type: TYPE_STRING }
+  }
 }
 
+message_type { name: "ModelInferRequest" $parameters_entry
+  field { name: "model_name" number: 1 type: TYPE_STRING }
+  field { name: "model_version" number: 2 type: TYPE_STRING }
+  field { name: "id" number: 3 type: TYPE_STRING }
+  field { name: "parameters" number: 4 type_name: "ParametersEntry" label: LABEL_REPEATED }
+  field { name: "inputs" number: 5 type_name: "Tensor" label: LABEL_REPEATED }
+  field { name: "outputs" number: 6 type_name: "RequestedOutput" label: LABEL_REPEATED }
+  field { name: "raw_input_contents" number: 7 type: TYPE_BYTES label: LABEL_REPEATED }
+}
+message_type { name: "ModelInferResponse" $parameters_entry
+  field { name: "model_name" number: 1 type: TYPE_STRING }
+  field { name: "model_version" number: 2 type: TYPE_STRING }
+  field { name: "id" number: 3 type: TYPE_STRING }
+  field { name: "parameters" number: 4 type_name: "ParametersEntry" label: LABEL_REPEATED }
+  field { name: "outputs" number: 5 type_name: "Tensor" label: LABEL_REPEATED }
+}
+message_type { name: "ModelStreamInferResponse"
+  field { name: "error_message" number: 1 type: TYPE_STRING }
+  field { name: "infer_response" number: 2 type_name: "ModelInferResponse" }
+}
+# The protocol's three kinds of tensor number their fields alike, so one message serves for all.
+message_type { name: "Tensor" $parameters_entry
+  field { name: "name" number: 1 type: TYPE_STRING }
+  field { name: "datatype" number: 2 type: TYPE_STRING }
+  field { name: "shape" number: 3 type: TYPE_INT64 label: LABEL_REPEATED }
+  field { name: "parameters" number: 4 type_name: "ParametersEntry" label: LABEL_REPEATED }
+  field { name: "contents" number: 5 type_name: "Contents" }
+}
+message_type { name: "RequestedOutput" $parameters_entry
+  field { name: "name" number: 1 type: TYPE_STRING }
+  field { name: "parameters" number: 2 type_name: "ParametersEntry" label: LABEL_REPEATED }
+}
+message_type { name: "InferParameter" oneof_decl { name: "choice" }
+  field { name: "bool_param" number: 1 type: TYPE_BOOL oneof_index: 0 }
+  field { name: "int64_param" number: 2 type: TYPE_INT64 oneof_index: 0 }
+  field { name: "string_param" number: 3 type: TYPE_STRING oneof_index: 0 }
+  field { name: "double_param" number: 4 type: TYPE_DOUBLE oneof_index: 0 }
+  field { name: "uint64_param" number: 5 type: TYPE_UINT64 oneof_index: 0 }
+}
+message_type { name: "Contents"
+  field { name: "bool_contents" number: 1 type: TYPE_BOOL label: LABEL_REPEATED }
+  field { name: "int_contents" number: 2 type: TYPE_INT32 label: LABEL_REPEATED }
+  field { name: "int64_contents" number: 3 type: TYPE_INT64 label: LABEL_REPEATED }
+  field { name: "uint_contents" number: 4 type: TYPE_UINT32 label: LABEL_REPEATED }
+  field { name: "uint64_contents" number: 5 type: TYPE_UINT64 label: LABEL_REPEATED }
+  field { name: "fp32_contents" number: 6 type: TYPE_FLOAT label: LABEL_REPEATED }
+  field { name: "fp64_contents" number: 7 type: TYPE_DOUBLE label: LABEL_REPEATED }
+  field { name: "bytes_contents" number: 8 type: TYPE_BYTES label: LABEL_REPEATED }
+}
 
-def _add_field(message: descriptor_pb2.DescriptorProto, name: str, number: int, kind: str) -> None:
-    modifier, _, kind = kind.rpartition(" ")
-    label = _Field.LABEL_REPEATED if modifier in ("repeated", "map") else _Field.LABEL_OPTIONAL
-    field = message.field.add(name=name, number=number, label=label)
-    if modifier == "map":
-        entry = message.nested_type.add(name=f"{name.title()}Entry", options={"map_entry": True})
-        _add_field(entry, "key", 1, "string")
-        _add_field(entry, "value", 2, kind)
-        field.type, field.type_name = _Field.TYPE_MESSAGE, f".{message.name}.{entry.name}"
-    elif kind.islower():
-        field.type = _Field.Type.Value(f"TYPE_{kind.upper()}")
-    else:
-        field.type = _Field.TYPE_ENUM if kind in _ENUMS else _Field.TYPE_MESSAGE
-        field.type_name = f".{kind}"
-    if modifier == "oneof":
-        field.oneof_index = 0
-        if not message.oneof_decl:
-            message.oneof_decl.add(name="choice")
+message_type { name: "ModelConfigRequest" $name_and_version }
+message_type { name: "ModelConfigResponse" field { name: "config" number: 1 type_name: "Config" } }
+message_type { name: "Config"
+  field { name: "name" number: 1 type: TYPE_STRING }
+  field { name: "platform" number: 2 type: TYPE_STRING }
+  field { name: "max_batch_size" number: 4 type: TYPE_INT32 }
+  field { name: "input" number: 5 type_name: "ConfigInput" label: LABEL_REPEATED }
+  field { name: "output" number: 6 type_name: "ConfigOutput" label: LABEL_REPEATED }
+  field { name: "dynamic_batching" number: 11 type_name: "Empty" }
+  field { name: "sequence_batching" number: 13 type_name: "SequenceBatching" }
+  field { name: "parameters" number: 14 type_name: "ParametersEntry" label: LABEL_REPEATED }
+  field { name: "backend" number: 17 type: TYPE_STRING }
+  nested_type { name: "ParametersEntry" options { map_entry: true }
+    field { name: "key" number: 1 type: TYPE_STRING }
+    field { name: "value" number: 2 type_name: "ConfigParameter" }
+  }
+}
+message_type { name: "ConfigInput"
+  field { name: "name" number: 1 type: TYPE_STRING }
+  field { name: "data_type" number: 2 type_name: "DataType" }
+  field { name: "dims" number: 4 type: TYPE_INT64 label: LABEL_REPEATED }
+  field { name: "optional" number: 8 type: TYPE_BOOL }
+}
+message_type { name: "ConfigOutput"
+  field { name: "name" number: 1 type: TYPE_STRING }
+  field { name: "data_type" number: 2 type_name: "DataType" }
+  field { name: "dims" number: 3 type: TYPE_INT64 label: LABEL_REPEATED }
+}
+message_type { name: "SequenceBatching"
+  field { name: "max_sequence_idle_microseconds" number: 1 type: TYPE_UINT64 }
+}
+message_type { name: "ConfigParameter" field { name: "string_value" number: 1 type: TYPE_STRING } }
+message_type { name: "Empty" }
+enum_type { name: "DataType"
+  value { name: "TYPE_INVALID" number: 0 } value { name: "TYPE_BOOL" number: 1 }
+  value { name: "TYPE_UINT8" number: 2 } value { name: "TYPE_UINT16" number: 3 }
+  value { name: "TYPE_UINT32" number: 4 } value { name: "TYPE_UINT64" number: 5 }
+  value { name: "TYPE_INT8" number: 6 } value { name: "TYPE_INT16" number: 7 }
+  value { name: "TYPE_INT32" number: 8 } value { name: "TYPE_INT64" number: 9 }
+  value { name: "TYPE_FP16" number: 10 } value { name: "TYPE_FP32" number: 11 }
+  value { name: "TYPE_FP64" number: 12 } value { name: "TYPE_STRING" number: 13 }
+  value { name: "TYPE_BF16" number: 14 }
+}
 
+message_type { name: "ModelStatisticsRequest" $name_and_version }
+message_type { name: "ModelStatisticsResponse"
+  field { name: "model_stats" number: 1 type_name: "Statistics" label: LABEL_REPEATED }
+}
+message_type { name: "Statistics" $name_and_version
+  field { name: "last_inference" number: 3 type: TYPE_UINT64 }
+  field { name: "inference_count" number: 4 type: TYPE_UINT64 }
+  field { name: "execution_count" number: 5 type: TYPE_UINT64 }
+  field { name: "inference_stats" number: 6 type_name: "Durations" }
+  field { name: "batch_stats" number: 7 type_name: "Empty" label: LABEL_REPEATED }
+}
+message_type { name: "Durations"
+  field { name: "success" number: 1 type_name: "Duration" }
+  field { name: "fail" number: 2 type_name: "Duration" }
+  field { name: "queue" number: 3 type_name: "Duration" }
+  field { name: "compute_input" number: 4 type_name: "Duration" }
+  field { name: "compute_infer" number: 5 type_name: "Duration" }
+  field { name: "compute_output" number: 6 type_name: "Duration" }
+  field { name: "cache_hit" number: 7 type_name: "Duration" }
+  field { name: "cache_miss" number: 8 type_name: "Duration" }
+}
+message_type { name: "Duration"
+  field { name: "count" number: 1 type: TYPE_UINT64 }
+  field { name: "ns" number: 2 type: TYPE_UINT64 }
+}
 
-def _classes() -> SimpleNamespace:
-    file = descriptor_pb2.FileDescriptorProto(name="inference.proto", syntax="proto3")
-    for name, (prefix, values) in _ENUMS.items():
-        enum = file.enum_type.add(name=name)
-        for number, value in enumerate(values.split()):
-            enum.value.add(name=f"{prefix}_{value}", number=number)
-    for name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=name)
-        for field, (number, kind) in fields.items():
-            _add_field(message, field, number, kind)
-    return SimpleNamespace(**message_factory.GetMessages([file], descriptor_pool.DescriptorPool()))
+message_type { name: "RepositoryIndexRequest" field { name: "ready" number: 2 type: TYPE_BOOL } }
+message_type { name: "RepositoryIndexResponse"
+  field { name: "models" number: 1 type_name: "IndexEntry" label: LABEL_REPEATED }
+}
+message_type { name: "IndexEntry" $name_and_version
+  field { name: "state" number: 3 type: TYPE_STRING }
+  field { name: "reason" number: 4 type: TYPE_STRING }
+}
+""").substitute(name_and_version=_NAME_AND_VERSION, parameters_entry=_PARAMETERS_ENTRY)
 
-
-MESSAGES = _classes()
+_FILE = text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())
+MESSAGES = SimpleNamespace(**message_factory.GetMessages([_FILE], descriptor_pool.DescriptorPool()))
