@@ -1,4 +1,4 @@
-"""What `serve` is to serve: from its arguments, and from the TOML file of `--config`."""
+"""Reads what `serve` is to serve, from its arguments and from the TOML file of `--config`."""
 
 import dataclasses
 import difflib
@@ -6,15 +6,16 @@ import inspect
 import json
 import re
 import tomllib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+from msgspec import Meta, Struct
 
 from asyncnnfw import BatchPolicy, InputError, TensorInfo, open_generator, open_session
-from asyncnnfw._cli.files import Request, read_request, split_name
+from asyncnnfw._cli.files import read_request, split_name
 from asyncnnfw._cli.options import size_of
 from asyncnnfw._generation.options import GeneratorOptions
 from asyncnnfw._options import Options
@@ -22,58 +23,77 @@ from asyncnnfw._tensors.dtypes import DATATYPES, OTHER_DATATYPES
 from asyncnnfw.serve._sources import hash_of, is_generator_folder
 from asyncnnfw.serve._specs import FunctionSpec, GeneratorSpec, SessionSpec, Spec
 
-_Table = dict[str, Any]
-_Text = Annotated[str, msgspec.Meta(min_length=1)]
-_Files = Annotated[list[str], msgspec.Meta(min_length=1)]
-_Tensors = Annotated[list[_Table], msgspec.Meta(min_length=1)]
-_Fill = bool | int | float
+_Values = dict[str, Any]
+_Text = Annotated[str, Meta(min_length=1)]
+_Files = Annotated[list[str], Meta(min_length=1)]
+_Kind = TypeVar("_Kind", bound="_Table")
 
-# The keys of each kind of table, and their types.
-SESSION_KEYS: Mapping[str, Any] = {
-    "path": _Text,
-    "engine": str,
-    "device": str | list[str],
-    "workers": int,
-    "threads": int,
-    "batching": bool | _Table,
-    "examples": _Files,
-    "max_queue": int,
-    "overflow": str,
-    "max_queue_bytes": int,
-    "signature": str,
-    "state": dict[str, str],
-    "outputs": list[str],
-    "input_shapes": dict[str, list[int | str]],
-    "float_io": bool,
-    "engine_options": _Table,
-    "isolation": str,
-}
-BATCHING_KEYS: Mapping[str, Any] = {
-    "max_size": int,
-    "max_delay": float,
-    "axis": int | dict[str, int | Literal["none"]],
-    "pad": _Fill | dict[str, _Fill],
-    "examples": _Files,
-    "verify": bool | str,
-}
-GENERATOR_KEYS: Mapping[str, Any] = {
-    "path": _Text,
-    "device": str,
-    "threads": int,
-    "max_streams": int,
-    "max_length": int,
-    "max_queue": int,
-    "overflow": str,
-    "max_reuse_bytes": int,
-    "share_cache": bool,
-    "engine_options": _Table,
-}
-_FUNCTION_KEYS: Mapping[str, Any] = {"call": str, "inputs": _Tensors, "outputs": _Tensors}
-_TENSOR_KEYS: Mapping[str, Any] = {
-    "name": _Text,
-    "datatype": str,
-    "shape": list[Annotated[int, msgspec.Meta(ge=-1, le=1 << 48)]],
-}
+
+class _Table(Struct, forbid_unknown_fields=True):
+    """A table of the file. TOML has no null, so None means that a key was left out."""
+
+    def given(self) -> _Values:
+        return {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
+
+
+class BatchingTable(_Table):
+    max_size: int | None = None
+    max_delay: float | None = None
+    axis: int | dict[str, int | Literal["none"]] | None = None
+    pad: bool | int | float | dict[str, bool | int | float] | None = None
+    examples: _Files | None = None
+    verify: bool | str | None = None
+
+
+class ModelTable(_Table):
+    path: _Text
+    engine: str | None = None
+    device: str | list[str] | None = None
+    workers: int | None = None
+    threads: int | None = None
+    batching: bool | BatchingTable | None = None
+    examples: _Files | None = None
+    max_queue: int | None = None
+    overflow: str | None = None
+    max_queue_bytes: int | None = None
+    signature: str | None = None
+    state: dict[str, str] | None = None
+    outputs: list[str] | None = None
+    input_shapes: dict[str, list[int | str]] | None = None
+    float_io: bool | None = None
+    engine_options: _Values | None = None
+    isolation: str | None = None
+
+
+class GeneratorTable(_Table):
+    path: _Text
+    device: str | None = None
+    threads: int | None = None
+    max_streams: int | None = None
+    max_length: int | None = None
+    max_queue: int | None = None
+    overflow: str | None = None
+    max_reuse_bytes: int | None = None
+    share_cache: bool | None = None
+    engine_options: _Values | None = None
+
+
+class _TensorTable(_Table):
+    name: _Text
+    datatype: str
+    shape: list[Annotated[int, Meta(ge=-1, le=1 << 48)]]
+
+
+class _FunctionTable(_Table):
+    call: str
+    inputs: Annotated[list[_TensorTable], Meta(min_length=1)]
+    outputs: Annotated[list[_TensorTable], Meta(min_length=1)]
+
+
+class _Document(_Table):
+    models: _Values | None = None
+    generators: _Values | None = None
+    functions: _Values | None = None
 
 
 def read_specs(
@@ -82,9 +102,9 @@ def read_specs(
     flags: Mapping[str, Any],
     kept: Mapping[str, Spec] | None = None,
 ) -> dict[str, Spec]:
-    """`flags` are options for each model whose table does not set them.
+    """Returns the specs by name, with those in `kept` first and functions last.
 
-    Those in `kept` come first, and functions last.
+    `flags` are options for each model whose table does not set them.
     """
     specs = dict(kept or {})
 
@@ -105,10 +125,8 @@ def read_specs(
             name = path.absolute().name if given is None else given  # Many have a dot: "1.5B".
             add(name, GeneratorSpec("", {}, path, _for_generator(flags, {})))
         else:
-            add(
-                path.absolute().stem if given is None else given,
-                SessionSpec("", {}, path, _isolated(flags)),
-            )
+            name = path.absolute().stem if given is None else given
+            add(name, SessionSpec("", {}, path, _with_isolation(flags)))
     if config:
         for name, spec in _read_file(config, flags):
             add(name, spec)
@@ -117,7 +135,7 @@ def read_specs(
     return specs
 
 
-def _isolated(options: Mapping[str, Any]) -> dict[str, Any]:
+def _with_isolation(options: Mapping[str, Any]) -> dict[str, Any]:
     """A PyTorch program runs in this interpreter. Any other model can have a process."""
     return {"isolation": "thread" if options.get("engine") == "torch" else "process", **options}
 
@@ -134,141 +152,118 @@ def _for_generator(flags: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str
 def _read_file(config: Path, flags: Mapping[str, Any]) -> Iterator[tuple[str, Spec]]:
     readers = {"models": _session, "generators": _generator, "functions": _function}
     with _at(f"{config}: "):
-        document = tomllib.loads(config.read_text("utf-8-sig"))
-        document = _typed(document, dict.fromkeys(readers, _Table))
-    folder = config.absolute().parent
-    for kind, read in readers.items():
-        for name, table in document.get(kind, {}).items():
+        document = _convert(tomllib.loads(config.read_text("utf-8-sig")), _Document)
+    for kind, tables in document.given().items():
+        for name, table in tables.items():
             key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else json.dumps(name)
             where = f"{config}: [{kind}.{key}]"
             if not isinstance(table, dict):
                 raise InputError(f"{config}: [{kind}] {key}: expected a table, [{kind}.NAME]")
             with _at(f"{where} "):
-                spec = read(where, table, folder, flags)
+                spec = readers[kind](where, table, config.absolute().parent, flags)
             yield name, spec
 
 
 @contextmanager
 def _at(place: str) -> Iterator[None]:
-    """Each error in the block begins with its place. Nested blocks spell out the whole key."""
+    """Puts the place before any error's message. Nested blocks spell out the whole key."""
     try:
         yield
     except (ValueError, OSError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(f"{place}{error}") from None
 
 
-def _typed(table: _Table, types: Mapping[str, Any], required: Collection[str] = ()) -> _Table:
-    typed = {}
-    for key, value in table.items():
-        with _at(f"{key}: "):
-            if key not in types:
-                raise InputError(f"there is no such key; {_advice(key, value, types)}")
-            typed[key] = msgspec.convert(value, types[key])
-    for key in required:
-        if key not in table:
-            raise InputError(f"{key}: this key is required")
-    return typed
+def _convert(table: _Values, kind: type[_Kind]) -> _Kind:
+    """Converts the table, and rewords an error of msgspec's so that it begins with the key."""
+    try:
+        return msgspec.convert(table, kind)
+    except msgspec.ValidationError as error:
+        fault, _, at = str(error).removesuffix("`").partition(" - at `$.")
+    _, unknown, key = fault.partition("Object contains unknown field `")
+    if unknown:
+        key, fault = key.removesuffix("`"), "there is no such key; "
+        inner: type[_Table] = BatchingTable if at == "batching" else _TensorTable
+        known = (inner if at else kind).__struct_fields__
+        if close := difflib.get_close_matches(key, known, 1):
+            fault += f"did you mean {close[0]}?"
+        elif "path" in known and isinstance(table.get(key), dict) and "path" in table[key]:
+            fault += 'a name with a dot needs quotes, as in [models."v1.5"]'
+        else:
+            fault += f"the keys are {', '.join(known)}"
+    elif missing := re.match(r"Object missing required field `(\w+)", fault):
+        key, fault = missing[1], "this key is required"
+    raise InputError(f"{'.'.join(filter(None, [at, key]))}: {fault.replace(' | null', '')}")
 
 
-def _advice(key: str, value: object, known: Collection[str]) -> str:
-    if close := difflib.get_close_matches(key, known, 1):
-        return f"did you mean {close[0]}?"
-    if isinstance(value, dict) and "path" in known and "path" in value:
-        return 'a name with a dot needs quotes, as in [models."v1.5"]'
-    return f"the keys are {', '.join(known)}"
-
-
-def _session(where: str, table: _Table, folder: Path, flags: Mapping[str, Any]) -> SessionSpec:
-    options = _typed(table, SESSION_KEYS, ["path"])
-    path = _path(options.pop("path"), folder)
-    examples: list[Path] = []
-    if isinstance(options.get("batching"), dict):
+def _session(where: str, table: _Values, folder: Path, flags: Mapping[str, Any]) -> SessionSpec:
+    path, options = _path_and_options(table, ModelTable, folder)
+    files = {"examples": options.pop("examples", [])}
+    if isinstance(options.get("batching"), BatchingTable):
+        policy = options["batching"].given()
+        files["batching.examples"] = policy.pop("examples", [])
+        if isinstance(axes := policy.get("axis"), dict):
+            policy["axis"] = {name: None if axis == "none" else axis for name, axis in axes.items()}
         with _at("batching."):
-            options["batching"] = _policy(options["batching"], folder, examples)
-    defaults = _defaults(Options, open_session)
-    for key, value in options.items():
+            options["batching"] = BatchPolicy(**policy)
+    for name, shape in options.get("input_shapes", {}).items():
+        options["input_shapes"][name] = list(map(_size, shape))
+    _check(options, Options, open_session)
+    examples = [] if files["examples"] else list(flags.get("examples", ()))
+    for key, names in files.items():
         with _at(f"{key}: "):
-            if key == "examples":
-                options[key] = _examples(value, folder, examples)
-            elif key == "input_shapes":
-                options[key] = {name: list(map(_size, shape)) for name, shape in value.items()}
-            elif key == "engine_options":
-                options[key] = _engine_options(value, folder)
-            dataclasses.replace(defaults, **{key: options[key]}).check()
-    return SessionSpec(where, table, path, _isolated({**flags, **options}), hash_of(examples))
+            examples += [read_request([str(_path(name, folder))]) for name in names]
+    options = _with_isolation({**flags, **options} | ({"examples": examples} if examples else {}))
+    paths = [_path(name, folder) for names in files.values() for name in names]
+    return SessionSpec(where, table, path, options, hash_of(paths))
 
 
-def _generator(where: str, table: _Table, folder: Path, flags: Mapping[str, Any]) -> GeneratorSpec:
-    options = _typed(table, GENERATOR_KEYS, ["path"])
-    path = _path(options.pop("path"), folder)
-    defaults = _defaults(GeneratorOptions, open_generator)
-    for key, value in options.items():
-        with _at(f"{key}: "):
-            if key == "engine_options":
-                options[key] = _engine_options(value, folder)
-            dataclasses.replace(defaults, **{key: options[key]}).check()
+def _generator(where: str, table: _Values, folder: Path, flags: Mapping[str, Any]) -> GeneratorSpec:
+    path, options = _path_and_options(table, GeneratorTable, folder)
+    _check(options, GeneratorOptions, open_generator)
     return GeneratorSpec(where, table, path, _for_generator(flags, options))
 
 
-def _defaults(kind: Any, opener: Callable[..., object]) -> Any:
-    """The options that an opener has by default, among which each key is checked alone."""
+def _path_and_options(table: _Values, kind: type[_Table], folder: Path) -> tuple[Path, _Values]:
+    options = _convert(table, kind).given()
+    if (names := options.get("engine_options", {}).get("custom_op_libraries")) is not None:
+        with _at("engine_options: "):
+            paths = [_path(name, folder) for name in msgspec.convert(names, list[str])]
+        options["engine_options"]["custom_op_libraries"] = paths
+    return _path(options.pop("path"), folder), options
+
+
+def _check(options: _Values, kind: Any, opener: Callable[..., object]) -> None:
+    """Runs the opener's own checks now, so that a bad value is found before anything loads."""
     parameters = inspect.signature(opener).parameters
-    return kind(**{f.name: parameters[f.name].default for f in dataclasses.fields(kind)})
-
-
-def _engine_options(table: _Table, folder: Path) -> _Table:
-    if "custom_op_libraries" not in table:
-        return table
-    names = msgspec.convert(table["custom_op_libraries"], list[str])
-    return table | {"custom_op_libraries": [_path(name, folder) for name in names]}
-
-
-def _policy(table: _Table, folder: Path, examples: list[Path]) -> BatchPolicy:
-    policy = _typed(table, BATCHING_KEYS)
-    for key, value in policy.items():
-        with _at(f"{key}: "):
-            if key == "examples":
-                policy[key] = _examples(value, folder, examples)
-            elif key == "axis" and isinstance(value, dict):
-                policy[key] = {name: None if a == "none" else a for name, a in value.items()}
-            BatchPolicy(**{key: policy[key]})
-    return BatchPolicy(**policy)
+    kind(**{f.name: parameters[f.name].default for f in dataclasses.fields(kind)} | options).check()
 
 
 def _path(text: str, folder: Path) -> Path:
     return folder / (Path.home() / text[2:] if text.startswith("~/") else text)
 
 
-def _examples(names: Sequence[str], folder: Path, every: list[Path]) -> list[Request]:
-    paths = [_path(name, folder) for name in names]
-    every += paths
-    return [read_request([str(path)]) for path in paths]
-
-
 def _size(size: int | str) -> int | range | None:
-    try:
+    with suppress(ValueError):
         return None if size == -1 else size_of(str(size))
-    except ValueError:
-        raise InputError(f'a size is a number, -1 or such as "1..512", got {size!r}') from None
+    raise InputError(f'input_shapes: a size is a number, -1 or such as "1..512", got {size!r}')
 
 
-def _function(where: str, table: _Table, folder: Path, flags: Mapping[str, Any]) -> FunctionSpec:
-    typed = _typed(table, _FUNCTION_KEYS, _FUNCTION_KEYS)
-    module, _, attribute = typed["call"].partition(":")
+def _function(where: str, table: _Values, folder: Path, flags: Mapping[str, Any]) -> FunctionSpec:
+    function = _convert(table, _FunctionTable)
+    module, _, attribute = function.call.partition(":")
     if not all(part.isidentifier() for part in f"{module}.{attribute}".split(".")):
-        raise InputError(f'call: expected such as "service:search", got {typed["call"]!r}')
-    inputs, outputs = (_tensors(key, typed[key]) for key in ("inputs", "outputs"))
+        raise InputError(f'call: expected such as "service:search", got {function.call!r}')
+    inputs, outputs = _tensors("inputs", function.inputs), _tensors("outputs", function.outputs)
     return FunctionSpec(where, table, folder, module, attribute, inputs, outputs)
 
 
-def _tensors(key: str, tables: Sequence[_Table]) -> tuple[TensorInfo, ...]:
+def _tensors(key: str, tables: Sequence[_TensorTable]) -> tuple[TensorInfo, ...]:
     infos: dict[str, TensorInfo] = {}
-    for number, table in enumerate(tables):
+    for number, (name, datatype, shape) in enumerate(map(msgspec.structs.astuple, tables)):
         with _at(f"{key}[{number}]."):
-            name, datatype, shape = map(_typed(table, _TENSOR_KEYS, _TENSOR_KEYS).get, _TENSOR_KEYS)
             if datatype not in (known := [*DATATYPES, *OTHER_DATATYPES]):
                 raise InputError(f"datatype: expected one of {', '.join(known)}, got {datatype!r}")
             if name in infos:
                 raise InputError(f"name: {name!r} is given twice")
-            infos[str(name)] = TensorInfo(name=str(name), shape=shape, dtype=datatype)
+            infos[name] = TensorInfo(name=name, shape=shape, dtype=datatype)
     return tuple(infos.values())

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -85,9 +86,36 @@ def test_a_folder_on_the_command_line_is_a_generator_if_it_has_a_tokenizer(tmp_p
 
 
 def test_every_option_has_a_key():
-    assert [*config.SESSION_KEYS][1:] == [*inspect.signature(open_session).parameters][1:]
-    assert [*config.GENERATOR_KEYS][1:] == [*inspect.signature(open_generator).parameters][1:]
-    assert [*config.BATCHING_KEYS] == [field.name for field in dataclasses.fields(BatchPolicy)]
+    for table, opener in (config.ModelTable, open_session), (config.GeneratorTable, open_generator):
+        assert {*table.__struct_fields__[1:]} == {*[*inspect.signature(opener).parameters][1:]}
+    policy = {field.name for field in dataclasses.fields(BatchPolicy)}
+    assert {*config.BatchingTable.__struct_fields__} == policy | {"examples"}
+
+
+@pytest.mark.parametrize(
+    ("own", "flags", "expected"),
+    [
+        ("", {}, [2]),
+        ("", {"examples": [{"a": 0}]}, [0, 2]),
+        ('examples = ["1.npz"]', {"examples": [{"a": 0}]}, [1, 2]),
+    ],
+)
+def test_the_examples_of_batching_follow_the_others(tmp_path, own, flags, expected):
+    (file := tmp_path / "server.toml").write_text(f'{MODEL}batching.examples = ["2.npz"]\n{own}')
+    for number in 1, 2:
+        np.savez(tmp_path / f"{number}.npz", a=number)
+    spec = config.read_specs([], file, flags)["m"]
+    assert [example["a"] for example in spec.options["examples"]] == expected
+    assert spec.options["batching"] == BatchPolicy()
+    np.savez(tmp_path / "2.npz", a=3)
+    assert config.read_specs([], file, flags)["m"] != spec
+
+
+def test_a_table_stays_as_written_so_that_reloads_can_compare_it(tmp_path):
+    (file := tmp_path / "server.toml").write_text(WHOLE)
+    np.savez(tmp_path / "one.npz", a=[1], b=[2])
+    written = tomllib.loads(WHOLE)["models"]["sum.v2"]
+    assert config.read_specs([], file, {})["sum.v2"].table == written
 
 
 @pytest.mark.parametrize(
@@ -104,14 +132,21 @@ def test_every_option_has_a_key():
         (MODEL + FUNCTION.replace(".f]", ".m]").replace("CALL", "a:b"), "two models are named"),
         (MODEL + "wrokers = 2", "[models.m] wrokers: there is no such key; did you mean workers?"),
         (MODEL + 'workers = "2"', "[models.m] workers: Expected `int`, got `str`"),
-        (MODEL + "workers = 0", "[models.m] workers: workers must be a whole number"),
-        (MODEL + 'overflow = "drop"', "[models.m] overflow: overflow must be 'wait' or 'reject'"),
+        (MODEL + "workers = 0", "[models.m] workers must be a whole number"),
+        (MODEL + 'overflow = "drop"', "[models.m] overflow must be 'wait' or 'reject'"),
         (MODEL + "batching = { size = 2 }", "[models.m] batching.size: there is no such key"),
-        (MODEL + "batching = { max_size = 0 }", "[models.m] batching.max_size: max_size must"),
+        (MODEL + "batching = { max_size = 0 }", "[models.m] batching.max_size must"),
+        (MODEL + "batching = { maxsize = 2 }", "no such key; did you mean max_size?"),
+        (MODEL + 'batching.max_size = "2"', "[models.m] batching.max_size: Expected `int`, got"),
+        (MODEL + 'batching.examples = ["none.npz"]', "[models.m] batching.examples: [Errno 2]"),
+        (MODEL + "state = { y = 1 }", "[models.m] state[...]: Expected `str`, got `int`"),
+        (MODEL + "engine_options.custom_op_libraries = 1", "[models.m] engine_options: Expected"),
+        (FUNCTION.replace("shape", "shap"), "inputs[0].shap: there is no such key; did you mean"),
+        (FUNCTION.replace(", shape = [1]", ""), "inputs[0].shape: this key is required"),
         (MODEL + 'examples = ["none.npz"]', "[models.m] examples: [Errno 2]"),
         (MODEL + 'input_shapes = { a = ["many"] }', "[models.m] input_shapes: a size is"),
         (GENERATOR + "workers = 2", "[generators.g] workers: there is no such key"),
-        (GENERATOR + "max_streams = 0", "[generators.g] max_streams: max_streams must be"),
+        (GENERATOR + "max_streams = 0", "[generators.g] max_streams must be"),
         # These are found only when the model loads.
         ('[models.m]\npath = "none.onnx"', "[models.m] path: cannot read"),
         (MODEL + 'engine = "fast"', "[models.m] engine: engine must be"),
