@@ -1,26 +1,20 @@
 """Fills a repository from specs, and keeps it in step with them and with their files."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
 
 from asyncnnfw import Error, Generator, ModelError, Session, open_generator, open_session
 from asyncnnfw._runtime.threads import in_thread
+from asyncnnfw.serve import _sources
 from asyncnnfw.serve._functions import Function
 from asyncnnfw.serve._models import Servable
 from asyncnnfw.serve._repository import Repository
-from asyncnnfw.serve._sources import (
-    Hashes,
-    Modules,
-    generator_files,
-    hash_generator,
-    read_session,
-    stamps_of,
-)
+from asyncnnfw.serve._sources import Hashes, IsUnchanged, Modules
 from asyncnnfw.serve._specs import FunctionSpec, GeneratorSpec, SessionSpec, Spec
 
 
@@ -37,6 +31,7 @@ class Loader:
     def __init__(self, repository: Repository, served: dict[str, Servable], tasks: TaskGroup):
         self._repository, self._served, self._tasks = repository, served, tasks
         self._specs: dict[str, Spec] = {}
+        self._is_unchanged: dict[str, IsUnchanged] = {}
         self._for_functions: dict[str, Session | Generator] = {}
         self._retiring: set[Servable] = set()
         self._modules = Modules()
@@ -68,6 +63,7 @@ class Loader:
         for name in [name for name in self._served if name not in specs]:
             self._retire(self._served.pop(name))
             self._for_functions.pop(name, None)
+            self._is_unchanged.pop(name, None)
             del self._specs[name]
             self._repository.forget_removed()
             changes.append(Change(name, "Removed"))
@@ -84,6 +80,9 @@ class Loader:
         try:
             if isinstance(spec, FunctionSpec):
                 return await self._load_function(name, spec)
+            with suppress(OSError):  # Loading has a better message for a file that it cannot read.
+                if self._specs.get(name) == spec and await in_thread(self._is_unchanged[name]):
+                    return False
             if isinstance(spec, GeneratorSpec):
                 return await self._load_generator(name, spec)
             assert isinstance(spec, SessionSpec)
@@ -94,14 +93,17 @@ class Loader:
             raise spec.located(ModelError(f"cannot load {name!r}: {error!r}")) from None
 
     async def _load_session(self, name: str, spec: SessionSpec) -> bool:
-        source, hashes = await in_thread(read_session, spec)
-        session = self._served.get(name)
+        source, hashes, is_unchanged = await in_thread(_sources.read_session, spec)
+        session, changed = self._served.get(name), not self._is_live(name, spec, hashes)
         if not isinstance(session, Session) or self._specs[name] != spec:
             self._put(name, spec, hashes, await open_session(source, **spec.options))
-            return True
+        elif changed:
+            await self._reload(name, session, source, hashes)
+        self._is_unchanged[name] = is_unchanged
+        return changed
+
+    async def _reload(self, name: str, session: Session, source: Any, hashes: Hashes) -> None:
         old_hashes, old_model = self._repository.parameters(name), session._served
-        if hashes == old_hashes:
-            return False
 
         def live_hashes() -> Hashes:
             return old_hashes if session._served is old_model else hashes
@@ -112,22 +114,18 @@ class Loader:
             await session.reload(source)
         finally:
             self._repository.describers[name] = live_hashes().copy
-        return True
 
     async def _load_generator(self, name: str, spec: GeneratorSpec) -> bool:
-        files = await in_thread(generator_files, spec.path)
-        stamps = await in_thread(stamps_of, files)
-        hashes = await in_thread(hash_generator, files)
-        if self._is_live(name, spec, hashes):
-            return False
+        hashes, is_unchanged, is_untouched = await in_thread(_sources.read_generator, spec.path)
         async with AsyncExitStack() as on_failure:
             opening = open_generator(spec.path, **spec.options)
             generator = await on_failure.enter_async_context(opening)
             # It reads the files for itself, so the hashes hold only if none has been touched.
-            if await in_thread(stamps_of, files) != stamps:
-                raise ModelError(f"{str(spec.path)!r} changed while it was loading; try again")
+            if not await in_thread(is_untouched):
+                raise _sources.changed_while_loading(spec.path)
             on_failure.pop_all()
         self._put(name, spec, hashes, generator)
+        self._is_unchanged[name] = is_unchanged
         return True
 
     async def _load_function(self, name: str, spec: FunctionSpec) -> bool:

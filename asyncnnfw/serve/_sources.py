@@ -1,4 +1,4 @@
-"""Reads what a spec names, and hashes the very bytes that will be loaded. All of it blocks."""
+"""Reads and hashes the files that a spec names. Everything here blocks, so call it in a thread."""
 
 import functools
 import hashlib
@@ -8,7 +8,7 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -16,32 +16,69 @@ from types import ModuleType
 from typing import Any
 
 from asyncnnfw import InputError, ModelError
-from asyncnnfw._generation.folder import ModelFolder
-from asyncnnfw._models.blob import weight_files
+from asyncnnfw._generation.folder import ModelFolder, read_json
+from asyncnnfw._models.blob import Blob, weight_files
+from asyncnnfw._models.parts import find_parts
 from asyncnnfw._models.source import mapped, private_copy, read_file, read_model
 from asyncnnfw.serve._functions import Handler
 from asyncnnfw.serve._specs import FunctionSpec, SessionSpec
 
 Hashes = dict[str, str]
+"""The hashes that a model's metadata reports, by their keys there."""
+IsUnchanged = Callable[[], bool]
+"""Hashes a model's files where they lie, and tells whether they are still those that were read."""
 
 
-def read_session(spec: SessionSpec) -> tuple[Any, Hashes]:
-    """For `open_session`, a private copy that no later change to the files can affect."""
-    if spec.options.get("engine") == "torch" and not spec.path.is_dir():
-        data = read_file(spec.path, repr(str(spec.path)))
-        return data, {"sha256": hashlib.sha256(data).hexdigest()}
-    source = read_model(spec.path)
+def read_session(spec: SessionSpec) -> tuple[Any, Hashes, IsUnchanged]:
+    """Takes the one private copy that a session needs, and hashes that, as it cannot change."""
+    path = spec.path
+    if spec.options.get("engine") == "torch" and not path.is_dir():
+        digest = hashlib.sha256(data := read_file(path, repr(str(path)))).hexdigest()
+        return data, {"sha256": digest}, lambda: hash_of([path]) == digest
+    package, parts = _hash_package(path), find_parts(path)
+    parts_stamp = parts and _stamp(parts)
+    source = read_model(path)
+    model = hash_of([source.parts.first]) if source.parts else _hash_blob(source.blob)
+    hashes, others = {"sha256": model}, sorted(set(source.companions))
     if source.parts:
-        return source, {
-            "sha256": hash_of([source.parts.first]),
-            "weights_sha256": hash_of([source.parts.path]),
-        }
-    hashes = {"sha256": hashlib.sha256(mapped(source.blob)).hexdigest()}
-    if source.weights:
-        hashes["weights_sha256"] = hashlib.sha256(mapped(source.weights)).hexdigest()
+        hashes["weights_sha256"] = hash_of([source.parts.path])
+        if _stamp(source.parts.path) != parts_stamp:  # It was unpacked, so no copy could be hashed.
+            raise changed_while_loading(source.parts.path)
+    elif source.weights:
+        hashes["weights_sha256"] = _hash_blob(source.weights)
     elif source.folder:
         hashes["weights_sha256"] = hash_of(sorted(source.folder.path.rglob("*")))
-    return source, hashes
+
+    def is_unchanged() -> bool:
+        if package:
+            return _hash_package(path) == package
+        same_model = find_parts(path) in (None, *others) and hash_of([path]) == model
+        return same_model and hash_of(others) == hashes.get("weights_sha256", hash_of([]))
+
+    return source, hashes, is_unchanged
+
+
+def changed_while_loading(path: Path) -> ModelError:
+    return ModelError(f"{str(path)!r} changed while it was loading; try again")
+
+
+def _stamp(file: Path) -> tuple[int, ...]:
+    """Returns what changes when the file is written or replaced."""
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _hash_blob(blob: Blob) -> str:
+    return hashlib.sha256(mapped(blob)).hexdigest()
+
+
+def _hash_package(folder: Path) -> str | None:
+    """Hashes an nnpackage's own files, which differ from the copy's in names and manifest."""
+    with suppress(ModelError, OSError, KeyError, TypeError):  # `read_model` will say what is wrong.
+        manifest = read_json(path := folder / "metadata" / "MANIFEST")
+        configs = (path.parent / name for name in manifest.get("configs", ()))
+        return hash_of([path, *(folder / name for name in manifest["models"]), *configs])
+    return None
 
 
 def is_generator_folder(model: Any) -> bool:
@@ -54,25 +91,28 @@ def is_generator_folder(model: Any) -> bool:
     return has("tokenizer.json", "genai_config.json") and not has("metadata/MANIFEST")
 
 
-def generator_files(path: Path) -> list[Path]:
-    """Each file that a generator may read, with its ONNX file first."""
-    folder = ModelFolder.read(path)
-    model = folder.model_file
-    files = [model, *folder.path.glob("*.json"), *folder.path.glob("*.jinja")]
-    # A mapping of the file itself would kill us if it were truncated meanwhile.
+def read_generator(path: Path) -> tuple[Hashes, IsUnchanged, Callable[[], bool]]:
+    """Hashes a generator's files in place. The last result tells if they are untouched since."""
+    weights: list[Path] = []
+
+    def files() -> list[Path]:
+        folder = ModelFolder.read(path)
+        settings = *folder.path.glob("*.json"), *folder.path.glob("*.jinja")
+        return list(filter(Path.is_file, dict.fromkeys([folder.model_file, *settings, *weights])))
+
+    def stamps() -> dict[Path, tuple[int, ...]]:
+        return {file: _stamp(file) for file in files()}
+
+    def hashes() -> Hashes:
+        return {"sha256": hash_of(files()[:1]), "files_sha256": hash_of(sorted(files()))}
+
+    first_stamps, model = stamps(), ModelFolder.read(path).model_file
+    # The search for names reads a copy, as a mapped file that is truncated would kill the server.
     copy = private_copy([read_file(model, repr(str(model)))], "onnx")
-    with suppress(ModelError):  # Opening will say what is wrong with it.
-        files += (model.parent / name for name in weight_files(copy, "onnx"))
-    return list(filter(Path.is_file, dict.fromkeys(files)))
-
-
-def stamps_of(files: Iterable[Path]) -> list[tuple[int, ...]]:
-    """What changes when a file is written or replaced."""
-    return [(s.st_ino, s.st_size, s.st_mtime_ns) for s in map(Path.stat, files)]
-
-
-def hash_generator(files: Sequence[Path]) -> Hashes:
-    return {"sha256": hash_of(files[:1]), "files_sha256": hash_of(sorted(files))}
+    with suppress(ModelError):  # Opening will say what is wrong with the file.
+        weights += (model.parent / name for name in weight_files(copy, "onnx"))
+    stamped, hashed = stamps() | first_stamps, hashes()
+    return hashed, lambda: hashes() == hashed, lambda: stamps() == stamped
 
 
 def hash_of(paths: Iterable[Path]) -> str:

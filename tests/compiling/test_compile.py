@@ -286,7 +286,8 @@ async def test_a_float_model_on_the_npu_reloads_to_its_quantized_and_compiled_fo
 
 async def test_the_server_reads_it_and_names_it_by_the_hashes_of_its_files(path):
     written = await compile_model(onnx_models.dense(), path, **on_cpu())
-    source, hashes = read_session(SessionSpec("", {}, path, {}))
+    source, hashes, is_unchanged = read_session(SessionSpec("", {}, path, {}))
+    assert is_unchanged()
     files = {"sha256": path, "weights_sha256": written.parts}
     assert hashes == {key: hashlib.sha256(f.read_bytes()).hexdigest() for key, f in files.items()}
     async with open_session(source, isolation="process") as session:
