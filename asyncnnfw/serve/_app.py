@@ -6,8 +6,7 @@ from starlette.applications import Starlette
 
 from asyncnnfw import Generator, Session
 from asyncnnfw.serve._http.app import build_app
-from asyncnnfw.serve._limits import MAX_BODY_BYTES as MAX_BODY_BYTES
-from asyncnnfw.serve._limits import Limits
+from asyncnnfw.serve._limits import MAX_BODY_BYTES, Limits
 from asyncnnfw.serve._repository import Repository
 
 

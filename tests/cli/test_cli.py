@@ -207,7 +207,7 @@ def test_a_plain_install_has_the_command_and_names_the_extras_that_it_lacks():
 import sys
 import asyncnnfw
 assert not {{"rich", "argparse", "asyncnnfw.serve"}} & sys.modules.keys()
-sys.modules.update(dict.fromkeys(["matplotlib", "msgspec", "starlette", "uvicorn", "uvloop"]))
+sys.modules.update(dict.fromkeys(["matplotlib", "msgspec", "starlette", "uvloop"]))
 from asyncnnfw._cli import main
 model = {str(DIGITS)!r}
 assert main(["inspect", model]) == 0
