@@ -64,10 +64,8 @@ class Function:
     ) -> None:
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self._name, self._handler, self._models = name, handler, models
-        self._input_reader, self._output_reader = (
-            _reader("input", inputs),
-            _reader("output", outputs),
-        )
+        self._input_reader = _reader("input", inputs)
+        self._output_reader = _reader("output", outputs)
         self._max_calls = max_calls
         self._calls: set[anyio.Event] = set()
 

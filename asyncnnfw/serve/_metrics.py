@@ -1,8 +1,10 @@
 """The statistics of sessions, of generators and of a server, as Prometheus metrics."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 from prometheus_client import Metric, registry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -13,9 +15,9 @@ from asyncnnfw.serve._traffic import BOUNDS, Traffic
 
 # For each histogram of a device's statistics: the metric's name and its help text.
 _HISTOGRAMS = {
-    "batch_size": ("asyncnnfw_batch_size_rows", "Rows in each engine run."),
-    "queue_time": ("asyncnnfw_queue_time_seconds", "Time spent waiting for a worker."),
-    "compute_time": ("asyncnnfw_compute_time_seconds", "Time spent running on a worker."),
+    "batch_size": ("batch_size_rows", "Rows in each engine run."),
+    "queue_time": ("queue_time_seconds", "Time spent waiting for a worker."),
+    "compute_time": ("compute_time_seconds", "Time spent running on a worker."),
 }
 
 
@@ -42,116 +44,68 @@ class Collector(registry.Collector):
                 sessions[model] = served.stats()
                 for device, stats in sessions[model].devices.items():
                     devices[model, device] = stats.batching, stats
-        yield from _of_requests({**sessions, **generators})
-        yield _of_crashes(sessions)
-        yield from _of_devices(devices)
+        yield from _request_metrics({**sessions, **generators})
+        crashes = {(model,): stats.crashes for model, stats in sessions.items()}
+        yield counter("crashes", "Worker processes that died or were killed.", "model", crashes)
+        enabled = {labels: batching.enabled for labels, (batching, _) in devices.items()}
+        yield gauge("batching_enabled", "1 if requests share batches.", "model device", enabled)
+        for field, (name, text) in _HISTOGRAMS.items():
+            by_device = {labels: getattr(stats, field) for labels, (_, stats) in devices.items()}
+            values = {labels: (h.bounds, h.counts, h.total) for labels, h in by_device.items()}
+            yield _histogram(name, text, "model device", values)
         if generators:
-            yield from _of_generators(generators)
+            yield from _generator_metrics(generators)
 
 
-def _of_requests(models: Mapping[str, Stats | GeneratorStats]) -> Iterator[Metric]:
-    requests = CounterMetricFamily(
-        "asyncnnfw_requests", "Requests that have ended.", labels=["model", "outcome"]
-    )
-    depth = GaugeMetricFamily(
-        "asyncnnfw_queued_requests", "Requests waiting for a worker.", labels=["model"]
-    )
+def _family(kind: Any, name: str, text: str, labels: str, values: Mapping[Any, float]) -> Metric:
+    """Makes a metric. `labels` has the labels' names, and each key of `values` has their values."""
+    family = kind(f"asyncnnfw_{name}", text, labels=labels.split())
+    for key, value in values.items():
+        family.add_metric(key, value)
+    return cast(Metric, family)
+
+
+counter = functools.partial(_family, CounterMetricFamily)
+gauge = functools.partial(_family, GaugeMetricFamily)
+
+
+def _histogram(name: str, text: str, labels: str, values: Mapping[Any, Any]) -> Metric:
+    family = HistogramMetricFamily(f"asyncnnfw_{name}", text, labels=labels.split())
+    for key, (bounds, counts, total) in values.items():
+        buckets = zip(map(floatToGoString, bounds), itertools.accumulate(counts), strict=True)
+        family.add_metric(key, list(buckets), total)
+    return family
+
+
+def _request_metrics(models: Mapping[str, Stats | GeneratorStats]) -> Iterator[Metric]:
+    outcomes = {}
     for model, stats in models.items():
-        outcomes = {
-            "completed": stats.completed,
-            "failed": stats.failed - stats.expired,
-            "expired": stats.expired,
-            "cancelled": stats.cancelled,
-            "rejected": stats.rejected,
-        }
-        for outcome, count in outcomes.items():
-            requests.add_metric([model, outcome], count)
-        depth.add_metric([model], stats.queued)
-    yield from (requests, depth)
+        for outcome in "completed", "failed", "expired", "cancelled", "rejected":
+            outcomes[model, outcome] = getattr(stats, outcome)
+        outcomes[model, "failed"] -= stats.expired
+    yield counter("requests", "Requests that have ended.", "model outcome", outcomes)
+    queued = {(model,): stats.queued for model, stats in models.items()}
+    yield gauge("queued_requests", "Requests waiting for a worker.", "model", queued)
 
 
-def _of_crashes(models: Mapping[str, Stats]) -> Metric:
-    crashes = CounterMetricFamily(
-        "asyncnnfw_crashes", "Worker processes that died or were killed.", labels=["model"]
-    )
-    for model, stats in models.items():
-        crashes.add_metric([model], stats.crashes)
-    return crashes
+def _generator_metrics(models: Mapping[str, GeneratorStats]) -> Iterator[Metric]:
+    text = "Tokens of prompts, those of them that came from the cache, and tokens generated."
+    kinds = "prompt", "reused", "generated"
+    tokens = {(m, kind): getattr(s, f"{kind}_tokens") for m, s in models.items() for kind in kinds}
+    yield counter("tokens", text, "model kind", tokens)
+    running = {(model,): stats.running for model, stats in models.items()}
+    yield gauge("running_streams", "Streams that hold a slot.", "model", running)
 
 
-def _of_devices(
-    devices: Mapping[tuple[str, str], tuple[Batching, DeviceStats | GeneratorStats]],
-) -> Iterator[Metric]:
-    enabled = GaugeMetricFamily(
-        "asyncnnfw_batching_enabled", "1 if requests share batches.", labels=["model", "device"]
-    )
-    for labels, (batching, _) in devices.items():
-        enabled.add_metric(labels, batching.enabled)
-    yield enabled
-
-    for field, (name, text) in _HISTOGRAMS.items():
-        family = HistogramMetricFamily(name, text, labels=["model", "device"])
-        for labels, (_, stats) in devices.items():
-            histogram = getattr(stats, field)
-            family.add_metric(labels, _buckets(histogram.bounds, histogram.counts), histogram.total)
-        yield family
-
-
-def _of_generators(models: Mapping[str, GeneratorStats]) -> Iterator[Metric]:
-    tokens = CounterMetricFamily(
-        "asyncnnfw_tokens",
-        "Tokens of prompts, those of them that came from the cache, and tokens generated.",
-        labels=["model", "kind"],
-    )
-    running = GaugeMetricFamily(
-        "asyncnnfw_running_streams", "Streams that hold a slot.", labels=["model"]
-    )
-    for model, stats in models.items():
-        tokens.add_metric([model, "prompt"], stats.prompt_tokens)
-        tokens.add_metric([model, "reused"], stats.reused_tokens)
-        tokens.add_metric([model, "generated"], stats.generated_tokens)
-        running.add_metric([model], stats.running)
-    yield from (tokens, running)
-
-
-def _buckets(bounds: Iterable[float], counts: Iterable[int]) -> list[tuple[str, float]]:
-    return list(zip(map(floatToGoString, bounds), itertools.accumulate(counts), strict=True))
-
-
-def of_traffic(protocols: Mapping[str, Traffic]) -> Iterator[Metric]:
-    responses = CounterMetricFamily(
-        "asyncnnfw_responses",
-        "Responses, by HTTP status or gRPC code.",
-        labels=["protocol", "model", "status"],
-    )
-    durations = HistogramMetricFamily(
-        "asyncnnfw_request_duration_seconds",
-        "Time from the arrival of an inference request to its response.",
-        labels=["protocol", "model"],
-    )
+def response_metrics(protocols: Mapping[str, Traffic]) -> Iterator[Metric]:
+    counts, durations = {}, {}
     for protocol, traffic in protocols.items():
         for model, tally in [("", traffic.other), *traffic.models.items()]:
             for status, count in list(tally.statuses.items()):
-                responses.add_metric([protocol, model, str(status)], count)
+                counts[protocol, model, str(status)] = count
             if model and tally.statuses:
-                buckets = _buckets([*BOUNDS, math.inf], tally.buckets)
-                durations.add_metric([protocol, model], buckets, tally.seconds)
-    yield from (responses, durations)
-
-
-def of_sequences(counts: Mapping[str, int]) -> Metric:
-    family = GaugeMetricFamily(
-        "asyncnnfw_open_sequences", "Sequences whose state is kept.", labels=["model"]
-    )
-    for model, count in counts.items():
-        family.add_metric([model], count)
-    return family
-
-
-def of_reloads(counts: Mapping[tuple[str, str], int]) -> Metric:
-    family = CounterMetricFamily(
-        "asyncnnfw_reloads", "Loads after the server's start.", labels=["model", "outcome"]
-    )
-    for labels, count in counts.items():
-        family.add_metric(labels, count)
-    return family
+                durations[protocol, model] = [*BOUNDS, math.inf], tally.buckets, tally.seconds
+    text = "Responses, by HTTP status or gRPC code."
+    yield counter("responses", text, "protocol model status", counts)
+    text = "Time from the arrival of an inference request to its response."
+    yield _histogram("request_duration_seconds", text, "protocol model", durations)

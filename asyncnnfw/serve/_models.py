@@ -1,6 +1,7 @@
 """A model as each protocol sees it, be it a session, a function or a generator."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from asyncnnfw import Generator, InputError, Outputs, Session, TensorInfo
@@ -20,29 +21,18 @@ def engine_of(served: Servable) -> str:
     return "onnxruntime" if isinstance(served, Generator) else "python"
 
 
+@dataclass(eq=False)
 class Model:
-    def __init__(
-        self,
-        name: str,
-        source: Servable,
-        sequences: Sequences | None,
-        describe: Callable[[], dict[str, str]],
-        http: Tally,
-        grpc: Tally,
-    ) -> None:
-        self.name = name
-        self.source = source
-        self.session = source if isinstance(source, Session) else None
-        """A request that is in no sequence may go straight to this."""
-        self.sequences = sequences
-        """None if the model has no state."""
-        self.http, self.grpc = http, grpc
-        self._describe = describe
+    name: str
+    source: Servable
+    sequences: Sequences | None  # This is None if the model has no state.
+    get_hashes: Callable[[], dict[str, str]]
+    http: Tally
+    grpc: Tally
 
-    @property
-    def parameters(self) -> dict[str, str]:
-        """What its metadata says of the file that is live."""
-        return self._describe()
+    def __post_init__(self) -> None:
+        # A request that is in no sequence may go straight to the session.
+        self.session = self.source if isinstance(self.source, Session) else None
 
     @property
     def platform(self) -> str:

@@ -113,11 +113,13 @@ class Repository:
         models = self.models()
         opened = {m.name: m.source for m in models if not isinstance(m.source, Function)}
         yield from _metrics.Collector(opened).collect()
-        yield from _metrics.of_traffic({"http": self.http, "grpc": self.grpc})
-        yield _metrics.of_sequences({m.name: m.sequences.count() for m in models if m.sequences})
+        yield from _metrics.response_metrics({"http": self.http, "grpc": self.grpc})
+        counts = {(m.name,): m.sequences.count() for m in models if m.sequences}
+        yield _metrics.gauge("open_sequences", "Sequences whose state is kept.", "model", counts)
         # A series that began at 1 would show no increase, so an alert would miss the first failure.
         zeros = {(m.name, outcome): 0 for m in models for outcome in ("completed", "failed")}
-        yield _metrics.of_reloads({("", "failed"): 0, **zeros, **self.reloads})
+        loads = {("", "failed"): 0, **zeros, **self.reloads}
+        yield _metrics.counter("reloads", "Loads after the server's start.", "model outcome", loads)
 
     def _find(self, name: str, version: str | None) -> Servable:
         served = self.served.get(name)

@@ -23,8 +23,9 @@ from asyncnnfw._models.source import mapped, private_copy, read_file, read_model
 from asyncnnfw.serve._functions import Handler
 from asyncnnfw.serve._specs import FunctionSpec, SessionSpec
 
-Hashes = dict[str, str]
-"""The hashes that a model's metadata reports, by their keys there."""
+_MANIFEST = "metadata/MANIFEST"
+
+Hashes = dict[str, str]  # A model's metadata reports these.
 IsUnchanged = Callable[[], bool]
 """Hashes a model's files where they lie, and tells whether they are still those that were read."""
 
@@ -75,20 +76,17 @@ def _hash_blob(blob: Blob) -> str:
 def _hash_package(folder: Path) -> str | None:
     """Hashes an nnpackage's own files, which differ from the copy's in names and manifest."""
     with suppress(ModelError, OSError, KeyError, TypeError):  # `read_model` will say what is wrong.
-        manifest = read_json(path := folder / "metadata" / "MANIFEST")
+        manifest = read_json(path := folder / _MANIFEST)
         configs = (path.parent / name for name in manifest.get("configs", ()))
         return hash_of([path, *(folder / name for name in manifest["models"]), *configs])
     return None
 
 
 def is_generator_folder(model: Any) -> bool:
-    """Whether it has a language model's files, and is no nnpackage."""
-
-    def has(*names: str) -> bool:
-        is_path = isinstance(model, str | os.PathLike)
-        return is_path and any(os.path.lexists(Path(model, name)) for name in names)
-
-    return has("tokenizer.json", "genai_config.json") and not has("metadata/MANIFEST")
+    """Tells whether the path has a language model's files, and is not an nnpackage."""
+    if not isinstance(model, str | os.PathLike) or os.path.lexists(Path(model, _MANIFEST)):
+        return False
+    return any(os.path.lexists(Path(model, n)) for n in ("tokenizer.json", "genai_config.json"))
 
 
 def read_generator(path: Path) -> tuple[Hashes, IsUnchanged, Callable[[], bool]]:

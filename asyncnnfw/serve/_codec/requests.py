@@ -14,7 +14,6 @@ from asyncnnfw import InputError, TensorInfo
 from asyncnnfw._tensors.dtypes import Array, is_text
 from asyncnnfw.serve._codec import json_data, outline, tensors
 from asyncnnfw.serve._codec.pacing import Steps
-from asyncnnfw.serve._codec.scheduling import priority_of, seconds_of
 from asyncnnfw.serve._limits import MAX_NAME, MAX_TENSORS, brief
 from asyncnnfw.serve._sequences import Step, step_of
 
@@ -80,6 +79,11 @@ class Terms(NamedTuple):
     """Whether they do, if all are wanted."""
 
 
+def priority_of(level: int) -> int:
+    """Converts Triton's level, where 1 is the most urgent and 0 is none, to a session's."""
+    return level and max(1, 2**31 - level)
+
+
 class _Declared(NamedTuple):
     name: str
     dtype: np.dtype[Any]
@@ -143,7 +147,7 @@ def _parse(text: bytes) -> tuple[list[_Declared], Terms]:
     return list(declared.values()), Terms(
         message.id,
         priority_of(parameters.priority),
-        seconds_of(parameters.timeout),
+        parameters.timeout / 1e6 or None,
         step_of(parameters.sequence_id, parameters.sequence_start, parameters.sequence_end),
         {each.name: _as_binary(each, binary) for each in message.outputs or ()} or None,
         binary,
@@ -168,11 +172,13 @@ def _declare(tensor: _Input) -> _Declared:
 def _as_binary(output: _Output, default: bool) -> bool:
     parameters = output.parameters or _OutputParameters()
     if parameters.classification or parameters.shared_memory_region:
-        raise InputError(
-            f"output {brief(output.name)}: classification and shared memory are not supported; "
-            "ask for the tensor itself"
-        )
+        raise unsupported_output(output.name)
     return default if parameters.binary_data is None else parameters.binary_data
+
+
+def unsupported_output(name: str) -> InputError:
+    fault = "classification and shared memory are not supported; ask for the tensor itself"
+    return InputError(f"output {brief(name)}: {fault}")
 
 
 def read_bare_tensor(

@@ -43,10 +43,6 @@ def sizes_of(tensor: TensorInfo) -> list[int]:
     return [-1] if tensor.shape is None else [-1 if n is None else n for n in tensor.shape]
 
 
-def describe(tensor: TensorInfo) -> dict[str, object]:
-    return {"name": tensor.name, "datatype": datatype_of(tensor.dtype), "shape": sizes_of(tensor)}
-
-
 def checked_dtype(datatype: str, shape: Sequence[int]) -> np.dtype[Any]:
     """Refuses a declaration that is past a limit, before any of its data is read."""
     if datatype not in _NUMPY_NAMES:

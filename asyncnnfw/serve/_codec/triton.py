@@ -26,6 +26,14 @@ def step_inputs(model: Model) -> list[TensorInfo]:
     return [tensor for tensor in model.inputs if tensor.name not in state]
 
 
+def metadata(model: Model) -> dict[str, Any]:
+    def describe(info: TensorInfo) -> dict[str, Any]:
+        return {"name": info.name, "datatype": datatype_of(info.dtype), "shape": sizes_of(info)}
+
+    tensors = {"inputs": [*map(describe, model.inputs)], "outputs": [*map(describe, model.outputs)]}
+    return {"name": model.name, "versions": [VERSION], "platform": model.platform, **tensors}
+
+
 def configuration(model: Model) -> dict[str, Any]:
     batch = _max_batch_size(model)
     state = model.sequences.state_inputs if model.sequences else ()
@@ -42,7 +50,7 @@ def configuration(model: Model) -> dict[str, Any]:
         "max_batch_size": batch,
         "input": [describe(each) | {"optional": each.name in state} for each in model.inputs],
         "output": list(map(describe, model.outputs)),
-        "parameters": {key: {"string_value": text} for key, text in model.parameters.items()},
+        "parameters": {key: {"string_value": text} for key, text in model.get_hashes().items()},
     }
     if model.sequences:
         idle = round(model.sequences.idle_seconds * 1e6)
@@ -125,12 +133,7 @@ def _statistics(model: Model) -> dict[str, Any]:
 def index(repository: Repository, ready_only: bool = False) -> list[dict[str, str]]:
     states = {"": "READY", "loading": "LOADING"}
     return [
-        {
-            "name": name,
-            "version": VERSION,
-            "state": states.get(reason, "UNAVAILABLE"),
-            "reason": reason,
-        }
-        for name, ready, reason in repository.index()
+        {"name": name, "version": VERSION, "state": states.get(why, "UNAVAILABLE"), "reason": why}
+        for name, ready, why in repository.index()
         if ready or not ready_only
     ]

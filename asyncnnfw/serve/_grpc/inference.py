@@ -13,8 +13,7 @@ from asyncnnfw._models.encoding import Part, field
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw.serve._codec import replies, tensors
 from asyncnnfw.serve._codec.pacing import Steps
-from asyncnnfw.serve._codec.requests import Terms
-from asyncnnfw.serve._codec.scheduling import priority_of, seconds_of
+from asyncnnfw.serve._codec.requests import Terms, priority_of, unsupported_output
 from asyncnnfw.serve._grpc.messages import MESSAGES
 from asyncnnfw.serve._grpc.weighing import MAX_OUTLINE_BYTES, damaged, weigh
 from asyncnnfw.serve._limits import MAX_NAME, MAX_TENSORS, SMALL_BYTES, brief
@@ -65,16 +64,13 @@ def read_terms(request: Any) -> Terms:
     for output in request.outputs:
         asked = output.parameters
         if asked and (_value(asked, "classification") or "shared_memory_region" in asked):
-            raise InputError(
-                f"output {brief(output.name)}: classification and shared memory are not "
-                "supported; ask for the tensor itself"
-            )
+            raise unsupported_output(output.name)
     wanted = {output.name: True for output in request.outputs} or None
     if not (given := request.parameters):
         return Terms(request.id, outputs=wanted)
     step = step_of(*(_value(given, f"sequence_{part}") for part in ("id", "start", "end")))
-    priority, timeout = priority_of(_count(given, "priority")), seconds_of(_count(given, "timeout"))
-    return Terms(request.id, priority, timeout, step, wanted)
+    priority, microseconds = priority_of(_count(given, "priority")), _count(given, "timeout")
+    return Terms(request.id, priority, microseconds / 1e6 or None, step, wanted)
 
 
 def _value(parameters: Any, key: str) -> object:

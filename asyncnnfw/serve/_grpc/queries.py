@@ -5,9 +5,9 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
-from asyncnnfw.serve._codec import tensors, triton
+from asyncnnfw.serve._codec import triton
 from asyncnnfw.serve._errors import NotFoundError
-from asyncnnfw.serve._repository import VERSION, Repository
+from asyncnnfw.serve._repository import Repository
 
 Query = Callable[[Any], dict[str, Any]]
 
@@ -27,15 +27,9 @@ def queries(repository: Repository) -> dict[str, Query]:
 
     def model_metadata(request: Any) -> dict[str, Any]:
         model = repository.model(request.name, request.version or None)
-        return {
-            "name": model.name,
-            "versions": [VERSION],
-            "platform": model.platform,
-            "inputs": list(map(tensors.describe, model.inputs)),
-            "outputs": list(map(tensors.describe, model.outputs)),
-            # The protocol's values are strings, and MLServer's are messages. Only "" is both.
-            "properties": {f"{key}:{digest}": "" for key, digest in model.parameters.items()},
-        }
+        # The protocol's values are strings, and MLServer's are messages. Only "" is valid as both.
+        properties = {f"{key}:{digest}": "" for key, digest in model.get_hashes().items()}
+        return triton.metadata(model) | {"properties": properties}
 
     def model_config(request: Any) -> dict[str, Any]:
         model = repository.model(request.name, request.version or None)

@@ -15,7 +15,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asyncnnfw import InputError
-from asyncnnfw.serve._codec import tensors, triton
+from asyncnnfw.serve._codec import triton
 from asyncnnfw.serve._errors import NotFoundError
 from asyncnnfw.serve._http.bodies import CLAIM, LIMITS, TALLY, read_body
 from asyncnnfw.serve._http.errors import DISCONNECTED, error_response
@@ -23,7 +23,7 @@ from asyncnnfw.serve._http.inference import INFERENCE_PATH, InferenceRoute
 from asyncnnfw.serve._limits import SMALL_BYTES, Budget, Claim, Limits
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._openai.routes import openai_routes
-from asyncnnfw.serve._repository import VERSION, Repository
+from asyncnnfw.serve._repository import Repository
 
 
 def build_app(repository: Repository, limits: Limits) -> Starlette:
@@ -159,16 +159,8 @@ class _Pages:
             if request.path_params == {"model": "stats"}:
                 return JSONResponse(triton.statistics(self._repository.models()))
             raise
-        metadata: dict[str, object] = {
-            "name": model.name,
-            "versions": [VERSION],
-            "platform": model.platform,
-            "inputs": list(map(tensors.describe, model.inputs)),
-            "outputs": list(map(tensors.describe, model.outputs)),
-        }
-        if model.parameters:
-            metadata["parameters"] = model.parameters
-        return JSONResponse(metadata)
+        parameters = {"parameters": hashes} if (hashes := model.get_hashes()) else {}
+        return JSONResponse(triton.metadata(model) | parameters)
 
     async def configuration(self, request: Request) -> Response:
         return JSONResponse(triton.configuration(self._model(request)))
