@@ -30,7 +30,7 @@ _Kind = TypeVar("_Kind", bound="_Table")
 
 
 class _Table(Struct, forbid_unknown_fields=True):
-    """A table of the file. TOML has no null, so None means that a key was left out."""
+    """Each subclass lists a table's keys. TOML has no null, so None means that one is left out."""
 
     def given(self) -> _Values:
         return {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
@@ -136,7 +136,7 @@ def read_specs(
 
 
 def _with_isolation(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A PyTorch program runs in this interpreter. Any other model can have a process."""
+    """Gives a model a worker process by default, except a PyTorch program, which runs here."""
     return {"isolation": "thread" if options.get("engine") == "torch" else "process", **options}
 
 

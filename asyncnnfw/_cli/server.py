@@ -1,4 +1,4 @@
-"""The `serve` command: its ports, its models, and the signals that reload and stop them."""
+"""Runs the `serve` command, which opens ports, loads models, and reloads or stops on signals."""
 
 import dataclasses
 import functools
@@ -97,7 +97,7 @@ def _token() -> bytes | None:
 def _servers(
     args: Namespace, repository: Repository, listener: socket.socket
 ) -> tuple[list[_Server], dict[str, str]]:
-    """Also their addresses: HTTP's as "url", and gRPC's as "grpc"."""
+    """Returns the servers and their addresses, with HTTP's as "url" and gRPC's as "grpc"."""
     if args.ssl_keyfile and not args.ssl_certfile:
         raise InputError("--ssl-keyfile needs --ssl-certfile")
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Limits)}

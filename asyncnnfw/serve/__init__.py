@@ -1,4 +1,4 @@
-"""Sessions behind the Open Inference Protocol, and their Prometheus metrics."""
+"""Serves sessions over the Open Inference Protocol, and reports their metrics to Prometheus."""
 
 from asyncnnfw._errors import needs_extra
 

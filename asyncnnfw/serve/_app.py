@@ -1,4 +1,4 @@
-"""The ASGI app that a caller mounts in a service of their own."""
+"""Makes the ASGI app that a user mounts in a service of their own."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""Whether a model runs on the GPUs that Ray has assigned to its replica."""
+"""Checks that a model runs on the GPUs that Ray has assigned to its replica."""
 
 from collections.abc import Mapping, Sequence
 

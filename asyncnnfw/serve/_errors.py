@@ -1,4 +1,4 @@
-"""The kinds of refusal that only a server has. Each protocol gives them statuses of its own."""
+"""Names the kinds of refusal. Each protocol maps them to statuses of its own."""
 
 import logging
 from collections.abc import Mapping

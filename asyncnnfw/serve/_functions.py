@@ -1,4 +1,4 @@
-"""The user's own async functions, served as models."""
+"""Serves the user's own async functions as models."""
 
 import asyncio
 import logging
@@ -45,13 +45,13 @@ def _as_str(item: str | bytes) -> str:
 
 
 def _cancels_this_call(error: BaseException) -> bool:
-    """A function also gets CancelledError from a future that another has cancelled."""
+    """Tells whether our own task was cancelled, and not just a future that it awaited."""
     task = asyncio.current_task() if isinstance(error, asyncio.CancelledError) else None
     return bool(task and task.cancelling())
 
 
 class Function:
-    """Checks what goes into `handler(inputs, models)`, and what comes out."""
+    """Calls `handler(inputs, models)`, and checks its inputs and its result."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class Function:
             ended.set()
 
     def calls_under_way(self) -> list[anyio.Event]:
-        """Each event is set when its call ends."""
+        """Returns an event for each running call, which is set when that call ends."""
         return list(self._calls)
 
     async def _call(self, arrays: dict[str, Array]) -> object:
@@ -124,7 +124,7 @@ class Function:
 def _read(
     reader: InputReader, values: Mapping[str, object], text: Callable[[Any], object]
 ) -> dict[str, Array]:
-    """Private copies of the declared types and shapes, with `text` applied to each string."""
+    """Copies the values as their declared types and shapes, and applies `text` to each string."""
     arrays = map(reader.array, range(len(reader.infos)), reader.by_position(values))
     return {
         info.name: _each(text, array) if is_text(info.dtype) else array

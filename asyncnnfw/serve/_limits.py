@@ -1,4 +1,4 @@
-"""What a server takes from its clients, and how it refuses the rest. docs/serving.md lists them."""
+"""Limits what clients may send and hold. docs/serving.md lists the limits."""
 
 import hmac
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from asyncnnfw import InputError
 from asyncnnfw.serve._errors import BusyError, TooLargeError, TooSlowError
 
 MAX_BODY_BYTES = 64 * 2**20
-MAX_TENSORS = 1024  # The inputs of a request, and the outputs that it names.
-MAX_NAME = 1024  # The characters of a tensor's name, or of a request's id.
+MAX_TENSORS = 1024  # A request may have this many inputs, and name this many outputs.
+MAX_NAME = 1024  # A tensor's name or a request's id may have this many characters.
 SMALL_BYTES = 64 * 2**10  # A request may hold this much whatever the others hold.
 UPLOAD_LAG_SECONDS = 1  # An upload that is this far behind gives way when others need its memory.
 MIN_BYTES_A_SECOND = 4096
@@ -18,7 +18,7 @@ MIN_BYTES_A_SECOND = 4096
 
 @dataclass(frozen=True)
 class Limits:
-    """A 0 is a default that follows from `max_body_bytes`, or from the limit on descriptors."""
+    """A field left at 0 is derived from `max_body_bytes`, or from the limit on descriptors."""
 
     max_body_bytes: int = MAX_BODY_BYTES
     max_reply_bytes: int = 0
@@ -45,7 +45,7 @@ class Limits:
 
 
 class Budget:
-    """The memory that all requests may hold together, as bodies, tensors and replies."""
+    """Counts the memory that all requests hold together, as bodies, tensors and replies."""
 
     def __init__(self, limit: int, reclaim: Callable[[], bool] = lambda: False) -> None:
         """`reclaim` ends one request that has stalled, and returns whether there was any."""
@@ -55,7 +55,7 @@ class Budget:
 
 
 class Claim:
-    """One request's part of a budget. Its owner must release it."""
+    """Holds one request's part of a budget. Its owner must release it."""
 
     __slots__ = ("_budget", "_size", "charged")
 
@@ -78,7 +78,7 @@ class Claim:
                     f"other requests hold the server's limit of {budget.limit} bytes; "
                     "try again later",
                 )
-            if not self._size:  # It was this very request that had stalled.
+            if not self._size:  # The stalled request that was just ended is this one.
                 return
         budget.free -= more
         self.charged = self._size
@@ -89,7 +89,7 @@ class Claim:
 
 
 def extended(deadline: float, size: int, timeout: float) -> float:
-    """The deadline of an upload that has sent `size` more bytes. A trickle does not keep it up."""
+    """Returns an upload's deadline after `size` more bytes. A trickle earns too little time."""
     return min(deadline + size / MIN_BYTES_A_SECOND, monotonic() + timeout)
 
 
@@ -101,7 +101,7 @@ def too_slow(timeout: float) -> TooSlowError:
 
 
 def brief(value: object) -> str:
-    """A client's value, short enough for an error message."""
+    """Quotes a client's value, cut short enough for an error message."""
     text = repr(value[:101] if isinstance(value, str | bytes) else value)
     return text if len(text) <= 100 else f"{text[:100]}..."
 

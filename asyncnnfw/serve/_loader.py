@@ -21,12 +21,12 @@ from asyncnnfw.serve._specs import FunctionSpec, GeneratorSpec, SessionSpec, Spe
 class Change(NamedTuple):
     name: str
     kind: str
-    """One of "Added", "Reloaded" and "Removed". With an error, it is what did not happen."""
+    """This is "Added", "Reloaded" or "Removed". If there is an error, the change was not made."""
     error: Error | None = None
 
 
 class Loader:
-    """It owns all that it opens. `served` is the repository's mapping."""
+    """Opens models into `served`, the repository's mapping, and later closes them."""
 
     def __init__(self, repository: Repository, served: dict[str, Servable], tasks: TaskGroup):
         self._repository, self._served, self._tasks = repository, served, tasks
@@ -76,7 +76,7 @@ class Loader:
                 await served.aclose(drain=False)  # What is still queued has lost its client.
 
     async def _load(self, name: str, spec: Spec) -> bool:
-        """Whether anything had changed."""
+        """Loads the model unless it is already live, and returns whether it did."""
         try:
             if isinstance(spec, FunctionSpec):
                 return await self._load_function(name, spec)
@@ -120,7 +120,7 @@ class Loader:
         async with AsyncExitStack() as on_failure:
             opening = open_generator(spec.path, **spec.options)
             generator = await on_failure.enter_async_context(opening)
-            # It reads the files for itself, so the hashes hold only if none has been touched.
+            # The generator reads the files itself, so the hashes hold only if none was touched.
             if not await in_thread(is_untouched):
                 raise _sources.changed_while_loading(spec.path)
             on_failure.pop_all()
@@ -149,7 +149,7 @@ class Loader:
             self._for_functions[name] = served
 
     def _retire(self, served: Servable) -> None:
-        """A call that has begun may hold the old session, so that stays open until it ends."""
+        """Closes a replaced model once the function calls that may be using it have ended."""
         functions = [
             f for f in (*self._served.values(), *self._retiring) if isinstance(f, Function)
         ]
@@ -169,7 +169,7 @@ class Loader:
 
 @asynccontextmanager
 async def open_loader(repository: Repository, served: dict[str, Servable]) -> AsyncIterator[Loader]:
-    """An error in the block leaves it in an ExceptionGroup."""
+    """Closes the models at exit. An error in the block is raised inside an ExceptionGroup."""
     async with anyio.create_task_group() as tasks:
         loader = Loader(repository, served, tasks)
         try:

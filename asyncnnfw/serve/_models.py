@@ -1,4 +1,4 @@
-"""A model as each protocol sees it, be it a session, a function or a generator."""
+"""Gives the protocols one interface to a session, a function or a generator."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -1,19 +1,19 @@
-"""The connection that a request came on, and whether its client is still there."""
+"""Identifies the connection that a request came on, and tells if it is still open."""
 
 import socket
 import struct
 from typing import Any, NamedTuple
 
-Address = tuple[Any, ...]  # It begins with the host and the port.
+Address = tuple[Any, ...]  # An address begins with the host and the port.
 
-# From Linux's sock_diag(7).
+# These values come from Linux's sock_diag(7).
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, _ESTABLISHED = 4, 20, 1, 1
 _QUERY = struct.Struct("=IHH8xBB6x2s2s16s16s4xq")
 _ANY_COOKIE = -1
 
 
 class Peer(NamedTuple):
-    """Both ends of a connection, as an ASGI scope has them."""
+    """Holds the addresses of both ends of a connection, as an ASGI scope gives them."""
 
     client: Address | None = None
     server: Address | None = None
@@ -21,7 +21,7 @@ class Peer(NamedTuple):
     def is_connected(self) -> bool:
         """Asks the kernel, because ASGI tells an app nothing between one request and the next.
 
-        It is false too for what is no TCP connection of this machine, as behind Ray's proxy.
+        It is also false if this is not a TCP connection of this machine, as behind Ray's proxy.
         """
         if not (self.client and self.server):
             return False

@@ -1,4 +1,4 @@
-"""What a server has to offer, by name. HTTP and gRPC share it."""
+"""Looks up the server's models by name, for both HTTP and gRPC."""
 
 import functools
 from collections import Counter
@@ -22,11 +22,11 @@ class Entry(NamedTuple):
     name: str
     ready: bool
     reason: str
-    """Why it is not ready, or empty."""
+    """This says why the model is not ready, and is empty if it is."""
 
 
 class Repository:
-    """It reads `served` at each request. Whoever fills that opens and closes what is in it."""
+    """Reads `served` at each request. Whoever fills that mapping opens and closes its models."""
 
     def __init__(
         self,
@@ -39,12 +39,12 @@ class Repository:
         self._sequence_limits = max_sequences, sequence_idle_seconds
         self._models: dict[str, Model] = {}
         self.starting = False
-        """True until the first models have loaded. Those that come later leave the server ready."""
+        """This is true until the first models have loaded. Later loads leave the server ready."""
         self.loading: list[str] = []
         self.describers: dict[str, Callable[[], dict[str, str]]] = {}
-        """For each model whose files are known, what gives their hashes."""
+        """Each model whose files are known has a function here that returns their hashes."""
         self.reloads: Counter[tuple[str, str]] = Counter()
-        """By the model's name, or "" for the configuration, and the outcome."""
+        """The keys are a model's name, or "" for the config file, and the reload's outcome."""
         self.http, self.grpc = Traffic(), Traffic()
         self.registry = CollectorRegistry()
         self.registry.register(self)

@@ -1,4 +1,4 @@
-"""Triton's sequences: the state that a model keeps for each client's `sequence_id`."""
+"""Keeps a model's state for each client's `sequence_id`, as Triton does."""
 
 from collections import OrderedDict, deque
 from collections.abc import Mapping
@@ -13,12 +13,12 @@ from asyncnnfw.serve._peers import Peer
 MAX_SEQUENCES = 1024
 IDLE_SECONDS = 60.0
 
-_MAX_ID_LENGTH = 128  # Triton's limit.
-_MOST_REFUSED = 256  # The connections that a sequence remembers having refused.
+_MAX_ID_LENGTH = 128  # This is Triton's limit.
+_MOST_REFUSED = 256  # A sequence remembers this many connections that it has refused.
 
 
 class Step(NamedTuple):
-    """A request's place in a sequence."""
+    """Says which sequence a request belongs to, and whether it starts or ends it."""
 
     id: int | str
     start: bool
@@ -47,7 +47,7 @@ class _Open:
     sequence: Sequence
     starter: Peer
     latest: Peer
-    """Its latest step may have come on another connection of the client's pool."""
+    """The latest step may have come on another connection of the starting client's pool."""
     used: float = 0.0
     steps_running: int = 0
     refused: deque[Peer] = field(default_factory=lambda: deque(maxlen=_MOST_REFUSED))
@@ -58,7 +58,7 @@ class _Open:
         if not starts:  # A client may have sent more steps before it hears that its start failed.
             return peer in self.refused
         others = (each for each in (self.starter, self.latest) if each != peer)
-        # Where the kernel does not know the asker's connection, it knows nothing of the others.
+        # If the kernel cannot see this connection, it cannot tell that the others have closed.
         if peer.is_connected() and not any(each.is_connected() for each in others):
             return False
         if peer not in self.refused:
@@ -67,23 +67,23 @@ class _Open:
 
 
 class Sequences:
-    """The open sequences of one session. Idle ones are dropped when the table is next used."""
+    """Holds one session's open sequences. Idle ones are dropped when the next step arrives."""
 
     def __init__(self, session: Session, limit: int, idle_seconds: float) -> None:
         self.limit = limit
         self.idle_seconds = idle_seconds
         self.state_inputs = {session.inputs[i].name for i in session._served.state.values()}
-        """The inputs that steps leave out. The first step may give them."""
+        """The state feeds these inputs, so steps leave them out. The first step may give them."""
         self._session = session
         self._open: OrderedDict[int | str, _Open] = OrderedDict()  # The longest idle is first.
 
     @staticmethod
     def suit(session: Session) -> bool:
-        """Whether the session's model has any state to carry."""
+        """Tells whether the session's model has any state to carry."""
         return bool(session._served.state or session._served.reader.interface.state)
 
     def count(self) -> int:
-        """It changes nothing, so a thread that reports metrics may call it."""
+        """Counts the open sequences. It changes nothing, so a metrics thread may call it."""
         oldest = monotonic() - self.idle_seconds
         return sum(bool(e.steps_running) or e.used >= oldest for e in list(self._open.values()))
 

@@ -114,7 +114,7 @@ def read_generator(path: Path) -> tuple[Hashes, IsUnchanged, Callable[[], bool]]
 
 
 def hash_of(paths: Iterable[Path]) -> str:
-    """Of the files' contents, joined."""
+    """Returns the SHA-256 of the files' joined contents, and skips any that is missing."""
     digest = hashlib.sha256()
     for path in filter(Path.is_file, paths):
         with path.open("rb") as file:
@@ -123,7 +123,7 @@ def hash_of(paths: Iterable[Path]) -> str:
 
 
 class Modules:
-    """The modules that hold the user's functions. One runs again when its file has changed."""
+    """Imports the modules that hold the user's functions, and runs one again if it has changed."""
 
     def __init__(self) -> None:
         self._hashes: dict[str, str] = {}
@@ -166,7 +166,7 @@ class Modules:
 
 
 def _run_module(found: ModuleSpec, code: bytes) -> None:
-    """`importlib.reload` would change the globals of calls under way, and may use a stale .pyc."""
+    """Makes a new module, as `reload` would change running calls' globals or use a stale .pyc."""
     old = sys.modules.get(found.name)
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
     try:

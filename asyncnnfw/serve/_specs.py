@@ -1,4 +1,4 @@
-"""What the server has been asked to serve, before any of it is loaded."""
+"""Describes what the server has been asked to serve, before any of it is loaded."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -11,15 +11,15 @@ from asyncnnfw import Error, ModelError, TensorInfo
 
 @dataclass(frozen=True)
 class Spec:
-    """Two are equal if a model that was loaded for one will do for the other."""
+    """Two specs are equal if a model that was loaded for one will do for the other."""
 
     where: str = field(compare=False)
-    """The file and the table, or empty for a model from the command line."""
+    """This names the file and the table. It is empty for a model from the command line."""
     table: Mapping[str, Any]
-    """As written."""
+    """This is the table as the file has it."""
 
     def located(self, error: Error) -> Error:
-        """The same error, with the file, the table and the key that it is about."""
+        """Returns a copy of the error, prefixed with the file, the table and the key at fault."""
         if not self.where:
             return error
         message = str(error)
@@ -38,7 +38,7 @@ class Spec:
 class SessionSpec(Spec):
     path: Path
     options: Mapping[str, Any] = field(compare=False)
-    """For `open_session`. They follow from the table, the examples and the command's flags."""
+    """These go to `open_session`. They follow from the table, the examples and the flags."""
     examples_hash: str = ""
 
 
@@ -46,7 +46,7 @@ class SessionSpec(Spec):
 class GeneratorSpec(Spec):
     path: Path
     options: Mapping[str, Any] = field(compare=False)
-    """For `open_generator`. They follow from the table and the command's flags."""
+    """These go to `open_generator`. They follow from the table and the flags."""
 
     def located(self, error: Error) -> Error:
         if self.where or not isinstance(error, ModelError):
@@ -58,7 +58,7 @@ class GeneratorSpec(Spec):
 @dataclass(frozen=True)
 class FunctionSpec(Spec):
     folder: Path
-    """Where its module is looked for first."""
+    """The module is looked for here first."""
     module: str
     attribute: str
     inputs: tuple[TensorInfo, ...]

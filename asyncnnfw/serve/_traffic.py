@@ -1,15 +1,15 @@
-"""Counts of the responses that one protocol has sent."""
+"""Counts the responses that each protocol has sent."""
 
 from bisect import bisect_left
 from collections import defaultdict
 from time import time
 
-# The upper bounds, in seconds, of a histogram of whole requests. Generating text takes minutes.
+# These are the upper bounds of a histogram of seconds. Generating text can take minutes.
 BOUNDS = (*(float(f"{n}e{power}") for power in range(-4, 2) for n in (1, 2.5, 5)), 100.0, 300.0)
 
 
 class Tally:
-    """The responses for one model. Recording is on every request's path, so it takes no lock."""
+    """Counts one model's responses. Every request passes through here, so it takes no lock."""
 
     __slots__ = ("buckets", "last", "seconds", "statuses")
 
@@ -18,7 +18,7 @@ class Tally:
         self.buckets = [0] * (len(BOUNDS) + 1)
         self.seconds = 0.0
         self.last = 0.0
-        """When the last one was sent, by the wall clock."""
+        """This is the wall-clock time at which the last response was sent."""
 
     def record(self, status: int | str, seconds: float) -> None:
         self.statuses[status] += 1
@@ -35,4 +35,4 @@ class Traffic:
         self.models: defaultdict[str, Tally] = defaultdict(Tally)
         """Only the repository adds a name, so no client's text becomes a label."""
         self.other = Tally()
-        """For all but the inferences of a known model."""
+        """This counts every response that is not an inference of a known model."""

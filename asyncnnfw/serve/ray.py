@@ -100,7 +100,7 @@ async def _open(model: Any, options: dict[str, Any]) -> Session | Generator:
 
 
 def _check_assignment(served: Session | Generator, engine_options: Mapping[str, object]) -> None:
-    """It takes an open model, because only opening tells which engine runs it."""
+    """Checks the replica's GPUs. The model must be open, as only then is its engine known."""
     context: Any = ray.get_runtime_context()
     if assigned := context.get_accelerator_ids().get("GPU"):
         devices = [served.device] if isinstance(served, Generator) else [*served.stats().devices]

@@ -1,1 +1,1 @@
-"""The Open Inference Protocol's messages, to and from arrays. Nothing here knows of a transport."""
+"""Converts inference messages to and from arrays. It knows no transport and no status."""

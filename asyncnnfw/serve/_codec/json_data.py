@@ -1,4 +1,4 @@
-"""A tensor's `data` as JSON. Libraries read and write it, in pieces that each take a millisecond.
+"""Reads and writes a tensor's `data` as JSON, in pieces that each take about a millisecond.
 
 No more than one piece is ever held as Python objects, which are many times the size of their text.
 """
@@ -65,7 +65,7 @@ def _unfilled(shape: tuple[int, ...]) -> InputError:
 def _numbers_in_pieces(
     text: memoryview, dtype: np.dtype[Any], nesting: tuple[int, ...], shape: tuple[int, ...]
 ) -> Steps[Array]:
-    """The brackets and commas must be those of the shape. The rest is then read as if flat."""
+    """Checks that the brackets and commas fit the shape, and reads the numbers as if flat."""
     expected = _punctuation(nesting, len(text))
     array = np.empty(math.prod(nesting), dtype)
     matched = filled = 0
@@ -92,13 +92,13 @@ def _numbers_in_pieces(
 
 
 def _strays(bare: bytes) -> bool:
-    """Whether an element lies outside some of its brackets, as the 3 does in `[[1,2],3[,4]]`."""
+    """Tells whether an element lies outside its brackets, as the 3 does in `[[1,2],3[,4]]`."""
     kinds = bare.translate(_ELEMENTS_TO_ZEROS)
     return b"0[" in kinds or b"]0" in kinds
 
 
 def _punctuation(shape: tuple[int, ...], most: int) -> bytes:
-    """What is left of an array of this shape without its elements, or nothing if over `most`."""
+    """Returns the brackets and commas of an array of this shape, or b"" if they exceed `most`."""
     text = b""
     for size in reversed(shape):
         if size * (len(text) + 1) > most:
@@ -108,7 +108,7 @@ def _punctuation(shape: tuple[int, ...], most: int) -> bytes:
 
 
 def _pieces(text: memoryview) -> Iterator[bytes]:
-    """Each but the last ends with a comma, so that no element is split."""
+    """Cuts the text after commas, so that no element is split."""
     while len(text) > _PIECE_BYTES:
         piece = bytes(text[:_PIECE_BYTES])
         end = piece.rfind(b",") + 1
@@ -150,7 +150,7 @@ def _any_floats(text: bytes, dtype: np.dtype[Any]) -> Array:
 
 @functools.cache
 def _decoder(dtype: np.dtype[Any], depth: int) -> msgspec.json.Decoder[Any]:
-    """It refuses what NumPy would convert in silence: fractions, strings, null, and wrap-around."""
+    """Makes a decoder that refuses the fractions, strings, nulls and overflows that NumPy takes."""
     kind: Any = bool if dtype.kind == "b" else str
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
@@ -163,12 +163,12 @@ def _decoder(dtype: np.dtype[Any], depth: int) -> msgspec.json.Decoder[Any]:
 
 
 def write(array: Array) -> Iterator[bytes]:
-    """What lies between the brackets of a flat array, in pieces."""
+    """Yields, in pieces, the JSON between the brackets of a flat array."""
     return _write_strings(array) if is_text(array.dtype) else _write_numbers(array)
 
 
 def _write_strings(array: Array) -> Iterator[bytes]:
-    """Only the standard library writes text that was not UTF-8."""
+    """Writes with the standard library, which alone can write text that was not UTF-8."""
     comma = b""
     for strings in strings_of(array):
         if sum(map(len, strings)) <= _PIECE_BYTES:

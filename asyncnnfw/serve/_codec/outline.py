@@ -18,14 +18,14 @@ _DATA = re.compile(rb'"data"\s{0,64}:\s{0,64}\[')
 _LONGEST_MATCH = 136
 _AFTER_A_VALUE = re.compile(rb'\s{0,1024}(?:}|,\s{0,1024}")')
 _WINDOW = 2**18
-# What stands for each array. No client can send these, so they are never its own data.
+# A placeholder stands for each array. It is secret, so no client's data can look like one.
 _SECRET = secrets.token_hex(8).encode()
 MARKS = [b'"%b%d"' % (_SECRET, number) for number in range(MAX_TENSORS)]
 _NUMBERS = {mark: number for number, mark in enumerate(MARKS)}
 
 
 def split(body: bytes | bytearray, end: int) -> Steps[tuple[bytes, list[memoryview]]]:
-    """The outline of `body[:end]`, and the arrays that were taken out of it."""
+    """Returns the outline of `body[:end]`, and the arrays that were taken out of it."""
     view = memoryview(body)
     parts: list[bytes | memoryview] = []
     arrays: list[memoryview] = []
@@ -55,12 +55,12 @@ def split(body: bytes | bytearray, end: int) -> Steps[tuple[bytes, list[memoryvi
 
 
 def number_of(value: memoryview) -> int | None:
-    """Which array a value of the outline stands for, if any."""
+    """Returns the number of the array that a placeholder stands for, or None for other values."""
     return _NUMBERS.get(bytes(value)) if len(value) <= len(MARKS[-1]) else None
 
 
 def _end_of_numbers(body: bytes | bytearray, start: int, end: int) -> int:
-    """Where an array that holds no strings or objects ends, or else 0."""
+    """Returns where an array ends if it holds no strings or objects, and otherwise 0."""
     for delimiter in b'"}':
         if (found := body.find(delimiter, start, end)) >= 0:
             end = found + 1
@@ -69,7 +69,7 @@ def _end_of_numbers(body: bytes | bytearray, start: int, end: int) -> int:
 
 
 def _count_values(outline: bytes) -> Steps[None]:
-    """Each value but the first follows one of these characters, and is a Python object to be."""
+    """Limits the Python objects that parsing will make, by counting commas and brackets."""
     count = 0
     for start in range(0, len(outline), _WINDOW):
         count += sum(outline.count(character, start, start + _WINDOW) for character in b",[{")

@@ -1,4 +1,4 @@
-"""Long work on the event loop, in steps that leave room for other requests.
+"""Runs long work on the event loop, in steps that leave room for other requests.
 
 A thread would not do: parsers hold the GIL, and the loop would wait for it before each callback.
 """
@@ -11,7 +11,7 @@ import anyio
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[None, None, T]
-"""Work that yields every millisecond or so, and returns its result."""
+"""Steps are work that yields every millisecond or so, and then returns its result."""
 
 _TURN_SECONDS = 0.002
 _SLOW_STEP_SECONDS = 0.01

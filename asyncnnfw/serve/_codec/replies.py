@@ -1,4 +1,4 @@
-"""The body that answers an inference request, and the limit on its size."""
+"""Writes the body that answers an inference request, and limits its size."""
 
 import functools
 import math
@@ -29,20 +29,20 @@ class Reply(NamedTuple):
     pieces: list[bytes | memoryview]
     size: int
     json_size: int | None
-    """None if there is no binary data."""
+    """This is None if there is no binary data."""
 
 
 class _Output(NamedTuple):
-    """What is known of an output's size before a request runs."""
+    """Holds what is known of an output's size before a request runs."""
 
     follows: list[tuple[int, int]]
-    """For each axis that is as long as one of an input, that input's position and axis."""
+    """Each axis that is as long as an input's axis has that input's position and axis here."""
     elements: int
-    """Along the other axes, with every dynamic size taken as 1."""
+    """This is the product of the other axes, with every dynamic size taken as 1."""
     item_bytes: int
     is_text: bool
     keys: int
-    """Of each map, if its rows become maps."""
+    """If the rows become maps, each map has this many keys."""
 
 
 _outputs: WeakKeyDictionary[Model, list[_Output]] = WeakKeyDictionary()
@@ -114,7 +114,7 @@ def check_wanted(model: Model, terms: Terms) -> None:
 
 
 class Checks:
-    """Both checks, for requests that mostly repeat the one before."""
+    """Checks a request's outputs and reply size, unless it repeats the request before it."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -131,7 +131,7 @@ class Checks:
 def write_reply(
     model: str, terms: Terms, outputs: Outputs, limit: int, take: Callable[[int], None]
 ) -> Steps[Reply]:
-    """It yields only for a large reply. `take` is told the size of each part."""
+    """Writes a reply, and yields only if it is large. It calls `take` with each part's size."""
     wanted = terms.outputs or dict.fromkeys(outputs.keys(), terms.binary)
     text: list[bytes | memoryview] = [opening(model)]
     binary: list[bytes | memoryview] = []
@@ -180,7 +180,7 @@ def closing(request_id: str | None) -> bytes:
 def declaration(
     name: str, dtype: np.dtype[Any], shape: tuple[int, ...], binary_size: int | None
 ) -> bytes:
-    """An output's whole object if its data is binary, or else the part before the data."""
+    """Returns an output's whole JSON if its data is binary, or else the part before the data."""
     fields = {"name": name, "datatype": tensors.datatype_of(dtype), "shape": shape}
     if binary_size is None:
         return msgspec.json.encode(fields).removesuffix(b"}") + b',"data":'

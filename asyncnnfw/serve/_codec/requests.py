@@ -1,4 +1,4 @@
-"""An inference request's body, as the protocol's REST text and Triton's binary extension say."""
+"""Reads an inference request's body, in the protocol's JSON or with Triton's binary extension."""
 
 import codecs
 import functools
@@ -33,7 +33,7 @@ class _Input(Struct, gc=False):
     shape: Annotated[tuple[_Count, ...], Meta(max_length=tensors.MAX_RANK)]
     datatype: str
     parameters: _InputParameters | None = None
-    data: msgspec.Raw = msgspec.Raw()  # Parsed once its type is known.
+    data: msgspec.Raw = msgspec.Raw()  # It is parsed once its type is known.
 
 
 class _OutputParameters(Struct, gc=False):
@@ -67,16 +67,16 @@ _decode = msgspec.json.Decoder(_Message).decode
 
 
 class Terms(NamedTuple):
-    """All of a request but its inputs. Those that declare the same inputs may share one."""
+    """Holds all of a request but its inputs. Requests with the same outline may share one."""
 
     id: str | None = None
     priority: int = 0
     timeout: float | None = None
     step: Step | None = None
     outputs: dict[str, bool] | None = None
-    """Each output that is wanted, and whether it goes back as binary data. None is all of them."""
+    """This maps each wanted output to whether it goes back as binary data. None means all."""
     binary: bool = False
-    """Whether they do, if all are wanted."""
+    """If all outputs are wanted, this says whether they go back as binary data."""
 
 
 def priority_of(level: int) -> int:
@@ -90,13 +90,13 @@ class _Declared(NamedTuple):
     shape: tuple[int, ...]
     binary_size: int | None
     data: int | memoryview
-    """The number of an array that was taken out of the outline, or else the JSON itself."""
+    """This is the number of an array that was taken out of the outline, or the JSON itself."""
 
 
 def read_request(
     body: bytes | bytearray, json_size: int, take: Callable[[int], None]
 ) -> Steps[tuple[dict[str, Array], Terms]]:
-    """Binary data follows the JSON. `take` is told the size of each array that is not a view."""
+    """Reads the JSON and any binary data after it. It calls `take` with each new array's size."""
     text, arrays = yield from outline.split(body, json_size)
     declared, terms = parse_outline(text)
     yield
@@ -184,7 +184,7 @@ def unsupported_output(name: str) -> InputError:
 def read_bare_tensor(
     body: bytes | bytearray, inputs: Sequence[TensorInfo]
 ) -> Steps[tuple[dict[str, Array], Terms]]:
-    """A body with no JSON is the model's one input, and all outputs go back as binary data."""
+    """Reads a body with no JSON as the model's one input. All outputs go back as binary data."""
     if len(inputs) != 1:
         names = [tensor.name for tensor in inputs]
         raise InputError(f"a body that is only a tensor needs a model of one input, not {names}")
@@ -204,7 +204,7 @@ def read_bare_tensor(
 
 
 def _shape_for(info: TensorInfo, count: int) -> list[int]:
-    """One size follows from the count. Where two are dynamic, the first must be a batch of 1."""
+    """Finds one size from the count. If two are dynamic, the first is taken as a batch of 1."""
     shape = tensors.sizes_of(info)
     if shape[:1] == [-1] and -1 in shape[1:]:
         shape[0] = 1

@@ -1,7 +1,7 @@
-"""Small requests and replies that hold only numbers, without Python's cost.
+"""Reads and writes small requests and replies that hold only numbers, without Python's cost.
 
 Each function gives None for anything else, errors included, which requests.py or replies.py then
-deals with. A test holds the two ways to the same results.
+deals with. A test checks that both ways give the same results.
 """
 
 cimport numpy as cnp
@@ -34,7 +34,7 @@ cdef object AS_NUMPY = orjson.OPT_SERIALIZE_NUMPY
 
 
 def read(body, bytes json_size):
-    """The inputs and the terms. `json_size` is the value of the binary extension's header."""
+    """Returns the inputs and the options. `json_size` is the binary extension's header."""
     cdef Py_ssize_t end = len(body), offset = end, size
     if end > SMALL:
         return None
@@ -74,14 +74,14 @@ cdef bint is_number(int kind) noexcept:
 
 
 cdef cnp.ndarray new_array(tuple shape, int kind):
-    cdef cnp.npy_intp[32] sizes  # The most that a request may declare.
+    cdef cnp.npy_intp[32] sizes  # A request may declare no more axes than this.
     for i in range(len(shape)):
         sizes[i] = shape[i]
     return cnp.PyArray_SimpleNew(len(shape), sizes, kind)
 
 
 cdef bytes outline_of(const char* text, Py_ssize_t size, list arrays):
-    """As outline.split, where every `data` is a flat array that holds no string."""
+    """Does as `outline.split` does, if every `data` is a flat array that holds no string."""
     cdef const char* end = text + size
     cdef const char* start
     cdef const char* stop
@@ -120,7 +120,7 @@ cdef cnp.ndarray numbers(bytes text, cnp.dtype dtype, tuple shape):
 
 
 cdef cnp.ndarray narrowed(const void* values, Py_ssize_t count, int kind, tuple shape):
-    """From doubles or 64-bit integers."""
+    """Makes an array from doubles or 64-bit integers, or returns None if they do not fit."""
     declared = 1
     for size in shape:
         declared *= size
@@ -147,7 +147,7 @@ cdef cnp.ndarray narrowed(const void* values, Py_ssize_t count, int kind, tuple 
 
 
 def write(model, terms, outputs, limit):
-    """The fields of a `Reply`."""
+    """Returns the fields of a `Reply`."""
     cdef list text = [opening(model)], binary = []
     cdef Py_ssize_t total = 0, size, json_size = 0
     cdef cnp.ndarray array

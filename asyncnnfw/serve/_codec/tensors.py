@@ -1,4 +1,4 @@
-"""Datatypes, shapes, and tensors as binary data."""
+"""Checks datatypes and shapes, and reads and writes tensors as binary data."""
 
 import functools
 import itertools
@@ -16,15 +16,15 @@ from asyncnnfw.serve._codec.pacing import Steps
 from asyncnnfw.serve._limits import brief
 
 MAX_RANK = 32
-# Each is a Python object, which the session reads on the event loop.
+# Each string is a Python object, which the session reads on the event loop.
 MAX_STRINGS = 2**18
-# No data vouches for an empty tensor's sizes, yet a model may answer each of its rows.
+# An empty tensor can declare huge sizes at no cost, yet a model may answer each of its rows.
 _MAX_EMPTY_ROWS = 2**14
 _MAX_EMPTY_SPAN = 2**20
 
 _NUMPY_NAMES = {name: dtype.name for name, dtype in DATATYPES.items()} | OTHER_DATATYPES
 _DATATYPE_NAMES = {own: name for name, own in _NUMPY_NAMES.items()}
-_LENGTH = struct.Struct("<I")  # Before each element of binary BYTES data.
+_LENGTH = struct.Struct("<I")  # It comes before each element of binary BYTES data.
 _STRINGS_IN_A_STEP = 1024
 
 
@@ -81,7 +81,7 @@ def check_byte_size(dtype: np.dtype[Any], shape: Sequence[int], size: int) -> No
 
 
 def from_bytes(dtype: np.dtype[Any], shape: Sequence[int], data: memoryview) -> Steps[Array]:
-    """Numbers share the memory of `data`. The shape must have passed `checked_dtype`."""
+    """Reads a tensor whose shape has passed `checked_dtype`. Numbers share `data`'s memory."""
     if is_text(dtype):
         return (yield from _split_strings(data, shape))
     check_byte_size(dtype, shape, len(data))
@@ -109,7 +109,7 @@ def _split_strings(data: memoryview, shape: Sequence[int]) -> Steps[Array]:
 
 
 def strings_of(array: Array) -> Iterator[list[str]]:
-    """The elements of a text tensor, a step's worth at a time."""
+    """Yields the elements of a text tensor, as many at a time as one step can handle."""
     flat = array.ravel()
     entries = len(flat[0]) if flat.size and isinstance(flat[0], dict) else 0
     step = max(1, _STRINGS_IN_A_STEP // (1 + entries))
@@ -118,7 +118,7 @@ def strings_of(array: Array) -> Iterator[list[str]]:
 
 
 def to_bytes(array: Array) -> Steps[memoryview]:
-    """Numbers are not copied."""
+    """Returns a tensor's binary data. Numbers are not copied."""
     if not is_text(array.dtype):
         return array.ravel().view(np.uint8).data
     data = bytearray()

@@ -1,4 +1,4 @@
-"""What Triton's extensions say of models, in the form of its JSON."""
+"""Describes models in the JSON of the protocol's metadata and of Triton's extensions."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ EXTENSIONS = [
 
 
 def step_inputs(model: Model) -> list[TensorInfo]:
-    """The inputs that each step of a sequence gives, which for most models is all of them."""
+    """Returns the inputs that each step of a sequence gives, which is usually all of them."""
     state = model.sequences.state_inputs if model.sequences else ()
     return [tensor for tensor in model.inputs if tensor.name not in state]
 
@@ -61,7 +61,7 @@ def configuration(model: Model) -> dict[str, Any]:
 
 
 def _max_batch_size(model: Model) -> int:
-    """To Triton, more than 0 says that every tensor has its rows on the first axis."""
+    """Returns 0 unless every tensor has its rows on the first axis, as Triton requires."""
     if not (model.session and model.session.batching.enabled):
         return 0
     layout = model.session._served.layout
@@ -84,9 +84,9 @@ _readings: WeakKeyDictionary[Model, _Reading] = WeakKeyDictionary()
 
 
 def _compute_seconds(model: Model, stats: Stats) -> float:
-    """Triton gives each request the whole time of its batch, and a session times only batches.
+    """Estimates Triton's compute time, which gives each request the whole time of its batch.
 
-    Clients subtract one reading from the next, so each adds the estimate for its own interval.
+    A session times only batches. Clients subtract totals, so each call adds just its own interval.
     """
     last = _readings.get(model, _Reading())
     sharing = (stats.completed - last.completed) / max(1, stats.batches - last.batches)

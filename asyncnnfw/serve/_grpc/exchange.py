@@ -1,4 +1,4 @@
-"""One request and its response, in a call of its own or in a stream."""
+"""Takes one gRPC request to its response, in a call of its own or in a stream."""
 
 import asyncio
 import math
@@ -38,7 +38,7 @@ _DEADLINE_SLACK = 0.02
 
 
 class Exchange:
-    """Whoever makes one calls `finish`, once."""
+    """Holds one request's state. Its creator must call `finish` exactly once."""
 
     def __init__(self, repository: Repository, limits: Limits, budget: Budget, context: Any):
         self._repository, self._limits, self._budget = repository, limits, budget
@@ -52,9 +52,9 @@ class Exchange:
         self._terms = Terms()
         self.peer = Peer()
         self.code: StatusCode | None = None
-        """None until the outcome is known."""
+        """This is None until the outcome is known."""
         self.head = MESSAGES.ModelInferResponse()
-        """The response without its tensors' data."""
+        """This is the response without its tensors' data."""
 
     async def read(self, data: bytes) -> None:
         if len(data) > MAX_OUTLINE_BYTES:
@@ -86,7 +86,7 @@ class Exchange:
         return message.encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
 
     def give_up_claim(self) -> Claim:
-        """For a response that outlives the exchange. The caller releases it."""
+        """Hands the claim to the caller, who releases it once the response has been sent."""
         claim, self._claim = self._claim, Claim(self._budget)
         return claim
 

@@ -1,4 +1,4 @@
-"""ModelInferRequest to arrays, and arrays to ModelInferResponse."""
+"""Reads a ModelInferRequest as arrays, and writes arrays as a ModelInferResponse."""
 
 import io
 import math
@@ -20,7 +20,7 @@ from asyncnnfw.serve._limits import MAX_NAME, MAX_TENSORS, SMALL_BYTES, brief
 from asyncnnfw.serve._repository import VERSION
 from asyncnnfw.serve._sequences import step_of
 
-# The field of an input's contents that each datatype uses. Floats of 16 bits have none.
+# Each datatype uses one field of an input's contents. Floats of 16 bits have none.
 _CONTENTS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(["INT8", "INT16", "INT32"], "int_contents"),
@@ -33,7 +33,7 @@ _CONTENTS = {
 }
 _VALUES_IN_A_STEP = 2**14
 _BYTES_IN_A_STEP = 2**20
-_RAW_OUTPUT_CONTENTS = 6  # A field of the response.
+_RAW_OUTPUT_CONTENTS = 6  # This is a field's number in the response.
 
 
 def decode(kind: Any, data: bytes) -> Any:
@@ -44,7 +44,7 @@ def decode(kind: Any, data: bytes) -> Any:
 
 
 def parse(data: bytes, take: Callable[[int], None]) -> Steps[tuple[Any, Sequence[Part]]]:
-    """The request and its raw contents. `take` is told of the memory that they need."""
+    """Returns the request and its raw contents, and calls `take` with the bytes they need."""
     take(len(data))
     raw: Sequence[Part] = ()
     if len(data) > MAX_OUTLINE_BYTES:
@@ -142,7 +142,7 @@ def _from_contents(tensor: Any, dtype: np.dtype[Any], shape: Sequence[int]) -> S
 def write_response(
     head: Any, terms: Terms, outputs: Outputs, limit: int, take: Callable[[int], None]
 ) -> Steps[list[Part]]:
-    """The parts of the encoded response. Setting a field to a tensor would copy it three times."""
+    """Encodes the response in parts, since setting a field would copy a tensor three times."""
     head.model_version = VERSION
     parts: list[Part] = []
     size = 0
@@ -159,7 +159,7 @@ def write_response(
 def join(parts: Sequence[Part]) -> Steps[bytes]:
     if sum(map(len, parts)) <= _BYTES_IN_A_STEP:
         return b"".join(parts)
-    whole = io.BytesIO()  # It gives up its bytes without a copy.
+    whole = io.BytesIO()  # Its `getvalue` makes no copy.
     for part in parts:
         for start in range(0, len(part), _BYTES_IN_A_STEP):
             whole.write(part[start : start + _BYTES_IN_A_STEP])

@@ -1,4 +1,4 @@
-"""The protocol's messages and Triton's, with only the fields that we read or write.
+"""Defines the protocol's messages and Triton's, with only the fields that we read or write.
 
 The schema is a FileDescriptorProto in protobuf's text format, so no protoc is needed. It has a pool
 of its own, because a client's generated code may put the same names in the default pool.

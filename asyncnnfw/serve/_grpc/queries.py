@@ -1,4 +1,4 @@
-"""The methods that only ask about the server and its models."""
+"""Answers the methods that only ask about the server and its models."""
 
 import contextlib
 from collections.abc import Callable
@@ -15,7 +15,7 @@ HEALTH_CHECKS = frozenset({"ServerLive", "ServerReady", "ModelReady"})
 
 
 def queries(repository: Repository) -> dict[str, Query]:
-    """By each method's name, what gives its response in protobuf's JSON form."""
+    """Maps each method's name to a function that gives its response in protobuf's JSON form."""
     # These extensions of Triton's are the ones that mean something over gRPC.
     extensions = [name for name in triton.EXTENSIONS if name != "binary_tensor_data"]
     server = {"name": "asyncnnfw", "version": version("asyncnnfw"), "extensions": extensions}

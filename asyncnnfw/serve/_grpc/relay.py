@@ -1,4 +1,4 @@
-"""The gRPC port. It passes each connection on to grpcio, and meters the uploads on the way."""
+"""Owns the gRPC port, passes each connection on to grpcio, and meters uploads on the way."""
 
 import asyncio
 import secrets
@@ -17,7 +17,7 @@ from asyncnnfw.serve._grpc.uploads import TAG, Upload, Uploads
 from asyncnnfw.serve._limits import UPLOAD_LAG_SECONDS, Budget, Limits
 from asyncnnfw.serve._peers import Peer
 
-DESCRIPTORS = 3  # Of a connection: the client's, and both ends of the one to grpcio.
+DESCRIPTORS = 3  # A connection uses the client's socket, and both ends of one to grpcio.
 
 _TICK_SECONDS = 0.25
 _TRIMMED_BYTES = 32 * 2**20
@@ -28,10 +28,10 @@ _GRACE_SECONDS = 2
 class Relay:
     def __init__(self, listener: socket.socket, tls: ssl.SSLContext | None, limits: Limits) -> None:
         self.inner_address = f"asyncnnfw-{secrets.token_hex(8)}"
-        """The name of the abstract Unix socket on which grpcio must listen."""
+        """grpcio must listen on the abstract Unix socket of this name."""
         self.budget = Budget(limits.max_held_bytes, self._end_a_stalled_upload)
         self.tasks: set[asyncio.Task[None]] = set()
-        """One for each connection. It ends once grpcio has closed its side, and all is sent."""
+        """Each connection has a task, which ends once grpcio has closed and all is sent."""
         self._listener, self._tls, self._limits = listener, tls, limits
         self._connections: dict[str, tuple[Uploads, asyncio.Task[Any]]] = {}
 
@@ -128,7 +128,7 @@ class Relay:
 
 
 class _End(asyncio.Protocol):
-    """One side of a connection. If it takes nothing for `timeout` seconds, it is dropped."""
+    """Relays one side of a connection, and drops it if it accepts no data for `timeout` seconds."""
 
     other: "_End"
 
@@ -136,7 +136,7 @@ class _End(asyncio.Protocol):
         self.lost = asyncio.Event()
         self._convert, self._timeout = convert, timeout
         self._transport: Any = None
-        self._early = b""  # What came for it in the turn or two before it was connected.
+        self._early = b""  # This holds data that arrived before the side was connected.
         self._timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:

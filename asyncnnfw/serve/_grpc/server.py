@@ -1,4 +1,4 @@
-"""The gRPC server: its limits, and the life of each call."""
+"""Runs the gRPC server, and takes each call through its limits to its response."""
 
 import asyncio
 import functools
@@ -27,11 +27,11 @@ from asyncnnfw.serve._limits import SMALL_BYTES, Limits, token_matches
 from asyncnnfw.serve._peers import Peer
 from asyncnnfw.serve._repository import Repository
 
-_MAX_CALLS = 1024  # Of one connection.
-MAX_IN_FLIGHT = 256  # The requests of one stream. It is not read while it has this many.
+_MAX_CALLS = 1024  # One connection may have this many calls open.
+MAX_IN_FLIGHT = 256  # A stream is not read while it has this many requests unanswered.
 
 _SERVICE = "inference.GRPCInferenceService"
-_INFER_RESPONSE = 2  # A field of ModelStreamInferResponse.
+_INFER_RESPONSE = 2  # This is a field's number in ModelStreamInferResponse.
 _MAX_OPTION = 2**31 - 1
 _KEEPALIVE_SECONDS = 120  # A ping finds a client that has vanished with calls open.
 _STOPPING = "the server is stopping"
@@ -51,11 +51,11 @@ class _Stream:
     reader: asyncio.Task[None] = field(init=False)
     unanswered: int = 0
     active: float = field(default_factory=monotonic)
-    """When it was opened or last answered."""
+    """This is when the stream was opened or last answered."""
     why_ended: str = ""
 
     def end(self, why: str) -> None:
-        """The requests that have been read are still answered."""
+        """Stops reading the stream. The requests that have been read are still answered."""
         self.why_ended = why
         self.reader.cancel()
 
@@ -105,7 +105,7 @@ class GrpcServer:
                 accepting.start_soon(relay.accept)
                 await self._stopping.wait()
                 accepting.cancel_scope.cancel()
-            for stream in self._streams:  # It would stay open while it is idle.
+            for stream in self._streams:  # An idle stream would otherwise stay open.
                 stream.end(_STOPPING)
             self._drain.deadline = anyio.current_time() + self._drain_seconds
             with self._drain:
@@ -168,7 +168,7 @@ class GrpcServer:
             self._refuse(context, error)
 
     async def _answer_stream(self, context: Any, peer: Peer, upload: Upload) -> None:
-        """Its requests run together and are answered in order. One that fails does not end it."""
+        """Runs a stream's requests together and answers in order. A failure does not end it."""
         pending: asyncio.Queue[_Pending | None] = asyncio.Queue()
         room = asyncio.Semaphore(MAX_IN_FLIGHT)
         stream = _Stream(peer, upload)
@@ -272,7 +272,7 @@ async def _write(context: Any, item: _Pending) -> None:
 
 def _abandon(item: _Pending) -> None:
     if not item.response.cancel() and not item.response.cancelled():
-        item.response.exception()  # Or else asyncio would log that nobody took it.
+        item.response.exception()  # Otherwise asyncio would log that it was never retrieved.
     item.exchange.finish()
 
 

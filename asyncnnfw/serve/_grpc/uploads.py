@@ -15,23 +15,23 @@ from asyncnnfw.serve._limits import SMALL_BYTES, UPLOAD_LAG_SECONDS, Budget, Cla
 from asyncnnfw.serve._peers import Peer
 
 TAG = "asyncnnfw-call"
-"""The metadata that is added to each call, to tell its handler which upload is its own."""
+"""Each call gets metadata under this key, which tells its handler which upload is its own."""
 
-# HTTP/2, from RFC 9113.
+# These values come from HTTP/2's RFC 9113.
 _PREFACE_BYTES = 24
-_FRAME = struct.Struct("!BHBBI")  # The length's high and low parts, the type, flags and stream.
+_FRAME = struct.Struct("!BHBBI")  # It has a length in two parts, a type, flags and a stream.
 _DATA, _HEADERS, _RST_STREAM, _CONTINUATION = 0, 1, 3, 9
 _END_STREAM, _END_HEADERS, _PADDED = 1, 4, 8
-_PREFIX_BYTES = 5  # Before each gRPC message: a flag, and the length.
+_PREFIX_BYTES = 5  # Each gRPC message begins with a flag and its length.
 
 
 class Upload:
-    """One call's unfinished message, which is charged to the budget and must keep coming."""
+    """Tracks a call's unfinished message, which is charged to the budget and must not stall."""
 
     def __init__(self, budget: Budget, timeout: float) -> None:
         self.claim, self._timeout = Claim(budget), timeout
         self.deadline = monotonic() + timeout
-        """It is infinite while no message is due."""
+        """The deadline is infinite while no message is due."""
         self.refused_at = math.inf
         self.handler: asyncio.Timeout | None = None
         self._refusal: Refusal | None = None
@@ -41,7 +41,7 @@ class Upload:
 
     @asynccontextmanager
     async def handled(self, is_stream: bool) -> AsyncIterator[None]:
-        """A refusal interrupts the block, and is raised from it."""
+        """Wraps the call's handler. A refusal interrupts the block, and is raised from it."""
         if is_stream and not self._prefix:
             self.deadline = math.inf
         try:
@@ -87,10 +87,12 @@ class Upload:
         ):
             self.refuse()
         elif self.lag(now) > UPLOAD_LAG_SECONDS and not self.claim.charged:
-            self._take(SMALL_BYTES + 1)  # One connection can have a thousand small ones.
+            self._take(
+                SMALL_BYTES + 1
+            )  # Charge a small one too, as a connection can have a thousand.
 
     def lag(self, now: float) -> float:
-        """How many seconds it has fallen behind."""
+        """Returns the seconds by which the upload has fallen behind."""
         return now + self._timeout - self.deadline if self._is_wanted else 0
 
     def refuse(self, refusal: Refusal | None = None) -> None:
@@ -114,18 +116,18 @@ class Upload:
 
 
 class Uploads:
-    """Those of one connection. It reads only the frames' heads and the messages' lengths."""
+    """Tracks one connection's uploads. It reads only frame headers and the lengths of messages."""
 
     def __init__(self, budget: Budget, timeout: float) -> None:
         self.peer, self.key = Peer(), secrets.token_hex(8)
         self.by_stream: dict[int, Upload] = {}
-        """Only the calls whose clients may send more."""
+        """This holds only the calls whose clients may send more."""
         self._budget, self._timeout = budget, timeout
         self._last_stream = 0
         self._head, self._left = b"", _PREFACE_BYTES
         self._kind, self._flags, self._stream = -1, 0, 0
         self._padding: int | None = 0
-        self._tag = b""  # The frame that must follow this one.
+        self._tag = b""  # This frame is inserted after the current one.
 
     def of_stream(self, stream: int) -> Upload:
         return self.by_stream.get(stream) or Upload(self._budget, math.inf)

@@ -12,13 +12,13 @@ from asyncnnfw.serve._codec.pacing import Steps
 from asyncnnfw.serve._errors import TooLargeError
 
 MAX_OUTLINE_BYTES = 2**20
-"""For all of a message but its tensors' data. A message up to this size is parsed unweighed."""
-_PARSED_BYTES = 32  # What each field counts as, apart from its contents.
+"""This limits a message apart from its tensors' data. Smaller messages are parsed unchecked."""
+_PARSED_BYTES = 32  # Each field counts as this many bytes, apart from its contents.
 _MAX_FIELDS = 2**19
 _MAX_INTEGER_BYTES = 2**23  # One such byte may be eight in memory.
 
-_INPUTS, _RAW_CONTENTS = 5, 7  # Fields of a request.
-_CONTENTS = 5  # A field of an input.
+_INPUTS, _RAW_CONTENTS = 5, 7  # These are the numbers of a request's fields.
+_CONTENTS = 5  # This is the number of an input's field.
 _INTEGER_CONTENTS = range(1, 6)
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -26,11 +26,11 @@ _FIXED_SIZES = {1: 8, 5: 4}
 
 class Weighed(NamedTuple):
     rest: bytes
-    """The request without its raw contents."""
+    """This is the request without its raw contents."""
     raw: list[memoryview]
-    """The parser would copy these twice."""
+    """The raw contents are kept apart, because the parser would copy them twice."""
     integer_bytes: int
-    """About what its integers will take once parsed."""
+    """The integers will take about this much memory once they are parsed."""
 
 
 def weigh(request: bytes) -> Steps[Weighed]:
@@ -64,7 +64,7 @@ def _check(outline: int, integers: int, data: int, fields: int) -> None:
 
 
 def _parts(number: int, value: memoryview) -> Iterator[tuple[str, int]]:
-    """The kind and the size of a request's field, and of each that it holds."""
+    """Yields the kind and the size of a request's field, and of each field inside it."""
     yield "outline", _PARSED_BYTES + (0 if number in (_INPUTS, _RAW_CONTENTS) else len(value))
     for inner, contents, _ in _fields(value) if number == _INPUTS else ():
         yield "outline", _PARSED_BYTES + (0 if inner == _CONTENTS else len(contents))
@@ -73,7 +73,7 @@ def _parts(number: int, value: memoryview) -> Iterator[tuple[str, int]]:
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
-    """Each field's number, its contents, and its whole encoding."""
+    """Yields each field's number, its contents, and its whole encoding."""
     position = 0
     while (first := position) < len(message):
         key, start = _varint(message, position)

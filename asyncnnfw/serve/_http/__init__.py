@@ -1,1 +1,1 @@
-"""The protocol over HTTP: an ASGI app, and the server that the command puts in front of it."""
+"""Serves the protocol over HTTP, with an ASGI app and the server that the command runs it on."""

@@ -41,11 +41,11 @@ cdef class Answers:
     cdef object repository, app, loop, max_reply_bytes, check
     cdef Py_ssize_t max_busy
     cdef list arrived
-    cdef Py_ssize_t size, json_size  # Of the last reply, which had these headers.
+    cdef Py_ssize_t size, json_size  # `headers` were made for a reply of these sizes.
     cdef bytes headers
 
     def __init__(self, repository, limits, app, max_busy):
-        """With `max_busy` connections being answered, only health checks are let in."""
+        """Once `max_busy` connections are being answered, only health checks are let in."""
         self.tasks, self.arrived = set(), []
         self.repository, self.app, self.max_busy = repository, app, max_busy
         self.max_reply_bytes = limits.max_reply_bytes
@@ -114,7 +114,7 @@ cdef class Answers:
 @cython.final
 @cython.freelist(256)
 cdef class Inference:
-    """A small request to a session. While it runs, it is its exchange's `abandon`."""
+    """Runs a small request on a session. It is called if the client leaves meanwhile."""
 
     cdef Answers answers
     cdef Connection connection
@@ -154,7 +154,7 @@ cdef class Inference:
             self.exchange.abandon = self
 
     def __call__(self):
-        """The client has left."""
+        """Cancels the request, because its client has left."""
         self.call.cancel()
         self.exchange.abandon = None
         self.exchange.release()
@@ -178,7 +178,7 @@ cdef class Inference:
             self.connection.finish()
 
     cdef write(self, outputs):
-        """As `small.write`, for any outputs. It leaves a large reply to a task, and gives None."""
+        """Writes what `small.write` declines. A large reply goes to a task, and gives None."""
         limit, take = self.answers.max_reply_bytes, self.exchange.claim().take
         steps = write_reply(self.model.name, self.terms, outputs, limit, take)
         try:

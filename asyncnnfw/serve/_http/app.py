@@ -1,4 +1,4 @@
-"""The routes of the Open Inference Protocol and of Triton's extensions, as an ASGI app."""
+"""Builds the ASGI app, with the routes of the Open Inference Protocol and Triton's extensions."""
 
 from collections.abc import Awaitable
 from importlib.metadata import version
@@ -55,7 +55,9 @@ class _App(Starlette):
         self, routes: list[Route], inference: ASGIApp, repository: Repository, limits: Limits
     ) -> None:
         settings = repository, limits, Budget(limits.max_held_bytes)
-        for route in routes:  # Each can then be copied into another app.
+        for (
+            route
+        ) in routes:  # Each route is wrapped too, so that it works if copied to another app.
             route.app = route.endpoint = _Accounting(route.app, *settings)
         super().__init__(
             routes=routes,
@@ -67,7 +69,7 @@ class _App(Starlette):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Starlette's layers cost more than a small model, so an inference skips them.
 
-        It does not if the app's owner has added middleware or handlers of errors.
+        They are not skipped if the app's owner has added middleware or handlers of errors.
         """
         if scope.get("method") == "POST":
             match = INFERENCE_PATH.fullmatch(scope["path"].removeprefix(scope.get("root_path", "")))

@@ -101,7 +101,7 @@ class Cycle:
 async def send_large_reply(
     steps: Steps[Reply], tally: Tally, began: float, scope: Scope, receive: Receive, send: Send
 ) -> None:
-    """With its first three arguments, an app that ends an inference which began outside of any."""
+    """Sends a large reply for the fast path. Bind three arguments to make it an ASGI app."""
     status = 200
     try:
         reply = await paced(steps)

@@ -1,4 +1,4 @@
-"""Reading a request's body within the limits, under any ASGI server."""
+"""Reads a request's body within the limits, under any ASGI server."""
 
 import zlib
 from time import monotonic
@@ -13,7 +13,7 @@ from asyncnnfw.serve._errors import TooLargeError
 from asyncnnfw.serve._http.errors import HttpError
 from asyncnnfw.serve._limits import SMALL_BYTES, Claim, Limits, brief, extended, too_slow
 
-# Keys of the ASGI scope. Our own server sets the claim, and has charged it for the body.
+# These are keys of the ASGI scope. Our own server sets CLAIM, already charged for the body.
 LIMITS, CLAIM, TALLY, BUFFERED = (
     f"asyncnnfw.{key}" for key in ("limits", "claim", "tally", "buffered")
 )
@@ -26,7 +26,7 @@ def check_body_size(size: int, limit: int) -> None:
 
 
 async def read_body(request: Request, limit: int | None = None) -> bytes | bytearray:
-    """The body, inflated. `limit` may only lower the server's own."""
+    """Returns the inflated body. `limit` can only lower the server's own limit."""
     return await receive_body(request.scope, request.receive, dict(request.headers.raw), limit)
 
 
@@ -45,7 +45,7 @@ async def receive_body(
     if BUFFERED in scope:
         body = (await receive())["body"]
         check_body_size(len(body), limit)
-    elif 0 < size <= SMALL_BYTES:  # It can hold little, and a timer costs more than a small model.
+    elif 0 < size <= SMALL_BYTES:  # It holds little, and a timer costs more than a small model.
         body = await _collect(receive, limit, scope[CLAIM])
     else:
         body = await _collect_in_time(receive, limit, limits.read_timeout, scope[CLAIM])

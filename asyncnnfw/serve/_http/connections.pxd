@@ -15,7 +15,7 @@ cdef class Connection:
     cdef Exchange current
     cdef object socket, loop, transport, unread, can_write
     cdef bint is_open, lost, paused, blocked, ending
-    cdef double deadline  # For whatever we await of the client, other than the rest of a request.
+    cdef double deadline  # It limits each wait for the client, except that for a request's rest.
 
     cdef pause(self)
     cdef advance(self)

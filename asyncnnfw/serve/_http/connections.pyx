@@ -1,4 +1,4 @@
-"""One client's connection: its requests in turn, flow control, and its time limits."""
+"""Answers a connection's requests in turn, with flow control and time limits."""
 
 cimport cython
 
@@ -15,7 +15,7 @@ from asyncnnfw.serve._limits import too_slow
 
 # Longer than the 60 s of common load balancers, which must be the ones to close.
 cdef double KEEP_ALIVE_SECONDS = 75
-# The most that the parser is fed at once, and so reads ahead. It is less than a small request.
+# The parser is fed this much at most at once, so it reads ahead less than a small request.
 cdef Py_ssize_t SLICE_BYTES = 1 << 15
 cdef double TURN_SECONDS = 0.002
 cdef dict STATUS_LINES = {
@@ -25,19 +25,19 @@ cdef dict STATUS_LINES = {
 
 @cython.final
 cdef class Shared:
-    """What all of a server's connections have in common."""
+    """Holds the state that all of a server's connections share."""
 
     def __init__(self, limits, budget, token, answer):
         self.limits, self.budget, self.token, self.answer = limits, budget, token, answer
         self.connections = set()
-        self.waiting = {}  # Those that wait for their client, and since when; the longest first.
+        self.waiting = {}  # It says since when each has waited for its client, oldest first.
         self.keeps_alive = True
-        self.date = b""  # The header, with its line ending.
+        self.date = b""  # This is the whole Date header, with its line ending.
 
 
 @cython.final
 cdef class Connection:
-    """An asyncio protocol. It exists from before any TLS handshake."""
+    """Implements asyncio's Protocol. It is created before any TLS handshake begins."""
 
     def __init__(self, Shared shared, accepted):
         self.shared = shared
@@ -126,7 +126,7 @@ cdef class Connection:
             self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     cpdef write_head(self, int status, bytes headers, list body):
-        """Each line of `headers` has its ending."""
+        """Writes a response's head and the start of its body. Each header must end in CRLF."""
         if self.current is None:
             return
         if not (self.current.keep_alive and self.shared.keeps_alive):
@@ -140,7 +140,7 @@ cdef class Connection:
             self.transport.write(data)
 
     def writable(self):
-        """An awaitable that waits until the client has read enough, or has left."""
+        """Returns an awaitable that waits until the client has read enough, or has left."""
         return self.can_write.wait()
 
     def pause_writing(self):
@@ -155,7 +155,7 @@ cdef class Connection:
             self.wait_for_a_request()
 
     cpdef finish(self):
-        """The response is whole."""
+        """Ends the response, and then waits for the next request or closes the connection."""
         cdef Exchange exchange = self.current
         self.current = None
         if exchange is None:
@@ -195,7 +195,7 @@ cdef class Connection:
         self.connection_lost(None)
 
     def addresses(self):
-        """As an ASGI scope has them."""
+        """Returns the scheme and both addresses, as an ASGI scope has them."""
         info = self.transport.get_extra_info
         return {
             "scheme": "https" if info("sslcontext") else "http",
@@ -211,7 +211,7 @@ cdef class Connection:
             self.drop()
 
     def upload_lag(self, double now):
-        """How many seconds an upload that holds some of the budget has fallen behind, or 0."""
+        """Returns the seconds by which an upload that holds budget has fallen behind, or 0."""
         if self.reader.partial is None or self.reader.partial.own_claim is None or self.paused:
             return 0
         return now + self.reader.read_timeout - self.reader.deadline

@@ -13,8 +13,8 @@ from asyncnnfw._runtime.calls import running_loop
 
 T = TypeVar("T")
 
-# Watching costs a task, which a request that ends sooner than this is spared. A timer would cost
-# nearly as much, so the requests that begin within this time share one.
+# Watching for a disconnect costs a task, so a request is watched only after this long. A timer
+# would cost nearly as much, so the requests that begin within this time share one.
 _UNWATCHED_SECONDS = 0.02
 
 
@@ -36,7 +36,7 @@ _newest: WeakKeyDictionary[asyncio.AbstractEventLoop, set[_Watch]] = WeakKeyDict
 
 
 async def while_connected(running: Awaitable[T], receive: Receive) -> T:
-    """Cancels it, and raises ClientDisconnect, if the client leaves. The body has been read."""
+    """Awaits `running`, or raises ClientDisconnect if the client leaves. Read the body first."""
     if (loop := running_loop()) is None or (task := asyncio.current_task(loop)) is None:
         return await _in_a_task_group(running, receive)
     if (group := _newest.get(loop)) is None:

@@ -1,4 +1,4 @@
-"""The status and the body that each error gets."""
+"""Gives each error its HTTP status and its JSON body."""
 
 import orjson
 from starlette.exceptions import HTTPException
@@ -24,7 +24,7 @@ _STATUSES: dict[type, int] = {
 
 
 class HttpError(Exception):
-    """A fault that only HTTP has. Unlike with HTTPException, a host app's handlers never see it."""
+    """Reports a fault that only HTTP has. A host app's handlers would catch an HTTPException."""
 
     def __init__(self, status_code: int, detail: str) -> None:
         self.status_code, self.detail = status_code, detail

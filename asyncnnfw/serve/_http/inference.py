@@ -1,4 +1,4 @@
-"""The inference route, for any ASGI server and any kind of model."""
+"""Answers the inference route, under any ASGI server and for any kind of model."""
 
 import asyncio
 import re
@@ -30,7 +30,7 @@ _CHUNK_BYTES = 2**18
 def read_inference(
     model: Model, body: bytes | bytearray, json_size: bytes | None, take: Callable[[int], None]
 ) -> Steps[tuple[dict[str, Array], requests.Terms]]:
-    """`json_size` is the value of that header."""
+    """Reads a request. `json_size` is the value of its Inference-Header-Content-Length."""
     if json_size is None:
         return requests.read_request(body, len(body), take)
     json_size = json_size.strip()
@@ -59,7 +59,7 @@ async def send_reply(
 
 
 def _chunks(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:
-    """The same bytes in even chunks, so that a server never copies all of a large reply."""
+    """Yields the bytes in even chunks, so that a server never copies all of a large reply."""
     parts: list[memoryview] = []
     room = _CHUNK_BYTES
     for whole in pieces:
@@ -74,7 +74,7 @@ def _chunks(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:
 
 
 class InferenceRoute:
-    """A bare ASGI app, since Starlette's requests and responses cost more than a small model."""
+    """This is a bare ASGI app, as Starlette's requests cost more than a small model does."""
 
     def __init__(self, repository: Repository, limits: Limits) -> None:
         self._repository = repository

@@ -1,7 +1,7 @@
 cdef class Target:
     cdef readonly str path
     cdef readonly bytes raw_path, query
-    cdef tuple model  # The name and the version, for an inference.
+    cdef tuple model  # An inference has its model's name and version here.
     cdef bint is_health_check
 
 
@@ -10,12 +10,12 @@ cdef class Exchange:
     cdef readonly bytes method
     cdef readonly str version
     cdef readonly Target target
-    cdef list fields  # Each header's name and then its value, as they came.
-    cdef bytes json_size  # The value of the binary extension's header.
+    cdef list fields  # Headers' names and values alternate here, as they came.
+    cdef bytes json_size  # This is the value of Inference-Header-Content-Length.
     cdef bint is_encoded
     cdef public object body
     cdef bint keep_alive
-    cdef object error  # Why it was refused while it was being read. It may then lack its head.
+    cdef object error  # This is set if it was refused while being read. It may lack its head.
     cdef public object abandon
     cdef object budget, own_claim
 
@@ -26,7 +26,7 @@ cdef class Exchange:
 cdef class Reader:
     cdef list ready
     cdef Exchange partial
-    cdef double deadline  # For the partial request.
+    cdef double deadline  # More of the partial request must have come by this time.
     cdef bint stopped  # No request can follow one that was refused, or asked to be the last.
     cdef object budget, token, invite, parser, feed_data
     cdef Py_ssize_t max_header_bytes, overhead

@@ -26,7 +26,7 @@ _HEALTH_CHECK = re.compile(f"/v2/health/live|/v2/health/ready|{MODEL_PATH}/ready
 
 @cython.final
 cdef class Target:
-    """What a request's URL asks for."""
+    """Holds the parts of a request's URL, and what they ask for."""
 
     def __init__(self, bytes url):
         parts = httptools.parse_url(url)
@@ -44,15 +44,15 @@ cdef inline bint is_named(bytes name, bytes wanted) noexcept:
 @cython.final
 @cython.freelist(256)
 cdef class Exchange:
-    """One request. Whoever is answering it sets `abandon`, to be called if the client leaves."""
+    """Holds one request. Its handler sets `abandon`, to be called if the client leaves."""
 
     def headers(self):
-        """As an ASGI scope has them."""
+        """Returns the headers as an ASGI scope has them."""
         pairs = zip(self.fields[::2], self.fields[1::2])
         return [(name.lower(), value.rstrip()) for name, value in pairs]
 
     cpdef claim(self):
-        """Its part of the server's budget. A small request never needs one."""
+        """Returns its part of the server's budget. A small request never needs one."""
         if self.own_claim is None:
             self.own_claim = Claim(self.budget)
         return self.own_claim
@@ -72,10 +72,10 @@ cdef Exchange new_exchange(budget):
 
 @cython.final
 cdef class Reader:
-    """One connection's requests. The `on_` methods are httptools' callbacks."""
+    """Reads one connection's requests. The `on_` methods are httptools' callbacks."""
 
     def __init__(self, limits, budget, token, invite):
-        """`invite` is called for a client that waits to be asked for its body."""
+        """`invite` is called for a client that sent `Expect: 100-continue`."""
         self.max_header_bytes = min(limits.max_header_bytes, 2**62)
         self.max_body_bytes = min(limits.max_body_bytes, 2**62)
         self.read_timeout = limits.read_timeout
@@ -88,8 +88,8 @@ cdef class Reader:
         self.feed_data = self.parser.feed_data
 
     cdef feed(self, data):
-        # httptools gathers a header in silence, so we count what it has been fed since it last
-        # made progress.
+        # httptools reports nothing until a header is whole, so we count the bytes that it has been
+        # fed since it last made progress.
         self.overhead += len(data)
         try:
             while not self.stopped:

@@ -1,4 +1,4 @@
-"""The HTTP server of `asyncnnfw serve`: accepting connections, bounding them, and stopping."""
+"""Runs the HTTP server of `asyncnnfw serve`, which accepts, limits and drains connections."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ def tls_context(
 ) -> ssl.SSLContext:
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(certfile, keyfile, password="")  # Else OpenSSL would prompt.
+        context.load_cert_chain(certfile, keyfile, password="")  # This stops OpenSSL's prompt.
     except OSError as error:
         raise InputError(
             f"cannot use the certificate {certfile} with the key {keyfile or certfile}: {error}; "
@@ -66,7 +66,7 @@ class HttpServer:
         self._drain_seconds = drain_seconds
         self._tick_seconds = min(1, limits.read_timeout / 4)
         self._max_connections = connection_limit(limits.max_connections)
-        # The others can always be made to give way, so that a health check finds room.
+        # The remaining connections can always be dropped, so a health check finds room.
         max_busy = self._max_connections - min(8, self._max_connections // 2)
         self._answers = Answers(repository, limits, build_app(repository, limits), max_busy)
         budget = Budget(limits.max_held_bytes, self._end_a_stalled_upload)
@@ -128,7 +128,7 @@ class HttpServer:
             asyncio.get_running_loop().add_reader(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
-        """A loop's own server would not show us a connection until its TLS handshake was over."""
+        """Accepts by hand, as a loop's server hides a connection until its TLS handshake ends."""
         room = self._max_connections - len(self._shared.connections)
         if room <= 0:
             self._make_room()

@@ -1,1 +1,1 @@
-"""Generators behind the completion routes of OpenAI's API."""
+"""Serves generators on the completion routes of OpenAI's API."""

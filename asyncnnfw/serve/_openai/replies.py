@@ -1,4 +1,4 @@
-"""The JSON of a completion: whole, or in the chunks of a stream."""
+"""Writes the JSON of a completion, either whole or as the chunks of a stream."""
 
 import secrets
 import time
@@ -53,7 +53,7 @@ class Reply:
 
 
 def event(data: bytes) -> bytes:
-    """A server-sent event. JSON holds no line break, so the data takes one line."""
+    """Makes a server-sent event. JSON holds no line break, so the data takes one line."""
     return b"data: %b\n\n" % data
 
 

@@ -1,4 +1,4 @@
-"""The body of a completion request, as the arguments of `Generator.stream`."""
+"""Turns the body of a completion request into the arguments of `Generator.stream`."""
 
 import codecs
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from msgspec import Meta, Raw, Struct
 from asyncnnfw import InputError
 from asyncnnfw.serve._limits import brief
 
-# Half a million tokens of English. The body is parsed without a pause, which this keeps short.
+# This fits half a million tokens of English, and keeps parsing, which never pauses, short.
 MAX_BODY_BYTES = 2 * 2**20
 
 _BAD_JSON = msgspec.MsgspecError, ValueError, RecursionError
@@ -54,7 +54,7 @@ _SHARED: Mapping[str, Any] = {
     "stream": bool,
     "stream_options": _StreamOptions,
 }
-# The parameters that each route honours, and their types.
+# Each route honours these parameters, with these types.
 _COMPLETION = {**_SHARED, "prompt": Raw}
 _CHAT = {
     **_SHARED,
@@ -99,7 +99,7 @@ class Completion(NamedTuple):
 
 
 def decode(body: bytes | bytearray) -> tuple[str, dict[str, Raw]]:
-    """The model's name, and every parameter that is not null.
+    """Returns the model's name, and every parameter that is not null.
 
     They stay unparsed until their type is known, because a million empty lists take seconds.
     """

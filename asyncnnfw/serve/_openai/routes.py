@@ -1,4 +1,4 @@
-"""The routes under /v1."""
+"""Answers the routes under /v1."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -19,7 +19,7 @@ from asyncnnfw.serve._repository import Repository
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or else nginx would hold the events back.
+    (b"x-accel-buffering", b"no"),  # Otherwise nginx would hold the events back.
 ]
 
 
@@ -56,7 +56,7 @@ def _error_response(error: Exception) -> Response:
 
 
 class _Completions:
-    """A bare ASGI app, so that one block holds a stream from its admission to its last event."""
+    """This is a bare ASGI app, so one block holds a stream from admission to its last event."""
 
     def __init__(self, repository: Repository, is_chat: bool) -> None:
         self._repository, self._is_chat = repository, is_chat
