@@ -37,7 +37,7 @@ foreach module : [
   '_generation/scheduler',
   'nnfw/_binding',
   'nnfw/_signature',
-  'serve/_http/answers',
+  'serve/_http/dispatch',
   'serve/_http/connections',
   'serve/_http/reader',
   'serve/_codec/small',

@@ -7,8 +7,8 @@ from asyncnnfw._engines.registry import engine_named
 from asyncnnfw._options import Device
 
 # Ray hides other GPUs with CUDA_VISIBLE_DEVICES and its like. Vulkan and OpenCL read none of them.
-_OBEDIENT_ENGINES = ("python", "torch")
-_OBEDIENT_PROVIDERS = ("CUDA", "MIGraphX")
+_ASSIGNABLE_ENGINES = ("python", "torch")
+_ASSIGNABLE_PROVIDERS = ("CUDA", "MIGraphX")
 
 
 def check_gpus(
@@ -20,11 +20,11 @@ def check_gpus(
 ) -> None:
     """Raises UnsupportedError if the engine might take another replica's GPU. It may block."""
     is_only_gpu = gpus_on_node == 1 and list(assigned) == ["0"]
-    if not assigned or is_only_gpu or engine in _OBEDIENT_ENGINES:
+    if not assigned or is_only_gpu or engine in _ASSIGNABLE_ENGINES:
         return
     for device in (device for device in map(Device.parse, devices) if device.kind == "gpu"):
         settings = engine_named(engine).settings(device, engine_options)
-        if settings.get("provider") not in _OBEDIENT_PROVIDERS:
+        if settings.get("provider") not in _ASSIGNABLE_PROVIDERS:
             raise UnsupportedError(
                 f"Ray assigned GPU {', '.join(assigned)} to this replica, but {engine} "
                 f"({settings.get('hardware', device)}) does not read that assignment, so every "

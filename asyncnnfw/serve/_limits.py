@@ -63,7 +63,7 @@ class Claim:
         self._budget = budget
         self._size = self.charged = 0
 
-    def take(self, size: int) -> None:
+    def charge(self, size: int) -> None:
         self._size += size
         if self._size <= SMALL_BYTES:
             return
@@ -88,7 +88,7 @@ class Claim:
         self._size = self.charged = 0
 
 
-def extended(deadline: float, size: int, timeout: float) -> float:
+def next_deadline(deadline: float, size: int, timeout: float) -> float:
     """Returns an upload's deadline after `size` more bytes. A trickle earns too little time."""
     return min(deadline + size / MIN_BYTES_A_SECOND, monotonic() + timeout)
 
@@ -100,7 +100,7 @@ def too_slow(timeout: float) -> TooSlowError:
     )
 
 
-def brief(value: object) -> str:
+def quoted(value: object) -> str:
     """Quotes a client's value, cut short enough for an error message."""
     text = repr(value[:101] if isinstance(value, str | bytes) else value)
     return text if len(text) <= 100 else f"{text[:100]}..."

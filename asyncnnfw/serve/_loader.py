@@ -88,9 +88,9 @@ class Loader:
             assert isinstance(spec, SessionSpec)
             return await self._load_session(name, spec)
         except Error as error:
-            raise spec.located(error) from None
+            raise spec.with_location(error) from None
         except Exception as error:  # No file may end a server that is reloading.
-            raise spec.located(ModelError(f"cannot load {name!r}: {error!r}")) from None
+            raise spec.with_location(ModelError(f"cannot load {name!r}: {error!r}")) from None
 
     async def _load_session(self, name: str, spec: SessionSpec) -> bool:
         source, hashes, is_unchanged = await in_thread(_sources.read_session, spec)
@@ -109,11 +109,11 @@ class Loader:
             return old_hashes if session._served is old_model else hashes
 
         # The new model serves from the swap on, but `reload` also waits for the old one to drain.
-        self._repository.describers[name] = live_hashes
+        self._repository.hash_getters[name] = live_hashes
         try:
             await session.reload(source)
         finally:
-            self._repository.describers[name] = live_hashes().copy
+            self._repository.hash_getters[name] = live_hashes().copy
 
     async def _load_generator(self, name: str, spec: GeneratorSpec) -> bool:
         hashes, is_unchanged, is_untouched = await in_thread(_sources.read_generator, spec.path)
@@ -143,7 +143,7 @@ class Loader:
         if name in self._served:
             self._retire(self._served[name])
         self._served[name], self._specs[name] = served, spec
-        self._repository.describers[name] = hashes.copy
+        self._repository.hash_getters[name] = hashes.copy
         self._for_functions.pop(name, None)
         if not isinstance(served, Function):
             self._for_functions[name] = served

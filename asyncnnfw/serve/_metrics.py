@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from asyncnnfw import Batching, DeviceStats, Generator, GeneratorStats, Session, Stats
-from asyncnnfw.serve._traffic import BOUNDS, Traffic
+from asyncnnfw.serve._responses import BOUNDS, ProtocolCounts
 
 # For each histogram of a device's statistics: the metric's name and its help text.
 _HISTOGRAMS = {
@@ -97,14 +97,18 @@ def _generator_metrics(models: Mapping[str, GeneratorStats]) -> Iterator[Metric]
     yield gauge("running_streams", "Streams that hold a slot.", "model", running)
 
 
-def response_metrics(protocols: Mapping[str, Traffic]) -> Iterator[Metric]:
+def response_metrics(protocols: Mapping[str, ProtocolCounts]) -> Iterator[Metric]:
     counts, durations = {}, {}
-    for protocol, traffic in protocols.items():
-        for model, tally in [("", traffic.other), *traffic.models.items()]:
-            for status, count in list(tally.statuses.items()):
+    for protocol, by_model in protocols.items():
+        for model, responses in [("", by_model.other), *by_model.models.items()]:
+            for status, count in list(responses.statuses.items()):
                 counts[protocol, model, str(status)] = count
-            if model and tally.statuses:
-                durations[protocol, model] = [*BOUNDS, math.inf], tally.buckets, tally.seconds
+            if model and responses.statuses:
+                durations[protocol, model] = (
+                    [*BOUNDS, math.inf],
+                    responses.buckets,
+                    responses.seconds,
+                )
     text = "Responses, by HTTP status or gRPC code."
     yield counter("responses", text, "protocol model status", counts)
     text = "Time from the arrival of an inference request to its response."

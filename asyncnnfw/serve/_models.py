@@ -8,8 +8,8 @@ from asyncnnfw import Generator, InputError, Outputs, Session, TensorInfo
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw.serve._functions import Function
 from asyncnnfw.serve._peers import Peer
-from asyncnnfw.serve._sequences import Sequences, Step
-from asyncnnfw.serve._traffic import Tally
+from asyncnnfw.serve._responses import ResponseCounts
+from asyncnnfw.serve._sequences import Sequences, SequenceStep
 
 Servable: TypeAlias = Session | Function | Generator
 _UNKNOWN = Peer()
@@ -27,8 +27,8 @@ class Model:
     source: Servable
     sequences: Sequences | None  # This is None if the model has no state.
     get_hashes: Callable[[], dict[str, str]]
-    http: Tally
-    grpc: Tally
+    http: ResponseCounts
+    grpc: ResponseCounts
 
     def __post_init__(self) -> None:
         # A request that is in no sequence may go straight to the session.
@@ -55,7 +55,7 @@ class Model:
         inputs: Mapping[str, Array],
         timeout: float | None,
         priority: int,
-        step: Step | None = None,
+        step: SequenceStep | None = None,
         peer: Peer = _UNKNOWN,
     ) -> Outputs:
         if isinstance(self.source, Generator):

@@ -12,8 +12,8 @@ from asyncnnfw.serve import _metrics
 from asyncnnfw.serve._errors import NotFoundError, NotReadyError
 from asyncnnfw.serve._functions import Function
 from asyncnnfw.serve._models import Model, Servable
+from asyncnnfw.serve._responses import ProtocolCounts
 from asyncnnfw.serve._sequences import IDLE_SECONDS, MAX_SEQUENCES, Sequences
-from asyncnnfw.serve._traffic import Traffic
 
 VERSION = "1"  # A name stands for one model, but many clients always ask for a version.
 
@@ -41,11 +41,11 @@ class Repository:
         self.starting = False
         """This is true until the first models have loaded. Later loads leave the server ready."""
         self.loading: list[str] = []
-        self.describers: dict[str, Callable[[], dict[str, str]]] = {}
+        self.hash_getters: dict[str, Callable[[], dict[str, str]]] = {}
         """Each model whose files are known has a function here that returns their hashes."""
         self.reloads: Counter[tuple[str, str]] = Counter()
         """The keys are a model's name, or "" for the config file, and the reload's outcome."""
-        self.http, self.grpc = Traffic(), Traffic()
+        self.http, self.grpc = ProtocolCounts(), ProtocolCounts()
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -75,11 +75,11 @@ class Repository:
         served = self._find(name, version)
         self.forget_removed()
         sequences = None
-        if isinstance(served, Session) and Sequences.suit(served):
+        if isinstance(served, Session) and Sequences.has_state(served):
             sequences = Sequences(served, *self._sequence_limits)
-        tallies = self.http.models[name], self.grpc.models[name]
+        responses = self.http.models[name], self.grpc.models[name]
         describe = functools.partial(self.parameters, name)
-        model = self._models[name] = Model(name, served, sequences, describe, *tallies)
+        model = self._models[name] = Model(name, served, sequences, describe, *responses)
         return model
 
     def generator(self, name: str) -> Generator:
@@ -95,7 +95,7 @@ class Repository:
         return [name for name, each in list(self.served.items()) if isinstance(each, Generator)]
 
     def parameters(self, name: str) -> dict[str, str]:
-        return self.describers.get(name, dict)()
+        return self.hash_getters.get(name, dict)()
 
     def models(self) -> list[Model]:
         return [self.model(name) for name in list(self.served)]
@@ -103,7 +103,7 @@ class Repository:
     def forget_removed(self) -> None:
         """Lets go of the sequences and the metrics of whatever is no longer served."""
         self._models = {n: m for n, m in self._models.items() if m.source is self.served.get(n)}
-        for by_name in self.http.models, self.grpc.models, self.describers:
+        for by_name in self.http.models, self.grpc.models, self.hash_getters:
             for name in [name for name in by_name if name not in self.served]:
                 del by_name[name]
 

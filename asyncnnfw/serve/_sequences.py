@@ -14,10 +14,10 @@ MAX_SEQUENCES = 1024
 IDLE_SECONDS = 60.0
 
 _MAX_ID_LENGTH = 128  # This is Triton's limit.
-_MOST_REFUSED = 256  # A sequence remembers this many connections that it has refused.
+_MAX_REFUSED = 256  # A sequence remembers this many connections that it has refused.
 
 
-class Step(NamedTuple):
+class SequenceStep(NamedTuple):
     """Says which sequence a request belongs to, and whether it starts or ends it."""
 
     id: int | str
@@ -25,7 +25,7 @@ class Step(NamedTuple):
     end: bool
 
 
-def step_of(sequence_id: object, start: object, end: object) -> Step | None:
+def step_of(sequence_id: object, start: object, end: object) -> SequenceStep | None:
     """Reads a request's three parameters, with None for one that it leaves out."""
     if not (isinstance(start, bool | None) and isinstance(end, bool | None)):
         raise InputError("sequence_start and sequence_end must be true or false")
@@ -36,23 +36,23 @@ def step_of(sequence_id: object, start: object, end: object) -> Step | None:
     if (type(sequence_id) is int and 0 < sequence_id < 2**64) or (
         type(sequence_id) is str and len(sequence_id) <= _MAX_ID_LENGTH
     ):
-        return Step(sequence_id, bool(start), bool(end))
+        return SequenceStep(sequence_id, bool(start), bool(end))
     raise InputError(
         f"sequence_id must be an unsigned 64-bit integer, or up to {_MAX_ID_LENGTH} characters"
     )
 
 
 @dataclass
-class _Open:
+class _OpenSequence:
     sequence: Sequence
     starter: Peer
     latest: Peer
     """The latest step may have come on another connection of the starting client's pool."""
     used: float = 0.0
     steps_running: int = 0
-    refused: deque[Peer] = field(default_factory=lambda: deque(maxlen=_MOST_REFUSED))
+    refused: deque[Peer] = field(default_factory=lambda: deque(maxlen=_MAX_REFUSED))
 
-    def turns_away(self, peer: Peer, starts: bool) -> bool:
+    def refuses(self, peer: Peer, starts: bool) -> bool:
         if peer == self.starter:
             return False
         if not starts:  # A client may have sent more steps before it hears that its start failed.
@@ -75,10 +75,12 @@ class Sequences:
         self.state_inputs = {session.inputs[i].name for i in session._served.state.values()}
         """The state feeds these inputs, so steps leave them out. The first step may give them."""
         self._session = session
-        self._open: OrderedDict[int | str, _Open] = OrderedDict()  # The longest idle is first.
+        self._open: OrderedDict[int | str, _OpenSequence] = (
+            OrderedDict()
+        )  # The longest idle is first.
 
     @staticmethod
-    def suit(session: Session) -> bool:
+    def has_state(session: Session) -> bool:
         """Tells whether the session's model has any state to carry."""
         return bool(session._served.state or session._served.reader.interface.state)
 
@@ -89,7 +91,7 @@ class Sequences:
 
     async def run(
         self,
-        step: Step,
+        step: SequenceStep,
         peer: Peer,
         inputs: Mapping[str, Array],
         timeout: float | None,
@@ -98,7 +100,7 @@ class Sequences:
         """Steps run in the order of these calls: nothing suspends before one has its place."""
         self._drop_idle()
         before = self._open.get(step.id)
-        if before and before.turns_away(peer, step.start):
+        if before and before.refuses(peer, step.start):
             raise InputError(
                 f"another connection has sequence {step.id!r} open; "
                 "choose another id, or end the sequence there first"
@@ -115,7 +117,7 @@ class Sequences:
                 f"{self.idle_seconds:g} s, or never began; begin it with sequence_start"
             )
         entry.steps_running += 1
-        after: _Open | None = entry
+        after: _OpenSequence | None = entry
         try:
             outputs = await entry.sequence.run(inputs, timeout=timeout, priority=priority)
         except BaseException:
@@ -134,7 +136,7 @@ class Sequences:
 
     async def _start(
         self, sequence_id: int | str, peer: Peer, inputs: Mapping[str, Array]
-    ) -> _Open:
+    ) -> _OpenSequence:
         if sequence_id not in self._open and len(self._open) >= self.limit:
             raise QueueFullError(
                 f"the model has its limit of {self.limit} open sequences; "
@@ -143,10 +145,10 @@ class Sequences:
         initial = {name: inputs[name] for name in self.state_inputs if name in inputs}
         # A sequence holds only its state, so one that is dropped needs no exit.
         sequence = await self._session.sequence(initial).__aenter__()
-        self._put(sequence_id, entry := _Open(sequence, peer, peer))
+        self._put(sequence_id, entry := _OpenSequence(sequence, peer, peer))
         return entry
 
-    def _put(self, sequence_id: int | str, entry: _Open | None) -> None:
+    def _put(self, sequence_id: int | str, entry: _OpenSequence | None) -> None:
         self._open.pop(sequence_id, None)
         if entry:
             entry.used = monotonic()

@@ -166,7 +166,7 @@ class Modules:
 
 
 def _run_module(found: ModuleSpec, code: bytes) -> None:
-    """Makes a new module, as `reload` would change running calls' globals or use a stale .pyc."""
+    """Avoids `importlib.reload`, which changes running calls' globals and may use a stale .pyc."""
     old = sys.modules.get(found.name)
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
     try:

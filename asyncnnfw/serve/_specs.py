@@ -18,7 +18,7 @@ class Spec:
     table: Mapping[str, Any]
     """This is the table as the file has it."""
 
-    def located(self, error: Error) -> Error:
+    def with_location(self, error: Error) -> Error:
         """Returns a copy of the error, prefixed with the file, the table and the key at fault."""
         if not self.where:
             return error
@@ -48,9 +48,9 @@ class GeneratorSpec(Spec):
     options: Mapping[str, Any] = field(compare=False)
     """These go to `open_generator`. They follow from the table and the flags."""
 
-    def located(self, error: Error) -> Error:
+    def with_location(self, error: Error) -> Error:
         if self.where or not isinstance(error, ModelError):
-            return super().located(error)
+            return super().with_location(error)
         # The command line names no kind, so the user may not have meant a generator.
         return ModelError(f"{error}\n  To serve any other kind of model, give the path of its file")
 

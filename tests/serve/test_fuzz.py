@@ -16,9 +16,9 @@ from support.serving import server, tensor
 from asyncnnfw import InputError, Outputs
 from asyncnnfw._tensors.dtypes import DATATYPES
 from asyncnnfw.serve._codec import json_data, outline, small
-from asyncnnfw.serve._codec.pacing import at_once
+from asyncnnfw.serve._codec.pacing import run_steps
 from asyncnnfw.serve._codec.replies import write_reply
-from asyncnnfw.serve._codec.requests import Terms, read_request
+from asyncnnfw.serve._codec.requests import RequestOptions, read_request
 
 pytestmark = pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_SEEDS", 1))))
 
@@ -39,12 +39,12 @@ def read(text, binary):
     """The inputs, or None. The quick reader must agree with the full one, or else decline."""
     quick = small.read(text + binary, b"%d" % len(text))
     try:
-        inputs, terms = at_once(read_request(text + binary, len(text), int))
+        inputs, options = run_steps(read_request(text + binary, len(text), int))
     except InputError:
         assert quick is None or len(text) > json_data._PIECE_BYTES, text
         return None
     if quick:
-        assert quick[1] == terms
+        assert quick[1] == options
         assert_same(quick[0], inputs)
     return inputs
 
@@ -87,24 +87,24 @@ def test_a_reply_holds_each_value_exactly_whichever_way_it_is_written(seed, piec
     for _ in range(500):
         arrays = fuzz.sound_request(random, "ab")[2]
         wanted = {name: random.random() < 0.5 for name in "ba"}
-        terms = Terms(random.choice([None, "é"]), outputs=random.choice([None, wanted]))
+        options = RequestOptions(random.choice([None, "é"]), outputs=random.choice([None, wanted]))
         outputs = Outputs(arrays)
-        assert_holds(at_once(write_reply("m", terms, outputs, 2**20, int)), terms, arrays)
-        if quick := small.write("m", terms, outputs, 2**20):
-            assert_holds(quick, terms, arrays)
+        assert_holds(run_steps(write_reply("m", options, outputs, 2**20, int)), options, arrays)
+        if quick := small.write("m", options, outputs, 2**20):
+            assert_holds(quick, options, arrays)
 
 
-def assert_holds(reply, terms, arrays):
+def assert_holds(reply, options, arrays):
     pieces, size, json_size = reply
     body, expected, binary = b"".join(pieces), [], b""
-    for name, as_binary in (terms.outputs or dict.fromkeys(arrays, False)).items():
+    for name, as_binary in (options.outputs or dict.fromkeys(arrays, False)).items():
         expected.append(tensor(name, arrays[name]))
         if as_binary:
             del expected[-1]["data"]
             expected[-1]["parameters"] = {"binary_data_size": arrays[name].nbytes}
             binary += arrays[name].tobytes()
     message = {"model_name": "m", "model_version": "1", "outputs": expected}
-    message |= {"id": terms.id} if terms.id else {}
+    message |= {"id": options.id} if options.id else {}
     assert json.dumps(json.loads(body[:json_size])) == json.dumps(message)
     assert (len(body), body[json_size or size :]) == (size, binary)
 
@@ -115,7 +115,9 @@ def test_the_quick_writer_gives_floats_of_every_size_exactly(seed):
     near = [(powers.view(np.int32) + step).view(np.float32) for step in (-1, 0, 1)]
     values = np.concatenate([bits.view(np.float32), *near, -powers, np.float32([-0.0, 1200])])
     arrays = {"y": values[np.isfinite(values)]}
-    assert_holds(small.write("m", Terms(), Outputs(arrays), 2**20), Terms(), arrays)
+    assert_holds(
+        small.write("m", RequestOptions(), Outputs(arrays), 2**20), RequestOptions(), arrays
+    )
 
 
 @pytest.fixture(scope="module")

@@ -26,9 +26,9 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from asyncnnfw import InputError
 from asyncnnfw._models.encoding import field
-from asyncnnfw.serve._codec.pacing import at_once
+from asyncnnfw.serve._codec.pacing import run_steps
 from asyncnnfw.serve._grpc.messages import MESSAGES
-from asyncnnfw.serve._grpc.weighing import weigh
+from asyncnnfw.serve._grpc.sizes import measure
 
 CONFIG = """
 [models.sum]
@@ -214,7 +214,7 @@ def test_results_are_right_for_each_datatype(client):
     assert [output.name for output in response.outputs] == ["text", "int8"]
 
 
-@pytest.mark.parametrize("rows", [1, 30_000], ids=["small", "weighed"])
+@pytest.mark.parametrize("rows", [1, 30_000], ids=["small", "measured"])
 def test_typed_contents_mean_the_same_as_raw_ones(send, rows):
     pixels = np.random.default_rng(0).random((rows, 64), np.float32)
     shape = {"shape": pixels.shape}
@@ -348,19 +348,19 @@ def test_no_random_request_is_an_internal_error(running):
     assert not codes.keys() & {Code.INTERNAL, Code.UNKNOWN, Code.UNAVAILABLE}
 
 
-def test_weighing_a_request_does_not_change_what_it_means():
-    source, parse, weighed = random.Random(1), MESSAGES.ModelInferRequest.FromString, 0
+def test_measuring_a_request_does_not_change_what_it_means():
+    source, parse, measured = random.Random(1), MESSAGES.ModelInferRequest.FromString, 0
     for _ in range(3000):
         data = grpc_fuzz.mutated(source, grpc_fuzz.request(source))
         with suppress(DecodeError, InputError):
             expected = parse(data)
-            rest, raw, _ = at_once(weigh(data))
+            rest, raw, _ = run_steps(measure(data))
             (got := parse(rest)).raw_input_contents.extend(map(bytes, raw))
             assert got.SerializeToString(deterministic=True) == expected.SerializeToString(
                 deterministic=True
             )
-            weighed += 1
-    assert weighed > 1500
+            measured += 1
+    assert measured > 1500
 
 
 def test_deadlines_and_cancellation_free_the_worker(client, http):

@@ -139,9 +139,9 @@ def test_a_call_that_was_turned_down_holds_no_room(monkeypatch):
 
 def test_a_claim_that_gives_way_to_itself_leaves_the_budget_whole():
     budget = Budget(MIB, lambda: slow.release() or True)
-    (slow := Claim(budget)).take(MIB // 2)
-    (other := Claim(budget)).take(MIB // 2)
-    slow.take(1000)
+    (slow := Claim(budget)).charge(MIB // 2)
+    (other := Claim(budget)).charge(MIB // 2)
+    slow.charge(1000)
     slow.release(), other.release()
     assert budget.free == MIB
 
@@ -164,7 +164,7 @@ def test_the_charge_is_the_unfinished_message_however_the_bytes_are_cut(size, pa
     assert budget.free == MIB  # No handler has taken the calls, and so grpcio reads none of them.
     for upload in uploads.by_stream.values():
         upload.handler = True
-        upload._take(0)
+        upload._charge(0)
     assert budget.free == MIB - 160_000
     uploads.pass_on(frame(RST_STREAM, 0, 1, bytes(4)) + frame(DATA, 0, 3, bytes(10_000)))
     assert budget.free == MIB and list(uploads.by_stream) == [3]

@@ -26,7 +26,7 @@ from support.serving import metric, server, wait_until
 from asyncnnfw import BatchPolicy, Outputs, open_session
 from asyncnnfw.serve._codec.pacing import paced
 from asyncnnfw.serve._codec.replies import check_expected_size, write_reply
-from asyncnnfw.serve._codec.requests import Terms, read_request
+from asyncnnfw.serve._codec.requests import RequestOptions, read_request
 from asyncnnfw.serve._errors import TooLargeError
 from asyncnnfw.serve._http.app import build_app
 from asyncnnfw.serve._limits import Limits
@@ -141,7 +141,7 @@ def test_json_is_read_in_pieces_and_never_held_as_objects(datatype, shape, eleme
 )
 def test_json_is_written_in_pieces(array):
     size = len(json.dumps(array.tolist(), separators=(",", ":")))
-    steps, peak = count_steps(write_reply("m", Terms(), Outputs({"y": array}), 2**30, int))
+    steps, peak = count_steps(write_reply("m", RequestOptions(), Outputs({"y": array}), 2**30, int))
     assert steps >= size / 2**19 and peak < 1.5 * size
 
 

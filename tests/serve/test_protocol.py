@@ -22,7 +22,7 @@ from support.serving import tensor, turns
 from asyncnnfw import InputError, open_session
 from asyncnnfw._tensors.dtypes import DATATYPES
 from asyncnnfw.serve import create_app
-from asyncnnfw.serve._codec.pacing import at_once
+from asyncnnfw.serve._codec.pacing import run_steps
 from asyncnnfw.serve._codec.requests import read_request
 
 INFER = "/v2/models/m/infer"
@@ -50,7 +50,7 @@ async def until(condition):
 
 def read(message, binary=b""):
     text = json.dumps(message).encode()
-    return at_once(read_request(text + binary, len(text), lambda size: None))[0]
+    return run_steps(read_request(text + binary, len(text), lambda size: None))[0]
 
 
 def binary_input(size, **changes):

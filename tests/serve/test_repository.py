@@ -19,7 +19,7 @@ from asyncnnfw.serve import _sequences
 from asyncnnfw.serve._errors import NotFoundError, NotReadyError
 from asyncnnfw.serve._functions import Function
 from asyncnnfw.serve._repository import Repository
-from asyncnnfw.serve._sequences import Step, step_of
+from asyncnnfw.serve._sequences import SequenceStep, step_of
 
 pytestmark = pytest.mark.anyio
 
@@ -32,7 +32,7 @@ async def adder():
 
 async def add(model, sequence_id, value, start=False, end=False, **more):
     inputs = {"b": np.float32([[value]]), **more}
-    return (await model.run(inputs, None, 0, Step(sequence_id, start, end)))["y"].item()
+    return (await model.run(inputs, None, 0, SequenceStep(sequence_id, start, end)))["y"].item()
 
 
 async def test_each_sequence_has_its_own_state_from_its_start_to_its_end(adder):
@@ -98,11 +98,13 @@ async def test_hidden_state_is_carried_and_a_model_without_state_refuses_sequenc
         repository = Repository({"hidden": hidden, "plain": plain})
         x = {hidden.inputs[0].name: np.ones(hidden.inputs[0].shape, np.float32)}
         for start in True, False, False:
-            outputs = await repository.model("hidden").run(x, None, 0, Step(1, start, False))
+            outputs = await repository.model("hidden").run(
+                x, None, 0, SequenceStep(1, start, False)
+            )
             np.testing.assert_array_equal(outputs[0], (await reference.run(x))[0])
         assert (outputs[0] != (await repository.model("hidden").run(x, None, 0))[0]).any()
         with pytest.raises(InputError, match="carries no state"):
-            await repository.model("plain").run(x, None, 0, Step(1, True, False))
+            await repository.model("plain").run(x, None, 0, SequenceStep(1, True, False))
 
 
 @pytest.mark.parametrize(

@@ -30,9 +30,9 @@ _SPACE = b" \t\r\n"
 
 
 def read(
-    text: memoryview, dtype: np.dtype[Any], shape: tuple[int, ...], take: Callable[[int], None]
+    text: memoryview, dtype: np.dtype[Any], shape: tuple[int, ...], charge: Callable[[int], None]
 ) -> Steps[Array]:
-    """Raises ValueError or ArithmeticError for bad data. `take` is told the size of the array."""
+    """Raises ValueError or ArithmeticError for bad data. `charge` is told the size of the array."""
     opening = _OPENING.match(text)
     depth = opening[0].count(b"[") if opening else 0
     if not depth or depth not in (1, len(shape)):
@@ -40,25 +40,25 @@ def read(
     count = math.prod(shape)
     nesting = (count,) if depth == 1 else shape
     if 2 * count > len(text):  # So a shape alone never takes memory.
-        raise _unfilled(shape)
+        raise _shape_error(shape)
     if is_text(dtype):
         array = np.array(_decoder(dtype, depth).decode(text), object)
         if array.shape != nesting:
-            raise _unfilled(shape)
+            raise _shape_error(shape)
         return array.reshape(shape)
     if is_bfloat16(dtype):  # The session rounds to it, because it checks for overflow.
         dtype = np.dtype(np.float64)
-    take(count * dtype.itemsize)
+    charge(count * dtype.itemsize)
     if depth == 1 and len(text) <= _PIECE_BYTES:
         array = _numbers(bytes(text), dtype)
     else:
         array = yield from _numbers_in_pieces(text, dtype, nesting, shape)
     if array.size != count:
-        raise _unfilled(shape)
+        raise _shape_error(shape)
     return array.reshape(shape)
 
 
-def _unfilled(shape: tuple[int, ...]) -> InputError:
+def _shape_error(shape: tuple[int, ...]) -> InputError:
     return InputError(f"the data does not fill shape {list(shape)} exactly")
 
 
@@ -72,14 +72,14 @@ def _numbers_in_pieces(
     for piece in _pieces(text):
         punctuation = piece.translate(None, _NOT_PUNCTUATION)
         if not expected.startswith(punctuation, matched):
-            raise _unfilled(shape)
+            raise _shape_error(shape)
         matched += len(punctuation)
         bare = piece.translate(None, _SPACE)
         if not array.size:
             if bare != punctuation:
-                raise _unfilled(shape)
-        elif _strays(bare):
-            raise _unfilled(shape)
+                raise _shape_error(shape)
+        elif _has_stray_element(bare):
+            raise _shape_error(shape)
         else:
             flat = piece.removesuffix(b",").translate(_BRACKETS_TO_SPACES)
             values = _numbers(b"[%b]" % flat, dtype)
@@ -87,11 +87,11 @@ def _numbers_in_pieces(
             filled += values.size
         yield
     if matched != len(expected) or filled != array.size:
-        raise _unfilled(shape)
+        raise _shape_error(shape)
     return array
 
 
-def _strays(bare: bytes) -> bool:
+def _has_stray_element(bare: bytes) -> bool:
     """Tells whether an element lies outside its brackets, as the 3 does in `[[1,2],3[,4]]`."""
     kinds = bare.translate(_ELEMENTS_TO_ZEROS)
     return b"0[" in kinds or b"]0" in kinds

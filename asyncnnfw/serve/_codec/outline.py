@@ -20,8 +20,8 @@ _AFTER_A_VALUE = re.compile(rb'\s{0,1024}(?:}|,\s{0,1024}")')
 _WINDOW = 2**18
 # A placeholder stands for each array. It is secret, so no client's data can look like one.
 _SECRET = secrets.token_hex(8).encode()
-MARKS = [b'"%b%d"' % (_SECRET, number) for number in range(MAX_TENSORS)]
-_NUMBERS = {mark: number for number, mark in enumerate(MARKS)}
+PLACEHOLDERS = [b'"%b%d"' % (_SECRET, number) for number in range(MAX_TENSORS)]
+_NUMBERS = {mark: number for number, mark in enumerate(PLACEHOLDERS)}
 
 
 def split(body: bytes | bytearray, end: int) -> Steps[tuple[bytes, list[memoryview]]]:
@@ -38,7 +38,7 @@ def split(body: bytes | bytearray, end: int) -> Steps[tuple[bytes, list[memoryvi
             matches += 1
             position = match.end()
             if stop := _end_of_numbers(body, position, end):
-                parts += view[kept : position - 1], MARKS[len(arrays)]
+                parts += view[kept : position - 1], PLACEHOLDERS[len(arrays)]
                 arrays.append(view[position - 1 : stop])
                 kept = position = stop
         elif window_end == end:
@@ -56,7 +56,7 @@ def split(body: bytes | bytearray, end: int) -> Steps[tuple[bytes, list[memoryvi
 
 def number_of(value: memoryview) -> int | None:
     """Returns the number of the array that a placeholder stands for, or None for other values."""
-    return _NUMBERS.get(bytes(value)) if len(value) <= len(MARKS[-1]) else None
+    return _NUMBERS.get(bytes(value)) if len(value) <= len(PLACEHOLDERS[-1]) else None
 
 
 def _end_of_numbers(body: bytes | bytearray, start: int, end: int) -> int:

@@ -17,7 +17,7 @@ _TURN_SECONDS = 0.002
 _SLOW_STEP_SECONDS = 0.01
 
 
-def at_once(steps: Steps[T]) -> T:
+def run_steps(steps: Steps[T]) -> T:
     try:
         while True:
             next(steps)

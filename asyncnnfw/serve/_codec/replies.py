@@ -13,9 +13,9 @@ from asyncnnfw import InputError, Outputs, Session
 from asyncnnfw._tensors.dtypes import Array, is_text
 from asyncnnfw.serve._codec import json_data, tensors
 from asyncnnfw.serve._codec.pacing import Steps
-from asyncnnfw.serve._codec.requests import Terms
+from asyncnnfw.serve._codec.requests import RequestOptions
 from asyncnnfw.serve._errors import TooLargeError
-from asyncnnfw.serve._limits import SMALL_BYTES, brief
+from asyncnnfw.serve._limits import SMALL_BYTES, quoted
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._repository import VERSION
 
@@ -105,34 +105,34 @@ def _outputs_of(session: Session) -> list[_Output]:
     return outputs
 
 
-def check_wanted(model: Model, terms: Terms) -> None:
-    if terms.outputs:
+def check_wanted(model: Model, options: RequestOptions) -> None:
+    if options.outputs:
         names = [tensor.name for tensor in model.outputs]
-        for name in terms.outputs:
+        for name in options.outputs:
             if name not in names:
-                raise InputError(f"the model has no output {brief(name)}; its outputs are {names}")
+                raise InputError(f"the model has no output {quoted(name)}; its outputs are {names}")
 
 
-class Checks:
+class RequestChecker:
     """Checks a request's outputs and reply size, unless it repeats the request before it."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._terms: Terms | None = None
+        self._options: RequestOptions | None = None
         self._model: Callable[[], Model | None] = lambda: None
 
-    def check(self, model: Model, inputs: Mapping[str, Array], terms: Terms) -> None:
-        if terms is not self._terms or model is not self._model():
-            check_wanted(model, terms)
+    def check(self, model: Model, inputs: Mapping[str, Array], options: RequestOptions) -> None:
+        if options is not self._options or model is not self._model():
+            check_wanted(model, options)
             check_expected_size(model, inputs, self._limit)
-            self._terms, self._model = terms, ref(model)
+            self._options, self._model = options, ref(model)
 
 
 def write_reply(
-    model: str, terms: Terms, outputs: Outputs, limit: int, take: Callable[[int], None]
+    model: str, options: RequestOptions, outputs: Outputs, limit: int, charge: Callable[[int], None]
 ) -> Steps[Reply]:
-    """Writes a reply, and yields only if it is large. It calls `take` with each part's size."""
-    wanted = terms.outputs or dict.fromkeys(outputs.keys(), terms.binary)
+    """Writes a reply, and yields only if it is large. It calls `charge` with each part's size."""
+    wanted = options.outputs or dict.fromkeys(outputs.keys(), options.binary)
     text: list[bytes | memoryview] = [opening(model)]
     binary: list[bytes | memoryview] = []
     size = 0
@@ -143,21 +143,21 @@ def write_reply(
         if as_binary:
             data = yield from tensors.to_bytes(array)
             check_size(size := size + len(data), limit)
-            take(len(data))
+            charge(len(data))
             text.append(declaration(name, array.dtype, array.shape, len(data)))
             binary.append(data)
             continue
         check_size(size + 2 * array.size, limit)
-        take(array.nbytes)
+        charge(array.nbytes)
         text += declaration(name, array.dtype, array.shape, None), b"["
         for piece in json_data.write(array):
             check_size(size := size + len(piece), limit)
-            take(len(piece))
+            charge(len(piece))
             text.append(piece)
             if size > SMALL_BYTES:
                 yield
         text.append(b"]}")
-    text.append(closing(terms.id))
+    text.append(closing(options.id))
     if size > SMALL_BYTES:
         yield
     json_size = sum(map(len, text))

@@ -14,8 +14,8 @@ from asyncnnfw import InputError, TensorInfo
 from asyncnnfw._tensors.dtypes import Array, is_text
 from asyncnnfw.serve._codec import json_data, outline, tensors
 from asyncnnfw.serve._codec.pacing import Steps
-from asyncnnfw.serve._limits import MAX_NAME, MAX_TENSORS, brief
-from asyncnnfw.serve._sequences import Step, step_of
+from asyncnnfw.serve._limits import MAX_NAME, MAX_TENSORS, quoted
+from asyncnnfw.serve._sequences import SequenceStep, step_of
 
 _MAX_CACHED_BYTES = 2048
 
@@ -66,13 +66,13 @@ class _Message(Struct, gc=False):
 _decode = msgspec.json.Decoder(_Message).decode
 
 
-class Terms(NamedTuple):
+class RequestOptions(NamedTuple):
     """Holds all of a request but its inputs. Requests with the same outline may share one."""
 
     id: str | None = None
     priority: int = 0
     timeout: float | None = None
-    step: Step | None = None
+    step: SequenceStep | None = None
     outputs: dict[str, bool] | None = None
     """This maps each wanted output to whether it goes back as binary data. None means all."""
     binary: bool = False
@@ -94,11 +94,11 @@ class _Declared(NamedTuple):
 
 
 def read_request(
-    body: bytes | bytearray, json_size: int, take: Callable[[int], None]
-) -> Steps[tuple[dict[str, Array], Terms]]:
-    """Reads the JSON and any binary data after it. It calls `take` with each new array's size."""
+    body: bytes | bytearray, json_size: int, charge: Callable[[int], None]
+) -> Steps[tuple[dict[str, Array], RequestOptions]]:
+    """Reads the JSON and any binary data after it. It calls `charge` with each new array's size."""
     text, arrays = yield from outline.split(body, json_size)
-    declared, terms = parse_outline(text)
+    declared, options = parse_outline(text)
     yield
     inputs = {}
     binary = memoryview(body)[json_size:]
@@ -106,7 +106,7 @@ def read_request(
         try:
             if size is None:
                 source = arrays[data] if isinstance(data, int) else data
-                inputs[name] = yield from json_data.read(source, dtype, shape, take)
+                inputs[name] = yield from json_data.read(source, dtype, shape, charge)
                 yield
             elif size > len(binary):
                 raise InputError(
@@ -116,17 +116,17 @@ def read_request(
                 inputs[name] = yield from tensors.from_bytes(dtype, shape, binary[:size])
                 binary = binary[size:]
         except (msgspec.MsgspecError, ValueError, ArithmeticError, RecursionError) as error:
-            raise InputError(f"input {brief(name)}: {error}") from None
+            raise InputError(f"input {quoted(name)}: {error}") from None
     if binary:
         raise InputError(f"the body has {len(binary)} bytes of binary data that no input claims")
-    return inputs, terms
+    return inputs, options
 
 
-def parse_outline(text: bytes) -> tuple[list[_Declared], Terms]:
+def parse_outline(text: bytes) -> tuple[list[_Declared], RequestOptions]:
     return _parse_cached(text) if len(text) <= _MAX_CACHED_BYTES else _parse(text)
 
 
-def _parse(text: bytes) -> tuple[list[_Declared], Terms]:
+def _parse(text: bytes) -> tuple[list[_Declared], RequestOptions]:
     try:
         message = _decode(text.removeprefix(codecs.BOM_UTF8))
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
@@ -141,10 +141,10 @@ def _parse(text: bytes) -> tuple[list[_Declared], Terms]:
             if tensor.datatype == "BYTES":
                 tensors.check_strings(strings := strings + math.prod(tensor.shape))
         except InputError as error:
-            raise InputError(f"input {brief(tensor.name)}: {error}") from None
+            raise InputError(f"input {quoted(tensor.name)}: {error}") from None
     parameters = message.parameters or _Parameters()
     binary = parameters.binary_data_output
-    return list(declared.values()), Terms(
+    return list(declared.values()), RequestOptions(
         message.id,
         priority_of(parameters.priority),
         parameters.timeout / 1e6 or None,
@@ -178,12 +178,12 @@ def _as_binary(output: _Output, default: bool) -> bool:
 
 def unsupported_output(name: str) -> InputError:
     fault = "classification and shared memory are not supported; ask for the tensor itself"
-    return InputError(f"output {brief(name)}: {fault}")
+    return InputError(f"output {quoted(name)}: {fault}")
 
 
 def read_bare_tensor(
     body: bytes | bytearray, inputs: Sequence[TensorInfo]
-) -> Steps[tuple[dict[str, Array], Terms]]:
+) -> Steps[tuple[dict[str, Array], RequestOptions]]:
     """Reads a body with no JSON as the model's one input. All outputs go back as binary data."""
     if len(inputs) != 1:
         names = [tensor.name for tensor in inputs]
@@ -200,7 +200,7 @@ def read_bare_tensor(
             array = yield from tensors.from_bytes(info.dtype, shape, memoryview(body))
     except InputError as error:
         raise InputError(f"input {info.name!r}: {error}") from None
-    return {info.name: array}, Terms(binary=True)
+    return {info.name: array}, RequestOptions(binary=True)
 
 
 def _shape_for(info: TensorInfo, count: int) -> list[int]:

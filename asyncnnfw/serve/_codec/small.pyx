@@ -15,7 +15,7 @@ import orjson
 import simdjson
 
 from asyncnnfw import InputError
-from asyncnnfw.serve._codec.outline import MARKS
+from asyncnnfw.serve._codec.outline import PLACEHOLDERS
 from asyncnnfw.serve._codec.replies import closing, declaration, opening
 from asyncnnfw.serve._codec.requests import parse_outline
 from asyncnnfw.serve._limits import SMALL_BYTES
@@ -51,7 +51,7 @@ def read(body, bytes json_size):
     if (outline := outline_of(text, offset, arrays)) is None:
         return None
     try:
-        declared, terms = parse_outline(outline)
+        declared, options = parse_outline(outline)
     except InputError:
         return None
     for name, dtype, shape, binary_size, data in <list>declared:
@@ -66,7 +66,7 @@ def read(body, bytes json_size):
             memcpy(cnp.PyArray_DATA(array), text + offset, size)
             offset += size
         inputs[name] = array
-    return (inputs, terms) if offset == end else None
+    return (inputs, options) if offset == end else None
 
 
 cdef bint is_number(int kind) noexcept:
@@ -98,7 +98,7 @@ cdef bytes outline_of(const char* text, Py_ssize_t size, list arrays):
             return None
         if memchr(start + 1, c"[", stop - start) or memchr(start, c'"', stop - start):
             return None
-        parts += text[:start - text], MARKS[len(arrays)]
+        parts += text[:start - text], PLACEHOLDERS[len(arrays)]
         text = stop + 1
         arrays.append(start[:text - start])
 
@@ -146,12 +146,12 @@ cdef cnp.ndarray narrowed(const void* values, Py_ssize_t count, int kind, tuple 
     return None if lost else array
 
 
-def write(model, terms, outputs, limit):
+def write(model, options, outputs, limit):
     """Returns the fields of a `Reply`."""
     cdef list text = [opening(model)], binary = []
     cdef Py_ssize_t total = 0, size, json_size = 0
     cdef cnp.ndarray array
-    wanted = terms.outputs
+    wanted = options.outputs
     for name in wanted or outputs.keys():
         array = outputs[name]
         size = cnp.PyArray_NBYTES(array)
@@ -161,7 +161,7 @@ def write(model, terms, outputs, limit):
             return None
         if len(text) > 1:
             text.append(b",")
-        as_binary = wanted[name] if wanted else terms.binary
+        as_binary = wanted[name] if wanted else options.binary
         shape = (<object>array).shape
         text.append(declaration(name, array.descr, shape, size if as_binary else None))
         if as_binary:
@@ -174,7 +174,7 @@ def write(model, terms, outputs, limit):
         total += size
     if total > limit:
         return None
-    text.append(closing(terms.id))
+    text.append(closing(options.id))
     for part in text:
         json_size += len(<bytes>part)
     size = json_size

@@ -13,7 +13,7 @@ from asyncnnfw import InputError, TensorInfo
 from asyncnnfw._tensors.dtypes import DATATYPES, OTHER_DATATYPES, Array, dtype_named, is_text
 from asyncnnfw._tensors.text import as_strings
 from asyncnnfw.serve._codec.pacing import Steps
-from asyncnnfw.serve._limits import brief
+from asyncnnfw.serve._limits import quoted
 
 MAX_RANK = 32
 # Each string is a Python object, which the session reads on the event loop.
@@ -47,7 +47,7 @@ def checked_dtype(datatype: str, shape: Sequence[int]) -> np.dtype[Any]:
     """Refuses a declaration that is past a limit, before any of its data is read."""
     if datatype not in _NUMPY_NAMES:
         raise InputError(
-            f"datatype must be one of {', '.join(_NUMPY_NAMES)}, got {brief(datatype)}"
+            f"datatype must be one of {', '.join(_NUMPY_NAMES)}, got {quoted(datatype)}"
         )
     if len(shape) > MAX_RANK:
         raise InputError(f"a shape may have {MAX_RANK} sizes at most, got {len(shape)}")

@@ -73,14 +73,14 @@ def statistics(models: Iterable[Model]) -> dict[str, Any]:
     return {"model_stats": list(map(_statistics, models))}
 
 
-class _Reading(NamedTuple):
+class _Totals(NamedTuple):
     completed: int = 0
     batches: int = 0
     batch_seconds: float = 0
     request_seconds: float = 0
 
 
-_readings: WeakKeyDictionary[Model, _Reading] = WeakKeyDictionary()
+_last_totals: WeakKeyDictionary[Model, _Totals] = WeakKeyDictionary()
 
 
 def _compute_seconds(model: Model, stats: Stats) -> float:
@@ -88,11 +88,11 @@ def _compute_seconds(model: Model, stats: Stats) -> float:
 
     A session times only batches. Clients subtract totals, so each call adds just its own interval.
     """
-    last = _readings.get(model, _Reading())
+    last = _last_totals.get(model, _Totals())
     sharing = (stats.completed - last.completed) / max(1, stats.batches - last.batches)
     added = (stats.compute_time.total - last.batch_seconds) * max(1, sharing)
     seconds = last.request_seconds + added
-    _readings[model] = _Reading(stats.completed, stats.batches, stats.compute_time.total, seconds)
+    _last_totals[model] = _Totals(stats.completed, stats.batches, stats.compute_time.total, seconds)
     return seconds
 
 

@@ -13,10 +13,10 @@ from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw.serve import _errors
 from asyncnnfw.serve._codec import replies
 from asyncnnfw.serve._codec.pacing import paced
-from asyncnnfw.serve._codec.requests import Terms
+from asyncnnfw.serve._codec.requests import RequestOptions
 from asyncnnfw.serve._grpc import inference
 from asyncnnfw.serve._grpc.messages import MESSAGES
-from asyncnnfw.serve._grpc.weighing import MAX_OUTLINE_BYTES
+from asyncnnfw.serve._grpc.sizes import MAX_OUTLINE_BYTES
 from asyncnnfw.serve._limits import Budget, Claim, Limits
 from asyncnnfw.serve._peers import Peer
 from asyncnnfw.serve._repository import Repository
@@ -46,10 +46,10 @@ class Exchange:
         self._began = monotonic()
         left = context.time_remaining()
         self._deadline = math.inf if left is None else self._began + left
-        self._tally = repository.grpc.other
+        self._responses = repository.grpc.other
         self._address: tuple[str, str | None] = "", None
         self._inputs: dict[str, Array] = {}
-        self._terms = Terms()
+        self._options = RequestOptions()
         self.peer = Peer()
         self.code: StatusCode | None = None
         """This is None until the outcome is known."""
@@ -59,26 +59,26 @@ class Exchange:
     async def read(self, data: bytes) -> None:
         if len(data) > MAX_OUTLINE_BYTES:
             await asyncio.sleep(0.002)  # grpcio has just held the loop up, to copy the message.
-        request, raw = await paced(inference.parse(data, self._claim.take))
+        request, raw = await paced(inference.parse(data, self._claim.charge))
         self.head.id = request.id
         self._address = request.model_name, request.model_version or None
-        self._tally = self._repository.model(*self._address).grpc
+        self._responses = self._repository.model(*self._address).grpc
         self.head.model_name = request.model_name
-        self._terms = inference.read_terms(request)
+        self._options = inference.read_options(request)
         self._inputs = await paced(inference.read_inputs(request, raw))
 
     async def infer(self) -> list[Part]:
         """The request takes its place in the model's queue before this first suspends."""
-        model, terms = self._repository.model(*self._address), self._terms
-        replies.check_wanted(model, terms)
+        model, options = self._repository.model(*self._address), self._options
+        replies.check_wanted(model, options)
         replies.check_expected_size(model, self._inputs, self._limits.max_reply_bytes)
-        left = min(terms.timeout or math.inf, max(0, self._deadline - monotonic()))
+        left = min(options.timeout or math.inf, max(0, self._deadline - monotonic()))
         timeout = None if left == math.inf else left
-        outputs = await model.run(self._inputs, timeout, terms.priority, terms.step, self.peer)
+        outputs = await model.run(self._inputs, timeout, options.priority, options.step, self.peer)
         self._inputs = {}
         self._claim.release()
-        limit, take = self._limits.max_reply_bytes, self._claim.take
-        return await paced(inference.write_response(self.head, terms, outputs, limit, take))
+        limit, charge = self._limits.max_reply_bytes, self._claim.charge
+        return await paced(inference.write_response(self.head, options, outputs, limit, charge))
 
     def fail(self, error: Exception) -> str:
         """Sets the code, and returns what the client is told."""
@@ -95,4 +95,4 @@ class Exchange:
         now = monotonic()
         late = now > self._deadline - _DEADLINE_SLACK
         code = self.code or (StatusCode.DEADLINE_EXCEEDED if late else StatusCode.CANCELLED)
-        self._tally.record(code.name, now - self._began)
+        self._responses.record(code.name, now - self._began)

@@ -13,10 +13,10 @@ from asyncnnfw._models.encoding import Part, field
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw.serve._codec import replies, tensors
 from asyncnnfw.serve._codec.pacing import Steps
-from asyncnnfw.serve._codec.requests import Terms, priority_of, unsupported_output
+from asyncnnfw.serve._codec.requests import RequestOptions, priority_of, unsupported_output
 from asyncnnfw.serve._grpc.messages import MESSAGES
-from asyncnnfw.serve._grpc.weighing import MAX_OUTLINE_BYTES, damaged, weigh
-from asyncnnfw.serve._limits import MAX_NAME, MAX_TENSORS, SMALL_BYTES, brief
+from asyncnnfw.serve._grpc.sizes import MAX_OUTLINE_BYTES, damaged, measure
+from asyncnnfw.serve._limits import MAX_NAME, MAX_TENSORS, SMALL_BYTES, quoted
 from asyncnnfw.serve._repository import VERSION
 from asyncnnfw.serve._sequences import step_of
 
@@ -43,13 +43,13 @@ def decode(kind: Any, data: bytes) -> Any:
         raise damaged() from None
 
 
-def parse(data: bytes, take: Callable[[int], None]) -> Steps[tuple[Any, Sequence[Part]]]:
-    """Returns the request and its raw contents, and calls `take` with the bytes they need."""
-    take(len(data))
+def parse(data: bytes, charge: Callable[[int], None]) -> Steps[tuple[Any, Sequence[Part]]]:
+    """Returns the request and its raw contents, and calls `charge` with the bytes they need."""
+    charge(len(data))
     raw: Sequence[Part] = ()
     if len(data) > MAX_OUTLINE_BYTES:
-        data, raw, integer_bytes = yield from weigh(data)
-        take(integer_bytes)
+        data, raw, integer_bytes = yield from measure(data)
+        charge(integer_bytes)
     request = decode(MESSAGES.ModelInferRequest, data)
     if len(data) > SMALL_BYTES:
         yield
@@ -60,17 +60,17 @@ def parse(data: bytes, take: Callable[[int], None]) -> Steps[tuple[Any, Sequence
     return request, raw or request.raw_input_contents
 
 
-def read_terms(request: Any) -> Terms:
+def read_options(request: Any) -> RequestOptions:
     for output in request.outputs:
         asked = output.parameters
         if asked and (_value(asked, "classification") or "shared_memory_region" in asked):
             raise unsupported_output(output.name)
     wanted = {output.name: True for output in request.outputs} or None
     if not (given := request.parameters):
-        return Terms(request.id, outputs=wanted)
+        return RequestOptions(request.id, outputs=wanted)
     step = step_of(*(_value(given, f"sequence_{part}") for part in ("id", "start", "end")))
     priority, microseconds = priority_of(_count(given, "priority")), _count(given, "timeout")
-    return Terms(request.id, priority, microseconds / 1e6 or None, step, wanted)
+    return RequestOptions(request.id, priority, microseconds / 1e6 or None, step, wanted)
 
 
 def _value(parameters: Any, key: str) -> object:
@@ -81,7 +81,7 @@ def _value(parameters: Any, key: str) -> object:
 def _count(parameters: Any, key: str) -> int:
     value = _value(parameters, key) or 0
     if type(value) is not int or value < 0:
-        raise InputError(f"{key} must be an integer from 0 up, got {brief(value)}")
+        raise InputError(f"{key} must be an integer from 0 up, got {quoted(value)}")
     return value
 
 
@@ -114,7 +114,7 @@ def read_inputs(request: Any, raw: Sequence[Part]) -> Steps[dict[str, Array]]:
                     dtype, shape, memoryview(raw[position])
                 )
         except ValueError as error:
-            raise InputError(f"input {brief(name)}: {error}") from None
+            raise InputError(f"input {quoted(name)}: {error}") from None
         yield
     return arrays
 
@@ -140,18 +140,18 @@ def _from_contents(tensor: Any, dtype: np.dtype[Any], shape: Sequence[int]) -> S
 
 
 def write_response(
-    head: Any, terms: Terms, outputs: Outputs, limit: int, take: Callable[[int], None]
+    head: Any, options: RequestOptions, outputs: Outputs, limit: int, charge: Callable[[int], None]
 ) -> Steps[list[Part]]:
     """Encodes the response in parts, since setting a field would copy a tensor three times."""
     head.model_version = VERSION
     parts: list[Part] = []
     size = 0
-    for name in terms.outputs or outputs.keys():
+    for name in options.outputs or outputs.keys():
         array = outputs[name]
         head.outputs.add(name=name, datatype=tensors.datatype_of(array.dtype), shape=array.shape)
         data = yield from tensors.to_bytes(array)
         replies.check_size(size := size + len(data), limit)
-        take(len(data))
+        charge(len(data))
         parts += field(_RAW_OUTPUT_CONTENTS, [data])
     return [head.SerializeToString(), *parts]
 

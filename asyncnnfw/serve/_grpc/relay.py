@@ -65,7 +65,7 @@ class Relay:
         for task in self.tasks - {task for _, task in self._connections.values()}:
             task.cancel()
 
-    async def keep_time(self) -> None:
+    async def watch_uploads(self) -> None:
         most_held = 0
         while True:
             await asyncio.sleep(_TICK_SECONDS)
@@ -98,7 +98,7 @@ class Relay:
     async def _relay(self, accepted: socket.socket) -> None:
         loop, timeout = asyncio.get_running_loop(), self._limits.read_timeout
         uploads, task = Uploads(self.budget, timeout), asyncio.current_task()
-        client, grpcio = _End(uploads.pass_on, timeout), _End(bytes, timeout)
+        client, grpcio = _Side(uploads.pass_on, timeout), _Side(bytes, timeout)
         client.other, grpcio.other = grpcio, client
         with suppress(OSError), ExitStack() as clean_up:
             clean_up.callback(self._forget, uploads)
@@ -127,10 +127,10 @@ class Relay:
             uploads.forget(stream)
 
 
-class _End(asyncio.Protocol):
+class _Side(asyncio.Protocol):
     """Relays one side of a connection, and drops it if it accepts no data for `timeout` seconds."""
 
-    other: "_End"
+    other: "_Side"
 
     def __init__(self, convert: Callable[[bytes], bytes], timeout: float) -> None:
         self.lost = asyncio.Event()

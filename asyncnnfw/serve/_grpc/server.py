@@ -84,7 +84,7 @@ class GrpcServer:
         # Each method is declared to take a stream, which looks the same to clients. A handler then
         # runs before its message is read, so it can check the token and set a time limit first.
         unary = {
-            name: functools.partial(self._call, name in HEALTH_CHECKS, _answering(name, query))
+            name: functools.partial(self._call, name in HEALTH_CHECKS, _query_handler(name, query))
             for name, query in queries(repository).items()
         }
         unary["ModelInfer"] = functools.partial(self._call, False, _infer)
@@ -97,7 +97,7 @@ class GrpcServer:
         self._server.add_insecure_port(f"unix-abstract:{self._relay.inner_address}")
 
     async def serve(self) -> None:
-        relay, clock = self._relay, asyncio.create_task(self._relay.keep_time())
+        relay, clock = self._relay, asyncio.create_task(self._relay.watch_uploads())
         try:
             with anyio.CancelScope(shield=True):
                 await self._server.start()
@@ -244,7 +244,7 @@ async def _infer(exchange: Exchange, data: bytes) -> bytes:
     return await paced(join(await exchange.infer()))
 
 
-def _answering(name: str, query: Query) -> _Answer:
+def _query_handler(name: str, query: Query) -> _Answer:
     request, response = (getattr(MESSAGES, name + kind) for kind in ("Request", "Response"))
 
     async def answer(exchange: Exchange, data: bytes) -> bytes:

@@ -46,7 +46,7 @@ class Upload:
             self.deadline = math.inf
         try:
             async with asyncio.timeout(0 if self._refusal else None) as self.handler:
-                self._take(0)
+                self._charge(0)
                 yield
         except TimeoutError as error:
             raise self._refusal or error from None
@@ -74,8 +74,8 @@ class Upload:
             size = min(self._left, len(data))
             self._left, data = self._left - size, data[size:]
             if self._left:
-                self.deadline = _limits.extended(self.deadline, size, self._timeout)
-                self._take(size)
+                self.deadline = _limits.next_deadline(self.deadline, size, self._timeout)
+                self._charge(size)
             else:
                 self._prefix, self._uncharged, self.deadline = b"", 0, math.inf
                 self.claim.release()
@@ -87,7 +87,7 @@ class Upload:
         ):
             self.refuse()
         elif self.lag(now) > UPLOAD_LAG_SECONDS and not self.claim.charged:
-            self._take(
+            self._charge(
                 SMALL_BYTES + 1
             )  # Charge a small one too, as a connection can have a thousand.
 
@@ -104,13 +104,13 @@ class Upload:
         self.deadline = math.inf
         self.claim.release()
 
-    def _take(self, size: int) -> None:
+    def _charge(self, size: int) -> None:
         self._uncharged += size
         if not self.handler:
             return
         size, self._uncharged = self._uncharged, 0
         try:
-            self.claim.take(size)
+            self.claim.charge(size)
         except Refusal as refusal:
             self.refuse(refusal.with_traceback(None))
 

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from asyncnnfw import InputError
 from asyncnnfw.serve._codec import triton
 from asyncnnfw.serve._errors import NotFoundError
-from asyncnnfw.serve._http.bodies import CLAIM, LIMITS, TALLY, read_body
+from asyncnnfw.serve._http.bodies import CLAIM, LIMITS, RESPONSES, read_body
 from asyncnnfw.serve._http.errors import DISCONNECTED, error_response
 from asyncnnfw.serve._http.inference import INFERENCE_PATH, InferenceRoute
 from asyncnnfw.serve._limits import SMALL_BYTES, Budget, Claim, Limits
@@ -27,24 +27,24 @@ from asyncnnfw.serve._repository import Repository
 
 
 def build_app(repository: Repository, limits: Limits) -> Starlette:
-    pages, inference = _Pages(repository), InferenceRoute(repository, limits)
+    endpoints, inference = _Endpoints(repository), InferenceRoute(repository, limits)
     routes = [
         Route(f"/v2/models/{{model}}{version}{path}", endpoint, methods=[method])
         for version in ("", "/versions/{version}")
         for method, path, endpoint in (
             ("POST", "/infer", inference),
-            ("GET", "/ready", pages.model_ready),
-            ("GET", "/config", pages.configuration),
-            ("GET", "/stats", pages.statistics),
-            ("GET", "", pages.model_metadata),
+            ("GET", "/ready", endpoints.model_ready),
+            ("GET", "/config", endpoints.configuration),
+            ("GET", "/stats", endpoints.statistics),
+            ("GET", "", endpoints.model_metadata),
         )
     ]
     routes += [
-        Route("/v2", pages.metadata),
-        Route("/v2/health/live", pages.live),
-        Route("/v2/health/ready", pages.ready),
-        Route("/v2/repository/index", pages.index, methods=["POST"]),
-        Route("/metrics", pages.metrics),
+        Route("/v2", endpoints.metadata),
+        Route("/v2/health/live", endpoints.live),
+        Route("/v2/health/ready", endpoints.ready),
+        Route("/v2/repository/index", endpoints.index, methods=["POST"]),
+        Route("/metrics", endpoints.metrics),
         *openai_routes(repository),
     ]
     return _App(routes, inference, repository, limits)
@@ -58,13 +58,13 @@ class _App(Starlette):
         for (
             route
         ) in routes:  # Each route is wrapped too, so that it works if copied to another app.
-            route.app = route.endpoint = _Accounting(route.app, *settings)
+            route.app = route.endpoint = _LimitsMiddleware(route.app, *settings)
         super().__init__(
             routes=routes,
-            middleware=[Middleware(_Accounting, *settings)],
+            middleware=[Middleware(_LimitsMiddleware, *settings)],
             exception_handlers={HTTPException: _handle_error},
         )
-        self._inference = _Accounting(inference, *settings)
+        self._inference = _LimitsMiddleware(inference, *settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Starlette's layers cost more than a small model, so an inference skips them.
@@ -83,7 +83,7 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     return error_response(error)
 
 
-class _Accounting:
+class _LimitsMiddleware:
     """Gives each request its limits, answers its error, and counts its response."""
 
     def __init__(
@@ -114,15 +114,15 @@ class _Accounting:
             await error_response(error)(scope, receive, send_and_note)
         finally:
             claim.release()
-            tally = scope.get(TALLY, self._repository.http.other)
-            tally.record(status or DISCONNECTED, monotonic() - began)
+            responses = scope.get(RESPONSES, self._repository.http.other)
+            responses.record(status or DISCONNECTED, monotonic() - began)
 
 
 class _IndexRequest(msgspec.Struct):
     ready: bool = False
 
 
-class _Pages:
+class _Endpoints:
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
         self._version = version("asyncnnfw")

@@ -14,12 +14,12 @@ from asyncnnfw.serve._http.connections import Connection
 from asyncnnfw.serve._http.errors import error_response
 from asyncnnfw.serve._http.inference import send_reply
 from asyncnnfw.serve._http.reader import Exchange
-from asyncnnfw.serve._traffic import Tally
+from asyncnnfw.serve._responses import ResponseCounts
 
 _LINE_BREAK = re.compile(b"[\0\r\n]")
 
 
-class Cycle:
+class AsgiCall:
     def __init__(self, connection: Connection, exchange: Exchange) -> None:
         self._connection = connection
         self._exchange = exchange
@@ -27,7 +27,7 @@ class Cycle:
         self._ended = asyncio.Event()
         self._received = self._chunked = False
         self._head: tuple[int, bytes] | None = None  # It is sent with the body's first part.
-        exchange.abandon = self._ended.set
+        exchange.on_disconnect = self._ended.set
 
     async def run(self, app: ASGIApp) -> None:
         exchange = self._exchange
@@ -99,7 +99,12 @@ class Cycle:
 
 
 async def send_large_reply(
-    steps: Steps[Reply], tally: Tally, began: float, scope: Scope, receive: Receive, send: Send
+    steps: Steps[Reply],
+    responses: ResponseCounts,
+    began: float,
+    scope: Scope,
+    receive: Receive,
+    send: Send,
 ) -> None:
     """Sends a large reply for the fast path. Bind three arguments to make it an ASGI app."""
     status = 200
@@ -111,4 +116,4 @@ async def send_large_reply(
         await response(scope, receive, send)
     else:
         await send_reply(*reply, send)
-    tally.record(status, monotonic() - began)
+    responses.record(status, monotonic() - began)

@@ -11,11 +11,11 @@ from asyncnnfw import InputError
 from asyncnnfw.serve._codec.pacing import Steps, paced
 from asyncnnfw.serve._errors import TooLargeError
 from asyncnnfw.serve._http.errors import HttpError
-from asyncnnfw.serve._limits import SMALL_BYTES, Claim, Limits, brief, extended, too_slow
+from asyncnnfw.serve._limits import SMALL_BYTES, Claim, Limits, next_deadline, quoted, too_slow
 
 # These are keys of the ASGI scope. Our own server sets CLAIM, already charged for the body.
-LIMITS, CLAIM, TALLY, BUFFERED = (
-    f"asyncnnfw.{key}" for key in ("limits", "claim", "tally", "buffered")
+LIMITS, CLAIM, RESPONSES, BUFFERED = (
+    f"asyncnnfw.{key}" for key in ("limits", "claim", "responses", "buffered")
 )
 _INFLATED_IN_A_STEP = 2**18
 
@@ -37,7 +37,7 @@ async def receive_body(
     limit = min(limit or limits.max_body_bytes, limits.max_body_bytes)
     encoding = headers.get(b"content-encoding", b"identity").lower().decode("latin-1")
     if encoding not in ("identity", "gzip", "deflate"):
-        raise HttpError(415, f"Content-Encoding must be gzip or deflate, got {brief(encoding)}")
+        raise HttpError(415, f"Content-Encoding must be gzip or deflate, got {quoted(encoding)}")
     # The server has checked that it is a number, but `int` refuses thousands of leading zeros.
     size = int(headers.get(b"content-length", b"").lstrip(b"0") or 0)
     check_body_size(size, limit)
@@ -59,7 +59,7 @@ async def _collect(receive: Receive, limit: int, claim: Claim) -> bytes | bytear
     while (message := await receive())["type"] == "http.request":
         chunk: bytes = message.get("body", b"")
         check_body_size(len(body) + len(chunk), limit)
-        claim.take(len(chunk))
+        claim.charge(len(chunk))
         is_last = not message.get("more_body")
         if is_last and not body:
             return chunk
@@ -77,7 +77,7 @@ async def _collect_in_time(
     async def receive_and_extend() -> Message:
         nonlocal deadline
         message = await receive()
-        deadline = extended(deadline, len(message.get("body", b"")), timeout)
+        deadline = next_deadline(deadline, len(message.get("body", b"")), timeout)
         waiting.deadline = anyio.current_time() + deadline - monotonic()
         return message
 
@@ -100,7 +100,7 @@ def _inflate(data: memoryview, encoding: str, limit: int, claim: Claim) -> Steps
         if not (piece or inflated):
             break
         check_body_size(len(body) + len(inflated), limit)
-        claim.take(len(inflated))
+        claim.charge(len(inflated))
         body += inflated
         yield
     if not inflater.eof or inflater.unused_data or data:

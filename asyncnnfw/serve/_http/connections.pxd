@@ -1,7 +1,7 @@
 from asyncnnfw.serve._http.reader cimport Exchange, Reader
 
 
-cdef class Shared:
+cdef class ServerState:
     cdef readonly set connections
     cdef readonly dict waiting
     cdef public bint keeps_alive
@@ -10,7 +10,7 @@ cdef class Shared:
 
 
 cdef class Connection:
-    cdef Shared shared
+    cdef ServerState shared
     cdef Reader reader
     cdef Exchange current
     cdef object socket, loop, transport, unread, can_write

@@ -24,7 +24,7 @@ cdef dict STATUS_LINES = {
 
 
 @cython.final
-cdef class Shared:
+cdef class ServerState:
     """Holds the state that all of a server's connections share."""
 
     def __init__(self, limits, budget, token, answer):
@@ -39,11 +39,11 @@ cdef class Shared:
 cdef class Connection:
     """Implements asyncio's Protocol. It is created before any TLS handshake begins."""
 
-    def __init__(self, Shared shared, accepted):
+    def __init__(self, ServerState shared, accepted):
         self.shared = shared
         self.socket = accepted
         self.loop = asyncio.get_running_loop()
-        self.reader = Reader(shared.limits, shared.budget, shared.token, self.invite)
+        self.reader = Reader(shared.limits, shared.budget, shared.token, self.send_continue)
         self.unread = deque()
         self.can_write = asyncio.Event()
         self.can_write.set()
@@ -68,8 +68,8 @@ cdef class Connection:
         self.reader.close()
         self.can_write.set()
         exchange, self.current = self.current, None
-        if exchange is not None and exchange.abandon is not None:
-            exchange.abandon()
+        if exchange is not None and exchange.on_disconnect is not None:
+            exchange.on_disconnect()
 
     def data_received(self, data):
         if self.reader.stopped:
@@ -121,7 +121,7 @@ cdef class Connection:
             waiting.pop(self, None)
             waiting[self] = monotonic()
 
-    def invite(self):
+    def send_continue(self):
         if self.current is None and not self.reader.ready:
             self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 

@@ -12,9 +12,9 @@ from asyncnnfw._runtime.calls import running_loop
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw.serve._codec import replies, requests, small, triton
 from asyncnnfw.serve._codec.pacing import Steps, paced
-from asyncnnfw.serve._http.bodies import CLAIM, TALLY, receive_body
+from asyncnnfw.serve._http.bodies import CLAIM, RESPONSES, receive_body
 from asyncnnfw.serve._http.disconnects import while_connected
-from asyncnnfw.serve._limits import Claim, Limits, brief
+from asyncnnfw.serve._limits import Claim, Limits, quoted
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._peers import Peer
 from asyncnnfw.serve._repository import Repository
@@ -28,20 +28,20 @@ _CHUNK_BYTES = 2**18
 
 
 def read_inference(
-    model: Model, body: bytes | bytearray, json_size: bytes | None, take: Callable[[int], None]
-) -> Steps[tuple[dict[str, Array], requests.Terms]]:
+    model: Model, body: bytes | bytearray, json_size: bytes | None, charge: Callable[[int], None]
+) -> Steps[tuple[dict[str, Array], requests.RequestOptions]]:
     """Reads a request. `json_size` is the value of its Inference-Header-Content-Length."""
     if json_size is None:
-        return requests.read_request(body, len(body), take)
+        return requests.read_request(body, len(body), charge)
     json_size = json_size.strip()
     if not json_size.isdigit() or len(json_size) > 18 or (size := int(json_size)) > len(body):
         raise InputError(
             f"Inference-Header-Content-Length must be from 0 to {len(body)}, "
-            f"got {brief(json_size.decode('latin-1'))}"
+            f"got {quoted(json_size.decode('latin-1'))}"
         )
     if size == 0:
         return requests.read_bare_tensor(body, triton.step_inputs(model))
-    return requests.read_request(body, size, take)
+    return requests.read_request(body, size, charge)
 
 
 async def send_reply(
@@ -79,32 +79,32 @@ class InferenceRoute:
     def __init__(self, repository: Repository, limits: Limits) -> None:
         self._repository = repository
         self._limit = limits.max_reply_bytes
-        self._checks = replies.Checks(limits.max_reply_bytes)
+        self._checks = replies.RequestChecker(limits.max_reply_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         claim: Claim = scope[CLAIM]
         name, version = scope["path_params"]["model"], scope["path_params"].get("version")
         model = self._repository.model(name, version)
-        scope[TALLY] = model.http
+        scope[RESPONSES] = model.http
         headers = dict(scope["headers"])
         body = await receive_body(scope, receive, headers)
         json_size = headers.get(JSON_SIZE)
-        inputs, terms = small.read(body, json_size) or await paced(
-            read_inference(model, body, json_size, claim.take)
+        inputs, options = small.read(body, json_size) or await paced(
+            read_inference(model, body, json_size, claim.charge)
         )
         del body
         if running_loop():  # Others that came in this turn are read first, and share a batch.
             await asyncio.sleep(0)
         model = self._repository.model(name, version)  # A reload may have replaced it meanwhile.
-        self._checks.check(model, inputs, terms)
+        self._checks.check(model, inputs, options)
         peer = Peer(scope.get("client"), scope.get("server"))
         outputs = await while_connected(
-            model.run(inputs, terms.timeout, terms.priority, terms.step, peer), receive
+            model.run(inputs, options.timeout, options.priority, options.step, peer), receive
         )
         del inputs
         claim.release()
-        reply = small.write(name, terms, outputs, self._limit) or await paced(
-            replies.write_reply(name, terms, outputs, self._limit, claim.take)
+        reply = small.write(name, options, outputs, self._limit) or await paced(
+            replies.write_reply(name, options, outputs, self._limit, claim.charge)
         )
         del outputs
         await send_reply(*reply, send)

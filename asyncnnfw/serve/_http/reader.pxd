@@ -16,7 +16,7 @@ cdef class Exchange:
     cdef public object body
     cdef bint keep_alive
     cdef object error  # This is set if it was refused while being read. It may lack its head.
-    cdef public object abandon
+    cdef public object on_disconnect
     cdef object budget, own_claim
 
     cpdef claim(self)
@@ -28,7 +28,7 @@ cdef class Reader:
     cdef Exchange partial
     cdef double deadline  # More of the partial request must have come by this time.
     cdef bint stopped  # No request can follow one that was refused, or asked to be the last.
-    cdef object budget, token, invite, parser, feed_data
+    cdef object budget, token, send_continue, parser, feed_data
     cdef Py_ssize_t max_header_bytes, overhead
     cdef long long max_body_bytes
     cdef double read_timeout

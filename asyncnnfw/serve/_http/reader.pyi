@@ -12,7 +12,7 @@ class Target:
 
 class Exchange:
     body: bytes | bytearray
-    abandon: Callable[[], object] | None
+    on_disconnect: Callable[[], object] | None
     @property
     def began(self) -> float: ...
     @property

@@ -15,7 +15,7 @@ from asyncnnfw.serve._errors import UnauthenticatedError
 from asyncnnfw.serve._http.bodies import check_body_size
 from asyncnnfw.serve._http.errors import HttpError
 from asyncnnfw.serve._http.inference import INFERENCE_PATH, MODEL_PATH
-from asyncnnfw.serve._limits import SMALL_BYTES, Claim, extended, token_matches, too_slow
+from asyncnnfw.serve._limits import SMALL_BYTES, Claim, next_deadline, token_matches, too_slow
 
 cdef Py_ssize_t MAX_HEADERS = 256
 cdef Py_ssize_t SMALL = SMALL_BYTES
@@ -44,7 +44,7 @@ cdef inline bint is_named(bytes name, bytes wanted) noexcept:
 @cython.final
 @cython.freelist(256)
 cdef class Exchange:
-    """Holds one request. Its handler sets `abandon`, to be called if the client leaves."""
+    """Holds one request. Its handler sets `on_disconnect`, to be called if the client leaves."""
 
     def headers(self):
         """Returns the headers as an ASGI scope has them."""
@@ -74,12 +74,12 @@ cdef Exchange new_exchange(budget):
 cdef class Reader:
     """Reads one connection's requests. The `on_` methods are httptools' callbacks."""
 
-    def __init__(self, limits, budget, token, invite):
-        """`invite` is called for a client that sent `Expect: 100-continue`."""
+    def __init__(self, limits, budget, token, send_continue):
+        """`send_continue` is called for a client that sent `Expect: 100-continue`."""
         self.max_header_bytes = min(limits.max_header_bytes, 2**62)
         self.max_body_bytes = min(limits.max_body_bytes, 2**62)
         self.read_timeout = limits.read_timeout
-        self.budget, self.token, self.invite = budget, token, invite
+        self.budget, self.token, self.send_continue = budget, token, send_continue
         self.ready, self.fields = [], []
         self.new_parser()
 
@@ -123,7 +123,7 @@ cdef class Reader:
                 exchange.release()
         self.ready, self.partial, self.stopped = [], None, True
         # These refer back to this, which would leave the connection to the garbage collector.
-        self.parser = self.feed_data = self.invite = None
+        self.parser = self.feed_data = self.send_continue = None
 
     cdef too_long(self):
         return HttpError(
@@ -200,7 +200,7 @@ cdef class Reader:
         if size > self.max_body_bytes:
             check_body_size(size, self.max_body_bytes)
         if expects and exchange.version == "1.1":
-            self.invite()
+            self.send_continue()
 
     cdef decline_upgrade(self, Exchange exchange):
         """httptools would skip the body, so the request is parsed again without its offer.
@@ -222,9 +222,9 @@ cdef class Reader:
         if not before:
             exchange.body = chunk
             return
-        self.deadline = extended(self.deadline, len(chunk), self.read_timeout)
+        self.deadline = next_deadline(self.deadline, len(chunk), self.read_timeout)
         if size > SMALL:
-            exchange.claim().take(len(chunk) if before > SMALL else size)
+            exchange.claim().charge(len(chunk) if before > SMALL else size)
             if self.stopped:  # This upload was itself ended, as the slowest, to make room.
                 exchange.release()
                 raise too_slow(self.read_timeout)

@@ -11,9 +11,9 @@ from os import PathLike
 from time import monotonic
 
 from asyncnnfw import InputError
-from asyncnnfw.serve._http.answers import Answers
 from asyncnnfw.serve._http.app import build_app
-from asyncnnfw.serve._http.connections import Connection, Shared
+from asyncnnfw.serve._http.connections import Connection, ServerState
+from asyncnnfw.serve._http.dispatch import Dispatcher
 from asyncnnfw.serve._limits import UPLOAD_LAG_SECONDS, Budget, Limits
 from asyncnnfw.serve._repository import Repository
 
@@ -22,7 +22,7 @@ MAX_CONNECTIONS = 4096
 _BACKLOG = 4096
 _ACCEPTS_IN_A_TURN = 16
 # A connection that has waited this long for its client gives way when there is no other room.
-_PATIENCE_SECONDS = 0.1
+_GIVE_WAY_SECONDS = 0.1
 _TLS_SHUTDOWN_SECONDS = 5
 _OUT_OF_DESCRIPTORS = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM
 
@@ -68,9 +68,9 @@ class HttpServer:
         self._max_connections = connection_limit(limits.max_connections)
         # The remaining connections can always be dropped, so a health check finds room.
         max_busy = self._max_connections - min(8, self._max_connections // 2)
-        self._answers = Answers(repository, limits, build_app(repository, limits), max_busy)
+        self._dispatcher = Dispatcher(repository, limits, build_app(repository, limits), max_busy)
         budget = Budget(limits.max_held_bytes, self._end_a_stalled_upload)
-        self._shared = Shared(limits, budget, token, self._answers.answer)
+        self._shared = ServerState(limits, budget, token, self._dispatcher.answer)
         self._stopping = asyncio.Event()
         self._drain_deadline = 0.0
 
@@ -100,7 +100,7 @@ class HttpServer:
             await self._drain()
 
     async def _drain(self) -> None:
-        shared, tasks = self._shared, self._answers.tasks
+        shared, tasks = self._shared, self._dispatcher.tasks
         shared.keeps_alive = False
         try:
             while shared.connections and monotonic() < self._drain_deadline:
@@ -139,7 +139,7 @@ class HttpServer:
                 if error.errno in _OUT_OF_DESCRIPTORS:
                     self._make_room()
                 return
-            self._answers.start(self._connect(accepted, Connection(self._shared, accepted)))
+            self._dispatcher.start(self._connect(accepted, Connection(self._shared, accepted)))
 
     async def _connect(self, accepted: socket.socket, connection: Connection) -> None:
         try:
@@ -156,13 +156,13 @@ class HttpServer:
     def _make_room(self) -> None:
         """Ends the connection that has waited longest, or else has the busy ones take turns."""
         connection, since = next(iter(self._shared.waiting.items()), (None, 0))
-        if connection and monotonic() - since >= _PATIENCE_SECONDS:
+        if connection and monotonic() - since >= _GIVE_WAY_SECONDS:
             connection.drop()
             return
         self._shared.keeps_alive = False
         loop = asyncio.get_running_loop()
         loop.remove_reader(self._listener.fileno())
-        loop.call_later(_PATIENCE_SECONDS / 5, self._listen)
+        loop.call_later(_GIVE_WAY_SECONDS / 5, self._listen)
 
     def _end_a_stalled_upload(self) -> bool:
         now = monotonic()

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from asyncnnfw import InputError
-from asyncnnfw.serve._limits import brief
+from asyncnnfw.serve._limits import quoted
 
 # This fits half a million tokens of English, and keeps parsing, which never pauses, short.
 MAX_BODY_BYTES = 2 * 2**20
@@ -87,7 +87,7 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 
 class ParameterError(InputError):
     def __init__(self, parameter: str, fault: str) -> None:
-        super().__init__(f"{brief(parameter)} {fault}")
+        super().__init__(f"{quoted(parameter)} {fault}")
         self.parameter = parameter[:100]
 
 
@@ -185,12 +185,12 @@ def _message(message: _Message) -> dict[str, str]:
     if not all(raw is _NULL or _is_one_of("messages", raw, (None, [])) for raw in extras):
         raise ParameterError("messages", "has a tool call or audio; only text is supported")
     if message.role not in _ROLES:
-        fault = f"has the role {brief(message.role)}; the roles are {', '.join(_ROLES)}"
+        fault = f"has the role {quoted(message.role)}; the roles are {', '.join(_ROLES)}"
         raise ParameterError("messages", fault)
     content = message.content
     if isinstance(content, list):
         if others := [part.type for part in content if part.type != "text"]:
-            fault = f"has content of type {brief(others[0])}; only text is supported"
+            fault = f"has content of type {quoted(others[0])}; only text is supported"
             raise ParameterError("messages", fault)
         content = "".join(part.text for part in content)
     if content is None:

@@ -11,7 +11,7 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from asyncnnfw import ClosedError, Error, TokenStream
-from asyncnnfw.serve._http.bodies import TALLY, read_body
+from asyncnnfw.serve._http.bodies import RESPONSES, read_body
 from asyncnnfw.serve._http.disconnects import while_connected
 from asyncnnfw.serve._openai import replies, requests
 from asyncnnfw.serve._repository import Repository
@@ -66,7 +66,7 @@ class _Completions:
             body = await read_body(Request(scope, receive), requests.MAX_BODY_BYTES)
             name, given = requests.decode(body)
             self._repository.generator(name)  # Only a known name may become a metric's label.
-            scope[TALLY] = self._repository.http.models[name]
+            scope[RESPONSES] = self._repository.http.models[name]
             asked = requests.read_completion(given, self._is_chat)
             del body, given
             reply = replies.Reply(name, self._is_chat, asked.streams_usage)

@@ -8,7 +8,7 @@ from asyncnnfw.serve._http.reader import Exchange
 from asyncnnfw.serve._limits import Limits
 from asyncnnfw.serve._repository import Repository
 
-class Answers:
+class Dispatcher:
     def __init__(
         self, repository: Repository, limits: Limits, app: ASGIApp, max_busy: int
     ) -> None: ...

@@ -8,7 +8,7 @@ from time import time
 BOUNDS = (*(float(f"{n}e{power}") for power in range(-4, 2) for n in (1, 2.5, 5)), 100.0, 300.0)
 
 
-class Tally:
+class ResponseCounts:
     """Counts one model's responses. Every request passes through here, so it takes no lock."""
 
     __slots__ = ("buckets", "last", "seconds", "statuses")
@@ -30,9 +30,9 @@ class Tally:
         return self.statuses.get(200, 0) + self.statuses.get("OK", 0)
 
 
-class Traffic:
+class ProtocolCounts:
     def __init__(self) -> None:
-        self.models: defaultdict[str, Tally] = defaultdict(Tally)
+        self.models: defaultdict[str, ResponseCounts] = defaultdict(ResponseCounts)
         """Only the repository adds a name, so no client's text becomes a label."""
-        self.other = Tally()
+        self.other = ResponseCounts()
         """This counts every response that is not an inference of a known model."""

@@ -24,7 +24,7 @@ _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
-class Weighed(NamedTuple):
+class Measured(NamedTuple):
     rest: bytes
     """This is the request without its raw contents."""
     raw: list[memoryview]
@@ -33,7 +33,7 @@ class Weighed(NamedTuple):
     """The integers will take about this much memory once they are parsed."""
 
 
-def weigh(request: bytes) -> Steps[Weighed]:
+def measure(request: bytes) -> Steps[Measured]:
     totals = {"outline": 0, "integers": 0, "data": 0, "fields": 0}
     kept: list[memoryview] = []
     raw: list[memoryview] = []
@@ -48,7 +48,7 @@ def weigh(request: bytes) -> Steps[Weighed]:
             _check(**totals)
             if totals["fields"] % 256 == 0:
                 yield
-    return Weighed(b"".join(kept) if raw else request, raw, 8 * totals["integers"])
+    return Measured(b"".join(kept) if raw else request, raw, 8 * totals["integers"])
 
 
 def _check(outline: int, integers: int, data: int, fields: int) -> None:

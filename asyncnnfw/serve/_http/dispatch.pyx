@@ -17,10 +17,10 @@ from time import monotonic
 
 from asyncnnfw import Error
 from asyncnnfw.serve._codec import small
-from asyncnnfw.serve._codec.pacing import at_once
-from asyncnnfw.serve._codec.replies import Checks, write_reply
+from asyncnnfw.serve._codec.pacing import run_steps
+from asyncnnfw.serve._codec.replies import RequestChecker, write_reply
 from asyncnnfw.serve._errors import BusyError
-from asyncnnfw.serve._http.asgi import Cycle, send_large_reply
+from asyncnnfw.serve._http.asgi import AsgiCall, send_large_reply
 from asyncnnfw.serve._http.errors import DISCONNECTED, describe_error
 from asyncnnfw.serve._http.inference import JSON_SIZE, read_inference
 from asyncnnfw.serve._limits import SMALL_BYTES
@@ -36,7 +36,7 @@ cdef bytes BINARY = (
 
 
 @cython.final
-cdef class Answers:
+cdef class Dispatcher:
     cdef readonly set tasks
     cdef object repository, app, loop, max_reply_bytes, check
     cdef Py_ssize_t max_busy
@@ -49,7 +49,7 @@ cdef class Answers:
         self.tasks, self.arrived = set(), []
         self.repository, self.app, self.max_busy = repository, app, max_busy
         self.max_reply_bytes = limits.max_reply_bytes
-        self.check = Checks(limits.max_reply_bytes).check
+        self.check = RequestChecker(limits.max_reply_bytes).check
         self.loop = asyncio.get_running_loop()
 
     def answer(self, Connection connection, Exchange exchange):
@@ -67,7 +67,7 @@ cdef class Answers:
             or len(exchange.body) > SMALL
             or exchange.is_encoded
         ):
-            self.start(Cycle(connection, exchange).run(self.app))
+            self.start(AsgiCall(connection, exchange).run(self.app))
         else:
             self.gather(connection, exchange)
 
@@ -78,7 +78,7 @@ cdef class Answers:
 
     cdef gather(self, Connection connection, Exchange exchange):
         cdef Inference inference = Inference.__new__(Inference)
-        inference.answers, inference.connection, inference.exchange = self, connection, exchange
+        inference.dispatcher, inference.connection, inference.exchange = self, connection, exchange
         self.arrived.append(inference)
         if len(self.arrived) == 1:
             self.loop.call_soon(self.submit_arrived)
@@ -103,11 +103,11 @@ cdef class Answers:
         headers = JSON % len(body) + b"www-authenticate: Bearer\r\n" * (status == 401)
         connection.write_head(status, headers, [] if exchange.method == b"HEAD" else [body])
         exchange.release()
-        tally = self.repository.http.other
+        responses = self.repository.http.other
         if exchange.target is not None and exchange.target.model is not None and status != 401:
             with contextlib.suppress(Error):
-                tally = self.repository.model(*exchange.target.model).http
-        tally.record(status, monotonic() - exchange.began)
+                responses = self.repository.model(*exchange.target.model).http
+        responses.record(status, monotonic() - exchange.began)
         connection.finish()
 
 
@@ -116,74 +116,75 @@ cdef class Answers:
 cdef class Inference:
     """Runs a small request on a session. It is called if the client leaves meanwhile."""
 
-    cdef Answers answers
+    cdef Dispatcher dispatcher
     cdef Connection connection
     cdef Exchange exchange
-    cdef object model, inputs, terms, call
+    cdef object model, inputs, options, call
 
     cdef bint read(self) except -1:
         """Returns false if the request has been dealt with in another way."""
         cdef Exchange exchange = self.exchange
         if self.connection.lost:
-            self.answers.repository.http.other.record(DISCONNECTED, monotonic() - exchange.began)
+            self.dispatcher.repository.http.other.record(DISCONNECTED, monotonic() - exchange.began)
             return False
         try:
-            model = self.model = self.answers.repository.model(*exchange.target.model)
+            model = self.model = self.dispatcher.repository.model(*exchange.target.model)
             if model.session is not None and model.sequences is None:
                 json_size = exchange.json_size
-                self.inputs, self.terms = small.read(exchange.body, json_size) or at_once(
-                    read_inference(model, exchange.body, json_size, exchange.claim().take)
+                self.inputs, self.options = small.read(exchange.body, json_size) or run_steps(
+                    read_inference(model, exchange.body, json_size, exchange.claim().charge)
                 )
-                if self.terms.step is None:
-                    self.answers.check(model, self.inputs, self.terms)
+                if self.options.step is None:
+                    self.dispatcher.check(model, self.inputs, self.options)
                     return True
         except Exception as error:
-            self.answers.fail(self.connection, exchange, error)
+            self.dispatcher.fail(self.connection, exchange, error)
         else:
-            self.answers.start(Cycle(self.connection, exchange).run(self.answers.app))
+            self.dispatcher.start(AsgiCall(self.connection, exchange).run(self.dispatcher.app))
         return False
 
     cdef submit(self):
         try:
             pool = self.model.session._served.pool
-            self.call = pool.submit(self.inputs, self.terms.timeout, self.terms.priority, False)
+            self.call = pool.submit(self.inputs, self.options.timeout, self.options.priority, False)
         except Exception as error:
-            self.answers.fail(self.connection, self.exchange, error)
+            self.dispatcher.fail(self.connection, self.exchange, error)
         else:
             self.call.on_done = self.reply
-            self.exchange.abandon = self
+            self.exchange.on_disconnect = self
 
     def __call__(self):
         """Cancels the request, because its client has left."""
         self.call.cancel()
-        self.exchange.abandon = None
+        self.exchange.on_disconnect = None
         self.exchange.release()
         self.model.http.record(DISCONNECTED, monotonic() - self.exchange.began)
 
     def reply(self, call):
         cdef Exchange exchange = self.exchange
-        exchange.abandon = None
-        name, limit = self.model.name, self.answers.max_reply_bytes
+        exchange.on_disconnect = None
+        name, limit = self.model.name, self.dispatcher.max_reply_bytes
         try:
             outputs = call.outputs()
-            reply = small.write(name, self.terms, outputs, limit) or self.write(outputs)
+            reply = small.write(name, self.options, outputs, limit) or self.write(outputs)
         except Exception as error:
-            self.answers.fail(self.connection, exchange, error)
+            self.dispatcher.fail(self.connection, exchange, error)
             return
         if reply is not None:
             pieces, size, json_size = reply
-            self.connection.write_head(200, self.answers.headers_for(size, json_size or 0), pieces)
+            headers = self.dispatcher.headers_for(size, json_size or 0)
+            self.connection.write_head(200, headers, pieces)
             exchange.release()
             self.model.http.record(200, monotonic() - exchange.began)
             self.connection.finish()
 
     cdef write(self, outputs):
         """Writes what `small.write` declines. A large reply goes to a task, and gives None."""
-        limit, take = self.answers.max_reply_bytes, self.exchange.claim().take
-        steps = write_reply(self.model.name, self.terms, outputs, limit, take)
+        limit, charge = self.dispatcher.max_reply_bytes, self.exchange.claim().charge
+        steps = write_reply(self.model.name, self.options, outputs, limit, charge)
         try:
             next(steps)
         except StopIteration as end:
             return end.value
         rest = functools.partial(send_large_reply, steps, self.model.http, self.exchange.began)
-        self.answers.start(Cycle(self.connection, self.exchange).run(rest))
+        self.dispatcher.start(AsgiCall(self.connection, self.exchange).run(rest))
