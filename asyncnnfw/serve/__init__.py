@@ -3,7 +3,7 @@
 from asyncnnfw._errors import needs_extra
 
 with needs_extra("serve"):
-    from asyncnnfw.serve._app import create_app
+    from asyncnnfw.serve._http.app import create_app
     from asyncnnfw.serve._metrics import Collector
 
 __all__ = ["Collector", "create_app"]

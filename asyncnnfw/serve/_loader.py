@@ -150,12 +150,9 @@ class Loader:
 
     def _retire(self, served: Servable) -> None:
         """Closes a replaced model once the function calls that may be using it have ended."""
-        functions = [
-            f for f in (*self._served.values(), *self._retiring) if isinstance(f, Function)
-        ]
-        calls = [call for function in functions for call in function.calls_under_way()]
-        if isinstance(served, Function):
-            calls = served.calls_under_way()
+        everything = [*self._served.values(), *self._retiring]
+        users = [served] if isinstance(served, Function) else everything
+        calls = [call for f in users if isinstance(f, Function) for call in f.calls_under_way()]
         self._retiring.add(served)
         self._tasks.start_soon(self._close_after, calls, served)
 

@@ -19,8 +19,8 @@ from asyncnnfw import (
 from asyncnnfw._errors import needs_extra
 from asyncnnfw._models.source import ModelLike
 from asyncnnfw._runtime.threads import in_thread
-from asyncnnfw.serve._app import create_app
 from asyncnnfw.serve._assignment import check_gpus
+from asyncnnfw.serve._http.app import create_app
 from asyncnnfw.serve._limits import MAX_BODY_BYTES
 from asyncnnfw.serve._models import engine_of
 from asyncnnfw.serve._sources import is_generator_folder

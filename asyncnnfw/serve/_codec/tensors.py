@@ -26,16 +26,12 @@ _NUMPY_NAMES = {name: dtype.name for name, dtype in DATATYPES.items()} | OTHER_D
 _DATATYPE_NAMES = {own: name for name, own in _NUMPY_NAMES.items()}
 _LENGTH = struct.Struct("<I")  # It comes before each element of binary BYTES data.
 _STRINGS_IN_A_STEP = 1024
+_dtype_named = functools.cache(dtype_named)
 
 
 @functools.cache
 def datatype_of(dtype: np.dtype[Any]) -> str:
     return _DATATYPE_NAMES[dtype.name]
-
-
-@functools.cache
-def _dtype(datatype: str) -> np.dtype[Any]:
-    return dtype_named(_NUMPY_NAMES[datatype])
 
 
 def sizes_of(tensor: TensorInfo) -> list[int]:
@@ -64,7 +60,7 @@ def checked_dtype(datatype: str, shape: Sequence[int]) -> np.dtype[Any]:
         )
     if datatype == "BYTES":
         check_strings(math.prod(shape))
-    return _dtype(datatype)
+    return _dtype_named(_NUMPY_NAMES[datatype])
 
 
 def check_strings(count: int) -> None:

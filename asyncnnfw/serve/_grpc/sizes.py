@@ -45,22 +45,18 @@ def measure(request: bytes) -> Steps[Measured]:
         for kind, size in _parts(number, value):
             totals[kind] += size
             totals["fields"] += 1
-            _check(**totals)
+            if totals["outline"] > MAX_OUTLINE_BYTES:
+                raise TooLargeError(
+                    f"apart from its tensors' data, a request may have {MAX_OUTLINE_BYTES} bytes"
+                )
+            if totals["integers"] > _MAX_INTEGER_BYTES or totals["fields"] > _MAX_FIELDS:
+                raise TooLargeError(
+                    f"a request may have {_MAX_FIELDS} fields, and {_MAX_INTEGER_BYTES} bytes of "
+                    "integers as contents; send the tensors as raw_input_contents"
+                )
             if totals["fields"] % 256 == 0:
                 yield
     return Measured(b"".join(kept) if raw else request, raw, 8 * totals["integers"])
-
-
-def _check(outline: int, integers: int, data: int, fields: int) -> None:
-    if outline > MAX_OUTLINE_BYTES:
-        raise TooLargeError(
-            f"apart from its tensors' data, a request may have {MAX_OUTLINE_BYTES} bytes"
-        )
-    if integers > _MAX_INTEGER_BYTES or fields > _MAX_FIELDS:
-        raise TooLargeError(
-            f"a request may have {_MAX_FIELDS} fields, and {_MAX_INTEGER_BYTES} bytes of "
-            "integers as contents; send the tensors as raw_input_contents",
-        )
 
 
 def _parts(number: int, value: memoryview) -> Iterator[tuple[str, int]]:

@@ -1,6 +1,6 @@
 """Builds the ASGI app, with the routes of the Open Inference Protocol and Triton's extensions."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from importlib.metadata import version
 from time import monotonic
 
@@ -14,16 +14,30 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from asyncnnfw import InputError
+from asyncnnfw import Generator, InputError, Session
 from asyncnnfw.serve._codec import triton
 from asyncnnfw.serve._errors import NotFoundError
 from asyncnnfw.serve._http.bodies import CLAIM, LIMITS, RESPONSES, read_body
 from asyncnnfw.serve._http.errors import DISCONNECTED, error_response
 from asyncnnfw.serve._http.inference import INFERENCE_PATH, InferenceRoute
-from asyncnnfw.serve._limits import SMALL_BYTES, Budget, Claim, Limits
+from asyncnnfw.serve._limits import MAX_BODY_BYTES, SMALL_BYTES, Budget, Claim, Limits
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._openai.routes import openai_routes
 from asyncnnfw.serve._repository import Repository
+
+
+def create_app(
+    sessions: Mapping[str, Session | Generator], *, max_body_bytes: int = MAX_BODY_BYTES
+) -> Starlette:
+    """Returns an ASGI app that serves each session or generator as the model of that name.
+
+    The caller opens and closes them. The mapping is read at each request, so a lifespan
+    may fill it later. A body of more than ``max_body_bytes``, as sent or inflated, gets 413.
+    """
+    return build_app(Repository(sessions), Limits(max_body_bytes))
+
+
+create_app.__module__ = "asyncnnfw.serve"
 
 
 def build_app(repository: Repository, limits: Limits) -> Starlette:
@@ -89,10 +103,7 @@ class _LimitsMiddleware:
     def __init__(
         self, app: ASGIApp, repository: Repository, limits: Limits, budget: Budget
     ) -> None:
-        self._app = app
-        self._repository = repository
-        self._limits = limits
-        self._budget = budget
+        self._app, self._repository, self._limits, self._budget = app, repository, limits, budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or LIMITS in scope:
