@@ -3,7 +3,7 @@ project(
   'c',
   'cpp',
   'cython',
-  version: '0.1.0',
+  version: '0.3.0',
   meson_version: '>=1.2',
   default_options: ['cpp_std=c++20', 'optimization=2', 'warning_level=1'],
 )

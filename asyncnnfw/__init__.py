@@ -35,6 +35,8 @@ if _typing.TYPE_CHECKING:
     from asyncnnfw._runtime.stats import DeviceStats, Histogram, Stats
     from asyncnnfw._tuning.race import tune
     from asyncnnfw._tuning.results import Trial, Tuning
+
+    __version__: str
 else:
     # These are imported on first use, because together they would make importing much slower.
     _LATER = {
@@ -53,6 +55,8 @@ else:
     def __getattr__(name):
         if name in ("nnfw", "sync"):
             return _importlib.import_module(f"{__name__}.{name}")
+        if name == "__version__":
+            return _importlib.import_module("importlib.metadata").version(__name__)
         for module, names in _LATER.items():
             if name in names:
                 return getattr(_importlib.import_module(f"{__name__}.{module}"), name)

@@ -40,6 +40,13 @@ class Device:
 CPU = Device("cpu")
 
 
+class DefaultLimit(float):
+    """A `max_run_seconds` that nobody asked for. A model with no worker process goes without."""
+
+
+SERVER_RUN_SECONDS = DefaultLimit(60)
+
+
 def whole(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not int(value) > 0:
         raise InputError(f"{name} must be a whole number of at least 1, got {value!r}")

@@ -63,6 +63,7 @@ class ModelTable(_Table):
     float_io: bool | None = None
     engine_options: _Values | None = None
     isolation: str | None = None
+    max_run_seconds: float | None = None
 
 
 class GeneratorTable(_Table):
@@ -76,6 +77,8 @@ class GeneratorTable(_Table):
     max_reuse_bytes: int | None = None
     share_cache: bool | None = None
     engine_options: _Values | None = None
+    isolation: str | None = None
+    max_run_seconds: float | None = None
 
 
 class _TensorTable(_Table):
@@ -126,7 +129,7 @@ def read_specs(
             add(name, GeneratorSpec("", {}, path, _for_generator(flags, {})))
         else:
             name = path.absolute().stem if given is None else given
-            add(name, SessionSpec("", {}, path, _with_isolation(flags)))
+            add(name, SessionSpec("", {}, path, flags))
     if config:
         for name, spec in _read_file(config, flags):
             add(name, spec)
@@ -135,13 +138,9 @@ def read_specs(
     return specs
 
 
-def _with_isolation(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives a model a worker process by default, except a PyTorch program, which runs here."""
-    return {"isolation": "thread" if options.get("engine") == "torch" else "process", **options}
-
-
 def _for_generator(flags: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    options = {key: flags[key] for key in ("threads", "max_queue", "overflow") if key in flags}
+    shared = "threads", "max_queue", "overflow", "isolation", "max_run_seconds"
+    options = {key: flags[key] for key in shared if key in flags}
     if "device" in flags and "device" not in own:
         if len(flags["device"]) > 1:
             raise InputError(f"device: a generator runs on one, got {flags['device']}")
@@ -212,7 +211,7 @@ def _session(where: str, table: _Values, folder: Path, flags: Mapping[str, Any])
     for key, names in files.items():
         with _at(f"{key}: "):
             examples += [read_request([str(_path(name, folder))]) for name in names]
-    options = _with_isolation({**flags, **options} | ({"examples": examples} if examples else {}))
+    options = {**flags, **options} | ({"examples": examples} if examples else {})
     paths = [_path(name, folder) for names in files.values() for name in names]
     return SessionSpec(where, table, path, options, hash_of(paths))
 
@@ -225,6 +224,8 @@ def _generator(where: str, table: _Values, folder: Path, flags: Mapping[str, Any
 
 def _path_and_options(table: _Values, kind: type[_Table], folder: Path) -> tuple[Path, _Values]:
     options = _convert(table, kind).given()
+    # A file from version 0.2.0 may have this key. The worker process has taken over its job.
+    options.get("engine_options", {}).pop("preflight", None)
     if (names := options.get("engine_options", {}).get("custom_op_libraries")) is not None:
         with _at("engine_options: "):
             paths = [_path(name, folder) for name in msgspec.convert(names, list[str])]

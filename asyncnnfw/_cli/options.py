@@ -118,7 +118,7 @@ def add_session_options(command: ArgumentParser) -> None:
     )
     add("--float-io", action="store_const", const=True, help="floats in and out if quantized")
     add("--isolation", choices=get_args(Isolation), help="thread: in this process, with no guard")
-    add("--max-run-seconds", type=float, metavar="SECONDS", help="end a run that lasts longer")
+    add("--max-run-seconds", type=float, metavar="SECONDS", help="end a longer run (serve: 60)")
     add(
         "--engine-option",
         action="append",

@@ -14,8 +14,10 @@ import anyio
 from asyncnnfw import InputError
 from asyncnnfw._cli.config import read_specs
 from asyncnnfw._cli.options import session_options
+from asyncnnfw._cli.output import showing_progress
 from asyncnnfw._cli.reports import report_bad_config, report_change, report_reload, report_start
 from asyncnnfw._errors import needs_extra
+from asyncnnfw._options import SERVER_RUN_SECONDS
 from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw.serve._http.server import MAX_CONNECTIONS, HttpServer, connection_limit, tls_context
 from asyncnnfw.serve._limits import Limits
@@ -35,7 +37,8 @@ class _Server(Protocol):
 
 
 async def run_server(args: Namespace) -> None:
-    flags = {"overflow": args.overflow, **session_options(args)}
+    flags = {"overflow": args.overflow, "max_run_seconds": SERVER_RUN_SECONDS}
+    flags |= session_options(args)
     specs = read_specs(args.models, args.config, flags)
     # The arguments are read once, because a folder that has gone would get another name.
     given = {name: spec for name, spec in specs.items() if not spec.where}
@@ -47,7 +50,8 @@ async def run_server(args: Namespace) -> None:
     repository.starting, repository.loading = True, list(specs)
 
     async def load(loader: Loader) -> None:
-        await loader.start(specs)
+        with showing_progress():
+            await loader.start(specs)
         report_start(addresses, repository, args.json)
         async for _ in hangups:
             await _reload(loader, repository, read)

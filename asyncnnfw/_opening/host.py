@@ -12,7 +12,7 @@ from asyncnnfw._engines.model import Launch, Model
 from asyncnnfw._engines.selection import log
 from asyncnnfw._errors import UnsupportedError
 from asyncnnfw._models.source import ModelSource
-from asyncnnfw._options import Device, Isolation
+from asyncnnfw._options import DefaultLimit, Device, Isolation
 
 # The seconds that a worker process gets to load a model or for a trial run, and more for each byte.
 _LEAST_SECONDS, _SECONDS_A_BYTE = 15, 1e-6
@@ -59,7 +59,7 @@ def host(
 
 
 def refuse_limit_on_runs(max_run_seconds: float | None) -> None:
-    if max_run_seconds is not None:
+    if not isinstance(max_run_seconds, DefaultLimit | None):
         raise UnsupportedError(
             "max_run_seconds needs a worker process, because only a process can be ended, and "
             "this model runs in the caller's; leave it out, and give each request a timeout"

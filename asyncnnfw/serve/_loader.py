@@ -10,6 +10,7 @@ from anyio.abc import TaskGroup
 
 from asyncnnfw import Error, Generator, ModelError, Session, open_generator, open_session
 from asyncnnfw._runtime.threads import in_thread
+from asyncnnfw._streaming.endpoint import served_model
 from asyncnnfw.serve import _sources
 from asyncnnfw.serve._functions import Function
 from asyncnnfw.serve._models import Servable
@@ -103,10 +104,10 @@ class Loader:
         return changed
 
     async def _reload(self, name: str, session: Session, source: Any, hashes: Hashes) -> None:
-        old_hashes, old_model = self._repository.parameters(name), session._served
+        old_hashes, old_model = self._repository.parameters(name), served_model(session)
 
         def live_hashes() -> Hashes:
-            return old_hashes if session._served is old_model else hashes
+            return old_hashes if served_model(session) is old_model else hashes
 
         # The new model serves from the swap on, but `reload` also waits for the old one to drain.
         self._repository.hash_getters[name] = live_hashes

@@ -7,6 +7,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from asyncnnfw import InputError, Outputs, QueueFullError, Sequence, Session
+from asyncnnfw._streaming.endpoint import served_model
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw.serve._peers import Peer
 
@@ -72,7 +73,7 @@ class Sequences:
     def __init__(self, session: Session, limit: int, idle_seconds: float) -> None:
         self.limit = limit
         self.idle_seconds = idle_seconds
-        self.state_inputs = {session.inputs[i].name for i in session._served.state.values()}
+        self.state_inputs = {session.inputs[i].name for i in served_model(session).state.values()}
         """The state feeds these inputs, so steps leave them out. The first step may give them."""
         self._session = session
         self._open: OrderedDict[int | str, _OpenSequence] = (
@@ -82,7 +83,7 @@ class Sequences:
     @staticmethod
     def has_state(session: Session) -> bool:
         """Tells whether the session's model has any state to carry."""
-        return bool(session._served.state or session._served.reader.interface.state)
+        return bool(served_model(session).state or served_model(session).reader.interface.state)
 
     def count(self) -> int:
         """Counts the open sequences. It changes nothing, so a metrics thread may call it."""

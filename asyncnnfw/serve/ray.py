@@ -18,6 +18,7 @@ from asyncnnfw import (
 )
 from asyncnnfw._errors import needs_extra
 from asyncnnfw._models.source import ModelLike
+from asyncnnfw._options import SERVER_RUN_SECONDS
 from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw.serve._assignment import check_gpus
 from asyncnnfw.serve._http.app import create_app
@@ -83,6 +84,7 @@ async def _open(model: Any, options: dict[str, Any]) -> Session | Generator:
     # Ray only books CPUs, so the library's own default would take all those of the node.
     context: Any = ray.get_runtime_context()
     cpus = context.get_assigned_resources().get("CPU", 1)
+    options.setdefault("max_run_seconds", SERVER_RUN_SECONDS)
     async with AsyncExitStack() as on_failure:
         served: Session | Generator
         # Ray bounds what reaches us, and sends the rest to a replica that has room.

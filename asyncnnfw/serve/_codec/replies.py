@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from asyncnnfw import InputError, Outputs, Session
+from asyncnnfw._streaming.endpoint import served_model
 from asyncnnfw._tensors.dtypes import Array, is_text
 from asyncnnfw.serve._codec import json_data, tensors
 from asyncnnfw.serve._codec.pacing import Steps
@@ -61,7 +62,7 @@ def check_expected_size(model: Model, inputs: Mapping[str, Array], limit: int) -
         return
     if (outputs := _outputs.get(model)) is None:
         outputs = _outputs[model] = _outputs_of(model.session)
-    positions = model.session._served.reader.positions
+    positions = served_model(model.session).reader.positions
     shapes = {positions.get(name): array.shape for name, array in inputs.items()}
     size = strings = maps = entries = 0
     for output in outputs:
@@ -86,11 +87,11 @@ def check_expected_size(model: Model, inputs: Mapping[str, Array], limit: int) -
 
 
 def _outputs_of(session: Session) -> list[_Output]:
-    layout, interface = session._served.layout, session._served.reader.interface
+    layout, interface = served_model(session).layout, served_model(session).reader.interface
     axes = enumerate(layout.input_axes[: len(session.inputs)]) if layout.has_rows else ()
     with_rows = [(i, axis) for i, axis in axes if axis is not None and i not in layout.per_row]
     # The steps of a sequence leave out the inputs that its state feeds.
-    rows = next((at for at in with_rows if at[0] not in session._served.state.values()), None)
+    rows = next((at for at in with_rows if at[0] not in served_model(session).state.values()), None)
     outputs = []
     for i, info in enumerate(layout.outputs[: len(session.outputs)]):
         follows = {at[1]: source for at, source in layout.padding.trims.items() if at[0] == i}

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from asyncnnfw import Stats, TensorInfo
+from asyncnnfw._streaming.endpoint import served_model
 from asyncnnfw.serve._codec.tensors import datatype_of, sizes_of
 from asyncnnfw.serve._models import Model
 from asyncnnfw.serve._repository import VERSION, Repository
@@ -64,7 +65,7 @@ def _max_batch_size(model: Model) -> int:
     """Returns 0 unless every tensor has its rows on the first axis, as Triton requires."""
     if not (model.session and model.session.batching.enabled):
         return 0
-    layout = model.session._served.layout
+    layout = served_model(model.session).layout
     axes = *layout.input_axes[: len(model.inputs)], *layout.output_axes[: len(model.outputs)]
     return model.session.batching.max_size if set(axes) == {0} else 0
 

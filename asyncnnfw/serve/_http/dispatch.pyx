@@ -16,6 +16,7 @@ import functools
 from time import monotonic
 
 from asyncnnfw import Error
+from asyncnnfw._streaming.endpoint import served_model
 from asyncnnfw.serve._codec import small
 from asyncnnfw.serve._codec.pacing import run_steps
 from asyncnnfw.serve._codec.replies import RequestChecker, write_reply
@@ -145,7 +146,7 @@ cdef class Inference:
 
     cdef submit(self):
         try:
-            pool = self.model.session._served.pool
+            pool = served_model(self.model.session).pool
             self.call = pool.submit(self.inputs, self.options.timeout, self.options.priority, False)
         except Exception as error:
             self.dispatcher.fail(self.connection, self.exchange, error)
