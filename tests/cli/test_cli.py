@@ -222,9 +222,9 @@ assert main(["bench", model, "--plot=a.png"]) == main(["serve", model, "--port=0
     ("page", "shown"),
     [
         ("cli", "open_session("),
-        ("serving", "queue_time"),
-        ("grpc", "The digit is"),
-        ("chat", "the sky"),
+        ("operating", "queue_time"),
+        ("serving", "The digit is"),
+        ("generation", "the sky"),
     ],
 )
 def test_the_commands_in_the_docs_run(page, shown, tmp_path):

@@ -36,7 +36,7 @@ def snippets(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda p: p.name)
 def test_snippets_run(page, tmp_path):
     script = RUN_BLOCKS
-    if page.name == "npus.md":
+    if page.name == "accelerators.md":
         need_hexagon()
     if page.name == "models.md":
         for name in "torch", "transformers", "skl2onnx", "keras":

@@ -47,7 +47,7 @@ async def main():
         one = np.float32([[1]])
         assert await infer(client, "sum", "b", "FP32", one, False, sequence_id=7, **flags) == total
 
-    # What docs/serving.md says of this client and values that are not finite.
+    # What docs/protocol.md says of this client and values that are not finite.
     x = np.float32([[np.nan, np.inf, -np.inf, 1]])
     y = await infer(client, "same", "x", "FP32", x, True, binary_data_output=True)
     np.testing.assert_array_equal(y, x)
