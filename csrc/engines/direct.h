@@ -1,5 +1,4 @@
-// Use of an engine from outside a pool: by the thread that opens a session, and by a worker
-// process.
+// Helpers for using an engine outside a pool: on the thread that opens a session, and in a worker.
 #pragma once
 
 #include <fcntl.h>

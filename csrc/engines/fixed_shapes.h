@@ -19,17 +19,17 @@ using Shapes = std::vector<Shape>;  // One for each input.
 std::shared_ptr<const Blob> compiled_file(const Settings& settings, const Shapes& shapes,
                                           const std::function<void(const std::string&)>& write);
 
-// The error being handled, as the failure to load such a file.
+// Wraps the error that is being handled as a failure to load such a file.
 Error import_failure();
 
-// The error being handled, as the failure to compile for these shapes.
+// Wraps the error that is being handled as a failure to compile for these shapes.
 Error compile_failure(const Shapes& shapes);
 
 // An NPU gives a finite, wrong answer for a value beyond float16's range, so this refuses one.
-// It is for models that have the setting "float16_inputs".
+// Adapters call it for models that have the setting "float16_inputs".
 void check_fits_float16(const TensorSpec& spec, const TensorView& input);
 
-// What a model's runners share: its compiled form for each of the shapes that were used last.
+// Keeps a model's compiled form for each of the most recent shapes. Its runners share it.
 template <class Compiled>
 class ShapeCache {
  public:

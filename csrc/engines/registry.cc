@@ -2,10 +2,6 @@
 
 #include "engines/armnn/adapter.h"
 #include "engines/indices.h"
-#include "engines/litert/adapter.h"
-#include "engines/onert/adapter.h"
-#include "engines/onnxruntime/adapter.h"
-#include "engines/openvino/adapter.h"
 #include "support/process.h"
 
 namespace asyncnnfw {

@@ -55,7 +55,7 @@ class File {
 
 class Table;
 
-// Of numbers, or of tables.
+// Its elements are numbers or tables.
 template <class T>
 class Vector {
  public:

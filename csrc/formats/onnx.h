@@ -24,7 +24,6 @@ struct Value {
 
 struct Graph {
   std::vector<Value> inputs, outputs;  // Inputs that have a default value are left out.
-  std::set<std::string> weight_files;  // As it names them, relative to its own folder.
   bool quantized = false;  // It quantizes, or has weights of a narrow type other than float16.
   bool branches = false;
   bool halved = false;  // It has weights of float16 or bfloat16.
@@ -33,5 +32,11 @@ struct Graph {
 // Throws ErrorKind::model for a damaged file, and ErrorKind::unsupported for an input or output
 // that is not a numeric tensor.
 Graph describe(std::span<const std::byte> file);
+
+// Returns a copy whose inputs are just these, so that any other's default becomes a constant.
+std::string with_inputs(std::span<const std::byte> file, std::span<const TensorSpec> inputs);
+
+// Whether any of its operators holds a graph that was compiled for an accelerator.
+bool is_compiled(std::span<const std::byte> file);
 
 }  // namespace asyncnnfw::onnx

@@ -13,12 +13,11 @@ enum Wire : int { kVarint = 0, kFixed64 = 1, kDelimited = 2, kFixed32 = 5 };
 struct Field {
   uint64_t number = 0;
   Wire wire = kVarint;
-  uint64_t value = 0;           // Of a varint.
-  std::string_view bytes = {};  // Of any other.
-  std::string_view whole = {};  // With the key and the length.
+  uint64_t value = 0;           // It is set for a varint,
+  std::string_view bytes = {};  // and this is for any other encoding.
+  std::string_view whole = {};  // This includes the key and the length.
 };
 
-// The bytes of one protocol buffer message.
 class Message {
  public:
   explicit Message(std::string_view bytes = {}) : bytes_(bytes) {}
@@ -53,7 +52,6 @@ class Message {
     return found;
   }
 
-  // Calls `visit` with each field.
   void scan(auto visit) const {
     for (auto rest = bytes_; !rest.empty();) {
       const char* start = rest.data();

@@ -18,7 +18,7 @@ namespace tflite {
 std::set<std::string> weight_files(std::span<const std::byte> file);
 // A copy of the file that names each of those by its whole path in `folder`.
 std::vector<std::byte> with_weights_in(std::span<const std::byte> file, const std::string& folder);
-// For an engine that would ignore them, and run on whatever is in memory.
+// Throws if the model has any, since `engine` would ignore them and run on whatever is in memory.
 void refuse_weight_files(std::span<const std::byte> file, const std::string& engine);
 }  // namespace tflite
 

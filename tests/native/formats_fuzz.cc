@@ -6,7 +6,6 @@
 #include <random>
 
 #include "formats/onnx.h"
-#include "formats/onnx_shapes.h"
 #include "formats/tflite.h"
 #include "formats/weight_files.h"
 #include "support/error.h"

@@ -1,12 +1,10 @@
-#include "engines/litert/adapter.h"
-
 #include <filesystem>
 #include <mutex>
 
-#include "engines/litert/copy_outputs.h"
 #include "engines/litert/plan.h"
-#include "engines/litert/weight_cache.h"
+#include "engines/litert/workarounds.h"
 #include "engines/plan_cache.h"
+#include "engines/registry.h"
 #include "engines/turn.h"
 #include "formats/tflite.h"
 #include "formats/weight_files.h"
@@ -91,7 +89,7 @@ class LitertModel : public Model {
     return first_ ? std::move(first_) : std::make_unique<Plan>(recipe_, *this);
   }
 
-  // A plan has threads of its own, so the runners borrow those with several from a common stock.
+  // A plan has threads of its own, so the runners share the plans that have several.
   struct SharedPlan {
     int threads;
     const Blob* made_from;
@@ -265,13 +263,14 @@ std::unique_ptr<Runner> LitertModel::make_runner() {
   return std::make_unique<LitertRunner>(std::static_pointer_cast<LitertModel>(shared_from_this()));
 }
 
-std::shared_ptr<Model> load(const ModelSpec& spec) {
-  auto turn = take_turn(spec.settings.at("device") != "cpu");
-  return std::make_shared<LitertModel>(spec);
-}
-
 }  // namespace
 
-Engine engine() { return {load, nullptr}; }
+Engine engine() {
+  auto load = [](const ModelSpec& spec) -> std::shared_ptr<Model> {
+    auto turn = take_turn(spec.settings.at("device") != "cpu");
+    return std::make_shared<LitertModel>(spec);
+  };
+  return {load, nullptr};
+}
 
 }  // namespace asyncnnfw::litert

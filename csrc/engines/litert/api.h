@@ -1,5 +1,4 @@
-// The part of LiteRT's C API that we call, as it stands in the wheels that _engines/litert.py
-// admits.
+// The part of LiteRT's C API that we call, in the versions that _engines/litert.py accepts.
 #pragma once
 
 #include <cstdint>

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "engines/litert/variables.h"
+#include "engines/litert/workarounds.h"
 
 namespace asyncnnfw::litert {
 namespace {
@@ -97,8 +97,6 @@ void Plan::check_acceleration() const {
   }
   throw Error(ErrorKind::unsupported, "LiteRT left every operator to the CPU");
 }
-
-void Plan::prepare() { read_output_shapes(true); }
 
 bool Plan::fits(std::span<const TensorView> inputs) const {
   for (size_t i = 0; i < inputs.size(); ++i) {

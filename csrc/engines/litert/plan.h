@@ -8,7 +8,6 @@
 
 namespace asyncnnfw::litert {
 
-// All that it takes to compile a model.
 struct Recipe {
   const Api* api;
   std::shared_ptr<void> environment;
@@ -29,14 +28,14 @@ struct DynamicOutput : Error {
   using Error::Error;
 };
 
-// One compiled copy of a model.
+// One compiled copy of a model. One thread uses it at a time.
 class Plan {
  public:
   Plan(Recipe recipe, const Model& model);
   Plan(const Plan&) = delete;
 
   // Has the operators check their types, and their shapes at the size that the file gives.
-  void prepare();
+  void prepare() { read_output_shapes(true); }
   // Whether it has run with these shapes, or has not run at all.
   bool suits(std::span<const TensorView> inputs) const { return !sized_ || fits(inputs); }
   // Whether a failure has left it unfit for use.
@@ -76,7 +75,7 @@ class Plan {
   std::stop_token stop_;
   std::vector<Binding> bindings_;  // Inputs, then outputs.
   std::vector<Handle> buffers_;
-  std::vector<Dimensions> output_dims_;  // Of the outputs, as LiteRT last gave them.
+  std::vector<Dimensions> output_dims_;  // As LiteRT last gave them.
   Owned model_{nullptr, nullptr}, options_{nullptr, nullptr}, compiled_{nullptr, nullptr};
 };
 

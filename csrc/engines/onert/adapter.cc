@@ -1,11 +1,10 @@
-#include "engines/onert/adapter.h"
-
 #include <cstring>
 
 #include "engines/indices.h"
 #include "engines/onert/contents.h"
 #include "engines/onert/session.h"
 #include "engines/plan_cache.h"
+#include "engines/registry.h"
 
 namespace asyncnnfw::onert {
 namespace {
@@ -162,8 +161,8 @@ class OnertRunner : public Runner {
       bool as_declared = std::ranges::equal(inputs, recipe_->contents.graph.inputs, {},
                                             &TensorView::shape, &TensorSpec::shape);
       if (error.kind() != ErrorKind::inference || !as_declared) throw;
-      throw Error(ErrorKind::model,
-                  error.what());  // The declared shapes failed, so the model is at fault.
+      // The declared shapes failed, so the model is at fault.
+      throw Error(ErrorKind::model, error.what());
     }
   }
 

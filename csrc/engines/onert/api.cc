@@ -1,9 +1,10 @@
 #include "engines/onert/api.h"
 
 #include <filesystem>
+#include <iostream>
 #include <mutex>
-
-#include "engines/onert/messages.h"
+#include <sstream>
+#include <utility>
 
 namespace asyncnnfw::onert {
 namespace {
@@ -13,7 +14,45 @@ using enum DType;
 constexpr TypeCode kTypeCodes[] = {{f32, 0}, {i32, 1}, {u8, 2}, {boolean, 3},
                                    {u8, 4},  {i64, 5}, {i8, 6}, {i16, 7}};
 
+thread_local std::string* sink = nullptr;
+
+// It has no buffer of its own, so threads share no state through it.
+class Divert : public std::streambuf {
+  std::streamsize xsputn(const char* text, std::streamsize size) override {
+    if (sink) {
+      sink->append(text, size);
+      return size;
+    }
+    return original_ ? original_->sputn(text, size) : size;
+  }
+
+  int_type overflow(int_type value) override {
+    if (value == traits_type::eof()) return 0;
+    char letter = traits_type::to_char_type(value);
+    return xsputn(&letter, 1) == 1 ? value : traits_type::eof();
+  }
+
+  int sync() override { return sink || !original_ ? 0 : original_->pubsync(); }
+
+  std::streambuf* original_ = std::cerr.rdbuf();
+};
+
 }  // namespace
+
+Messages::Messages() : outer_(std::exchange(sink, &written_)) {}
+
+Messages::~Messages() { sink = outer_; }
+
+std::string Messages::text() const {
+  std::string joined;
+  std::istringstream lines(written_);
+  for (std::string line; std::getline(lines, line);) {
+    size_t colon = line.find(" : ");
+    if (line.starts_with("Error during") && colon != line.npos) line.erase(0, colon + 3);
+    if (!line.empty()) joined += (joined.empty() ? "" : "; ") + line;
+  }
+  return joined;
+}
 
 Info::Info(DType dtype, const Shape& shape)
     : type(code_of(kTypeCodes, dtype).value_or(-1)), rank(shape.rank) {
@@ -57,7 +96,7 @@ Api::Api(const std::string& path) : library_(path) {
   library_.bind(set_process_config,
                 "_ZN5onert4util18setConfigKeyValuesERKSt13unordered_mapINSt7__cxx1112basic_string"
                 "IcSt11char_traitsIcESaIcEEES7_St4hashIS7_ESt8equal_toIS7_ESaISt4pairIKS7_S7_EEE");
-  Messages::install();
+  std::cerr.rdbuf(new Divert);
 }
 
 const Api& Api::open(const std::string& path) {

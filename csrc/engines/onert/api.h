@@ -63,12 +63,27 @@ struct Function {
   int (*address)(Handle*, Arguments...);
 };
 
+// onert explains a failure only on std::cerr. This captures what its own thread writes there.
+class Messages {
+ public:
+  Messages();
+  Messages(const Messages&) = delete;
+  ~Messages();
+
+  // Joins the messages on one line, without onert's "Error during ..." openings.
+  std::string text() const;
+
+ private:
+  std::string written_;
+  std::string* outer_;
+};
+
 using Config = std::unordered_map<std::string, std::string>;
 
 class Api {
   Library library_;
 
-  // Named for the kind of error that their failure is.
+  // Each alias is named for the kind of error that its functions raise when they fail.
   template <class... Arguments>
   using Loads = Function<ErrorKind::model, Arguments...>;
   template <class... Arguments>

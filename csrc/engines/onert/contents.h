@@ -1,4 +1,4 @@
-// What onert needs to be told about a model, and what it must be kept from.
+// Reads what onert must be told about a model, and refuses a model that it would crash on.
 #pragma once
 
 #include "engines/engine.h"
@@ -7,7 +7,7 @@
 namespace asyncnnfw::onert {
 
 struct Contents {
-  // For a chained package, the package's inputs and outputs. With no outputs if `is_opaque`.
+  // A chained package's graph has the package's inputs and outputs. An opaque one has none.
   tflite::Graph graph;
   bool is_chained = false;  // A package of several models.
   bool is_opaque = false;   // It holds a model compiled for an NPU, which only onert can read.

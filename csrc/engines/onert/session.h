@@ -4,7 +4,6 @@
 #include <span>
 
 #include "engines/onert/api.h"
-#include "engines/onert/messages.h"
 
 namespace asyncnnfw::onert {
 

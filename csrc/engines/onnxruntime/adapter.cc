@@ -1,16 +1,18 @@
-#include "engines/onnxruntime/adapter.h"
-
 #include <optional>
 
+#include "engines/fixed_shapes.h"
+#include "engines/indices.h"
 #include "engines/onnxruntime/helpers.h"
-#include "engines/onnxruntime/per_shape.h"
-#include "engines/onnxruntime/providers.h"
 #include "engines/onnxruntime/session.h"
 #include "engines/onnxruntime/values.h"
+#include "engines/registry.h"
 #include "engines/turn.h"
+#include "formats/onnx.h"
 
 namespace asyncnnfw::onnxruntime {
 namespace {
+
+using namespace std::string_literals;  // GCC 12 warns wrongly when a short literal is assigned.
 
 class OnnxModel : public Model {
  public:
@@ -142,9 +144,116 @@ std::shared_ptr<Model> load_as_it_is(const ModelSpec& spec) {
   return std::make_shared<OnnxModel>(spec);
 }
 
+// Makes a session for each set of input shapes as a run brings it, for providers that need that.
+class PerShapeModel final : public Model {
+ public:
+  explicit PerShapeModel(const ModelSpec& spec)
+      : Model(*load_as_it_is(for_describing(spec))), spec_(spec) {
+    reshaping = Reshaping::costly;
+  }
+
+  std::unique_ptr<Runner> make_runner() override;
+
+  // QNN 2.7 keeps the low 32 bits of an integer.
+  void check(std::span<const TensorView> given) const {
+    if (given.size() > inputs.size()) {
+      throw Error(ErrorKind::input,
+                  "this device compiles the defaults of optional inputs into the model; "
+                  "leave them out, or use the CPU");
+    }
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      check_fits_int32(inputs[i], given[i], "an NPU");
+      if (float16_inputs_) check_fits_float16(inputs[i], given[i]);
+    }
+  }
+
+  std::shared_ptr<Model> compiled_for(const Shapes& shapes) {
+    return compiled_.get(shapes, [&] { return compile(shapes); });
+  }
+
+ private:
+  // The CPU tells the inputs and outputs, as it would if it served.
+  static ModelSpec for_describing(ModelSpec spec) {
+    spec.settings.erase("provider");
+    spec.settings["optimization"] = "0"s;
+    spec.settings["session_config:session.disable_prepacking"] = "1"s;
+    return spec;
+  }
+
+  ModelSpec with_shapes(const Shapes& shapes) const {
+    std::vector<TensorSpec> fixed = inputs;
+    for (size_t i = 0; i < fixed.size(); ++i) fixed[i].shape = shapes[i];
+    std::string file = onnx::with_inputs(spec_.blob->bytes(), fixed);
+    ModelSpec spec = spec_;
+    spec.blob = std::make_shared<Blob>(std::as_bytes(std::span(file)));
+    return spec;
+  }
+
+  std::shared_ptr<Model> import_saved(const ModelSpec& saved) const try {
+    return load_as_it_is(saved);
+  } catch (const Error&) {
+    throw import_failure();
+  }
+
+  std::shared_ptr<Model> compile(const Shapes& shapes) const {
+    ModelSpec saved = spec_;
+    saved.blob = compiled_file(spec_.settings, shapes, [&](const std::string& path) {
+      ModelSpec spec = with_shapes(shapes);
+      spec.settings["session_config:ep.context_enable"] = "1"s;
+      spec.settings["session_config:ep.context_embed_mode"] = "1"s;
+      spec.settings["session_config:ep.context_file_path"] = path;
+      load_as_it_is(spec);
+    });
+    auto model = saved.blob ? import_saved(saved) : load_as_it_is(with_shapes(shapes));
+    auto name = &TensorSpec::name;
+    if (!std::ranges::equal(model->inputs, inputs, {}, name, name) ||
+        !std::ranges::equal(model->outputs, outputs, {}, name, name)) {
+      throw Error(ErrorKind::model, "its compiled form has other inputs or outputs");
+    }
+    return model;
+  }
+
+  const ModelSpec spec_;
+  const bool float16_inputs_ = spec_.settings.contains("float16_inputs");
+  ShapeCache<Model> compiled_;
+};
+
+class PerShapeRunner final : public Runner {
+ public:
+  explicit PerShapeRunner(std::shared_ptr<PerShapeModel> model) : model_(std::move(model)) {}
+
+  void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+           std::stop_token stop) override {
+    model_->check(inputs);
+    if (!runner_ || !std::ranges::equal(inputs, shapes_, {}, &TensorView::shape)) {
+      runner_.reset();
+      shapes_.clear();
+      for (const TensorView& input : inputs) shapes_.push_back(input.shape);
+      runner_ = model_->compiled_for(shapes_)->make_runner();
+    }
+    runner_->run(inputs, outputs, stop);
+  }
+
+ private:
+  std::shared_ptr<PerShapeModel> model_;
+  Shapes shapes_;
+  std::unique_ptr<Runner> runner_;  // For `shapes_`. Making one compiles nothing.
+};
+
+std::unique_ptr<Runner> PerShapeModel::make_runner() {
+  return std::make_unique<PerShapeRunner>(
+      std::static_pointer_cast<PerShapeModel>(shared_from_this()));
+}
+
 std::shared_ptr<Model> load(const ModelSpec& spec) {
-  bool fixed = spec.settings.contains("fixed_shapes");
-  return fixed ? load_per_shape(spec, load_as_it_is) : load_as_it_is(spec);
+  if (!spec.settings.contains("fixed_shapes")) return load_as_it_is(spec);
+  // A file in ONNX Runtime's own format, and a compiled one, have their shapes fixed already.
+  auto bytes = spec.blob->bytes();
+  std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  if ((text.size() >= 8 && text.substr(4, 4) == "ORTM") || onnx::is_compiled(bytes)) {
+    return load_as_it_is(spec);
+  }
+  return std::make_shared<PerShapeModel>(spec);
 }
 
 }  // namespace

@@ -16,7 +16,6 @@ enum Function {
   kGetErrorCode = 1,
   kGetErrorMessage = 2,
   kCreateEnvWithCustomLogger = 4,
-  kCreateSession = 7,
   kCreateSessionFromArray = 8,
   kRun = 9,
   kCreateSessionOptions = 10,

@@ -8,4 +8,10 @@ namespace asyncnnfw::onnxruntime {
 // Loads the model on the provider that the settings name. Many threads may run the result at once.
 Owned open_session(const Api& api, const ModelSpec& spec, std::vector<std::string>& notes);
 
+// Lists the built-in providers, whether or not their hardware is here, and throws if the settings
+// name a "provider" that does not start. With a "plugin", it lists that plug-in's devices instead,
+// each described as "cpu", "gpu", "npu" or "virtual", a space, and the maker. The setting
+// "plugin_device" is a position in that list.
+std::vector<Backend> backends(const Settings& settings);
+
 }  // namespace asyncnnfw::onnxruntime

@@ -17,10 +17,6 @@ Shape shape_of(const Api& api, Handle info) {
   return {dims.data(), rank};
 }
 
-std::string element_name(int element) {
-  return element == 14 || element == 15 ? "complex" : "number " + std::to_string(element);
-}
-
 // One of a session's three lists of tensors.
 class Listing {
  public:
@@ -58,7 +54,10 @@ class Listing {
     auto info = api_.fetch<Handle>(kCastTypeInfoToTensorInfo, type.get());
     int element = api_.fetch<int>(kGetTensorElementType, info);
     auto known = element == kString ? DType::text : dtype_of(onnx::kTypeCodes, element);
-    if (!known) refuse("has type " + element_name(element));
+    if (!known) {
+      bool is_complex = element == 14 || element == 15;
+      refuse("has type " + (is_complex ? "complex" : "number " + std::to_string(element)));
+    }
     spec.dtype = *known;
     spec.shape = shape_of(api_, info);
     for (int64_t& size : spec.shape.dims) size = std::max(size, kDynamic);

@@ -1,5 +1,3 @@
-#include "engines/openvino/adapter.h"
-
 #include <filesystem>
 #include <mutex>
 #include <sstream>
@@ -10,6 +8,7 @@
 #include "engines/openvino/program.h"
 #include "engines/openvino/screen.h"
 #include "engines/plan_cache.h"
+#include "engines/registry.h"
 #include "support/process.h"
 
 namespace asyncnnfw::openvino {
@@ -20,9 +19,6 @@ constexpr size_t kProgramsPerRunner = 12;
 
 // Bytes. Each compiled model repacks the weights, so a larger one keeps to one thread for a run.
 constexpr size_t kLargestCompiledTwice = 128 << 20;
-
-// The input shapes that a compiled model takes.
-using Pattern = Shapes;
 
 class OpenVinoModel final : public Model {
  public:
@@ -38,7 +34,7 @@ class OpenVinoModel final : public Model {
         // them in place, and then give wrong results with no error.
         shared_(!(on_cpu_ && source_.graph.quantized)),
         screen_([this](auto given) { return objection(given); }, source_.graph.branches,
-                choosers()) {
+                branch_inputs()) {
     inputs = source_.graph.inputs;
     outputs = source_.graph.outputs;
     signatures = source_.graph.signatures;
@@ -71,7 +67,7 @@ class OpenVinoModel final : public Model {
 
   // Where a fixed dimension is exceeded, one plan with that dimension left open serves every size
   // on the CPU. Accelerators want a plan for each size, and an NPU takes no dynamic one at all.
-  void find_pattern(std::span<const TensorView> given, Pattern& pattern) const {
+  void find_pattern(std::span<const TensorView> given, Shapes& pattern) const {
     pattern = declared_;
     for (size_t i = 0; i < pattern.size(); ++i) {
       const Shape& shape = given[source_.used_inputs[i]].shape;
@@ -85,7 +81,7 @@ class OpenVinoModel final : public Model {
 
   // Where they can, runners share a compiled model and its weights, for as long as any of them
   // keeps it.
-  std::shared_ptr<Program> program_for(const Pattern& pattern) {
+  std::shared_ptr<Program> program_for(const Shapes& pattern) {
     if (fixed_shapes_) {
       return fixed_.get(pattern, [&] { return make_program(pattern, properties_); });
     }
@@ -104,7 +100,7 @@ class OpenVinoModel final : public Model {
 
   // The model as declared, compiled for one run on all the threads. Null while there is none: it
   // is made in the background when it is first wanted, since a busy session never needs it.
-  Program* wide(const Pattern& pattern) {
+  Program* wide(const Shapes& pattern) {
     if (wide_properties_.empty() || pattern != declared_) return nullptr;
     if (wide_is_ready_) return wide_.get();
     if (wide_was_wanted_.exchange(true)) return nullptr;
@@ -126,8 +122,8 @@ class OpenVinoModel final : public Model {
  private:
   using Properties = std::vector<std::string>;  // Keys and values in turn.
 
-  // See Screen. If the graph could not be read, any input may be one.
-  std::vector<size_t> choosers() const {
+  // Lists the inputs that the model's branches depend on, which is all of them if we cannot tell.
+  std::vector<size_t> branch_inputs() const {
     if (!source_.graph.branches) return {};
     if (!settings_.contains("branch_inputs")) return source_.used_inputs;
     std::vector<size_t> found;
@@ -186,12 +182,12 @@ class OpenVinoModel final : public Model {
     }
   }
 
-  std::shared_ptr<Program> make_program(const Pattern& pattern, const Properties& properties) {
+  std::shared_ptr<Program> make_program(const Shapes& pattern, const Properties& properties) {
     return std::make_shared<Program>(
         api_, source_, [this, pattern, &properties] { return compile(pattern, properties); });
   }
 
-  std::shared_ptr<Compiled> compile(const Pattern& pattern, const Properties& properties) {
+  std::shared_ptr<Compiled> compile(const Shapes& pattern, const Properties& properties) {
     auto saved = compiled_file(settings_, pattern, [&](const std::string& path) {
       auto compiled = compile_network(pattern, properties);
       api_.check(api_.export_compiled(compiled.get(), path.c_str()), kFailed);
@@ -217,7 +213,7 @@ class OpenVinoModel final : public Model {
     throw import_failure();
   }
 
-  std::shared_ptr<Compiled> compile_network(const Pattern& pattern, const Properties& properties) {
+  std::shared_ptr<Compiled> compile_network(const Shapes& pattern, const Properties& properties) {
     std::lock_guard lock(network_mutex_);
     reshape(pattern);
     std::array<const char*, 18> words{};
@@ -232,7 +228,7 @@ class OpenVinoModel final : public Model {
   }
 
   std::optional<Error> objection(std::span<const TensorView> given) try {
-    Pattern shapes;
+    Shapes shapes;
     for (size_t i : source_.used_inputs) shapes.push_back(given[i].shape);
     std::lock_guard lock(network_mutex_);
     reshape(shapes);
@@ -245,7 +241,7 @@ class OpenVinoModel final : public Model {
   // gives the size that the weights take. The screen accepts what that network accepts, so the
   // engine must run the same one. Wrong sizes then show in the number of the result's rows.
   void loosen() try {
-    Pattern other = declared_;
+    Shapes other = declared_;
     for (Shape& shape : other) {
       for (int axis = 0; axis < shape.rank; ++axis) {
         if (shape[axis] == kDynamic) shape[axis] = 1;
@@ -256,7 +252,7 @@ class OpenVinoModel final : public Model {
   }
 
   // If it throws, OpenVINO has put back the shapes that the network had.
-  void reshape(const Pattern& pattern) {
+  void reshape(const Shapes& pattern) {
     if (pattern == current_) return;
     std::vector<size_t> ports;
     std::vector<std::array<Interval, kMaxRank>> dims(pattern.size());
@@ -280,13 +276,13 @@ class OpenVinoModel final : public Model {
   bool on_cpu_, fixed_shapes_, float16_inputs_, shared_;
   Screen screen_;
   Properties properties_, wide_properties_;
-  Pattern declared_;
+  Shapes declared_;
   std::mutex network_mutex_;  // Guards the network, which `reshape` changes, and `current_`.
-  Pattern current_;
+  Shapes current_;
   ShapeCache<Program> fixed_;  // With `fixed_shapes_`, it takes the place of all that follows.
   std::mutex mutex_;           // Guards the next two.
   std::shared_ptr<Program> as_declared_;
-  std::vector<std::pair<Pattern, std::weak_ptr<Program>>> programs_;
+  std::vector<std::pair<Shapes, std::weak_ptr<Program>>> programs_;
   std::shared_ptr<Program> wide_;  // It does not change once `wide_is_ready_`.
   std::atomic<bool> wide_was_wanted_{false}, wide_is_ready_{false};
   std::jthread compiler_;  // Last, so that it has ended before the rest goes.
@@ -294,7 +290,7 @@ class OpenVinoModel final : public Model {
 
 class OpenVinoRunner final : public Runner {
  public:
-  OpenVinoRunner(std::shared_ptr<OpenVinoModel> model, const Pattern* first)
+  OpenVinoRunner(std::shared_ptr<OpenVinoModel> model, const Shapes* first)
       : model_(std::move(model)) {
     if (first) program_for(*first);
   }
@@ -316,16 +312,16 @@ class OpenVinoRunner final : public Runner {
   void use_threads(int threads) noexcept override { threads_ = threads; }
 
  private:
-  using Entry = std::pair<Pattern, std::shared_ptr<Program>>;
+  using Entry = std::pair<Shapes, std::shared_ptr<Program>>;
 
-  Program& program_for(const Pattern& pattern) {
+  Program& program_for(const Shapes& pattern) {
     auto suits = [&](const Entry& entry) { return entry.first == pattern; };
     auto make = [&] { return std::make_unique<Entry>(pattern, model_->program_for(pattern)); };
     return *programs_.get(suits, make).second;
   }
 
   std::shared_ptr<OpenVinoModel> model_;
-  Pattern pattern_;  // A member, so that a run need not allocate one.
+  Shapes pattern_;  // A member, so that a run need not allocate one.
   PlanCache<Entry> programs_{kProgramsPerRunner};
   int threads_ = 1;
 };

@@ -8,7 +8,7 @@
 namespace asyncnnfw::openvino {
 
 struct Source {
-  std::shared_ptr<const Blob> weights;  // Of IR. The network and its compiled forms read them.
+  std::shared_ptr<const Blob> weights;  // The network and its compiled forms read IR's from here.
   Owned<Network> network{nullptr, nullptr};
   tflite::Graph graph;
   // For each of the network's inputs, its place in `graph.inputs`: OpenVINO drops unused ones.

@@ -21,9 +21,11 @@ class Screen {
 
   // Shape inference also objects on behalf of a branch that a run would not take. So for a model
   // that `branches`, an objection counts only once a run has failed with the same shapes, and the
-  // same values in the `choosers`. Those are the inputs that its branches depend on.
-  Screen(Objection objection, bool branches, std::vector<size_t> choosers)
-      : objection_(std::move(objection)), branches_(branches), choosers_(std::move(choosers)) {}
+  // same values in the `branch_inputs`, which its branches depend on.
+  Screen(Objection objection, bool branches, std::vector<size_t> branch_inputs)
+      : objection_(std::move(objection)),
+        branches_(branches),
+        branch_inputs_(std::move(branch_inputs)) {}
 
   // Throws the objection to these inputs, if there is one.
   void check(std::span<const TensorView> inputs) {
@@ -63,7 +65,7 @@ class Screen {
   std::optional<Error> find(std::span<const TensorView> inputs, bool may_ask) {
     std::string key;
     for (const TensorView& input : inputs) key += input.shape.text();
-    for (size_t i : choosers_) {
+    for (size_t i : branch_inputs_) {
       Text bytes(reinterpret_cast<const char*>(inputs[i].data), inputs[i].bytes());
       key += ' ' + std::to_string(std::hash<Text>()(bytes));
     }
@@ -82,7 +84,7 @@ class Screen {
 
   const Objection objection_;
   const bool branches_;
-  const std::vector<size_t> choosers_;
+  const std::vector<size_t> branch_inputs_;
   std::atomic<bool> has_failed_{false};
   std::mutex mutex_;  // Guards the rest.
   std::deque<std::vector<int64_t>> accepted_;

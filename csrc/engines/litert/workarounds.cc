@@ -1,10 +1,10 @@
-#include "engines/litert/copy_outputs.h"
+#include "engines/litert/workarounds.h"
 
-#include <algorithm>
+#include <fcntl.h>
+
 #include <map>
 #include <set>
 
-#include "formats/flatbuffer.h"
 #include "formats/tflite_schema.h"
 
 namespace asyncnnfw::litert {
@@ -151,6 +151,67 @@ std::vector<std::byte> with_copied_outputs(std::span<const std::byte> bytes, int
     }
   }
   return result;
+}
+
+bool fits_weight_cache(std::span<const std::byte> bytes) {
+  // The operators that pack their second operand, with any that follow.
+  constexpr int kPacking[] = {kConv,        kDepthwiseConv, kFullyConnected, kTransposeConv,
+                              kBatchMatmul, kPrelu,         kCustom};
+  constexpr uint64_t kComputed = 0;
+
+  File file(bytes);
+  Table root(file, file.follow(0));
+  auto buffers = root.vector<Table>(model::buffers);
+  std::set<uint64_t> packed;
+  for (Table graph : root.vector<Table>(model::subgraphs)) {
+    std::map<int32_t, uint64_t> constants;  // Where in the file each one's values come from.
+    for (int32_t index = -1; Table tensor : graph.vector<Table>(subgraph::tensors)) {
+      ++index;
+      auto number = tensor.number<uint32_t>(tensor::buffer);
+      if (number == 0) continue;
+      auto data = buffers[number].vector<uint8_t>(buffer::data);
+      auto start =
+          data.size() ? data.position(0) : buffers[number].number<uint64_t>(buffer::offset);
+      if (start > 1) constants[index] = start;
+    }
+    for (Table operation : graph.vector<Table>(subgraph::operators)) {
+      int kind = builtin_of(root.vector<Table>(model::codes), operation);
+      bool packs = std::ranges::count(kPacking, kind), all_constant = true;
+      auto operands = operation.vector<int32_t>(op::inputs);
+      for (uint32_t i = 0; i < operands.size(); ++i) {
+        auto constant = constants.find(operands[i]);
+        if (constant == constants.end()) {
+          all_constant &= operands[i] == -1;
+        } else if (packs && i > 0) {
+          if (constant->second == kComputed) return false;
+          if (i == 1 && !packed.insert(constant->second).second) return false;
+        }
+      }
+      if (!all_constant) continue;
+      for (int32_t result : operation.vector<int32_t>(op::outputs)) {
+        constants[result] = kind == kDequantize ? constants[operands[0]] : kComputed;
+      }
+    }
+  }
+  return true;
+}
+
+VariablesHidden::VariablesHidden(std::shared_ptr<const Blob>& blob) {
+  File file(blob->bytes());
+  for (Table graph : Table(file, file.follow(0)).vector<Table>(model::subgraphs)) {
+    for (Table each : graph.vector<Table>(subgraph::tensors)) {
+      if (each.number<uint8_t>(tensor::is_variable))
+        flags_.push_back(each.find(tensor::is_variable));
+    }
+  }
+  if (flags_.empty()) return;
+  blob = std::make_shared<Blob>(fcntl(blob->file().fd(), F_DUPFD_CLOEXEC, 0));
+  bytes_ = blob->bytes();
+  mark(false);
+}
+
+void VariablesHidden::mark(bool is_variable) const {
+  for (uint64_t position : flags_) bytes_[position] = std::byte{is_variable};
 }
 
 }  // namespace asyncnnfw::litert
