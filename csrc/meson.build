@@ -15,7 +15,6 @@ native_sources = files(
   'engines/onert/session.cc',
   'engines/onnxruntime/adapter.cc',
   'engines/onnxruntime/api.cc',
-  'engines/onnxruntime/helpers.cc',
   'engines/onnxruntime/session.cc',
   'engines/onnxruntime/values.cc',
   'engines/openvino/adapter.cc',

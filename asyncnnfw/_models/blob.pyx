@@ -15,7 +15,7 @@ cdef extern from "engines/direct.h" namespace "asyncnnfw" nogil:
     shared_ptr[const native.Blob] make_blob(int) except +raise_native_error
 
 
-cdef extern from "formats/weight_files.h" namespace "asyncnnfw" nogil:
+cdef extern from "formats/onnx.h" namespace "asyncnnfw" nogil:
     cpp_set[string] onnx_weight_files "asyncnnfw::onnx::weight_files"(
         native.Bytes
     ) except +raise_native_error
@@ -23,8 +23,6 @@ cdef extern from "formats/weight_files.h" namespace "asyncnnfw" nogil:
         native.Bytes
     ) except +raise_native_error
 
-
-cdef extern from "formats/onnx.h" namespace "asyncnnfw" nogil:
     cdef cppclass OnnxGraph "asyncnnfw::onnx::Graph":
         bint quantized, halved
 
@@ -38,8 +36,6 @@ cdef extern from "formats/onnx.h" namespace "asyncnnfw" nogil:
 
 
 cdef class Blob:
-    """A private copy of a model's bytes."""
-
     def __init__(self, const unsigned char[::1] data):
         self.size = data.shape[0]
         cdef const void* start = &data[0] if self.size else NULL
@@ -48,7 +44,7 @@ cdef class Blob:
 
     @staticmethod
     def of_file(int fd):
-        """Keeps the file itself, which nothing else may be able to change."""
+        """Keeps the file itself, so nothing else may change it."""
         cdef Blob blob = Blob.__new__(Blob)
         blob.blob = make_blob(fd)
         blob.size = blob.blob.get().bytes().size()
@@ -73,7 +69,6 @@ cdef Blob EMPTY = Blob(b"")
 
 
 def weight_files(Blob blob not None, str format):
-    """The other files that the model names, relative to its own folder."""
     cdef cpp_set[string] names
     if format == "onnx":
         with nogil:
@@ -90,7 +85,7 @@ def check_tflite(Blob blob not None, str signature):
 
 
 def narrowest_type(Blob blob not None, str format):
-    """Whether an ONNX or TFLite model computes in "int8", "float16" or "float32", at its least."""
+    """Names the narrowest type that the model computes in: "int8", "float16" or "float32"."""
     cdef OnnxGraph graph
     if format != "onnx":
         return "int8" if describe_tflite(blob.blob.get().bytes(), b"").quantized else "float32"

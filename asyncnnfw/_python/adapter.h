@@ -14,7 +14,7 @@ struct Invocation {
   Tensor* outputs;
   std::optional<Error> error;
 
-  // `cause` may be null.
+  // The cause may be null.
   void fail(const char* message, PyObject* cause) noexcept {
     error = make_error(ErrorKind::inference, message);
     try {

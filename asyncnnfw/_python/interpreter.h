@@ -83,7 +83,7 @@ bool with_gil(auto body) noexcept {
   return true;
 }
 
-// The exception behind an Error. A worker may drop that under the pool's mutex, which the GIL's
+// Holds the exception behind an Error. A worker may drop it under the pool's mutex, which the GIL's
 // holder may be waiting for. So dropping only puts it on a list, for `release_dropped`.
 class Cause {
  public:

@@ -1,6 +1,7 @@
 // What the scheduler needs from an inference runtime. Adapters report failure by throwing Error.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <memory>
@@ -73,8 +74,8 @@ class Runner {
     return seconds_between(start, Clock::now());
   }
 
-  // As `run`, but each output whose entry in `places` has data goes there, which may be an input's
-  // own memory, and not into `outputs`. It throws if such an output would have another shape.
+  // Runs as `run` does, but writes each output whose entry in `places` has data there, which may
+  // be an input's own memory. It throws if such an output would have another shape.
   virtual void run_into(std::span<const TensorView> inputs, std::span<const TensorView> places,
                         std::span<Tensor> outputs, std::stop_token stop) {
     throw Error(ErrorKind::unsupported, "the engine cannot write into a cache on this device");
@@ -132,5 +133,11 @@ struct Engine {
   // What the runtime finds on this machine. Null if only the Python side can know.
   std::vector<Backend> (*backends)(const Settings& settings);
 };
+
+// Engines have one status for every failure, so only their words tell failures apart.
+inline bool mentions(std::string_view message, std::initializer_list<const char*> phrases) {
+  return std::ranges::any_of(phrases,
+                             [&](auto words) { return message.find(words) != message.npos; });
+}
 
 }  // namespace asyncnnfw

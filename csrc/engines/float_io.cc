@@ -6,9 +6,7 @@
 namespace asyncnnfw {
 namespace {
 
-// Calls `visit` with a value of the tensor's integer type, if the tensor is quantized.
-template <class Visit>
-bool if_quantized(const TensorSpec& spec, Visit visit) {
+bool if_quantized(const TensorSpec& spec, auto visit) {
   if (spec.scale == 0) return false;
   switch (spec.dtype) {
     case DType::i8:

@@ -4,7 +4,7 @@
 
 namespace asyncnnfw {
 
-// `model`, with float32 in place of each quantized input and output.
+// Wraps the model, so that each quantized input and output is float32.
 std::shared_ptr<Model> with_float_io(std::shared_ptr<Model> model);
 
 }  // namespace asyncnnfw

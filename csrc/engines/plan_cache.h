@@ -14,8 +14,7 @@ class PlanCache {
   explicit PlanCache(size_t capacity) : capacity_(capacity) {}
 
   // The plan that `suits` accepts, or else the std::unique_ptr<Plan> that `make` returns.
-  template <class Suits, class Make>
-  Plan& get(Suits suits, Make make) {
+  Plan& get(auto suits, auto make) {
     auto found = std::ranges::find_if(plans_, [&](const auto& plan) { return suits(*plan); });
     if (found != plans_.end()) {
       plans_.splice(plans_.begin(), plans_, found);
@@ -26,7 +25,6 @@ class PlanCache {
     return *plans_.emplace_front(make());
   }
 
-  // Drops the plan that `get` last returned.
   void drop_latest() { plans_.pop_front(); }
   void clear() { plans_.clear(); }
 

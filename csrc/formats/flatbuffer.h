@@ -55,7 +55,6 @@ class File {
 
 class Table;
 
-// Its elements are numbers or tables.
 template <class T>
 class Vector {
  public:

@@ -1,7 +1,6 @@
 #include "formats/onnx.h"
 
 #include "formats/protobuf.h"
-#include "formats/weight_files.h"
 
 namespace asyncnnfw::onnx {
 namespace {

@@ -36,7 +36,10 @@ Graph describe(std::span<const std::byte> file);
 // Returns a copy whose inputs are just these, so that any other's default becomes a constant.
 std::string with_inputs(std::span<const std::byte> file, std::span<const TensorSpec> inputs);
 
-// Whether any of its operators holds a graph that was compiled for an accelerator.
 bool is_compiled(std::span<const std::byte> file);
+
+// Lists the other files that the model names, relative to its own folder. It looks wherever a
+// tensor can be: in subgraphs, functions, attributes and sparse tensors.
+std::set<std::string> weight_files(std::span<const std::byte> file);
 
 }  // namespace asyncnnfw::onnx

@@ -6,7 +6,6 @@
 #include <set>
 #include <utility>
 
-#include "formats/flatbuffer.h"
 #include "formats/tflite_schema.h"
 
 namespace asyncnnfw::tflite {

@@ -50,4 +50,11 @@ Graph describe(std::span<const std::byte> file, const std::string& signature,
 // Exchanges a subgraph with the first, for engines that can run only that one.
 void move_to_front(std::span<std::byte> file, int subgraph);
 
+// Lists the other files that the model names, relative to its own folder.
+std::set<std::string> weight_files(std::span<const std::byte> file);
+// Returns a copy of the file that names each of those by its whole path in `folder`.
+std::vector<std::byte> with_weights_in(std::span<const std::byte> file, const std::string& folder);
+// Throws if the model has any, since `engine` would ignore them and run on whatever is in memory.
+void refuse_weight_files(std::span<const std::byte> file, const std::string& engine);
+
 }  // namespace asyncnnfw::tflite

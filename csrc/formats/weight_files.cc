@@ -1,7 +1,6 @@
-#include "formats/weight_files.h"
-
 #include <map>
 
+#include "formats/tflite.h"
 #include "formats/tflite_schema.h"
 
 namespace asyncnnfw::tflite {

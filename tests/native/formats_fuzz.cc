@@ -7,7 +7,6 @@
 
 #include "formats/onnx.h"
 #include "formats/tflite.h"
-#include "formats/weight_files.h"
 #include "support/error.h"
 
 namespace {

@@ -7,7 +7,6 @@
 #include <sstream>
 
 #include "formats/tflite.h"
-#include "formats/weight_files.h"
 
 namespace asyncnnfw::armnn {
 namespace {

@@ -7,7 +7,6 @@
 #include "engines/registry.h"
 #include "engines/turn.h"
 #include "formats/tflite.h"
-#include "formats/weight_files.h"
 
 namespace asyncnnfw::litert {
 namespace {
@@ -120,7 +119,6 @@ class LitertModel : public Model {
     });
   }
 
-  // Makes later plans able to return outputs that their operators allocate.
   void copy_outputs() {
     std::lock_guard lock(mutex_);
     if (copies_outputs_) return;

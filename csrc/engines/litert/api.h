@@ -92,7 +92,6 @@ static_assert(sizeof(EnvironmentOption) == 24);
 // clang-format on
 
 struct Api {
-  // The first call loads the library, which then serves the whole process.
   static const Api& get(const std::string& library);
 
 #define X(Result, name, ...) Result (*name)(__VA_ARGS__);
@@ -101,12 +100,10 @@ struct Api {
 #undef X
 };
 
-// Throws ErrorKind::model, saying that LiteRT could not do `what`, unless `status` is success.
 void check(Status status, const char* what);
 
 // Calls one of the Create functions, whose last parameter takes the result.
-template <class Create, class... Arguments>
-Owned create(const char* what, Create function, void (*destroy)(Handle), Arguments... arguments) {
+Owned create(const char* what, auto function, void (*destroy)(Handle), auto... arguments) {
   Handle handle = nullptr;
   check(function(arguments..., &handle), what);
   return {handle, destroy};

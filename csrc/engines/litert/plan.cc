@@ -5,15 +5,6 @@
 #include "engines/litert/workarounds.h"
 
 namespace asyncnnfw::litert {
-namespace {
-
-// LiteRT has one status for every failure, so only its words tell them apart.
-bool mentions(const std::string& messages, std::initializer_list<const char*> phrases) {
-  return std::ranges::any_of(
-      phrases, [&](const char* phrase) { return messages.find(phrase) != std::string::npos; });
-}
-
-}  // namespace
 
 void Recipe::set_threads(int threads) {
   std::string toml = "num_threads = " + std::to_string(threads) + "\n";

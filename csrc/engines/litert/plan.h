@@ -19,7 +19,6 @@ struct Recipe {
   // XNNPACK packs the weights into this file once, and later plans map them from there.
   std::shared_ptr<MemoryFile> weight_cache;
 
-  // Writes the options of the CPU, which also name `weight_cache`.
   void set_threads(int threads);
 };
 
@@ -36,9 +35,7 @@ class Plan {
 
   // Has the operators check their types, and their shapes at the size that the file gives.
   void prepare() { read_output_shapes(true); }
-  // Whether it has run with these shapes, or has not run at all.
   bool suits(std::span<const TensorView> inputs) const { return !sized_ || fits(inputs); }
-  // Whether a failure has left it unfit for use.
   bool broken() const { return broken_; }
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs, std::stop_token stop);
 

@@ -72,7 +72,6 @@ class Prefix {
   std::vector<uint32_t> words_;
 };
 
-// Where the fields from `first` to `last` of a table lead.
 Prefix::Fields objects_of(File& file, Table table, int first, int last) {
   Prefix::Fields objects;
   for (int field = first; field <= last; ++field) {

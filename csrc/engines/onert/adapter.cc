@@ -110,8 +110,7 @@ class Plan {
     std::byte* data = nullptr;
   };
 
-  template <class Function>
-  void bind(const Function& function, uint32_t index, Binding& binding, std::byte* data) {
+  void bind(const auto& function, uint32_t index, Binding& binding, std::byte* data) {
     if (binding.data == data) return;
     size_t bytes = binding.shape.elements() * item_size(binding.info.dtype());
     session_.call(function, index, binding.info.type, data, bytes);
@@ -212,8 +211,7 @@ class OnertModel : public Model {
     }
   }
 
-  template <class Count, class Describe>
-  static std::vector<TensorSpec> ask(Session& session, const Count& count, const Describe& describe,
+  static std::vector<TensorSpec> ask(Session& session, const auto& count, const auto& describe,
                                      const std::string& side) {
     uint32_t size = 0;
     session.call(count, &size);

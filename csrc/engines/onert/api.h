@@ -20,7 +20,6 @@ struct Info {
   int32_t type = 0, rank = 0, dims[kRankLimit] = {};
 
   Info() = default;
-  // Throws for a dtype or rank that onert cannot name.
   Info(DType dtype, const Shape& shape);
   DType dtype() const;
   Shape shape() const;
@@ -70,7 +69,6 @@ class Messages {
   Messages(const Messages&) = delete;
   ~Messages();
 
-  // Joins the messages on one line, without onert's "Error during ..." openings.
   std::string text() const;
 
  private:

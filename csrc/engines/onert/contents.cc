@@ -7,7 +7,6 @@
 #include <sstream>
 
 #include "engines/onert/api.h"
-#include "formats/weight_files.h"
 
 namespace asyncnnfw::onert {
 namespace {

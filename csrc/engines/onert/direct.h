@@ -21,14 +21,12 @@ class DirectSession {
 
   Session& session() { return *session_; }
 
-  template <class... Arguments>
-  void call(const Arguments&... arguments) {
+  void call(const auto&... arguments) {
     EngineUse use;
     session_->call(arguments...);
   }
 
-  template <class... Arguments>
-  void set_up(const Arguments&... arguments) {
+  void set_up(const auto&... arguments) {
     EngineUse use;
     session_->set_up(arguments...);
   }

@@ -1,18 +1,16 @@
 #include "engines/onert/session.h"
 
+#include "engines/engine.h"
+
 namespace asyncnnfw::onert {
 namespace {
 
 constinit std::mutex globals_mutex;
 
-// onert has one status for every failure, so only its words tell what it lacks.
 bool reports_missing_operator(std::string message) {
   for (char& letter : message) letter = std::tolower(static_cast<unsigned char>(letter));
-  for (const char* words : {"unsupport", "not support", "only support", "supports only", "nyi",
-                            "not implemented", "not yet supported"}) {
-    if (message.find(words) != message.npos) return true;
-  }
-  return false;
+  return mentions(message, {"unsupport", "not support", "only support", "supports only", "nyi",
+                            "not implemented", "not yet supported"});
 }
 
 }  // namespace
@@ -37,21 +35,6 @@ Session::~Session() {
   api.close_session(handle_);
 }
 
-void Session::leave_output_inside(uint32_t index, const Info& info) {
-  static std::byte unused;
-  if (!info.shape().is_static()) call(api.set_output, index, info.type, &unused, sizeof unused);
-}
-
-void Session::start() {
-  call(api.run_async);
-  running_ = true;
-}
-
-void Session::finish() {
-  running_ = false;
-  call(api.await);
-}
-
 void Session::missing(const char* name) {
   throw Error(ErrorKind::unsupported,
               std::string("this onert has no ") + name +
@@ -59,9 +42,9 @@ void Session::missing(const char* name) {
 }
 
 void Session::fail(const char* name, int status, ErrorKind kind, std::string message) {
-  if (message.find("cannot open shared object") != message.npos) {
+  if (mentions(message, {"cannot open shared object"})) {
     kind = ErrorKind::unsupported;
-  } else if (message.find("No loaded backends") != message.npos) {
+  } else if (mentions(message, {"No loaded backends"})) {
     kind = ErrorKind::unsupported;
     message += " Is the backend's driver or device there?";
   } else if (kind == ErrorKind::inference && reports_missing_operator(message)) {

@@ -15,8 +15,8 @@ class Session {
   // Waits for a run that `start` began: 1.30 and 1.31 abort otherwise, even if it is over.
   ~Session();
 
-  template <ErrorKind failure, class... Parameters, class... Arguments>
-  void call(const Function<failure, Parameters...>& function, Arguments... arguments) {
+  template <ErrorKind failure, class... Parameters>
+  void call(const Function<failure, Parameters...>& function, auto... arguments) {
     if (!function.address) missing(function.name);
     Messages messages;
     int status = function.address(handle_, arguments...);
@@ -25,8 +25,7 @@ class Session {
 
   // For the calls that load or compile a model. They use globals that have no lock, and among
   // them the settings, which an nnpackage's config file would leave to every later session.
-  template <class Function, class... Arguments>
-  void set_up(const Function& function, Arguments... arguments) {
+  void set_up(const auto& function, auto... arguments) {
     Globals globals(api, config);
     call(function, arguments...);
   }
@@ -36,12 +35,22 @@ class Session {
     set_up(api.load_circle_from_buffer, reinterpret_cast<uint8_t*>(model.data()), model.size());
   }
 
-  // For an output that onert allocates. With no buffer bound, 1.30 and 1.31 fail the run if the
-  // output has a dynamic dimension; they never write to the one that this binds.
-  void leave_output_inside(uint32_t index, const Info& info);
+  // With no buffer bound to an output that onert allocates, 1.30 and 1.31 fail the run if it has
+  // a dynamic dimension. They never write to the one that this binds.
+  void leave_output_inside(uint32_t index, const Info& info) {
+    static std::byte unused;
+    if (!info.shape().is_static()) call(api.set_output, index, info.type, &unused, sizeof unused);
+  }
 
-  void start();
-  void finish();
+  void start() {
+    call(api.run_async);
+    running_ = true;
+  }
+
+  void finish() {
+    running_ = false;
+    call(api.await);
+  }
 
   const Api& api;
   Config config;  // Process-wide settings, such as NUM_THREADS, that hold during `set_up`.

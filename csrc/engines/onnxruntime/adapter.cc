@@ -4,7 +4,6 @@
 #include "engines/indices.h"
 #include "engines/onnxruntime/helpers.h"
 #include "engines/onnxruntime/session.h"
-#include "engines/onnxruntime/values.h"
 #include "engines/registry.h"
 #include "engines/turn.h"
 #include "formats/onnx.h"
@@ -172,7 +171,6 @@ class PerShapeModel final : public Model {
   }
 
  private:
-  // The CPU tells the inputs and outputs, as it would if it served.
   static ModelSpec for_describing(ModelSpec spec) {
     spec.settings.erase("provider");
     spec.settings["optimization"] = "0"s;

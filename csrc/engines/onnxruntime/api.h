@@ -93,26 +93,24 @@ using Owned = std::unique_ptr<void, void (*)(Handle)>;
 // The library and its one environment, which last as long as the process.
 class Api {
  public:
-  // The first call loads the library.
   static const Api& get(const std::string& library);
 
   Handle environment() const { return environment_; }
 
-  // For the functions that cannot fail.
+  // Calls a function that cannot fail.
   template <class Result, class... Arguments>
   Result ask(Function function, Arguments... arguments) const {
     return reinterpret_cast<Result (*)(Arguments...)>(table_[function])(arguments...);
   }
 
   // Throws ErrorKind::model for an operator or type that is lacking, else ErrorKind::inference.
-  template <class... Arguments>
-  void call(Function function, Arguments... arguments) const {
+  void call(Function function, auto... arguments) const {
     if (Handle status = ask<Handle>(function, arguments...)) fail(status);
   }
 
-  // For the functions whose last parameter takes the result.
-  template <class Result, class... Arguments>
-  Result fetch(Function function, Arguments... arguments) const {
+  // Calls a function whose last parameter takes the result.
+  template <class Result>
+  Result fetch(Function function, auto... arguments) const {
     Result result{};
     call(function, arguments..., &result);
     return result;
@@ -122,8 +120,7 @@ class Api {
     return {handle, reinterpret_cast<void (*)(Handle)>(table_[release])};
   }
 
-  template <class... Arguments>
-  Owned create(Function function, Function release, Arguments... arguments) const {
+  Owned create(Function function, Function release, auto... arguments) const {
     return own(fetch<Handle>(function, arguments...), release);
   }
 

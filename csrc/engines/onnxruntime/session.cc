@@ -11,7 +11,6 @@
 namespace asyncnnfw::onnxruntime {
 namespace {
 
-// The settings whose keys start with `prefix`, less that prefix.
 struct Entries {
   Entries(const Settings& settings, std::string_view prefix) {
     for (const auto& [key, value] : settings) {
@@ -98,10 +97,6 @@ void try_provider(const Api& api, const Settings& settings) {
   }
 }
 
-bool mentions(const Error& error, const char* words) {
-  return std::string_view(error.what()).find(words) != std::string_view::npos;
-}
-
 void register_operators(const Api& api, Handle options, const char* library,
                         const Settings& settings) {
   // The library in onnxruntime-extensions' wheel is also a Python module. It needs Python's symbols
@@ -113,7 +108,7 @@ void register_operators(const Api& api, Handle options, const char* library,
     api.fetch<Handle>(kRegisterCustomOpsLibrary, options, library);  // It stays loaded.
   } catch (const Error& error) {
     std::string message = std::string("cannot load the custom operators: ") + error.what();
-    if (mentions(error, "symbol: Py") || mentions(error, "symbol: _Py")) {
+    if (mentions(error.what(), {"symbol: Py", "symbol: _Py"})) {
       message += "; it needs " + settings.at("python_library") +
                  " in a worker process, so install that, or use "
                  "isolation='thread'";
@@ -182,11 +177,11 @@ Owned open_session(const Api& api, const ModelSpec& spec, std::vector<std::strin
     Notes listener(notes);
     Owned session = load(api, spec);
     for (const std::string& note : notes) {
-      if (note.find("All nodes placed on [CPU") != std::string::npos) {
+      if (mentions(note, {"All nodes placed on [CPU"})) {
         throw Error(ErrorKind::unsupported, "ONNX Runtime left every operator to the CPU");
       }
       // Where any fallback is allowed, this warning is the only sign of it.
-      if (note.find("Falling back to OV CPU") != std::string::npos) {
+      if (mentions(note, {"Falling back to OV CPU"})) {
         throw Error(ErrorKind::unsupported,
                     "OpenVINO's provider cannot compile the model for the NPU, and would run it "
                     "on the CPU; use device='cpu'");
@@ -195,15 +190,16 @@ Owned open_session(const Api& api, const ModelSpec& spec, std::vector<std::strin
     return session;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::inference) throw;
-    if (mentions(error, "rotobuf parsing failed")) {
+    if (mentions(error.what(), {"rotobuf parsing failed"})) {
       throw Error(ErrorKind::model, "the model file is truncated or corrupt: it does not parse");
     }
-    if (mentions(error, "is not a registered function/op")) {
+    if (mentions(error.what(), {"is not a registered function/op"})) {
       throw Error(ErrorKind::model,
                   error.what() + std::string("; name the library that has it with "
                                              "engine_options={'custom_op_libraries': [path]}"));
     }
-    if (!mentions(error, "fallback to CPU EP")) throw Error(ErrorKind::model, error.what());
+    if (!mentions(error.what(), {"fallback to CPU EP"}))
+      throw Error(ErrorKind::model, error.what());
     throw Error(ErrorKind::unsupported,
                 "ONNX Runtime would run some of the model's operators on the CPU; "
                 "engine_options={'cpu_fallback': True} allows that");

@@ -14,4 +14,13 @@ Owned open_session(const Api& api, const ModelSpec& spec, std::vector<std::strin
 // "plugin_device" is a position in that list.
 std::vector<Backend> backends(const Settings& settings);
 
+// Fills in the model's inputs, optional inputs and outputs. Throws ErrorKind::unsupported for one
+// that is not a tensor of a type that we have.
+void describe(const Api& api, Handle session, Model& model);
+
+// The value borrows the tensor's numbers, or holds a copy of its text.
+Owned to_value(const Api& api, Handle memory_info, const TensorView& tensor);
+
+void copy_value(const Api& api, Handle value, DType dtype, Tensor& tensor);
+
 }  // namespace asyncnnfw::onnxruntime

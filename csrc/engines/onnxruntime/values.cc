@@ -1,7 +1,7 @@
-#include "engines/onnxruntime/values.h"
-
+// Converts tensors and their descriptions between our form and ONNX Runtime's.
 #include <cstring>
 
+#include "engines/onnxruntime/session.h"
 #include "formats/onnx.h"
 
 namespace asyncnnfw::onnxruntime {
@@ -17,7 +17,6 @@ Shape shape_of(const Api& api, Handle info) {
   return {dims.data(), rank};
 }
 
-// One of a session's three lists of tensors.
 class Listing {
  public:
   Listing(const Api& api, Handle session, std::string role, Function count, Function name,

@@ -190,7 +190,7 @@ class OpenVinoModel final : public Model {
   std::shared_ptr<Compiled> compile(const Shapes& pattern, const Properties& properties) {
     auto saved = compiled_file(settings_, pattern, [&](const std::string& path) {
       auto compiled = compile_network(pattern, properties);
-      api_.check(api_.export_compiled(compiled.get(), path.c_str()), kFailed);
+      api_.check(api_.export_compiled(compiled.get(), path.c_str()));
     });
     return saved ? import_saved(saved, properties) : compile_network(pattern, properties);
   }
@@ -201,12 +201,11 @@ class OpenVinoModel final : public Model {
     std::shared_ptr<Core> core = create(api_, kFailed, api_.free_core, api_.make_core);
     for (size_t i = 0; i < properties.size(); i += 2) {
       const char *key = properties[i].c_str(), *value = properties[i + 1].c_str();
-      api_.check(api_.set_property(core.get(), device_.c_str(), key, value), kFailed);
+      api_.check(api_.set_property(core.get(), device_.c_str(), key, value));
     }
     Compiled* compiled = nullptr;
     api_.check(api_.import_compiled(core.get(), blob->bytes().data(), blob->bytes().size(),
-                                    device_.c_str(), &compiled),
-               kFailed);
+                                    device_.c_str(), &compiled));
     // OpenVINO 2026.5 goes on reading the weights from the blob.
     return {compiled, [core, blob, release = api_.free_compiled](Compiled* it) { release(it); }};
   } catch (const Error&) {
@@ -223,7 +222,7 @@ class OpenVinoModel final : public Model {
       return api_.compile(api_.core, source_.network.get(), device_.c_str(), properties.size(),
                           &compiled, word...);
     };
-    api_.check(std::apply(call, words), kFailed);
+    api_.check(std::apply(call, words));
     return {compiled, api_.free_compiled};
   }
 
@@ -264,8 +263,7 @@ class OpenVinoModel final : public Model {
                              [](int64_t size) { return Interval{size, size}; });
       shapes.push_back({{pattern[i].rank, pattern[i].rank}, dims[i].data()});
     }
-    api_.check(api_.reshape(source_.network.get(), ports.data(), shapes.data(), ports.size()),
-               kFailed);
+    api_.check(api_.reshape(source_.network.get(), ports.data(), shapes.data(), ports.size()));
     current_ = pattern;
   }
 

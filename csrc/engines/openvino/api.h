@@ -65,8 +65,7 @@ class Api {
   // Loads the library and makes its one Core on first use. Neither is ever released.
   static const Api& get(const std::string& path);
 
-  // Throws OpenVINO's own account of the failure.
-  void check(int status, ErrorKind kind) const;
+  void check(int status, ErrorKind kind = ErrorKind::inference) const;
   // Takes over a string that OpenVINO allocated.
   std::string take(const char* text) const;
 
@@ -133,8 +132,8 @@ template <class T>
 using Owned = std::unique_ptr<T, void (*)(T*)>;
 
 // Calls a function whose last parameter receives a new object.
-template <class T, class Function>
-Owned<T> create(const Api& api, ErrorKind kind, void (*release)(T*), Function function,
+template <class T>
+Owned<T> create(const Api& api, ErrorKind kind, void (*release)(T*), auto function,
                 auto... arguments) {
   T* object = nullptr;
   api.check(function(arguments..., &object), kind);

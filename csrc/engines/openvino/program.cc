@@ -23,7 +23,7 @@ class Call {
         ended_(ended),
         request_(create(api_, kFailed, api_.free_request, api_.make_request, compiled)),
         bound_(source.used_inputs.size()) {
-    api_.check(api_.set_callback(request_.get(), &on_end_), kFailed);
+    api_.check(api_.set_callback(request_.get(), &on_end_));
   }
 
   // Returns whether its last run had the same shapes.
@@ -39,7 +39,7 @@ class Call {
       auto array =
           create(api_, kFailed, api_.free_array, api_.wrap_array, element_code(input.dtype),
                  Dims{input.shape.rank, input.shape.begin()}, input.data);
-      api_.check(api_.set_input(request_.get(), port, array.get()), kFailed);
+      api_.check(api_.set_input(request_.get(), port, array.get()));
       bound_[port] = input;
     }
     return same_shapes;
@@ -54,7 +54,7 @@ class Call {
     int status = on_this_thread ? api_.infer(request_.get()) : api_.start(request_.get());
     if (!on_this_thread && status == 0) status = api_.wait(request_.get());
     take_place(this);
-    api_.check(status, kFailed);
+    api_.check(status);
     // Only the best time counts: a slow run may mean a busy machine, where handing the run to
     // another thread costs the most.
     if (double taken = seconds_between(start, Clock::now()); taken < expected_seconds()) {
@@ -72,13 +72,13 @@ class Call {
     Dims dims{};
     // OpenVINO 2025.4 refuses to tell the shape of a scalar.
     int status = api_.array_shape(array.get(), &dims);
-    if (status != kInvalidParameter) api_.check(status, kFailed);
+    if (status != kInvalidParameter) api_.check(status);
     std::unique_ptr<Dims, int (*)(Dims*)> owner(&dims, api_.free_dims);
     std::byte* target =
         output.allocate(source_.graph.outputs[index].dtype, Shape(dims.values, dims.rank));
     if (output.bytes() == 0) return;
     void* data = nullptr;
-    api_.check(api_.array_data(array.get(), &data), kFailed);
+    api_.check(api_.array_data(array.get(), &data));
     std::memcpy(target, data, output.bytes());
   }
 

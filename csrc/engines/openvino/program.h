@@ -20,7 +20,7 @@ class Program {
   // It calls `compile` now, and again after each failure. `source` must outlive it.
   Program(const Api& api, const Source& source, Compile compile);
 
-  // As Runner::run. It throws ErrorKind::costly if these inputs have made the engine fail.
+  // Runs as Runner::run does. Throws ErrorKind::costly if these inputs have made the engine fail.
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs);
 
  private:

@@ -2,14 +2,11 @@
 
 #include <fcntl.h>
 
-#include <cstdio>
 #include <cstdlib>
 #include <filesystem>
 
-#include "formats/flatbuffer.h"
 #include "formats/onnx.h"
 #include "formats/tflite_schema.h"
-#include "formats/weight_files.h"
 
 namespace asyncnnfw::openvino {
 namespace {
@@ -17,44 +14,16 @@ namespace {
 namespace fs = std::filesystem;
 constexpr auto kBadModel = ErrorKind::model;
 
-class TemporaryFolder {
- public:
-  TemporaryFolder() {
-    std::error_code missing;  // It may have been cleaned away since the session was opened.
-    fs::path parent = fs::temp_directory_path(missing);
-    path_ = (missing ? "/tmp" : parent) / "asyncnnfw-XXXXXX";
-    if (mkdtemp(path_.data())) return;
-    throw Error(kBadModel, "cannot create " + path_ + "; set TMPDIR to a writable folder");
-  }
-  TemporaryFolder(const TemporaryFolder&) = delete;
-  ~TemporaryFolder() {
+struct RemovedOnExit {
+  const std::string path;
+  ~RemovedOnExit() {
     std::error_code ignored;
-    fs::remove_all(path_, ignored);
+    fs::remove_all(path, ignored);
   }
-  fs::path operator/(const fs::path& name) const { return path_ / name; }
-
- private:
-  std::string path_;
-};
-
-// A copy of the model beside its weight files, under a name that no other file there has.
-class TemporaryOnnxFile {
- public:
-  explicit TemporaryOnnxFile(const ModelSpec& spec) : path_(spec.folder + "/model-XXXXXX.onnx") {
-    Descriptor made(mkostemps(path_.data(), std::strlen(".onnx"), O_CLOEXEC), path_.c_str());
-    fs::copy_file(spec.blob->file().path(), path_, fs::copy_options::overwrite_existing);
-  }
-  TemporaryOnnxFile(const TemporaryOnnxFile&) = delete;
-  ~TemporaryOnnxFile() { std::remove(path_.c_str()); }
-  const std::string& path() const { return path_; }
-
- private:
-  std::string path_;
 };
 
 std::string own_name(const TensorSpec& spec) { return spec.alias.empty() ? spec.name : spec.alias; }
 
-// What OpenVINO has inferred of an input or output.
 struct Inferred {
   std::string name;
   std::optional<DType> dtype;
@@ -94,9 +63,15 @@ class Reader {
 
   // OpenVINO reads TFLite only from a path that ends in ".tflite".
   void read_tflite_from(const MemoryFile& file) {
-    TemporaryFolder folder;
-    fs::create_symlink(file.path(), folder / "model.tflite");
-    read_file(folder / "model.tflite");
+    std::error_code missing;  // It may have been cleaned away since the session was opened.
+    fs::path parent = fs::temp_directory_path(missing);
+    std::string path = (missing ? "/tmp" : parent) / "asyncnnfw-XXXXXX";
+    if (!mkdtemp(path.data())) {
+      throw Error(kBadModel, "cannot create " + path + "; set TMPDIR to a writable folder");
+    }
+    RemovedOnExit folder{path};
+    fs::create_symlink(file.path(), path + "/model.tflite");
+    read_file(path + "/model.tflite");
   }
 
   void read_tflite() {
@@ -132,7 +107,12 @@ class Reader {
   void read_onnx() {
     auto declared = onnx::describe(bytes_);
     if (!spec_.folder.empty()) {
-      read_file(TemporaryOnnxFile(spec_).path());  // It looks beside the path that it is given.
+      // OpenVINO looks for the weight files beside the path that it is given.
+      std::string path = spec_.folder + "/model-XXXXXX.onnx";
+      Descriptor made(mkostemps(path.data(), std::strlen(".onnx"), O_CLOEXEC), path.c_str());
+      RemovedOnExit copy{path};
+      fs::copy_file(spec_.blob->file().path(), path, fs::copy_options::overwrite_existing);
+      read_file(path);
     } else if (onnx::weight_files(bytes_).empty()) {
       read_memory(nullptr);
     } else {

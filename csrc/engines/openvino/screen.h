@@ -27,7 +27,6 @@ class Screen {
         branches_(branches),
         branch_inputs_(std::move(branch_inputs)) {}
 
-  // Throws the objection to these inputs, if there is one.
   void check(std::span<const TensorView> inputs) {
     if (!has_failed_ && (branches_ || lies_between_accepted(inputs))) return;
     if (auto objection = find(inputs, !branches_)) throw *objection;
