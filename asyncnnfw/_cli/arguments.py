@@ -1,5 +1,3 @@
-"""The commands' arguments."""
-
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -7,7 +5,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from asyncnnfw._cli import commands
-from asyncnnfw._cli.generation import generate
 from asyncnnfw._cli.options import add_session_options, count, counts, port, seconds, wait
 from asyncnnfw._cli.output import print_error
 
@@ -64,7 +61,7 @@ def parse(argv: Sequence[str]) -> Namespace:
     add("--callers", type=count, default=128, metavar="N", help="at most (%(default)s)")
     add("--max-p99", type=seconds, metavar="SECONDS", help="the slowest p99 that may win")
 
-    _add_generation_arguments(command(generate, session=False))
+    _add_generation_arguments(command(commands.generate, session=False))
 
     add = command(commands.quantize, session=False)
     add("model", metavar="MODEL", help="a float ONNX or TFLite file")
@@ -84,7 +81,7 @@ def parse(argv: Sequence[str]) -> Namespace:
     args: Namespace = parser.parse_intermixed_args(argv[1:])
     if args.command is commands.serve and not (args.models or args.config):
         parser.error("give a MODEL, or --config")
-    if args.command is generate and args.raw and args.system:
+    if args.command is commands.generate and args.raw and args.system:
         parser.error("--raw uses no chat template, so it cannot take --system")
     return args
 

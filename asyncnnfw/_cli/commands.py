@@ -1,22 +1,27 @@
-"""What each command does. Its docstring is its line in the help."""
+"""The commands. The docstring of each is its line in `asyncnnfw --help`."""
 
 import asyncio
 import contextlib
 import dataclasses
 import functools
+import io
 import math
+import mmap
+import re
+import sys
 from argparse import Namespace
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import asyncnnfw
 from asyncnnfw import BatchPolicy, Session, TensorInfo
-from asyncnnfw._cli import files, shapes
+from asyncnnfw._cli import files
 from asyncnnfw._cli.options import session_options
 from asyncnnfw._cli.output import (
-    batching_verdict,
+    batching_summary,
     print_json,
     print_line,
     print_table,
@@ -24,14 +29,15 @@ from asyncnnfw._cli.output import (
     showing_progress,
 )
 from asyncnnfw._errors import needs_extra
+from asyncnnfw._models.graph import Declared
+from asyncnnfw._models.readers import onnx, ort
+from asyncnnfw._models.source import is_ort
 from asyncnnfw._tensors.made_up import made_up_requests
 from asyncnnfw._tuning.measuring import measure
 
-Command = Callable[[Namespace], None]
-
 
 async def _open(args: Namespace) -> Session:
-    """The command's own inputs, as `args.request`, are also an example to verify batching with."""
+    """Reads the command's inputs into `args.request`, and gives them as an example too."""
     options = session_options(args)
     args.request = files.read_request(args.inputs) if getattr(args, "inputs", None) else None
     if args.request is not None:
@@ -42,7 +48,13 @@ async def _open(args: Namespace) -> Session:
     return await asyncnnfw.open_session(args.model, **options)
 
 
-def _in_session(body: Callable[[Namespace, Session], Coroutine[Any, Any, None]]) -> Command:
+# What a model writes must not be able to drive the terminal.
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _in_session(
+    body: Callable[[Namespace, Session], Coroutine[Any, Any, None]],
+) -> Callable[[Namespace], None]:
     async def opened(args: Namespace) -> None:
         with showing_progress():
             session = await _open(args)
@@ -75,22 +87,22 @@ def devices(args: Namespace) -> None:
 
 @_in_session
 async def inspect(args: Namespace, session: Session) -> None:
-    """Show a model's tensors, signatures, engine and batching verdict."""
+    """Show a model's tensors, signatures and engine, and whether it batches."""
     if args.json:
         fields = ("engine", "signatures", "batching", "inputs", "optional_inputs", "outputs")
         print_json({field: getattr(session, field) for field in fields})
         return
 
-    declared = shapes.declarations(args.model)
+    declared = _declared_shapes(args.model)
 
     def row(role: str, tensor: TensorInfo) -> list[object]:
         scale = tensor.scale and f"{tensor.scale:.9g}"
-        shape = shapes.shape_text(tensor, declared(tensor.name))
+        shape = _shape_text(tensor, declared(tensor.name))
         return [role, tensor.name, tensor.dtype, shape, scale, tensor.zero_point]
 
     print_line(f"Engine: {session.engine}")
     print_line(f"Signatures: {', '.join(session.signatures) or 'none'}")
-    print_line(f"Batching: {batching_verdict(session)}")
+    print_line(f"Batching: {batching_summary(session)}")
     print()
     print_table(
         ["", "Name", "Type", "Shape", "Scale", "Zero point"],
@@ -143,11 +155,11 @@ async def bench(args: Namespace, session: Session) -> None:
             bar.advance(task)
     if args.json:
         loads = [{"callers": n, **curve[n]._asdict(), "mean_batch_size": sizes[n]} for n in curve]
-        verdict = {"engine": session.engine, "batching": session.batching}
-        print_json(verdict | {"input_shapes": used, "loads": loads})
+        about = {"engine": session.engine, "batching": session.batching}
+        print_json(about | {"input_shapes": used, "loads": loads})
     else:
         print_line(f"Engine: {session.engine}")
-        print_line(f"Batching: {batching_verdict(session)}")
+        print_line(f"Batching: {batching_summary(session)}")
         listed = ", ".join(f"{name} {shape}" for name, shape in used.items())
         print_line(f"Inputs{'' if args.inputs else ', made up'}: {listed}")
         print()
@@ -200,7 +212,7 @@ def tune(args: Namespace) -> None:
 
 
 def _code(options: dict[str, Any]) -> str:
-    """The options as Python's arguments, without a policy's defaults or any example's values."""
+    """Writes the options as Python, leaving out a policy's defaults and the examples' values."""
 
     def code(name: str, value: object) -> str:
         if not isinstance(value, BatchPolicy):
@@ -252,3 +264,56 @@ def serve(args: Namespace) -> None:
 
         from asyncnnfw._cli.server import run_server
     uvloop.run(run_server(args))
+
+
+def generate(args: Namespace) -> None:
+    """Print a language model's answer to a prompt, token by token."""
+    asyncio.run(_generate(args))
+
+
+async def _generate(args: Namespace) -> None:
+    text = args.prompt
+    if text == "-":
+        text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    names = "max_tokens", "temperature", "top_k", "top_p", "seed", "stop"
+    settings = {name: value for name in names if (value := getattr(args, name)) is not None}
+    opening = asyncnnfw.open_generator(
+        args.folder, device=args.device, threads=args.threads, max_streams=1, max_reuse_bytes=0
+    )
+    with showing_progress():
+        generator = await opening
+    async with generator:
+        chat = [{"role": "system", "content": args.system}] if args.system else []
+        is_chat = text and not args.raw and (chat or generator.has_chat_template)
+        prompt = [*chat, {"role": "user", "content": text}] if is_chat else text
+        if args.json:
+            print_json(await generator.run(prompt, **settings))
+            return
+        on_terminal = sys.stdout.isatty()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        async with generator.stream(prompt, **settings) as tokens:
+            async for token in tokens:
+                shown = _CONTROL_CODES.sub("", token.text) if on_terminal else token.text
+                print(shown, end="", flush=True)
+        print()
+
+
+def _declared_shapes(path: str) -> Callable[[str], Declared | None]:
+    """Finds the names that an ONNX file gives its dynamic axes."""
+    # Any other file raises errors of a dozen unrelated types.
+    with contextlib.suppress(Exception), Path(path).open("rb") as file:
+        data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+        read = ort.read if is_ort(data) else onnx.read
+        return read(data).main.declared
+    return lambda _: None
+
+
+def _shape_text(tensor: TensorInfo, declared: Declared | None) -> str:
+    if tensor.shape is None:
+        return "any"
+    if not tensor.shape or declared is None or len(declared) != len(tensor.shape):
+        return str(tensor.shape)
+    pairs = zip(tensor.shape, declared, strict=True)
+    sizes = [name if size is None and isinstance(name, str) else str(size) for size, name in pairs]
+    return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"

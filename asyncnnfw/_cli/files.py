@@ -18,11 +18,11 @@ Request = list[Array] | dict[str, Array]
 
 
 def split_name(argument: str) -> tuple[str | None, Path]:
-    """Read NAME=PATH or PATH. A file that exists wins, because a path can hold `=` too."""
+    """Reads NAME=PATH or PATH. A file that exists wins, because a path can hold `=` too."""
     name, equals, path = argument.partition("=")
     if not equals or Path(argument).exists():
         return None, Path(argument)
-    # A shell expands ~ after `=` only if the name could be that of a variable, if at all.
+    # A shell may leave the ~ after `=` unexpanded.
     return name, Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
 
 

@@ -14,11 +14,9 @@ from asyncnnfw._options import Isolation
 
 def _ranged(kind: type[float], least: float, most: float, wanted: str) -> Callable[[str], float]:
     def parse(text: str) -> float:
-        try:
+        with contextlib.suppress(ValueError):
             if least <= (value := kind(text)) <= most:
                 return value
-        except ValueError:
-            pass
         raise ArgumentTypeError(f"expected {wanted}, got {text!r}")
 
     return parse
@@ -35,7 +33,6 @@ def counts(text: str) -> list[float]:
 
 
 def _literal(text: str) -> object:
-    """A value as in JSON, or True or False in any case. Anything else is a string."""
     try:
         return json.loads(text.lower() if text.lower() in ("true", "false") else text)
     except ValueError:
@@ -65,7 +62,7 @@ def _axes(flags: list[tuple[str, int | None]] | None) -> int | dict[str, int | N
 
 
 def size_of(text: str) -> int | range | None:
-    """Raises ValueError unless it is a number, "n", or such as "1..512"."""
+    """Reads a number, "n", or a range such as "1..512". Raises ValueError for anything else."""
     least, dots, most = text.partition("..")
     return None if text == "n" else range(int(least), int(most) + 1) if dots else int(text)
 
@@ -80,56 +77,34 @@ def _input_shape(text: str) -> tuple[str, list[int | range | None]]:
 
 def add_session_options(command: ArgumentParser) -> None:
     add = command.add_argument_group("session options").add_argument
+
+    def repeated(flag: str, metavar: str | None, text: str, **more: Any) -> None:
+        add(flag, action="append", metavar=metavar, help=f"{text}; may be repeated", **more)
+
     add("--engine", help="onert, litert, onnxruntime, openvino, armnn or torch; chosen by default")
-    add("--device", action="append", help="cpu (the default), gpu, npu or gpu:1; may be repeated")
+    repeated("--device", None, "cpu (the default), gpu, npu or gpu:1")
     add("--workers", type=count, metavar="N", help="replicas on each device")
     add("--threads", type=count, metavar="N", help="engine threads for each worker")
     add("--no-batching", action="store_const", const=False, dest="batching", help="run singly")
     add("--max-batch-size", type=count, metavar="ROWS", help="the largest batch")
     add("--max-delay", type=seconds, metavar="SECONDS", help="time that a batch may wait to fill")
     add("--pad", type=_literal, metavar="VALUE", help="fill value that lets lengths share a batch")
-    add(
-        "--axis",
-        action="append",
-        type=_axis,
-        metavar="[NAME=]AXIS",
-        help="the batch axis, or one tensor's; NAME=none for a shared input; may be repeated",
-    )
-    add(
-        "--example",
-        action="append",
-        metavar="FILE",
-        help="a request to verify batching with, as a .npz or a lone .npy; may be repeated",
-    )
+    axis = "the batch axis, or one tensor's; NAME=none for a shared input"
+    repeated("--axis", "[NAME=]AXIS", axis, type=_axis)
+    repeated("--example", "FILE", "a request to verify batching with, as a .npz or a lone .npy")
     add("--max-queue", type=count, metavar="N", help="requests that may wait for a worker")
     add("--signature", metavar="NAME", help="the default is the file's first")
-    add(
-        "--select-output",
-        action="append",
-        metavar="NAME",
-        help="compute only the outputs that are named; may be repeated",
-    )
-    add(
-        "--input-shape",
-        action="append",
-        type=_input_shape,
-        metavar="NAME=SIZES",
-        help="an input's shape, such as n,3,224,224 or n,1..512; may be repeated",
-    )
+    repeated("--select-output", "NAME", "compute only the outputs that are named")
+    shape = "an input's shape, such as n,3,224,224 or n,1..512"
+    repeated("--input-shape", "NAME=SIZES", shape, type=_input_shape)
     add("--float-io", action="store_const", const=True, help="floats in and out if quantized")
     add("--isolation", choices=get_args(Isolation), help="thread: in this process, with no guard")
     add("--max-run-seconds", type=float, metavar="SECONDS", help="end a longer run (serve: 60)")
-    add(
-        "--engine-option",
-        action="append",
-        type=_setting,
-        metavar="KEY=VALUE",
-        help="a setting of the engine that --engine names; may be repeated",
-    )
+    setting = "a setting of the engine that --engine names"
+    repeated("--engine-option", "KEY=VALUE", setting, type=_setting)
 
 
 def session_options(args: Namespace) -> dict[str, Any]:
-    """The arguments of open_session that flags set. The rest keep its defaults."""
 
     def given(**values: Any) -> dict[str, Any]:
         return {name: value for name, value in values.items() if value is not None}

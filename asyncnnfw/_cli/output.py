@@ -1,4 +1,4 @@
-"""Tables, JSON, progress and errors. Names and paths stay text: none of it is read as markup."""
+"""Prints tables, JSON, progress and errors. Names and paths are never read as markup."""
 
 import ctypes
 import dataclasses
@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from typing import Any, TextIO, TypeVar
+from typing import Any, TextIO
 
 import numpy as np
 from rich import box
@@ -20,17 +20,15 @@ from rich.table import Column, Table
 from asyncnnfw import Generator, Session
 from asyncnnfw._runtime.jobs import watching
 
-T = TypeVar("T")
-
 
 def _printable(value: object) -> str:
-    """One line, free of the control codes that a model file could aim at the terminal."""
+    """Escapes the control codes that a model file could aim at the terminal."""
     line = " ".join(str(value).split())
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
 def print_error(message: str) -> None:
-    """Indented lines, such as each engine's reason, stay apart."""
+    """Keeps indented lines, such as each engine's reason, on lines of their own."""
     lines = "\n  ".join(map(_printable, message.split("\n  ")))
     print(f"asyncnnfw: error: {lines}", file=sys.stderr, flush=True)
 
@@ -39,15 +37,14 @@ def print_line(text: str, file: TextIO | None = None) -> None:
     print(_printable(text), file=file, flush=True)
 
 
-def batching_verdict(session: Session | Generator) -> str:
+def batching_summary(session: Session | Generator) -> str:
     batching = session.batching
     work = f" or {batching.max_seconds:g} s of work" if batching.max_seconds else ""
-    verdict = f"up to {batching.max_size} rows{work}, {batching.evidence}"
-    return "; ".join(filter(None, [verdict if batching.enabled else "off", batching.reason]))
+    limit = f"up to {batching.max_size} rows{work}, {batching.evidence}"
+    return "; ".join(filter(None, [limit if batching.enabled else "off", batching.reason]))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Columns in which every cell is empty are left out."""
     cells = [["" if cell is None else _printable(cell) for cell in row] for row in rows]
     shown = [i for i in range(len(headings)) if any(row[i] for row in cells)]
     # In a narrow terminal only the wide columns are folded, so that figures stay whole.
@@ -63,7 +60,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
 @contextmanager
 def only_our_output() -> Iterator[None]:
-    """What an engine's library prints goes to standard error, so that JSON can be parsed."""
+    """Sends what an engine prints to standard error, so that our JSON can be parsed."""
     with ExitStack() as stack:
         if sys.stdout is sys.__stdout__ and sys.stdout and sys.__stderr__:
             ours = stack.enter_context(os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding))
@@ -89,7 +86,7 @@ def _plain(value: Any) -> object:
 
 
 def progress() -> Progress:
-    """A bar on standard error, if that is a terminal. Drawing often would skew a measurement."""
+    """The bar is drawn only twice a second, because drawing would skew a measurement."""
     return Progress(
         console=Console(stderr=True),
         transient=True,
@@ -100,7 +97,6 @@ def progress() -> Progress:
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
-    """Shows a bar for the step that an open, or any other job of this block, has reached."""
     shown = ""
 
     def show(description: str, done: int, total: int | None) -> None:

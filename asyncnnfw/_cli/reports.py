@@ -1,5 +1,3 @@
-"""What `serve` says when it is ready, and after each SIGHUP."""
-
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from asyncnnfw import Generator, Session
-from asyncnnfw._cli.output import batching_verdict, print_error, print_json, print_line
+from asyncnnfw._cli.output import batching_summary, print_error, print_json, print_line
 from asyncnnfw.serve._loader import Change
 from asyncnnfw.serve._models import engine_of
 from asyncnnfw.serve._repository import Repository
@@ -32,9 +30,9 @@ def _summary(repository: Repository, name: str) -> str:
     place = "a worker process" if served.isolation == "process" else "this process"
     if isinstance(served, Generator):
         where = f"{engine_of(served)} on {served.device}, in {place}"
-        return f"a generator, {where}; batching: {batching_verdict(served)}"
+        return f"a generator, {where}; batching: {batching_summary(served)}"
     devices = ", ".join(served.stats().devices)
-    return f"{served.engine} on {devices}, in {place}; batching: {batching_verdict(served)}"
+    return f"{served.engine} on {devices}, in {place}; batching: {batching_summary(served)}"
 
 
 @_if_anyone_reads("stdout")
