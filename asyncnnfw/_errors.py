@@ -1,5 +1,3 @@
-"""The exceptions that asyncnnfw raises."""
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -52,10 +50,9 @@ class Crash(Exception):
 
     timed_out = False
 
-    def at_open(self, way_round: str = "isolation='thread'") -> Error:
-        """The error that the user gets. `way_round` is the option that needs no other process."""
-        advice = f"; if it is just slow, use {way_round}" * self.timed_out
-        return ModelError(f"{self}{advice}")
+    def at_open(self, alternative: str = "isolation='thread'") -> Error:
+        """Makes the user's error. `alternative` is the option that needs no other process."""
+        return ModelError(f"{self}" + f"; if it is just slow, use {alternative}" * self.timed_out)
 
 
 class Overrun(Crash):
@@ -67,19 +64,18 @@ class Overrun(Crash):
 class NotStarted(Crash):
     """The system would not start the process."""
 
-    def at_open(self, way_round: str = "isolation='thread'") -> Error:
-        return UnsupportedError(f"{self}; to do without one, use {way_round}")
+    def at_open(self, alternative: str = "isolation='thread'") -> Error:
+        return UnsupportedError(f"{self}; to do without one, use {alternative}")
 
 
 def error_from(name: bytes, message: bytes) -> Exception:
-    """The exception for a native error. See `exception_name` in csrc/support/error.h."""
+    """Makes the exception for a native error. See `exception_name` in csrc/support/error.h."""
     kind: type[Exception] = globals()[name.decode()]
     return kind(message.decode(errors="replace"))
 
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Turns a failed import into an error that says which extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

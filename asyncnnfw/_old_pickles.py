@@ -10,7 +10,7 @@ from asyncnnfw._tensors.outputs import Outputs
 
 
 class Names(list[Any]):
-    """Gathers the outputs' names and positions, in the form that Outputs now pickles them in."""
+    """Gathers the outputs' names and positions in the form that Outputs now pickles them in."""
 
     __setstate__ = list.extend
 

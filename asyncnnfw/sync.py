@@ -63,7 +63,11 @@ class Session:
         return self._session.closed
 
     def run(self, inputs: object, *, timeout: float | None = None, priority: int = 0) -> Outputs:
-        """Runs one request, and waits for it with the GIL released. Ctrl-C withdraws it."""
+        """Runs one request, and waits for it with the GIL released. Ctrl-C withdraws it.
+
+        `inputs` is an array, a list in the model's order, or a mapping by name. `timeout` is in
+        seconds, and a higher `priority` goes first.
+        """
         return run_blocking(
             served_model(self._session).pool, inputs, timeout, priority, self._spare_cpu
         )
@@ -72,7 +76,7 @@ class Session:
         return self._session.stats()
 
     def reload(self, model: "ModelLike") -> None:
-        """Swaps in a model with the same inputs and outputs, while other threads go on calling."""
+        """Swaps in a `model` with the same inputs and outputs, while other threads keep calling."""
         without_loop(self._session.reload(model))
 
     def close(self, drain: bool = True) -> None:

@@ -12,11 +12,11 @@ from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.inputs import convert
 
-_PIECE = 1 << 18  # Elements. A caller who cancels waits for this many at most.
+_PIECE = 1 << 18  # A caller who cancels waits for at most so many elements.
 
 
 class Conversion:
-    """Of one request's arrays. Those beyond `infos` are left as they are."""
+    """Converts one request's arrays. Those beyond `infos` are left as they are."""
 
     def __init__(
         self, arrays: Sequence[Array], infos: Sequence[TensorInfo], done: Callable[[], None]
@@ -49,7 +49,6 @@ class Conversion:
             self.error = error.with_traceback(None)
 
     def finish(self) -> None:
-        """On the loop."""
         if self.done:
             self.done()
 
@@ -66,7 +65,9 @@ def _pieces(source: Array, target: Array) -> Iterator[tuple[Array, Array]]:
             yield from _pieces(*pair)
 
 
-class Job(Protocol):
+class Work(Protocol):
+    """`run` is called on the converter's thread, and then `finish` on the loop."""
+
     def run(self) -> None: ...
     def finish(self) -> None: ...
 
@@ -76,11 +77,11 @@ class Converter:
 
     def __init__(self, call_soon: Callable[[Callable[[], None]], object]) -> None:
         self._call_soon = call_soon
-        self._waiting: collections.deque[Job] = collections.deque()
+        self._waiting: collections.deque[Work] = collections.deque()
         self._changed = threading.Condition()
         self._has_thread = False
 
-    def add(self, conversion: Job) -> None:
+    def add(self, conversion: Work) -> None:
         """Raises RuntimeError if no thread can be had."""
         with self._changed:
             if not self._has_thread:
@@ -96,7 +97,7 @@ class Converter:
                 self._call_soon(conversion.finish)
             del conversion
 
-    def _next(self) -> Job | None:
+    def _next(self) -> Work | None:
         with self._changed:
             # Starting a thread costs about as much as a conversion, so this one lingers.
             self._has_thread = bool(self._changed.wait_for(lambda: self._waiting, timeout=0.1))

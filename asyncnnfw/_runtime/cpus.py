@@ -1,5 +1,3 @@
-"""How many CPUs this process may really use."""
-
 import contextlib
 import os
 from collections.abc import Iterator
@@ -7,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    """The least of the affinity mask and every cgroup quota above the process."""
+    """Returns the least of the affinity mask and every cgroup quota above the process."""
     return max(1, int(min([len(os.sched_getaffinity(0)), *_quotas(root)])))
 
 

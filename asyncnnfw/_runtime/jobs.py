@@ -18,8 +18,6 @@ _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
 class Job:
-    """What the blocking function knows of the task that awaits it."""
-
     def __init__(self, watcher: Watcher | None = None) -> None:
         self.abandoned = threading.Event()
         self._watcher, self._step = watcher, ""
@@ -30,7 +28,6 @@ class Job:
             raise ClosedError("the job was cancelled")
 
     def step(self, description: str, done: int = 0, total: int | None = None) -> None:
-        """Logs a step as it begins, and reports its progress, after a `check`."""
         self.check()
         if description != self._step:
             self._step = description

@@ -1,4 +1,4 @@
-"""What the pool is told about batching. Each class mirrors its namesake in csrc/scheduler."""
+"""Describes batching to the pool. Each class mirrors its namesake in csrc/scheduler."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,15 +21,13 @@ class Padding:
     """For an output's axis, the input's axis whose length it has."""
     ties: Sequence[tuple[TensorAxis, TensorAxis]] = ()
     shapes: Sequence[tuple[int, ...]] = ()
-    """Of each output, in one trial."""
+    """Each output's shape in one trial."""
     mask: int | None = None
     """An input whose rows must each begin with a value other than 0, for a request to be padded."""
 
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """Where a model's tensors keep their rows."""
-
     inputs: Sequence[TensorInfo]
     outputs: Sequence[TensorInfo]
     input_axes: Sequence[Axis]

@@ -25,7 +25,6 @@ def asyncio_loop_getter() -> "Callable[[], asyncio.AbstractEventLoop | None]":
 
 
 def new_event(loop: "asyncio.AbstractEventLoop | None") -> "asyncio.Event | trio.Event":
-    """An event for the asyncio loop, or else for trio."""
     if loop is None:
         import trio
 
@@ -38,10 +37,7 @@ def new_event(loop: "asyncio.AbstractEventLoop | None") -> "asyncio.Event | trio
 def call_soon_from_any_thread(
     loop: "asyncio.AbstractEventLoop | None",
 ) -> Callable[[Callable[[], None]], object]:
-    """How another thread can call back to the asyncio loop, or else to the running trio.
-
-    That raises once the loop is closed.
-    """
+    """Returns a function that calls back on the loop or trio, and raises once that has closed."""
     return loop.call_soon_threadsafe if loop else trio_token().run_sync_soon
 
 
@@ -60,16 +56,12 @@ def cancelled_error(message: object) -> "asyncio.CancelledError":
 
 
 class Drainable(Protocol):
-    """What a loop needs of a CompletionPort."""
-
     def fileno(self) -> int: ...
     def drain(self, keep_alive: object = None, /) -> None: ...
     def close(self) -> None: ...
 
 
 class Pending(Protocol):
-    """What a trio task needs of the Call that it waits for."""
-
     @property
     def done(self) -> bool: ...
     def cancel(self) -> None: ...

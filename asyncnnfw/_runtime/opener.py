@@ -1,5 +1,3 @@
-"""What `open_session` and `open_generator` have in common."""
-
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -20,10 +18,7 @@ async def load_in_thread(load: Callable[[Job], Loaded]) -> Loaded:
 
 
 class Opener(Coroutine[Any, Any, T]):
-    """Await it, or enter it with `async with`."""
-
-    _NEEDS_ASYNC_WITH: ClassVar[str]
-    """The message for a plain `with`."""
+    _NEEDS_ASYNC_WITH: ClassVar[str]  # The message for a plain `with`.
 
     def __init__(self, opening: Coroutine[Any, Any, T]) -> None:
         self._opening = opening

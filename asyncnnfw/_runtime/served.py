@@ -1,5 +1,3 @@
-"""A model that is being served: its running pool, and what was learned of it at open."""
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -21,8 +19,7 @@ class ServedModel:
     isolation: Literal["process", "thread"]
     signatures: tuple[str, ...]
     reader: RequestReader
-    outputs: tuple[TensorInfo, ...]
-    """As callers get them. The layout has the engine's."""
+    outputs: tuple[TensorInfo, ...]  # These are the caller's. The layout has the engine's.
     layout: BatchLayout
     state: Mapping[int, int]
     """The input that each output is carried to, by position."""
@@ -101,7 +98,6 @@ def carried_state(
 
 
 def _free_axis(layout: BatchLayout, position: int) -> int | None:
-    """Where a request may give this input any size, whatever the model declares."""
     if not layout.splittable:
         return None
     return 0 if position in layout.per_row else layout.input_axes[position]

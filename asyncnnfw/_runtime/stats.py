@@ -1,5 +1,3 @@
-"""What a session has done so far."""
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,8 +6,6 @@ from asyncnnfw._options import Batching
 
 
 class DeviceSetup(NamedTuple):
-    """What was decided for one device at open."""
-
     workers: int
     threads: int
     batching: Batching
@@ -17,14 +13,19 @@ class DeviceSetup(NamedTuple):
 
 @dataclass(frozen=True)
 class Histogram:
-    """How many values fell at or under each bound, and above the bound before it."""
+    """Counts of values in buckets.
+
+    Attributes:
+        bounds: The upper end of each bucket, which is included in it.
+        counts: How many values fell in each bucket.
+        total: The sum of the values.
+    """
 
     __module__ = "asyncnnfw"
 
     bounds: tuple[float, ...]
     counts: tuple[int, ...]
     total: float
-    """The sum of the values."""
 
     @property
     def count(self) -> int:
@@ -42,46 +43,57 @@ class Histogram:
 class _Work:
     completed: int
     batches: int
-    """Calls of the engine, those that failed included."""
     mean_batch_size: float
-    """In rows, without filler."""
     padding_share: float
-    """The part of the engine's input that was padding or filler."""
     batch_size: Histogram
     queue_time: Histogram
-    """Seconds from the call of `run` until a worker took the request."""
     compute_time: Histogram
-    """Seconds in the engine, for each batch."""
 
 
 @dataclass(frozen=True)
 class DeviceStats(_Work):
-    """One device's set-up, and its share of the work."""
+    """One device's set-up, and its share of the work.
+
+    Attributes:
+        workers, threads: How many workers it has, and the threads of each under load.
+        batching: What was decided for it at open.
+        wide_batches: The batches that got more threads than that, because cores were idle.
+        completed, batches, batch_size, mean_batch_size, padding_share, queue_time, compute_time:
+            Its part of the figures in `Stats`.
+    """
 
     __module__ = "asyncnnfw"
 
     workers: int
     threads: int
-    """For each worker, under load."""
     batching: Batching
     wide_batches: int = 0
-    """Those that were given more threads than that, because cores were idle."""
 
 
 @dataclass(frozen=True)
 class Stats(_Work):
-    """A snapshot of a session. Warm-up and verification are not counted."""
+    """A snapshot of a session. Warm-up and verification are not counted.
+
+    Attributes:
+        completed, failed, cancelled: How many requests ended in each way.
+        expired: The failed requests that had a DeadlineError.
+        rejected: The calls that got a QueueFullError, and so were never requests.
+        queued: The requests that wait now, for a worker or for room.
+        batches: The calls of the engine, including those that failed.
+        batch_size, mean_batch_size: The rows in each batch, without filler.
+        padding_share: The part of the engine's input that was padding or filler.
+        queue_time: The seconds from the call of `run` until a worker took the request.
+        compute_time: The seconds that each batch spent in the engine.
+        devices: Each device's own figures, by its name.
+        crashes: How often a worker process died or had to be killed.
+    """
 
     __module__ = "asyncnnfw"
 
     failed: int
     expired: int
-    """The failed requests that had a DeadlineError."""
     cancelled: int
     rejected: int
-    """Calls that got a QueueFullError, and so were never requests."""
     queued: int
-    """Requests waiting now, for a worker or for room."""
     devices: Mapping[str, DeviceStats]
     crashes: int = 0
-    """With isolation="process", the times that a worker process died or had to be killed."""

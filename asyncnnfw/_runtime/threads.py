@@ -1,5 +1,3 @@
-"""Runs a blocking call off the event loop."""
-
 import contextlib
 import functools
 import threading

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
-_ENOUGH = 0.5  # Seconds of measuring that a budget which is advised leaves for each set-up.
+_ENOUGH = 0.5  # The budget that we advise leaves so many seconds to measure each set-up.
 
 
 class Budget:
@@ -19,15 +19,14 @@ class Budget:
         return self._start + self._seconds - self._clock()
 
     def leave_out(self, seconds: float) -> None:
-        """This much of the time so far does not count."""
         self._start += seconds
 
     def note_overhead(self, kind: object, seconds: float) -> None:
-        """What a set-up of this kind took apart from its measuring, mostly to open."""
+        """Notes what a set-up of this kind took apart from its measuring, mostly to open."""
         self._overheads[kind] = seconds
 
     def note_missed(self, kind: object, wasted: float = 0) -> None:
-        """A set-up was not raced. It may have been given up after `wasted` seconds."""
+        """Notes a set-up that was not raced, and may have been given up after `wasted` seconds."""
         self._missed.append(kind)
         if wasted > self._overhead(kind) / 2:
             self._overheads[kind] = 2 * wasted
@@ -37,12 +36,12 @@ class Budget:
         return self.left > self._overheads.get(kind, 0)
 
     def measuring_seconds(self, still_to_open: int) -> float:
-        """For the set-up that is open now, leaving as much for each of the others."""
+        """Gives the open set-up its time, and leaves as much for each of the others."""
         spare = self.left - still_to_open * self._overhead(None)
         return max(spare / (still_to_open + 1), min(self._seconds / 30, self.left / 2), 0.03)
 
     def needed(self) -> int:
-        """A budget in which the set-ups that were missed would be raced too."""
+        """Returns a budget in which the set-ups that were missed would be raced too."""
         more = sum(self._overhead(kind) + _ENOUGH for kind in self._missed)
         return math.ceil(1.25 * (max(self._seconds - self.left, self._seconds) + more))
 

@@ -1,5 +1,3 @@
-"""Throughput and latency under closed-loop load."""
-
 import itertools
 from array import array
 from collections.abc import Awaitable, Callable, Sequence
@@ -24,7 +22,7 @@ async def measure(
     callers: int,
     seconds: float,
 ) -> Load:
-    """Run tasks that each await one call after another, taking the requests in turn.
+    """Runs tasks that each await one call after another, taking the requests in turn.
 
     Every caller finishes at least one call. Calls under way when the time is up are awaited and
     counted, with their time. The first error stops all callers and is raised as it is.

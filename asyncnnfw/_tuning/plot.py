@@ -1,4 +1,4 @@
-"""The plot of latency against throughput. It needs the `plot` extra."""
+"""Plots latency against throughput. It needs the `plot` extra."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,7 +24,6 @@ def plot(panels: Mapping[str, Mapping[str, Curve]], file: Path) -> None:
 
 
 def draw(panels: Mapping[str, Mapping[str, Curve]]) -> Figure:
-    """One panel for each title, with one line for each label in it."""
     figure = Figure(figsize=(5.5 * len(panels), 4.2), layout="constrained")
     for column, (title, curves) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(1, len(panels), column, yscale="log")

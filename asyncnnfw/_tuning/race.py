@@ -1,9 +1,9 @@
-"""`tune`: races one choice at a time, and keeps the best of each for the next."""
+"""Races one choice of set-up at a time, and keeps the best of each for the next."""
 
 import math
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,14 +16,13 @@ from asyncnnfw._errors import Error, InferenceError, InputError
 from asyncnnfw._models.source import ModelLike, read_model
 from asyncnnfw._opening.exports import Exportable
 from asyncnnfw._options import BatchPolicy, is_duration, require, whole
-from asyncnnfw._python.selection import is_code
+from asyncnnfw._python.selection import EXPORT_ENGINES, is_code
 from asyncnnfw._runtime.cpus import usable_cpus
 from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw._session import Session, open_session
 from asyncnnfw._tensors.made_up import made_up_requests
 from asyncnnfw._tensors.outputs import Outputs
 from asyncnnfw._trials.comparison import ROUNDING, compare
-from asyncnnfw._tuning import code
 from asyncnnfw._tuning.budget import Budget
 from asyncnnfw._tuning.measuring import measure
 from asyncnnfw._tuning.results import Trial, Tuning
@@ -31,8 +30,8 @@ from asyncnnfw._tuning.results import Trial, Tuning
 Setup = dict[str, Any]
 
 _BATCH_SIZES = (4, 16, 64, 256)
-_BETWEEN_ENGINES = ROUNDING._replace(steps=10)  # By which sound engines' results differ.
-_CHECKED = 32  # Requests whose answers are compared.
+_BETWEEN_ENGINES = ROUNDING._replace(steps=10)  # Sound engines' results differ by this much.
+_CHECKED = 32  # The answers to so many requests are compared.
 _NO_TIME = "the time budget ran out"
 
 
@@ -47,10 +46,14 @@ async def tune(
 ) -> Tuning:
     """Races engines, devices, worker and thread splits and batch sizes on this machine.
 
-    It takes about `budget` seconds, with `callers` closed-loop callers, or as many fewer as keep
-    the 99th percentile of latency under `max_p99` seconds. `examples` are the requests to send,
-    and to verify batching with. Any other option is for `open_session`, and is not raced.
-    If the budget is too small to compare the likeliest rivals, the result is `inconclusive`.
+    Args:
+        model: Anything that `open_session` takes.
+        budget: About how many seconds to take. If that is too few to compare the likeliest rivals,
+            the result is `inconclusive`.
+        max_p99: A limit in seconds on the 99th percentile of latency, met by using fewer callers.
+        examples: The requests to send, and to verify batching with. By default they are made up.
+        callers: How many tasks each send one request after another.
+        options: Any others that `open_session` takes. They are held fixed, and not raced.
     """
     if not is_code(model, options.get("engine")):
         return await Race(model, budget, max_p99, examples, callers, options).run()
@@ -95,7 +98,7 @@ class Race:
                 ) from error
         places = await in_thread(self._places, session.engine)
         if isinstance(self._model, Exportable):
-            self._budget.leave_out(await code.export_ahead(self._model, places))
+            await self._export_ahead(places)
         splits = await in_thread(_splits)
         if self._fixed.keys() & {"workers", "threads"}:
             splits = []
@@ -104,13 +107,27 @@ class Race:
         # Engines and devices differ the most. A session already measures the other two for itself.
         await self._round(places, len(splits) + len(batchings))
         rivals = len(self._trials)
-        await self._round(code.safe_splits(self._leader().get("engine"), splits), len(batchings))
+        engine = self._leader().get("engine")
+        # More workers than the default may not be safe, and a function's threads are its own.
+        safe = [
+            s for s in splits if engine != "python" and (engine != "torch" or s["workers"] == 1)
+        ]
+        await self._round(safe, len(batchings))
         if self._leader() in self._can_batch and self._policy.max_size is None:
             await self._round(batchings, 0)
         return Tuning(tuple(self._trials), self._doubt(max(rivals, 2)))
 
+    async def _export_ahead(self, places: Sequence[Setup]) -> None:
+        """Exporting may take longer than the whole budget, so it does not count."""
+        start = time.monotonic()
+        for place in [place for place in places if place["engine"] in EXPORT_ENGINES][:1]:
+            with suppress(Error):  # The trials will meet it again, and report it.
+                alone: Setup = place | {"workers": 1}
+                await (await open_session(self._model, **alone)).aclose()
+        self._budget.leave_out(time.monotonic() - start)
+
     def _doubt(self, likeliest: int) -> str | None:
-        """Why the race is inconclusive, if any of the first so many set-ups was not raced."""
+        """Says why the race is inconclusive, if any of the first so many set-ups was not raced."""
         if all(trial.dropped != _NO_TIME for trial in self._trials[:likeliest]):
             return None
         raced = sum(trial.dropped != _NO_TIME for trial in self._trials)
@@ -122,11 +139,14 @@ class Race:
         return doubt
 
     def _places(self, usual: str) -> list[Setup]:
-        """Each engine and device that could run the model, the usual one first."""
         places: list[Setup] = [{"engine": usual, "device": "cpu"}]
         if isinstance(self._model, Exportable):
             kind = "" if usual == "python" else "onnx"
-            places += code.gpus(usual)
+            if usual == "torch":
+                import torch
+
+                gpus = range(torch.cuda.device_count())
+                places += [{"engine": usual, "device": f"gpu:{i}"} for i in gpus]
         else:
             kind = read_model(self._model).format
         for found in devices():
@@ -139,7 +159,6 @@ class Race:
         return [place | self._fixed for place in places]
 
     def _leader(self) -> Setup:
-        """The best set-up so far, or else the one nearest to the latency limit."""
         measured = [trial for trial in self._trials if not math.isnan(trial.p99)]
         nearest = min(measured, key=lambda trial: trial.p99, default=None)
         leader = Tuning(tuple(self._trials)).best or nearest
@@ -182,12 +201,8 @@ class Race:
         """Sends the requests all at once, so that they share batches."""
         async with session.stream(self._requests[:_CHECKED], prefetch=_CHECKED) as results:
             got = [list(outputs) async for outputs in results]
-        problem = compare(
-            [list(each) for each in self._expected[: len(got)]],
-            got,
-            session.outputs,
-            _BETWEEN_ENGINES,
-        )
+        expected = [list(each) for each in self._expected[: len(got)]]
+        problem = compare(expected, got, session.outputs, _BETWEEN_ENGINES)
         return problem and f"it disagrees on {problem}"
 
     async def _measure(self, session: Session, setup: Setup, seconds: float) -> Trial:
@@ -205,7 +220,6 @@ class Race:
 
 
 def _splits() -> list[Setup]:
-    """Other ways to share out the CPUs than one thread for each of as many workers."""
     cpus = usable_cpus()
     workers = sorted({1, cpus // 4, cpus // 2} - {0, cpus})
     splits = [{"workers": n, "threads": cpus // n} for n in workers]

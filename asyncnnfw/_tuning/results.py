@@ -1,38 +1,42 @@
-"""What `tune` returns."""
-
 from dataclasses import dataclass
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One set-up, as measured. The figures are NaN if it was dropped before that."""
+    """One set-up that `tune` measured. Its figures are NaN if it was dropped before that.
+
+    Attributes:
+        options: The arguments for `open_session`.
+        requests_per_second, callers: The throughput, and how many callers it was measured with.
+        p50, p99: The median and the 99th percentile of latency, in seconds.
+        dropped: Why it cannot win, or None if it can.
+    """
 
     __module__ = "asyncnnfw"
 
     options: dict[str, Any]
-    """For `open_session`."""
     requests_per_second: float
     p50: float
     p99: float
-    """In seconds, as is `p50`."""
     callers: int
     dropped: str | None
-    """Why it cannot win, if so."""
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """The trials, in the order that they ran."""
+    """What `tune` found.
+
+    Attributes:
+        trials: The set-ups, in the order that they ran.
+        inconclusive: If the likeliest rivals were not all raced, this says what budget would do.
+            `best` is then no winner, but only the best of those that were measured.
+    """
 
     __module__ = "asyncnnfw"
 
     trials: tuple[Trial, ...]
     inconclusive: str | None = None
-    """If the likeliest rivals were not all raced, says so and what budget would do.
-
-    `best` is then no winner, but only the best of those that were measured.
-    """
 
     @property
     def best(self) -> Trial | None:
@@ -42,5 +46,4 @@ class Tuning:
 
     @property
     def options(self) -> dict[str, Any] | None:
-        """The best trial's options."""
         return self.best.options if self.best else None
