@@ -1,11 +1,4 @@
-"""Arm NN, from the system, if its headers were there when this package was built.
-
-It runs TFLite models of one subgraph, at the shapes that the file stores: a dynamic dimension
-becomes 1, and only a model fixed at several rows is batched. Each worker has its own weights.
-
-The option ``backend`` picks "CpuAcc" or "CpuRef" for the CPU. The default is CpuAcc where it is
-installed, with CpuRef for the layers that it lacks. The GPU is GpuAcc alone, in float32.
-"""
+"""Arm NN, from the system, if its headers were there when this package was built."""
 
 import importlib.resources
 from collections.abc import Mapping

@@ -1,6 +1,7 @@
-"""What an engine's Python module provides, and the helpers that they share."""
+"""The Python half of an engine's adapter, and the helpers that all engines share."""
 
 import importlib.metadata
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -13,10 +14,11 @@ from asyncnnfw._options import Device, Options
 from asyncnnfw._tensors.interface import Interface
 
 _MOST_THREADS = 32  # For one run. Few models gain from more, and each session keeps this many.
+_first_used_in: dict[str, int] = {}  # For each engine, the id of the process that used it first.
 
 
 class Engine(ABC):
-    """The Python half of an adapter. Its methods may block, so they never run on a loop."""
+    """Its methods may block, so they never run on an event loop."""
 
     name: ClassVar[str]
     formats: ClassVar[frozenset[str]]
@@ -34,30 +36,29 @@ class Engine(ABC):
     """Whether a forked child can load a model after its parent has used the engine."""
 
     def thread_steps(self, cpus: int) -> list[int]:
-        """The numbers of threads that it can switch between from one run to the next."""
+        """Lists the numbers of threads that it can switch between from one run to the next."""
         return [1]
 
     @abstractmethod
     def locate(self) -> Path:
-        """The runtime's library. Raises UnsupportedError, saying what to install."""
+        """Finds the runtime's library, or raises UnsupportedError that says what to install."""
 
     @abstractmethod
     def settings(self, device: Device, options: Mapping[str, object]) -> dict[str, str]:
-        """What the native adapter needs in order to run on this device.
+        """Returns what the native adapter needs in order to run on this device.
 
         Raises UnsupportedError if the device is not there, and InputError for a bad option value.
         """
 
-    @abstractmethod
     def describe(self, device: Device) -> str:
-        """The backend and hardware behind a device. Raises UnsupportedError if it is not there."""
+        """Names the backend and hardware. Raises UnsupportedError if the device is not there."""
+        return self.settings(device, {})["hardware"]
 
     def can_be_isolated(self, settings: Mapping[str, str]) -> bool:
-        """Whether a model that is set up like this can run in a worker process."""
         return True
 
-    def integer_reach(self) -> int | None:
-        """How far from 0 a made-up integer may be, if only this process can be given one."""
+    def max_integer(self) -> int | None:
+        """Limits the size of made-up integers, for a model that has no worker process."""
         return None
 
     def check_input_shapes(self, options: Options, interface: Interface) -> None:
@@ -78,7 +79,7 @@ class Engine(ABC):
 
 
 def doubling(cpus: int) -> list[int]:
-    """1, 2, 4 and so on, and then all of them."""
+    """Returns 1, 2, 4 and so on, and then all the CPUs."""
     most = min(cpus, _MOST_THREADS)
     return [*(2**k for k in range((most - 1).bit_length())), most]
 
@@ -107,7 +108,6 @@ class Wheel:
         return _release(self.version)
 
     def require(self, name: str, first: str, before: str) -> None:
-        """Refuses a version outside the range whose ABI is tested."""
         if not _release(first) <= self.release < _release(before):
             raise UnsupportedError(
                 f"{name} {self.version} is installed, but its ABI is untested; "
@@ -122,3 +122,19 @@ class Wheel:
 
 def _release(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version)[:3])
+
+
+def claim(engine: Engine) -> None:
+    """Notes that the engine runs in this process. Raises in a forked child, where it would hang."""
+    _first_used_in.setdefault(engine.name, os.getpid())
+    refuse_after_fork(engine)
+
+
+def refuse_after_fork(engine: Engine) -> None:
+    """An engine's threads stay with the parent, so a forked child must not enter it."""
+    forked = _first_used_in.get(engine.name, os.getpid()) != os.getpid()
+    if forked and not engine.survives_fork:
+        raise UnsupportedError(
+            f"{engine.name} was used before this process was forked, and would hang here; "
+            "open sessions only after forking, or use the 'spawn' start method"
+        )

@@ -1,9 +1,7 @@
-"""What each engine can run on, on this machine."""
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from asyncnnfw._engines.forks import refuse_after_fork
+from asyncnnfw._engines.base import refuse_after_fork
 from asyncnnfw._engines.registry import NAMES, engine_named
 from asyncnnfw._errors import UnsupportedError
 from asyncnnfw._options import DEVICE_KINDS, Device
@@ -13,7 +11,14 @@ _MOST_OF_A_KIND = 16
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """One engine on one device. Both names are as `open_session` takes them."""
+    """One engine on one device.
+
+    Attributes:
+        engine: The engine's name, as `open_session` takes it.
+        device: The device's name, likewise.
+        usable: Whether the engine can use the device on this machine.
+        detail: The backend and hardware, or why it is not usable.
+    """
 
     __module__ = "asyncnnfw"
 
@@ -21,11 +26,10 @@ class DeviceInfo:
     device: str
     usable: bool
     detail: str
-    """The backend and hardware, or why it is not usable."""
 
 
 def devices() -> list[DeviceInfo]:
-    """Each engine's "cpu", "gpu" and "npu", usable or not, and any others such as "gpu:1".
+    """Lists each engine's "cpu", "gpu" and "npu", usable or not, and any others such as "gpu:1".
 
     It loads the engines' libraries and asks their drivers, so it may block for a second or more.
     """

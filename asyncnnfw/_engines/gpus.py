@@ -1,4 +1,4 @@
-"""The GPUs that this machine's drivers offer, asked before an engine is allowed to pick one."""
+"""Asks this machine's drivers which GPUs and NPUs it has, before an engine may pick one."""
 
 import ctypes
 import functools
@@ -19,7 +19,7 @@ _first_process = functools.cache(os.getpid)
 
 
 def webgpu_adapter(device: Device, allow_software: bool) -> str:
-    """The name of the adapter that WebGPU will use. It would silently use a software one."""
+    """Names the adapter that WebGPU will use, which would silently settle for a software one."""
     claim_drivers()
     with _asking:
         adapters = _vulkan_devices()
@@ -42,17 +42,16 @@ def webgpu_adapter(device: Device, allow_software: bool) -> str:
 
 
 def cuda_device(device: Device) -> str:
-    """The name of an NVIDIA GPU."""
     return _numbered(_driver("libcuda.so.1"), "cu", device, "CUDA")
 
 
 def hip_device(device: Device, library: Path) -> str:
-    """The name of an AMD GPU. The library has been loaded, and links to ROCm's."""
+    """`library` has been loaded already, and links to ROCm's."""
     return _numbered(_driver(str(library)), "hip", device, "ROCm")
 
 
 def may_have_intel_gpu() -> bool:
-    """By the kernel's word alone. Under WSL it does not tell the makers apart."""
+    """Asks only the kernel, which under WSL does not tell the makers apart."""
     makers = Path("/sys/class/drm").glob("*/device/vendor")
     return Path("/dev/dxg").exists() or any(file.read_text() == "0x8086\n" for file in makers)
 
@@ -98,3 +97,13 @@ def _vulkan_devices() -> tuple[tuple[int, str], ...]:
         found.append((kind, name.partition(b"\0")[0].decode(errors="replace")))
     vulkan("vkDestroyInstance", instance, None)
     return tuple(found)
+
+
+def npu_drivers() -> list[str]:
+    """Names the kernel's driver for each NPU, such as "intel_vpu" or "amdxdna"."""
+    return [link.resolve().name for link in Path("/sys/class/accel").glob("*/device/driver")]
+
+
+def has_hexagon() -> bool:
+    """Qualcomm's NPU is its compute DSP, which has a driver of another kind."""
+    return any(Path("/dev").glob("fastrpc-cdsp*"))

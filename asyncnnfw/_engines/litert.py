@@ -1,5 +1,3 @@
-"""LiteRT, from the ai-edge-litert wheel."""
-
 import ctypes
 import os
 import re
@@ -7,8 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from asyncnnfw._engines.base import Engine, Wheel, doubling
-from asyncnnfw._engines.gpus import webgpu_adapter
-from asyncnnfw._engines.npus import npu_drivers
+from asyncnnfw._engines.gpus import npu_drivers, webgpu_adapter
 from asyncnnfw._engines.options import FOR_NPUS, choice, flag
 from asyncnnfw._errors import InputError, UnsupportedError
 from asyncnnfw._options import Device
@@ -57,9 +54,6 @@ class LiteRT(Engine):
             settings["hardware"] = f"the NPU behind {settings['npu_dispatch']}"
         return settings
 
-    def describe(self, device: Device) -> str:
-        return self.settings(device, {})["hardware"]
-
 
 def _wheel() -> Wheel:
     return Wheel.find("ai-edge-litert", install="run: pip install ai-edge-litert")
@@ -76,7 +70,7 @@ def _npu_folders(options: Mapping[str, object]) -> dict[str, str]:
 
 
 def _intel_npu(library: Path) -> dict[str, str]:
-    """The plug-ins for the one NPU that the wheel can drive by itself."""
+    """Finds the plug-ins for Intel's NPU, the only one that the wheel can drive by itself."""
     vendor = library.parent / "vendors" / "intel_openvino"
     if "intel_vpu" not in npu_drivers() or not (vendor / "dispatch").is_dir():
         raise UnsupportedError(

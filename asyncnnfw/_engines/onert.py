@@ -19,7 +19,7 @@ _BACKENDS = {
 
 
 def plug_ins(library: Path, pattern: str) -> list[Path]:
-    """A build's shared objects. Wheels and boards' packages put them in different folders."""
+    """Finds a build's libraries, which wheels and boards' packages put in different folders."""
     folder = library.resolve().parent
     return sorted(
         path for depth in ("", "nnfw/", "nnfw/*/") for path in folder.glob(depth + pattern)
@@ -31,7 +31,7 @@ def installed_backends(library: Path) -> list[str]:
 
 
 def check_backends(library: Path, backends: object) -> list[str]:
-    """The names in "a;b" or ["a", "b"]. onert itself skips an absent backend in silence."""
+    """Reads "a;b" or ["a", "b"]. onert itself would skip an absent backend in silence."""
     names = backends.split(";") if isinstance(backends, str) else backends
     if not (isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names)):
         raise InputError(f"backends must be such as 'cpu' or ['ruy', 'cpu'], got {backends!r}")

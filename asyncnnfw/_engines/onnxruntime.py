@@ -1,22 +1,19 @@
-"""ONNX Runtime, from any of its makers' wheels."""
-
 import os
 import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
 from asyncnnfw._engines.base import Engine, Wheel, doubling
-from asyncnnfw._engines.gpus import may_have_intel_gpu
-from asyncnnfw._engines.npus import npu_drivers
+from asyncnnfw._engines.gpus import may_have_intel_gpu, npu_drivers
 from asyncnnfw._engines.options import FOR_NPUS, choice, entries, files, flag
-from asyncnnfw._engines.providers import COMPILING, PROVIDERS, Search, in_order, prefixed
+from asyncnnfw._engines.providers import COMPILING, PROVIDERS, ProviderSearch, in_order, prefixed
 from asyncnnfw._errors import InputError, UnsupportedError
 from asyncnnfw._options import Device
 
 # These builds install into the plain wheel's folder. Where both are installed, they come first.
 _VARIANTS = ("gpu", "webgpu", "openvino", "migraphx", "qnn", "vitisai")
 _OPTIMIZATIONS = {"all": "99", "extended": "2", "basic": "1", "none": "0"}
-# Providers' options that trade digits for speed.
+# These options of providers trade digits for speed.
 _LOW_PRECISION = {("use_tf32", "1"), ("precision", "FP16"), ("migraphx_fp16_enable", "1")}
 
 
@@ -71,7 +68,9 @@ class OnnxRuntime(Engine):
             settings["cpu_fallback"] = "1"
         if device.kind != "cpu":
             _refuse_to_overwrite(config)
-            provider = Search(_wheel(), library, device, software[device.kind], given).first(wanted)
+            provider = ProviderSearch(
+                _wheel(), library, device, software[device.kind], given
+            ).first(wanted)
             settings["provider"] = provider.name
             settings["hardware"] = f"{provider.name} provider on {provider.hardware}"
             settings |= provider.settings
@@ -81,9 +80,6 @@ class OnnxRuntime(Engine):
         if device.kind == "npu":
             settings["fixed_shapes"] = "1"
         return settings
-
-    def describe(self, device: Device) -> str:
-        return self.settings(device, {})["hardware"]
 
     def computes_in_half(self, device: Device, options: Mapping[str, object]) -> bool:
         lowered = _LOW_PRECISION & entries(options, "provider_options").items()

@@ -1,24 +1,7 @@
-"""OpenVINO, from its wheel: IR, ONNX and TFLite models on the CPU and Intel's GPUs and NPUs.
-
-Options:
-
-``precision``
-    "float32", "float16" or "bfloat16": what it computes floats in. The default is float32, except
-    on an NPU, which has only float16. A float64 model opens only with this option set.
-``int8_kernels``
-    Whether the CPU computes a quantized model in integers, which is faster and less exact.
-    The default is False for TFLite, where they can change the class, and True otherwise.
-
-It computes integers in 32 bits, so an input with a value beyond that is an InputError.
-Workers share the weights of a float model, but each has its own copy of a quantized one.
-A TFLite model needs a writable temporary folder while it loads.
-"""
-
 from collections.abc import Mapping
 from pathlib import Path
 
-from asyncnnfw._engines.base import Engine, Wheel
-from asyncnnfw._engines.forks import claim
+from asyncnnfw._engines.base import Engine, Wheel, claim
 from asyncnnfw._engines.model import backends
 from asyncnnfw._engines.options import FOR_NPUS, choice, flag
 from asyncnnfw._errors import UnsupportedError

@@ -1,5 +1,3 @@
-"""Checked values from ``engine_options``."""
-
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,7 +30,6 @@ def flag(options: Mapping[str, object], key: str) -> bool:
 
 
 def files(options: Mapping[str, object], key: str) -> list[Path]:
-    """Whole paths, from one path or a list."""
     value = options.get(key, ())
     listed: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
     for path in listed:
@@ -42,7 +39,7 @@ def files(options: Mapping[str, object], key: str) -> list[Path]:
 
 
 def entries(options: Mapping[str, object], key: str) -> dict[str, str]:
-    """Settings that are handed on to the engine as text."""
+    """Reads settings that are handed on to the engine as text."""
     value = options.get(key, {})
     if not isinstance(value, Mapping) or not all(
         isinstance(name, str) and isinstance(item, str | int) and "\0" not in f"{name}{item}"

@@ -12,9 +12,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from asyncnnfw._engines.base import Wheel
-from asyncnnfw._engines.gpus import claim_drivers, cuda_device, hip_device, webgpu_adapter
+from asyncnnfw._engines.gpus import (
+    claim_drivers,
+    cuda_device,
+    has_hexagon,
+    hip_device,
+    npu_drivers,
+    webgpu_adapter,
+)
 from asyncnnfw._engines.model import backends
-from asyncnnfw._engines.npus import has_hexagon, npu_drivers
 from asyncnnfw._errors import InputError, UnsupportedError
 from asyncnnfw._options import Device
 
@@ -22,8 +28,7 @@ PROVIDERS = {
     "gpu": ("CUDA", "MIGraphX", "OpenVINO", "WebGPU"),
     "npu": ("QNN", "VitisAI", "OpenVINO"),
 }
-COMPILING = frozenset({"QNN", "VitisAI", "OpenVINO"})
-"""Those that can write an EPContext model."""
+COMPILING = frozenset({"QNN", "VitisAI", "OpenVINO"})  # These can write an EPContext model.
 
 
 class _Plugin(NamedTuple):
@@ -72,21 +77,18 @@ def prefixed(prefix: str, values: Mapping[str, str]) -> dict[str, str]:
 
 
 def in_order(prefix: str, paths: Iterable[Path]) -> dict[str, str]:
-    """Settings are kept in the order of their keys."""
+    """Numbers the keys, because native settings are sorted by key."""
     return prefixed(prefix, {f"{i:04}": str(path) for i, path in enumerate(paths)})
 
 
 @dataclass(frozen=True)
-class Search:
-    """A search for a provider that has the device."""
-
+class ProviderSearch:
     runtime: Wheel
     library: Path
     device: Device
     software: bool
     """Whether a driver or simulator that runs on the CPU will do."""
-    given: Mapping[str, str]
-    """The user's `provider_options`."""
+    given: Mapping[str, str]  # The user's `provider_options`.
 
     def first(self, wanted: str) -> Provider:
         names = PROVIDERS[self.device.kind]
@@ -112,7 +114,6 @@ class Search:
         raise UnsupportedError("; ".join(reasons))
 
     def _plugin(self, name: str) -> dict[str, str]:
-        """The settings that load it, or none if it is not installed."""
         if not (plugin := _PLUGINS.get(name)) or not (wheel := Wheel.look_for(plugin.distribution)):
             return {}
         if self.runtime.release < plugin.least_runtime:
@@ -124,7 +125,7 @@ class Search:
         return {"plugin": str(wheel.file(plugin.file)), "plugin_name": plugin.provider}
 
     def _devices(self, plugin: Mapping[str, str], *kinds: str) -> list[tuple[str, dict[str, str]]]:
-        """For each of a plug-in's devices of these kinds, its maker and its settings."""
+        """Returns the maker and the settings of each of a plug-in's devices of these kinds."""
         found = backends("onnxruntime", {"library": str(self.library), **plugin})
         return [
             (about.partition(" ")[2], {**plugin, "plugin_device": str(place)})
@@ -165,7 +166,7 @@ class Search:
         return Provider(name, "an AMD NPU")
 
     def _cuda_libraries(self) -> dict[str, str]:
-        """Those of NVIDIA's wheels, which are not on the loader's path."""
+        """Finds the libraries in NVIDIA's wheels, which are not on the loader's path."""
         root = self.runtime.root
         paths = [path for n in _CUDA_LIBRARIES for path in root.glob(f"nvidia/*/lib/lib{n}.so.*")]
         return in_order("preload", paths)

@@ -1,5 +1,3 @@
-"""Chooses the engine for a model, trying each candidate in turn."""
-
 import logging
 from collections.abc import Callable, Mapping
 from typing import TypeVar

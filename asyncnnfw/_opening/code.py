@@ -65,7 +65,7 @@ class CodeEngine(Engine):
     def host(self, device: Device, threads: int, workers: int, clean_up: ExitStack) -> Model:
         return clean_up.enter_context(closing(self.code.load(device, threads, workers)))
 
-    def integer_reach(self) -> int:
+    def max_integer(self) -> int:
         return 0 if uses_cuda() else _INTEGER_REACH
 
     def locate(self) -> Path:

@@ -6,8 +6,7 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 
-from asyncnnfw._engines.base import Engine
-from asyncnnfw._engines.forks import claim
+from asyncnnfw._engines.base import Engine, claim
 from asyncnnfw._engines.model import Launch, Model
 from asyncnnfw._engines.selection import log
 from asyncnnfw._errors import UnsupportedError

@@ -261,7 +261,7 @@ def _trials(model: Description, hosted: Hosted, devices: Devices) -> TrialRunner
         model.layout,
         devices.job,
         hosted.placement.full_precision,
-        devices.engine.integer_reach(),
+        devices.engine.max_integer(),
     )
 
 

@@ -11,13 +11,13 @@ from asyncnnfw._tensors.lists import TensorList
 
 AxisOption = int | Mapping[str, Axis]
 
-_SAY_WHERE = "say where each keeps its rows with BatchPolicy(axis={name: axis})"
+SAY_WHERE = "say where each keeps its rows with BatchPolicy(axis={name: axis})"
 
 
 @dataclass(frozen=True)
 class Axes:
     inputs: tuple[Axis, ...]
-    """None for an input that rows share."""
+    """Each input's batch axis, or None for one that rows share."""
     outputs: tuple[Axis, ...]
     lengths: tuple[tuple[int, ...], ...]
     """The other dynamic axes of each input that has rows."""
@@ -50,7 +50,7 @@ class Axes:
         elif None in output_axes:
             obstacle = f"output {outputs.names([output_axes.index(None)])} has no batch axis"
         elif 0 in declared or (len(declared) > 1 and declared != {1, None}):
-            obstacle = f"the inputs declare different sizes on the batch axis; {_SAY_WHERE}"
+            obstacle = f"the inputs declare different sizes on the batch axis; {SAY_WHERE}"
         rows = max(filter(None, declared), default=None)
         leading_ones = all(info.shape[:1] == (1,) for info in inputs.infos + outputs.infos)
         row_by_row = rows == 1 and not obstacle and (axis != 0 or leading_ones)
@@ -71,6 +71,14 @@ class Axes:
         return cls(input_axes, output_axes, lengths, same_rows, per_row, rows, obstacle, row_by_row)
 
     @property
+    def with_rows(self) -> list[int]:
+        return [i for i, axis in enumerate(self.inputs) if axis is not None]
+
+    def batch_size(self, wanted: int) -> int:
+        """A model that is fixed at several rows takes no other number."""
+        return self.rows if self.rows and self.rows > 1 else wanted
+
+    @property
     def of_requests(self) -> list[Axis]:
         """For each input, the axis on which a request may have any number of rows."""
         return [0 if i in self.per_row else axis for i, axis in enumerate(self.inputs)]
@@ -79,7 +87,7 @@ class Axes:
 def chosen_axes(
     inputs: TensorList, outputs: TensorList, axis: AxisOption
 ) -> tuple[dict[int, Axis], dict[int, Axis]]:
-    """The inputs' and the outputs' axes that the user chose. The default, 0, chooses none."""
+    """Returns the inputs' and outputs' axes that the user chose. The default, 0, chooses none."""
     for name in axis if isinstance(axis, Mapping) else ():
         if name not in inputs.positions and name not in outputs.positions:
             raise InputError(

@@ -14,8 +14,6 @@ _CHANCE = 0.005  # The share of elements that may be small by chance, and so be 
 
 
 class Tolerance(NamedTuple):
-    """How far a result may be from the expected one."""
-
     name: str
     worst: float = 0
     """The largest error, as a share of the output's largest value."""
@@ -114,7 +112,6 @@ def difference(
 
 
 def largest(array: Array) -> float:
-    """The largest size of a finite element."""
     return float(_magnitudes(array).max(initial=0))
 
 
@@ -129,7 +126,6 @@ def _norm(values: Array) -> float:
 
 
 def _object_difference(expected: object, got: object, tolerance: Tolerance) -> str | None:
-    """Compares two texts, or two dicts of a ZipMap."""
     if isinstance(expected, dict) and isinstance(got, dict) and expected.keys() == got.keys():
         a, b = (np.array([scores[key] for key in expected]) for scores in (expected, got))
         return difference(a, b, tolerance, largest(a))

@@ -31,14 +31,12 @@ class Costs:
     """A size that the engine could not run."""
 
     def row_seconds(self) -> float:
-        """What one more row adds to a batch."""
         lone, most = self.seconds[1], max(self.seconds)
         each = (self.seconds[most] - lone) / (most - 1) if most > 1 else lone
         # A run that was disturbed must not make batches look free, or dearer than lone runs.
         return max(min(each, lone), lone / 1000, 1e-9)
 
     def start_seconds(self) -> float:
-        """What a run costs however few rows it has."""
         return max(self.seconds[1] - self.row_seconds(), 0) + _SCHEDULING
 
     def free_elements(self) -> int:
@@ -46,7 +44,7 @@ class Costs:
         return int(self.start_seconds() / self.row_seconds() * self.row_elements / 3)
 
     def budget(self) -> float:
-        """The seconds of work in a batch. Beyond that its callers wait, and little is gained."""
+        """Limits the seconds of work in a batch. Beyond that callers wait, and little is gained."""
         return max(LONGEST_BATCH, round(8 * self.start_seconds(), 1))
 
 
@@ -64,7 +62,7 @@ def measure_costs(
     With `allow_untried` it spends little time, and the sizes that it leaves out may still be used.
     """
     row = samples[0].inputs
-    own = [array for array, axis in zip(row, trials.axes.inputs, strict=True) if axis is not None]
+    own = [row[i] for i in trials.axes.with_rows]
     costs = Costs(sum(array.size for array in own), dict(timed), {1: row})
     row_bytes, end = sum(array.nbytes for array in own), time.monotonic() + _BRIEF
     for size in sizes:
@@ -86,13 +84,12 @@ def measure_costs(
 
 
 def element_seconds(trials: TrialRunner, sample: Sample, row_seconds: float) -> list[float]:
-    """What an element of each input costs, so that the pool can tell the cost of longer rows.
+    """Estimates the cost of each input's elements, so that the pool can price longer rows.
 
     The measured time of a row is put down to its inputs in proportion to their sizes. But a cache
     of earlier steps is only copied and read, so it gets no more than that takes.
     """
-    own = [i for i, axis in enumerate(trials.axes.inputs) if axis is not None]
-    caches = _caches(trials, sample)
+    own, caches = trials.axes.with_rows, _caches(trials, sample)
     work = sum(sample.inputs[i].size for i in own if i not in caches)
     return [
         _CACHE_BYTE * array.itemsize if i in caches else row_seconds / max(work, 1) * (i in own)
@@ -101,7 +98,7 @@ def element_seconds(trials: TrialRunner, sample: Sample, row_seconds: float) -> 
 
 
 def _caches(trials: TrialRunner, sample: Sample) -> set[int]:
-    """The inputs that hold earlier steps, with the masks that cover them."""
+    """Finds the inputs that hold earlier steps, and the masks that cover them."""
     varying = {i: sample.inputs[i] for i, lengths in enumerate(trials.axes.lengths) if lengths}
     masks = {i for i in varying if "mask" in trials.layout.inputs[i].name.lower()}
     has_tokens = any(

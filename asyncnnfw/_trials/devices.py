@@ -138,13 +138,13 @@ def _answers(run: Run, attempts: Iterable[Sequence[Request]]) -> list[Sample]:
 
 
 def _steady_outputs(run: Run, answer: Sample, infos: Sequence[TensorInfo]) -> list[int]:
-    """Those that the CPU gives again. The others hold random numbers."""
+    """Finds the outputs that the CPU gives again. The others hold random numbers."""
     pairs = enumerate(zip(answer.outputs, run(answer.inputs), strict=True))
     return [i for i, (a, b) in pairs if not compare([[a]], [[b]], [infos[i]], EXACT)]
 
 
 def _on_device(run: Run, request: Request, device: Device) -> Request | None:
-    """None if the device refuses these values, as it would refuse a caller's."""
+    """Returns None if the device refuses these values, as it would refuse a caller's."""
     try:
         return run(request)
     except InputError:

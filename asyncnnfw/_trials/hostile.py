@@ -1,4 +1,4 @@
-"""The trial for a model whose graph proves nothing: a fixed row among hostile neighbours.
+"""Tries a model whose graph proves nothing, by running a fixed row among hostile neighbours.
 
 At one batch size and place, an engine does the same arithmetic on a row whatever the other rows
 hold. So any change at all in that row's result shows that they affect it.
@@ -72,7 +72,7 @@ _TEXTS: dict[str, Change] = {
 
 
 def _integer_changes(dtype: np.dtype[np.generic]) -> dict[str, Change]:
-    """From the mildest to the likeliest to fail a run."""
+    """They go from the mildest to the likeliest to fail a run."""
     if dtype.kind == "b":
         return {"false": _all(0), "true": _all(1)}
     limits = np.iinfo(dtype.name)
@@ -110,7 +110,7 @@ def _within(reach: int, change: Change) -> Change:
 def _neighbours(
     trials: TrialRunner, row: Request, others: Sequence[Request]
 ) -> Iterator[tuple[str, Callable[[], Request]]]:
-    """A description of each kind of neighbour, and a function that makes one."""
+    """Yields a description of each kind of neighbour, and a function that makes one."""
     random = np.random.default_rng(0)
 
     def maker(change: Change, positions: Sequence[int]) -> Callable[[], Request]:
@@ -125,14 +125,14 @@ def _neighbours(
 
     for other in others:
         yield "ordinary", lambda other=other: other  # type: ignore[misc]
-    own = [i for i, axis in enumerate(trials.axes.inputs) if axis is not None]
+    own = trials.axes.with_rows
     if floats := [i for i in own if is_float(row[i].dtype)]:
         yield from ((name, maker(change, floats)) for name, change in _FLOATS.items())
     # One at a time, since a value that one input refuses would hide what the others do.
     for i in (i for i in own if i not in floats):
         changes = _TEXTS if is_text(row[i].dtype) else _integer_changes(row[i].dtype)
-        if trials.integer_reach is not None and row[i].dtype.kind in "iu":
-            changes = {name: _within(trials.integer_reach, c) for name, c in changes.items()}
+        if trials.max_integer is not None and row[i].dtype.kind in "iu":
+            changes = {name: _within(trials.max_integer, c) for name, c in changes.items()}
         yield from ((name, maker(change, [i])) for name, change in changes.items())
 
 
@@ -140,9 +140,14 @@ def try_hostile_neighbours(
     trials: TrialRunner, inputs: Sequence[TensorInfo], groups: Sequence[Sequence[Sample]], most: int
 ) -> None:
     """Raises Unsafe unless rows keep their very results, and each output responds to an input."""
-    if not trials.is_isolated and trials.integer_reach is None:
-        _require_harmless(inputs, trials)
-    size = fixed if (fixed := trials.axes.rows or 1) > 1 else min(_ROWS, most)
+    if not trials.is_isolated and trials.max_integer is None:
+        for info in (inputs[i] for i in trials.axes.with_rows):
+            if info.dtype.kind in "iu" and not info.is_quantized:
+                raise Untestable(
+                    f"large values of {info.name!r} can only be tried in another process; "
+                    "use isolation='auto'"
+                )
+    size = trials.axes.batch_size(min(_ROWS, most))
     trial = _Trial(trials, size)
     start = time.monotonic()
     for samples in groups:
@@ -155,15 +160,6 @@ def try_hostile_neighbours(
         if i not in trial.responsive:
             raise Untestable(
                 f"output {info.name!r} was the same for every trial input; {ASK_FOR_EXAMPLES}"
-            )
-
-
-def _require_harmless(inputs: Sequence[TensorInfo], trials: TrialRunner) -> None:
-    for info, axis in zip(inputs, trials.axes.inputs, strict=True):
-        if axis is not None and info.dtype.kind in "iu" and not info.is_quantized:
-            raise Untestable(
-                f"large values of {info.name!r} can only be tried in another process; "
-                "use isolation='auto'"
             )
 
 
@@ -218,7 +214,7 @@ class _Trial:
             raise Unsafe(f"{cause} changes {problem}")
 
     def _attempt(self, name: str, rows: Sequence[Request]) -> list[list[Array]]:
-        """No results if the run fails. Such a request fails alone, and harms nobody."""
+        """Returns no results if the run fails, since such a request fails alone."""
         try:
             return self._run(rows)
         except Crash as crash:

@@ -1,4 +1,4 @@
-"""The test that padding changes no result, which also finds the output axes to trim."""
+"""Tests that padding changes no result, and finds the output axes to trim."""
 
 import contextlib
 import itertools
@@ -20,7 +20,6 @@ _LONG_ELEMENTS = 16_000
 
 
 def default_mask(inputs: TensorList, axes: Axes, asked: BatchPolicy | None) -> int | None:
-    """The position of an attention mask that makes padding the default."""
     position = inputs.positions.get("attention_mask")
     wanted = asked is not None and asked.pad is None and asked.verify and asked.verify != "proof"
     return position if wanted and position is not None and axes.lengths[position] else None
@@ -29,7 +28,6 @@ def default_mask(inputs: TensorList, axes: Axes, asked: BatchPolicy | None) -> i
 def pad_values(
     inputs: TensorList, axes: Axes, pad: float | Mapping[str, float] | None
 ) -> dict[int, Array]:
-    """The fill value of each input that has a length to pad."""
     if pad is None:
         return {}
     if isinstance(pad, Mapping):
@@ -93,7 +91,7 @@ def verify_padding(
     shapes = [array.shape for array in first.outputs]
     padding = Padding(values, _find_trims(trials, seen, lengths), ties, shapes, mask)
 
-    size = fixed if (fixed := trials.axes.rows or 1) > 1 else len(samples)
+    size = trials.axes.batch_size(len(samples))
     # Every batch has one of the longest rows, so that all the others are padded.
     samples.sort(key=lambda sample: -sum(array.size for array in sample.inputs))
     batches = [[samples[0], *samples[i : i + size - 1]] for i in range(1, len(samples), size - 1)]
@@ -123,13 +121,11 @@ def _long_samples(
     padded: Mapping[int, Array],
     seconds: float,
 ) -> Iterator[Sample]:
-    """Much longer rows that the model takes, longest first. Short ones may fit in one stride."""
-    if trials.integer_reach == 0:
+    """Yields much longer rows, longest first, because short ones may fit in one stride."""
+    if trials.max_integer == 0:
         return
-    growth = min(
-        _LONG_SECONDS / seconds,
-        _LONG_ELEMENTS / (1 + sum(a.size for a in sample.inputs)),
-    )
+    elements = 1 + sum(array.size for array in sample.inputs)
+    growth = min(_LONG_SECONDS / seconds, _LONG_ELEMENTS / elements)
     axes = max(len(trials.axes.lengths[i]) for i in padded)
     while growth >= 2:
         with contextlib.suppress(*RUN_FAILURES):

@@ -1,4 +1,4 @@
-"""The test that rows do not affect each other: run them alone and together, and compare."""
+"""Tests that rows do not affect each other, by running them alone and together."""
 
 import time
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ def first_runs(trials: TrialRunner, source: Samples, checks_late: bool) -> list[
 
 
 def run_alone(trials: TrialRunner, source: Samples, briefly: bool = False) -> list[list[Sample]]:
-    """Groups of rows that the model accepts, with their results. The smallest rows come first.
+    """Returns groups of rows that the model accepts, smallest first, with their results.
 
     With `briefly`, a slow model gets two rows in each. A missing operator is a ModelError.
     """
@@ -90,7 +90,6 @@ def run_again(trials: TrialRunner, groups: Sequence[Sequence[Sample]], cause: st
 def run_together(
     trials: TrialRunner, samples: Sequence[Sample], size: int, compare: bool
 ) -> Request:
-    """Checks a batch of `size` rows, taking the samples in turn, and returns that batch."""
     members = [samples[i % len(samples)] for i in range(size)]
     batch = trials.merge([sample.inputs for sample in members])
     results = trials.results(batch)
@@ -104,8 +103,7 @@ def verify_rows(trials: TrialRunner, samples: Sequence[Sample], most: int, compa
 
     Returns the size of the batches that it ran.
     """
-    fixed = trials.axes.rows or 1
-    size = fixed if fixed > 1 else min(len(samples), most)
+    size = trials.axes.batch_size(min(len(samples), most))
     try:
         for first in range(0, len(samples), size):
             run_together(trials, [*samples[first:], *samples[:first]], size, compare)

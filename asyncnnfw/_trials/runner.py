@@ -1,5 +1,3 @@
-"""Trial runs of one model on one device, and the comparison of their results."""
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -25,7 +23,7 @@ RUN_FAILURES = (InferenceError, InputError, ModelError, UnsupportedError, Crash,
 
 
 class Unsafe(Exception):
-    """Why rows cannot share a batch, or cannot be padded."""
+    """Says why rows cannot share a batch, or cannot be padded."""
 
 
 class Untestable(Unsafe):
@@ -46,15 +44,14 @@ class TrialRunner:
     """Runs trial batches on the opening thread. It merges and splits them as workers do."""
 
     runner: Runner
-    outputs: Sequence[TensorInfo]
-    """With their quantization, even under float_io."""
+    outputs: Sequence[TensorInfo]  # They keep their quantization, even under float_io.
     axes: Axes
     layout: BatchLayout
     job: Job
     full_precision: bool = True
     """Whether the engine computes in float32 at least, so that small results can be compared."""
-    integer_reach: int | None = None
-    """For Python code, which has no other process: how far from 0 a made-up integer may be.
+    max_integer: int | None = None
+    """Limits the size of made-up integers for Python code, which has no worker process.
 
     At 0, trials keep to the examples' own range of integers, and near to their lengths.
     """
@@ -63,7 +60,6 @@ class TrialRunner:
 
     @property
     def is_isolated(self) -> bool:
-        """Whether a crash would leave this process alive."""
         return self.runner.isolation == "process"
 
     def run(self, request: Request) -> list[Array]:
@@ -71,12 +67,10 @@ class TrialRunner:
         return self.runner.run(request)
 
     def merge(self, rows: Sequence[Request], padding: Padding | None = None) -> Batch:
-        """One batch of these rows, filled up to the model's fixed size if it has one."""
         layout = replace(self.layout, padding=padding) if padding else self.layout
         return Batch(layout, rows, self.axes.rows or 1, self.lengths)
 
     def results(self, batch: Batch) -> list[list[Array]]:
-        """Runs the batch, and returns each of its rows' outputs."""
         outputs = self.run(batch.inputs)
         try:
             return batch.split(outputs)
@@ -92,7 +86,6 @@ class TrialRunner:
         return replace(self, lengths=()).alone(row)  # As a worker would: the next may be too long.
 
     def compare(self, samples: Sequence[Sample], results: Sequence[Request], cause: str) -> None:
-        """Raises Unsafe unless each result is its sample's own."""
         tolerance = FINE_ROUNDING if self.full_precision else ROUNDING
         if problem := compare([s.outputs for s in samples], results, self.outputs, tolerance):
             raise Unsafe(f"{cause} changes {problem}")

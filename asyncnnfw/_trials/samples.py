@@ -1,4 +1,4 @@
-"""The rows that verification runs: the user's examples, or made-up ones."""
+"""Supplies the rows that trials run: the user's examples, or made-up ones."""
 
 import itertools
 import math
@@ -11,13 +11,13 @@ from asyncnnfw._models.categories import Categories
 from asyncnnfw._tensors import made_up
 from asyncnnfw._tensors.dtypes import Array, is_float, is_text
 from asyncnnfw._tensors.info import TensorInfo
-from asyncnnfw._trials.axes import Axes
+from asyncnnfw._trials.axes import SAY_WHERE, Axes
 from asyncnnfw._trials.runner import Request, Unsafe, Untestable
 
 ROWS = 4
 _MOST_ROWS = 16
 _MOST_GROUPS = 4
-# For the dynamic axes of a made-up row, by how many it has: each is tried if the last was refused.
+# The sizes to try in turn for a made-up row's dynamic axes, by how many such axes it has.
 _LENGTHS = {1: (16, 512, 16_000), 2: (16, 224)}
 ASK_FOR_EXAMPLES = "give real, varied requests that it accepts with examples=[...]"
 
@@ -28,10 +28,8 @@ def _contents(array: Array) -> object:
 
 @dataclass(frozen=True)
 class Samples:
-    inputs: Sequence[TensorInfo]
-    """With their quantization, even under float_io."""
-    dtypes: Sequence[np.dtype[np.generic]]
-    """What the runner takes."""
+    inputs: Sequence[TensorInfo]  # They keep their quantization, even under float_io.
+    dtypes: Sequence[np.dtype[np.generic]]  # These are what the runner takes.
     axes: Axes
     examples: Sequence[Request]
     wanted_sizes: Mapping[tuple[int, int], int]
@@ -43,13 +41,12 @@ class Samples:
     """Whether the model must see no values but those of the examples."""
 
     def whole_request(self) -> Request | None:
-        """One request as a caller might send it, if that is safe to run."""
         if self.examples:
             return self.examples[0]
         return None if made_up.obstacle(self.inputs) else self._made_up(0, 16, one_row=False)
 
     def for_comparison(self, by_rows: bool) -> Iterator[Sequence[Request]]:
-        """A few of the examples, unchanged, or else made-up requests, with more in case those fail.
+        """Yields a few of the examples, or else made-up requests and more in case those fail.
 
         With `by_rows`, each has one row.
         """
@@ -65,7 +62,7 @@ class Samples:
                 yield [self._made_up(variant, length, one_row=False) for variant in range(ROWS)]
 
     def made_up_like(self, request: Request) -> Request | None:
-        """Other values in the same shapes, unless they could be taken for sizes."""
+        """Makes up other values in the same shapes, unless they could be taken for sizes."""
         if made_up.obstacle(self.inputs):
             return None
         pairs = enumerate(zip(self.inputs, request, strict=True))
@@ -78,14 +75,14 @@ class Samples:
         return array if is_taken else self.inputs[position].dequantize(array)
 
     def ones(self) -> Request:
-        """A request that may be nonsense, for the trial process alone."""
+        """Makes a request that may be nonsense, so only a worker process may run it."""
         return [
             np.ones(made_up.shape_of(info, axis), dtype)
             for info, axis, dtype in zip(self.inputs, self.axes.inputs, self.dtypes, strict=True)
         ]
 
     def attempts(self) -> Iterator[list[list[Request]]]:
-        """Groups of distinct rows that could share a batch. Later ones are in case those fail."""
+        """Yields groups of distinct rows that could share a batch, and more in case those fail."""
         if self.examples:
             groups = self._groups_of_examples()
             yield groups if self.examples_only else self._with_flags_turned(groups)
@@ -108,7 +105,7 @@ class Samples:
                 return
 
     def _step_lengths(self, past: int) -> dict[int, int]:
-        """For a decoder's inputs: one new token, and a mask that covers it and the past."""
+        """Gives a decoder one new token, and a mask that covers it and the past."""
         varying = {info.name: i for i, info in enumerate(self.inputs) if self.axes.lengths[i]}
         masks = [name for name in ("decoder_attention_mask", "attention_mask") if name in varying]
         if not (masks and any("past" in name or "cache" in name for name in varying)):
@@ -144,7 +141,7 @@ class Samples:
         return tuple((array.shape, _contents(array)) for array, axis in pairs if axis is None)
 
     def other_lengths(self, rows: Sequence[Request], padded: Collection[int]) -> list[Request]:
-        """Rows like these at other lengths, down to 1 where that is sure to be a sound request."""
+        """Resizes these rows, down to a length of 1 where that is sure to be a sound request."""
         may_hold_lengths = any(
             i not in padded and dtype.kind in "iu" for i, dtype in enumerate(self.dtypes)
         )
@@ -156,7 +153,6 @@ class Samples:
         ]
 
     def resized(self, row: Request, padded: Collection[int], factor: float) -> Request:
-        """Cuts or repeats the row along each dynamic axis of the padded inputs."""
         arrays = list(row)
         for i in padded:
             for axis in self.axes.lengths[i] if arrays[i].size else ():
@@ -200,10 +196,7 @@ class Samples:
         pairs = list(zip(example, axes, strict=True))
         counts = {array.shape[axis] for array, axis in pairs if axis is not None}
         if len(counts) > 1:
-            raise Unsafe(
-                "an example's inputs differ in size on the batch axis; "
-                "say where each keeps its rows with BatchPolicy(axis={name: axis})"
-            )
+            raise Unsafe(f"an example's inputs differ in size on the batch axis; {SAY_WHERE}")
         return [
             [array if axis is None else array.take([row], axis) for array, axis in pairs]
             for row in range(min(counts.pop(), _MOST_ROWS))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from asyncnnfw._engines.forks import claim
+from asyncnnfw._engines.base import claim
 from asyncnnfw._engines.onert import ENGINE, plug_ins
 from asyncnnfw._errors import Crash, Error, ModelError, Overrun, UnsupportedError
 from asyncnnfw._models.blob import Blob

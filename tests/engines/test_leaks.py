@@ -117,7 +117,7 @@ async def test_a_row_of_nan_gets_the_result_that_it_gets_alone(target):
 
 
 async def test_a_proved_model_is_also_tried_among_nan(monkeypatch):
-    monkeypatch.setattr("asyncnnfw._proof.follow.DEPARTURES", {})
+    monkeypatch.setattr("asyncnnfw._proof.follow.DEVIATIONS", {})
     resize = onnx_models.helper.make_node("Resize", ["x", "", "scales"], ["y"], mode="cubic")
     scales = {"scales": np.float32([1, 1, 1, 2, 2])}
     model = onnx_models.build([resize], {"x": ["n", 2, 2, 4, 4]}, {"y": [None] * 5}, scales)

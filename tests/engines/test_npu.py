@@ -16,7 +16,7 @@ from support.onnx_models import build, node
 
 from asyncnnfw import BatchPolicy, InferenceError, InputError, UnsupportedError, open_session
 from asyncnnfw._engines import litert
-from asyncnnfw._engines.npus import npu_drivers
+from asyncnnfw._engines.gpus import npu_drivers
 
 pytestmark = pytest.mark.asyncio
 hexagon_only = pytest.mark.parametrize("npu", ["onnxruntime"], indirect=True)

@@ -16,8 +16,7 @@ from support.needs import missing
 
 from asyncnnfw import InputError, UnsupportedError
 from asyncnnfw._engines import litert, providers
-from asyncnnfw._engines.gpus import may_have_intel_gpu, webgpu_adapter
-from asyncnnfw._engines.npus import has_hexagon, npu_drivers
+from asyncnnfw._engines.gpus import has_hexagon, may_have_intel_gpu, npu_drivers, webgpu_adapter
 from asyncnnfw._engines.onnxruntime import ENGINE
 from asyncnnfw._options import Device
 
