@@ -11,7 +11,7 @@ from asyncnnfw._engines.base import Engine
 from asyncnnfw._engines.selection import first_that_loads
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
 from asyncnnfw._models.folders import PrivateFolder
-from asyncnnfw._models.parts import PartsWriter, parts_of, writing_parts
+from asyncnnfw._models.parts import PartsWriter, parts_of
 from asyncnnfw._models.source import ModelFile, mapped, read_model
 from asyncnnfw._opening.compiled import Compiled
 from asyncnnfw._opening.devices import place
@@ -39,7 +39,7 @@ def export(
         spare_weight_files(source, path)
         if source.parts:
             options = Compiled.read(source.parts).filled_in(options)
-        with writing_parts(file) as writer:
+        with PartsWriter(file) as writer:
             files = source.folder.path if source.folder else None
             writer.add_model(mapped(source.blob), mapped(source.weights), files)
             opening = rewrite(Opening(source, replace(options, workers=1), job, clean_up))

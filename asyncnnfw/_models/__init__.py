@@ -1,1 +1,1 @@
-"""A model's files: reading them, telling their graphs, and rewriting our private copy."""
+"""Reads a model's files and its graph, and rewrites our private copy."""

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from asyncnnfw._models.graph import Graph, Node
+from asyncnnfw._models.graph import Graph
 
 Categories = dict[tuple[int, int], Sequence[int | str]]
-"""By an input's position and a column on its last axis."""
+"""The allowed values, by an input's position and a column on its last axis."""
 
 _ENCODER = "ai.onnx.ml:OneHotEncoder"
 _PICKS = ("Gather", "ai.onnx.ml:ArrayFeatureExtractor")
@@ -13,27 +13,26 @@ _KEEPS = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def find_categories(graph: Graph) -> Categories:
-    """Those of the encoders that fail on any other value, as scikit-learn's do by default.
+    """Looks at the encoders that fail on an unknown value, as scikit-learn's do by default.
 
     It is a guess, which costs only a rejected trial if it is wrong.
     """
     strict = [n for n in graph.nodes if n.kind == _ENCODER and not n.attributes.get("zeros", 1)]
-    makers = {name: node for node in graph.nodes if strict for name in node.outputs}
     found: Categories = {}
     for encoder in strict:
         known = encoder.attributes.get("cats_strings") or encoder.attributes.get("cats_int64s")
-        if known and (column := _source(graph, makers, encoder.inputs[0])):
+        if known and (column := _source(graph, encoder.inputs[0])):
             found[column] = known
     return found
 
 
-def _source(graph: Graph, makers: dict[str, Node], name: str) -> tuple[int, int] | None:
-    """The input's column that a tensor's first column comes from."""
+def _source(graph: Graph, name: str) -> tuple[int, int] | None:
+    """Traces a tensor's first column back to an input's column."""
     column = 0
     for _ in graph.nodes:
         if name in graph.inputs:
             return graph.inputs.index(name), column
-        if (node := makers.get(name)) is None:
+        if (node := graph.makers.get(name)) is None:
             break
         name = node.inputs[0] if node.inputs else ""
         if node.kind in _PICKS and (picks := graph.constants.get(node.inputs[1])):

@@ -1,6 +1,7 @@
 """Writes pieces of an ONNX file. A field's key is its number in onnx.proto."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -10,13 +11,13 @@ from asyncnnfw._models.readers.onnx import AttributeType, GraphField
 
 Part = bytes | memoryview
 
-_INT64 = 7
+FLOAT, INT64 = 1, 7  # ONNX's numbers for these types.
 
 
 def constant(name: str, values: int | Sequence[int]) -> list[Part]:
     array = np.array(values, "<i8")
     shape = number(1, array.size) if array.ndim else []
-    tensor = [*shape, *number(2, _INT64), *field(9, [array.tobytes()])]
+    tensor = [*shape, *number(2, INT64), *field(9, [array.tobytes()])]
     value = [*text(1, "value"), *field(5, tensor), *number(20, AttributeType.TENSOR)]
     return node("Constant", [], name, value)
 
@@ -50,13 +51,20 @@ def value_info(key: int, name: str, element: int, shape: Declared | None) -> lis
 def changed(
     message: Message, key: int, change: Callable[[int, Message], Sequence[Part]]
 ) -> list[Part]:
-    """The message, with new contents for each field with that key, given its place among them."""
+    """Gives each field with that key new contents. `change` also gets its position among them."""
     parts: list[Part] = []
     seen = 0
     for found, inner, whole in message.fields():
         parts += field(key, change(seen, inner)) if found == key else [whole]
         seen += found == key
     return parts
+
+
+def graph_fields(graph: Message) -> Iterator[tuple[int, Message, memoryview, int | None]]:
+    """Yields what `Message.fields` does, and for a node also its place among the nodes."""
+    places = itertools.count()
+    for key, inner, whole in graph.fields():
+        yield key, inner, whole, next(places) if key == GraphField.NODE else None
 
 
 def field(key: int, parts: Sequence[Part]) -> list[Part]:

@@ -15,7 +15,7 @@ _SETTLED = 60  # Seconds. A newer folder may be one that its owner is about to l
 
 
 class PrivateFolder:
-    """It goes with this object, at `remove`, or at exit. Making one raises OSError.
+    """It is removed with this object, by `remove`, or at exit. Making one can raise OSError.
 
     Its owner holds a lock on it. If the owner is killed, the next process to make a folder finds
     the lock free, and removes this one.
@@ -35,7 +35,6 @@ class PrivateFolder:
         self._remove()
 
     def size(self) -> int:
-        """The bytes in its files."""
         return sum(path.stat().st_size for path in self.path.rglob("*") if path.is_file())
 
 

@@ -1,4 +1,4 @@
-"""Models that a Python library must load, and the lines that do it. We never unpickle a file."""
+"""Recognizes models that a Python library must load, and says how. We never unpickle a file."""
 
 import contextlib
 import json
@@ -46,7 +46,7 @@ def is_exported_program(head: bytes) -> bool:
 
 
 def file_advice(head: bytes, path: str | None) -> str | None:
-    """The rest of a sentence about the file that begins with `head`, if it is such a model."""
+    """Returns the rest of an error's sentence, if the file with this `head` is such a model."""
     if head[4:8].isalnum() and head[4:8].isupper():  # The identifier of a FlatBuffer, such as TFL3.
         return None
     quoted = "path" if path is None else repr(path)

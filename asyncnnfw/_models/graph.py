@@ -24,11 +24,11 @@ class Constant(NamedTuple):
 
 
 ABSENT = Constant((), lambda: None)
-"""An optional input. Only requests that leave it out can share a batch."""
+"""Stands for an optional input. Only requests that leave it out can share a batch."""
 
 
 def values_of(raw: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> Array | None:
-    """None if the bytes are not all there, as when they are stored in another file."""
+    """Returns None if the bytes are not all there, as when they are stored in another file."""
     whole = memoryview(raw).nbytes == math.prod(shape) * np.dtype(dtype).itemsize
     return np.frombuffer(raw, dtype).reshape(shape) if whole else None
 
@@ -51,8 +51,7 @@ class Node:
     version: int = 0
     bodies: Sequence["Graph"] = ()
     """The attributes that are graphs and can read the tensors around this node."""
-    place: int = 0
-    """Among its graph's nodes, in the file."""
+    place: int = 0  # Its position among its graph's nodes in the file.
 
     def __str__(self) -> str:
         name = self.name or next(iter(self.outputs), "")
@@ -74,9 +73,13 @@ class Graph:
             node.place = place
 
     @functools.cached_property
+    def makers(self) -> Mapping[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    @functools.cached_property
     def order(self) -> Sequence[Node]:
         """The nodes, each after those that it reads from. Engines take files in any order."""
-        makers = {name: node for node in self.nodes for name in node.outputs if name}
+        makers = self.makers
         needs = {
             node: [makers[name] for name in reads(node) if name in makers] for node in self.nodes
         }
@@ -86,13 +89,11 @@ class Graph:
 
     @functools.cached_property
     def outer_names(self) -> set[str]:
-        """The tensors that it reads from the graphs around it."""
         own = {*self.inputs, *self.constants, *(n for node in self.nodes for n in node.outputs)}
         return {*self.outputs, *(name for node in self.nodes for name in reads(node))} - own
 
 
 def reads(node: Node) -> Sequence[str]:
-    """Its operands, and the tensors around it that its bodies use."""
     if not node.bodies:
         return node.inputs
     return [*node.inputs, *(name for body in node.bodies for name in body.outer_names)]
@@ -101,7 +102,6 @@ def reads(node: Node) -> Sequence[str]:
 @dataclass(frozen=True)
 class ModelGraph:
     operators: Literal["onnx", "tflite", "openvino"]
-    """Whose operators the nodes are."""
     main: Graph
     functions: Callable[[str], Graph | None] = lambda _: None
     """The graphs that nodes can call: ONNX's by the node's kind, and TFLite's by number."""

@@ -38,13 +38,12 @@ def parts_of(path: Path) -> Path:
 
 
 def find_parts(path: Path) -> Path | None:
-    """They lie beside the file, or beside what it links to."""
     beside = (parts_of(each) for each in (path, Path(os.path.realpath(path))))
     return next(filter(os.path.isfile, beside), None)
 
 
 def remove_parts(path: Path) -> None:
-    """For a compiled file that another model has replaced, which would not open beside them."""
+    """Removes the parts of a file that was replaced, as the new model would not open by them."""
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(parts_of(path)) as archive:
         if {_RECORD, _MODEL} <= set(archive.namelist()):
             parts_of(path).unlink()
@@ -58,30 +57,25 @@ def _checksum(path: Path) -> int:
     return checksum
 
 
-class PartsWriter:
-    def __init__(self, archive: zipfile.ZipFile, path: Path) -> None:
-        self._archive, self._path = archive, path
+class PartsWriter(zipfile.ZipFile):
+    def __init__(self, path: Path) -> None:
+        super().__init__(parts_of(path), "w", strict_timestamps=False)
+        self._path = path
 
     def add_model(self, model: memoryview, weights: memoryview, folder: Path | None) -> None:
-        self._archive.writestr(_MODEL, model)
-        self._archive.writestr(_WEIGHTS, weights)
+        self.writestr(_MODEL, model)
+        self.writestr(_WEIGHTS, weights)
         for file in folder.rglob("*") if folder else ():
             if (name := file.relative_to(folder or "")).parts[0] != SHAPES:
-                self._archive.write(file, f"{_FILES}{name}")
+                self.write(file, f"{_FILES}{name}")
 
     def finish(self, forms: Sequence[Path], record: Mapping[str, Any]) -> None:
         """The first of the engine's files becomes the one that the user names."""
         for form in forms[1:]:
-            self._archive.write(form, f"{_FILES}{SHAPES}/{form.name}")
+            self.write(form, f"{_FILES}{SHAPES}/{form.name}")
         forms[0].rename(self._path)
         own = {"version": _VERSION, "first": int(forms[0].name), "checksum": _checksum(self._path)}
-        self._archive.writestr(_RECORD, json.dumps({**record, **own}))
-
-
-@contextmanager
-def writing_parts(path: Path) -> Iterator[PartsWriter]:
-    with zipfile.ZipFile(parts_of(path), "w", strict_timestamps=False) as archive:
-        yield PartsWriter(archive, path)
+        self.writestr(_RECORD, json.dumps({**record, **own}))
 
 
 @contextmanager

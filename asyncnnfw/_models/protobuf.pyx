@@ -90,7 +90,7 @@ cdef class Message:
         return self.message.fixed(field)
 
     def fields(self):
-        """Each field's number, its contents as a message, and its whole encoding."""
+        """Lists each field's number, its contents as a message, and its whole encoding."""
         cdef vector[Field] found = self.message.fields()
         return [
             (found[i].number, self.wrap(NativeMessage(found[i].bytes)), self.view(found[i].whole))

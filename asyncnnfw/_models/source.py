@@ -30,6 +30,7 @@ class _ExportedProgram(Protocol):
 ModelFile: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 ModelLike: TypeAlias = ModelFile | Callable[..., object] | _ExportedProgram
 
+MODEL_FILE = (str, os.PathLike, bytes, bytearray, memoryview)
 CODE = "code"  # The format of a function or a PyTorch model, whose source holds no bytes.
 
 _HEAD = 4096  # Every format shows itself within this many bytes.
@@ -66,7 +67,7 @@ class ModelSource:
     """The .bin file of OpenVINO IR."""
     interface: Interface = field(default_factory=Interface)
     parts: Parts | None = None
-    """For a file of `compile_model`, where all of the above is the model that it was made from."""
+    """For a compiled model, the fields above describe the model that it was made from."""
     companions: Sequence[Path] = ()
     """The user's other files that were read with the one that they named."""
     settings: Mapping[str, str] = field(default_factory=dict)
@@ -78,12 +79,15 @@ class ModelSource:
 
     @property
     def path(self) -> str:
-        """That of the folder, or empty."""
         return str(self.folder.path) if self.folder else ""
 
     @property
+    def file_kind(self) -> str:
+        """The format, except that ONNX Runtime's own is ".ort", since it cannot be rewritten."""
+        return ".ort" if is_ort(mapped(self.blob)) else self.format
+
+    @property
     def size(self) -> int:
-        """The bytes in all of the model's files."""
         in_memory = self.blob.size + (self.weights.size if self.weights else 0)
         return in_memory + (self.folder.size() if self.folder else 0)
 
@@ -114,7 +118,6 @@ def is_ort(file: memoryview) -> bool:
 
 
 def read_model(model: ModelLike) -> ModelSource:
-    """Raises ModelError for what cannot be read, or is plainly no model."""
     if isinstance(model, ModelSource):  # The server reads a model first, in order to hash it.
         return model
     if not isinstance(model, str | os.PathLike):
@@ -180,7 +183,7 @@ def _read_bytes(model: Any) -> ModelSource:
 
 
 def private_copy(parts: Sequence[bytes | bytearray | memoryview], kind: str) -> Blob:
-    """The parts of a model's file, joined.
+    """Joins the parts of a model's file.
 
     Engines copy an ONNX model's weights, and from then on its file is needed only to start a worker
     process. So a large one goes in the temporary folder if that has room, where it takes no memory.
@@ -230,7 +233,7 @@ def _copying(label: str) -> Iterator[PrivateFolder]:
 
 
 def _weight_files(source: ModelSource) -> list[str]:
-    """A file that cannot be searched gets none, and the engine then says what is wrong with it."""
+    """Returns none for a damaged file, so that the engine says what is wrong with it."""
     try:
         return weight_files(source.blob, source.format)
     except ModelError:

@@ -1,4 +1,4 @@
-"""A model that is Python code, and how it is loaded for a device."""
+"""Loads a model that is Python code for a device."""
 
 import functools
 import inspect
@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
+from asyncnnfw._models.rewrites.adapting.options import chosen_outputs
 from asyncnnfw._options import Device, Options
 from asyncnnfw._python.examples import Declarations, Inputs, Request
 from asyncnnfw._python.results import WrongResult, as_output, conforming, named, summary
@@ -33,7 +34,7 @@ class Code:
         self.inputs = inputs.read_as(inputs.specs, given)
 
     def workers_and_threads(self, options: Options, cpus: int) -> tuple[int, int]:
-        """The workers, and each one's threads. A function may not be safe to call from two."""
+        """The default is one worker, because a function may not be safe to call from two."""
         if options.threads not in (None, 1):
             raise InputError(
                 "threads= cannot reach into a function; set those of the libraries that it calls, "
@@ -50,20 +51,19 @@ class Code:
         return lambda arrays: named(self.inputs.call(self._function, arrays))
 
     def answer(self, forward: Forward, request: Request, which: str) -> dict[str, Array]:
-        """The wanted outputs, as copies. `which` names the request in an error."""
+        """Returns copies of the wanted outputs. `which` names the request in an error."""
         try:
             values = forward([array.copy() for array in request])
         except BaseException as error:
             raise ModelError(f"on {which}, {summary(error)}") from error
         names = list(values)
-        wanted = [names[i] for i in self.given.wishes.chosen_outputs([[name] for name in names])]
+        wanted = [names[i] for i in chosen_outputs(self.given.outputs, [[name] for name in names])]
         try:
             return {name: as_output(name, values[name]).copy() for name in wanted}
         except WrongResult as error:
             raise ModelError(f"on {which}, {error}") from None
 
     def answers(self, forward: Forward) -> dict[str, list[Array]]:
-        """Each wanted output's value for each example."""
         results: list[dict[str, Array]] = []
         for number, example in enumerate(self.inputs.examples):
             results.append(result := self.answer(forward, example, f"examples[{number}]"))
@@ -75,7 +75,6 @@ class Code:
         return {name: [result[name] for result in results] for name in results[0]}
 
     def load(self, device: Device, threads: int, workers: int) -> FunctionModel:
-        """Runs the examples, to learn the outputs."""
         forward = self.forward(device, threads, workers)
         outputs = [self.inputs.output(*x, self.given) for x in self.answers(forward).items()]
         checked = functools.partial(_checked, forward, outputs, self.given.outputs is None)

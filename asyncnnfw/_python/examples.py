@@ -1,4 +1,4 @@
-"""What the examples say about a Python model: its inputs, and then its outputs."""
+"""Learns a Python model's inputs, and then its outputs, from the examples."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from asyncnnfw._errors import InputError
-from asyncnnfw._models.rewrites.adapting.wishes import Wishes
+from asyncnnfw._models.rewrites.adapting.options import new_shapes
 from asyncnnfw._options import WantedShape
-from asyncnnfw._python.values import plain_array
+from asyncnnfw._python.results import plain_array
 from asyncnnfw._tensors import frames
 from asyncnnfw._tensors.arrays import TensorSpec
 from asyncnnfw._tensors.dtypes import Array, is_text
@@ -36,10 +36,6 @@ class Declarations:
     def batch_axis(self, name: str, rank: int) -> int | None:
         axis = self.axis.get(name, 0) if isinstance(self.axis, Mapping) else self.axis
         return None if axis is None or not rank else axis % rank
-
-    @property
-    def wishes(self) -> Wishes:
-        return Wishes("", self.outputs, self.input_shapes)
 
 
 @dataclass(frozen=True)
@@ -78,8 +74,8 @@ class Inputs:
         return cls(_with_lengths(specs, columns), list(zip(*columns, strict=True)), by_name)
 
     def read_as(self, specs: Sequence[TensorSpec], given: Declarations) -> Self:
-        """With these tensors as `input_shapes=` leaves them, and checked copies of the examples."""
-        new = given.wishes.new_shapes([[s.name] for s in specs], [s.shape for s in specs])
+        """Takes these tensors, applies `input_shapes=`, and checks and copies the examples."""
+        new = new_shapes(given.input_shapes, [[s.name] for s in specs], [s.shape for s in specs])
         specs = [spec._replace(shape=new.shapes.get(i, spec.shape)) for i, spec in enumerate(specs)]
         reader = InputReader(list_tensors("input", specs), [None] * len(specs), any_rows=False)
         examples = []
@@ -91,7 +87,6 @@ class Inputs:
         return replace(self, specs=specs, examples=examples, bounds=new.bounds)
 
     def resized(self, change: Callable[[int], int]) -> Request:
-        """The largest example, cut or repeated along each dynamic axis."""
         arrays = list(max(self.examples, key=lambda example: sum(a.size for a in example)))
         for i, spec in enumerate(self.specs):
             for axis, size in enumerate(arrays[i].shape):
@@ -105,7 +100,7 @@ class Inputs:
         return function(*values)
 
     def output(self, name: str, arrays: Sequence[Array], given: Declarations) -> TensorSpec:
-        """An output, from its value for each example. A size may follow an input's dynamic one."""
+        """Describes an output from its value for each example. A size may follow an input's."""
         spec = _spec("output", name, arrays, given)
         followed = {
             (at == 0, *(example[i].shape[at] for example in self.examples))

@@ -16,8 +16,6 @@ _NO_LIMIT = 2**31 - 2
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
-    """Takes and returns plain tuples of tensors."""
-
     def __init__(self, code: Module, names: Sequence[str]) -> None:
         super().__init__()
         self.training = False  # `eval` would go on to the user's module.

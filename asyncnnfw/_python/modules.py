@@ -1,12 +1,13 @@
-"""PyTorch's modules, run as they are."""
+"""Runs PyTorch's modules as they are."""
 
 import contextlib
 import copy
 import functools
-import itertools
+import os
+import threading
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,14 +17,16 @@ from asyncnnfw._options import CPU, Device, Options
 from asyncnnfw._python.code import Code, Forward, required
 from asyncnnfw._python.examples import Declarations, Inputs, Request
 from asyncnnfw._python.results import WrongResult, named
-from asyncnnfw._python.threads import use_threads, usual_threads
 from asyncnnfw._python.tracing import TRACING
-from asyncnnfw._python.twins import may_have_twin, twin
+from asyncnnfw._runtime.threads import in_thread, without_loop
 from asyncnnfw._tensors.arrays import TensorSpec
 from asyncnnfw._tensors.dtypes import Array, dtype_named, is_bfloat16, is_text
 
 TRAINING = "is in training mode, where dropout is random and batch norm mixes rows"
 _SHORT_STEP = 1e-4  # Seconds for a layer. Passing the GIL to another thread costs about as much.
+T = TypeVar("T")
+
+_setting_threads = threading.Lock()
 
 
 class Module(Code):
@@ -80,16 +83,15 @@ class Module(Code):
 
     @functools.cached_property
     def _runs_side_by_side(self) -> bool:
-        return may_have_twin(self._module, self._run_example)
+        return may_replicate(self._module, self._run_example)
 
     def _run_example(self) -> None:
         self.answer(self.forward(CPU, 1), self.inputs.examples[0], "examples[0]")
 
     def _for_another_worker(self, module: torch.nn.Module) -> torch.nn.Module:
-        return twin(module) if self._runs_side_by_side else module
+        return replicate(module) if self._runs_side_by_side else module
 
     def placed(self, target: torch.device) -> torch.nn.Module:
-        """The user's module itself if it is on that device, or else a copy."""
         places = {tensor.device for tensor in _tensors(self._module)}
         if places <= {target}:
             return self._module
@@ -102,7 +104,7 @@ class Module(Code):
         return copy.deepcopy(self._module).to(target)
 
     def call(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
-        """The tensors that it returns. Other objects, such as a decoder's cache, are left out."""
+        """Returns only the tensors. Other objects, such as a decoder's cache, are left out."""
         values = named(self._returned(module, tensors))
         return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
 
@@ -153,7 +155,7 @@ def to_tensor(array: Array) -> torch.Tensor:
 
 
 def _tensors(module: torch.nn.Module) -> list[torch.Tensor]:
-    return list(itertools.chain(module.parameters(), module.buffers()))
+    return [*module.parameters(), *module.buffers()]
 
 
 def _is_training(module: torch.nn.Module) -> bool:
@@ -188,3 +190,65 @@ def _for_weights(spec: TensorSpec, floats: set[torch.dtype]) -> TensorSpec:
     if spec.dtype == np.float64 and len(floats) == 1:
         return spec._replace(dtype=numpy_type(*floats))
     return spec
+
+
+def replicate(module: torch.nn.Module) -> torch.nn.Module:
+    """Whatever `forward` stores in one copy, however rarely, cannot reach the other's batch."""
+    weights = (*module.parameters(), *module.buffers())
+    return copy.deepcopy(module, {id(tensor): tensor for tensor in weights})
+
+
+def may_replicate(module: torch.nn.Module, run: Callable[[], object]) -> bool:
+    """It may not if a run changes the module, or if hooks could write to something shared."""
+    parts = list(module.modules())
+    if any(part._forward_hooks or part._forward_pre_hooks for part in parts):
+        return False
+    try:
+        replicate(module)
+    except Exception:  # It holds a lock, a file or some other thing that cannot be copied.
+        return False
+    return keeps_no_state(module, run)
+
+
+def keeps_no_state(module: torch.nn.Module, run: Callable[[], object]) -> bool:
+    def values() -> list[object]:
+        attributes = (value for part in module.modules() for value in vars(part).values())
+        return [*attributes, *module.parameters(), *module.buffers()]
+
+    before = values()  # Kept alive, so that no id is used again.
+    marks = list(map(_mark, before))
+    run()
+    return marks == list(map(_mark, values()))
+
+
+def _mark(value: object) -> tuple[int, int]:
+    if isinstance(value, torch.Tensor):
+        return id(value), 0 if value.is_inference() else value._version
+    return id(value), len(value) if isinstance(value, list | dict | set) else 0
+
+
+def use_threads(count: int) -> None:
+    """Sets PyTorch's threads for the calling thread alone.
+
+    Its setter also changes what new threads start with, so another thread then puts that back.
+    """
+    with _setting_threads:
+        usual = _on_new_thread(torch.get_num_threads)
+        torch.set_num_threads(count)
+        _on_new_thread(lambda: torch.set_num_threads(usual))
+
+
+def usual_threads() -> int:
+    with _setting_threads:
+        return int(_on_new_thread(torch.get_num_threads))
+
+
+def _on_new_thread(function: Callable[[], T]) -> T:
+    return without_loop(in_thread(function))
+
+
+os.register_at_fork(
+    before=_setting_threads.acquire,
+    after_in_parent=_setting_threads.release,
+    after_in_child=_setting_threads.release,
+)

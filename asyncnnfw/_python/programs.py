@@ -1,4 +1,4 @@
-"""PyTorch's exported programs, and the .pt2 files that hold them."""
+"""Runs PyTorch's exported programs, and reads the .pt2 files that hold them."""
 
 import copy
 import functools
@@ -14,10 +14,9 @@ from torch.utils import _pytree as pytree
 from asyncnnfw._errors import ModelError, UnsupportedError
 from asyncnnfw._python.code import required
 from asyncnnfw._python.examples import Declarations, Inputs
-from asyncnnfw._python.modules import TRAINING, Module, numpy_type, was_training
+from asyncnnfw._python.modules import TRAINING, Module, keeps_no_state, numpy_type, was_training
+from asyncnnfw._python.results import plain_array
 from asyncnnfw._python.tracing import TRACING
-from asyncnnfw._python.twins import keeps_no_state
-from asyncnnfw._python.values import plain_array
 from asyncnnfw._tensors.arrays import TensorSpec
 
 

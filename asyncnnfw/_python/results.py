@@ -1,4 +1,4 @@
-"""What a Python model returns, as named arrays."""
+"""Turns a Python model's examples and results, which nothing declares, into named arrays."""
 
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from asyncnnfw._python.values import plain_array
+from asyncnnfw._tensors import frames
 from asyncnnfw._tensors.arrays import TensorSpec
-from asyncnnfw._tensors.dtypes import Array, is_text
+from asyncnnfw._tensors.dtypes import DTYPES, Array, is_bfloat16, is_text
+
+_MOST_AXES = 8
 
 
 class WrongResult(Exception):
@@ -22,7 +24,6 @@ def summary(error: BaseException) -> str:
 
 
 def named(result: object) -> dict[str, Any]:
-    """Each output by name. Nested ones get names such as "states.0", and None is left out."""
     if not _holds_outputs(result):
         result = (result,)
     return dict(_leaves(result, ""))
@@ -59,7 +60,7 @@ def as_output(name: str, value: object) -> Array:
 
 
 def conforming(values: Mapping[str, Any], specs: Sequence[TensorSpec]) -> list[Array]:
-    """The outputs in order, if they have the types and ranks that they had for the examples."""
+    """Orders the outputs, which must have the types and ranks that they had for the examples."""
     arrays = []
     for spec in specs:
         if spec.name not in values:
@@ -81,7 +82,35 @@ def conforming(values: Mapping[str, Any], specs: Sequence[TensorSpec]) -> list[A
 
 
 def _widens(array: Array, spec: TensorSpec) -> bool:
-    """Whether the output's type holds these very values."""
     if is_text(spec.dtype) or not np.can_cast(array.dtype, spec.dtype):
         return False
     return np.array_equal(array.astype(spec.dtype).astype(array.dtype), array, equal_nan=True)
+
+
+def plain_array(value: Any) -> Array:
+    """Gives numbers in this machine's byte order, or text as objects, or raises ValueError."""
+    try:
+        if frames.is_frame(value):
+            value = frames.matrix(value)
+        elif hasattr(value, "detach") and hasattr(value, "numpy"):  # PyTorch's, on any device.
+            # NumPy has no bfloat16, and float32 holds each such value exactly.
+            value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+            value = value.numpy(force=True)
+        if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+            raise ValueError("it has masked values")
+        array: Array = np.asarray(value)
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(str(error)) from None
+    if array.ndim > _MOST_AXES:
+        raise ValueError(f"it has {array.ndim} axes, and the limit is {_MOST_AXES}")
+    if array.dtype.kind in "OSTU":
+        array = np.asarray(value, object)
+        for item in array.flat:
+            if not isinstance(item, str | bytes):
+                raise ValueError(f"it holds a {type(item).__name__}, not numbers or text")
+    elif array.dtype not in DTYPES and not is_bfloat16(array.dtype):
+        native = array.dtype.newbyteorder("=")
+        if native not in DTYPES:
+            raise ValueError(f"its type is {array.dtype}, not real numbers or text")
+        return array.astype(native)
+    return array

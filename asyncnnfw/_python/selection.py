@@ -9,13 +9,11 @@ from typing import Any
 
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
 from asyncnnfw._models.foreign import file_advice, folder_advice, is_exported_program
-from asyncnnfw._models.source import read_file
+from asyncnnfw._models.source import MODEL_FILE, read_file
 from asyncnnfw._python.code import Code
 from asyncnnfw._python.examples import Declarations
 
 EXPORT_ENGINES = ("onnxruntime", "openvino")
-
-_FILE = (str, os.PathLike, bytes, bytearray, memoryview)
 
 
 def is_torch(model: object) -> bool:
@@ -33,7 +31,7 @@ def code_from(model: Any, engine: str, examples: Sequence[object], given: Declar
         if not callable(model):
             raise InputError(f"engine='python' needs a function, got {type(model).__name__}")
         return Code(model, examples, given)
-    if engine == "torch" and isinstance(model, _FILE):
+    if engine == "torch" and isinstance(model, MODEL_FILE):
         data, label = _read_program(model)
     elif not is_torch(model):
         raise InputError(
@@ -48,7 +46,7 @@ def code_from(model: Any, engine: str, examples: Sequence[object], given: Declar
         raise UnsupportedError("PyTorch is not installed; install asyncnnfw's 'torch' extra")
     from asyncnnfw._python import modules, programs
 
-    if isinstance(model, _FILE):
+    if isinstance(model, MODEL_FILE):
         model = programs.load(data, label)
     kind = modules.Module if callable(getattr(model, "forward", None)) else programs.Program
     return kind(model, examples, given)

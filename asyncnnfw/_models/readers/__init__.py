@@ -5,6 +5,7 @@ Each is imported only for its own format, because the schemas are slow to load.
 
 import json
 from pathlib import Path
+from typing import Any
 
 from asyncnnfw._models.graph import ModelGraph
 from asyncnnfw._models.source import ModelSource, is_ort, mapped
@@ -42,9 +43,10 @@ def read_tflite(file: memoryview, signature: str) -> ModelGraph:
     return tflite.read(file, signature)
 
 
+def read_manifest(source: ModelSource) -> Any:
+    return json.loads(Path(source.path, "metadata", "MANIFEST").read_text())
+
+
 def package_members(source: ModelSource) -> list[Path]:
-    """The models of an nnpackage."""
-    if source.format != "nnpackage":
-        return []
-    manifest = json.loads(Path(source.path, "metadata", "MANIFEST").read_text())
-    return [Path(source.path, name) for name in manifest["models"]]
+    names = read_manifest(source)["models"] if source.format == "nnpackage" else []
+    return [Path(source.path, name) for name in names]

@@ -1,5 +1,3 @@
-"""Reads the graph of OpenVINO IR."""
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -28,8 +26,7 @@ class Port(NamedTuple):
     inner: int
     axis: int | None
     """A loop cuts the operand, or joins the results of its turns, along this axis."""
-    length: int
-    """Of each cut."""
+    length: int  # The size of each cut.
 
 
 class Body(NamedTuple):
@@ -44,6 +41,10 @@ class Body(NamedTuple):
     """The output that says whether there is a next turn, if any does."""
 
 
+def ir_bodies(node: Node) -> list[Graph]:
+    return [each.graph for each in node.attributes.values() if isinstance(each, Body)]
+
+
 def read(file: memoryview, weights: memoryview) -> ModelGraph:
     names: dict[str, list[str]] = {}
     graph, _ = _graph(ElementTree.fromstring(bytes(file)), weights, names, 0)
@@ -51,7 +52,6 @@ def read(file: memoryview, weights: memoryview) -> ModelGraph:
 
 
 def in_order(model: ModelGraph, inputs: Sequence[str], outputs: Sequence[str]) -> ModelGraph:
-    """Puts the inputs and outputs in the order of these names, which is the engine's."""
 
     def ordered(tensors: Sequence[str], wanted: Sequence[str]) -> Sequence[str]:
         by_name = {name: tensor for tensor in tensors for name in model.names[tensor]}
@@ -67,15 +67,12 @@ def in_order(model: ModelGraph, inputs: Sequence[str], outputs: Sequence[str]) -
 def _graph(
     net: Any, weights: memoryview, names: dict[str, list[str]], depth: int
 ) -> tuple[Graph, dict[str, int]]:
-    """With the position of each layer that is an input or an output. It fills `names`."""
+    """Also returns the position of each layer that is an input or output, and fills `names`."""
     if depth > MAX_NESTING:
         raise ModelError("its graphs are nested too deeply")
     sources = {
-        (
-            edge.get("to-layer"),
-            edge.get("to-port"),
-        ): f"{edge.get('from-layer')}:{edge.get('from-port')}"
-        for edge in net.iterfind("edges/edge")
+        (e.get("to-layer"), e.get("to-port")): f"{e.get('from-layer')}:{e.get('from-port')}"
+        for e in net.iterfind("edges/edge")
     }
     nodes, constants, positions = [], {}, {}
     parameters: list[str] = []
@@ -113,19 +110,17 @@ def _body(layer: Any, prefix: str, weights: memoryview, depth: int) -> Body:
     graph, positions = _graph(layer.find(f"{prefix}body"), weights, {}, depth)
 
     def ports(side: str) -> list[Port]:
-        """In the order of the node's own. An `outer` of -1 is for the loop itself."""
-        return sorted(
-            (
-                Port(
-                    int(entry.get("external_port_id")),
-                    positions[entry.get("internal_layer_id")],
-                    int(entry.get("axis")) if entry.get("axis") else None,
-                    int(entry.get("part_size", 1)),
-                )
-                for entry in layer.iterfind(f"{prefix}port_map/{side}")
-            ),
-            key=lambda port: port.outer,
-        )
+        """Sorts them in the node's own order. An `outer` of -1 is for the loop itself."""
+        found = [
+            Port(
+                int(entry.get("external_port_id")),
+                positions[entry.get("internal_layer_id")],
+                int(entry.get("axis")) if entry.get("axis") else None,
+                int(entry.get("part_size", 1)),
+            )
+            for entry in layer.iterfind(f"{prefix}port_map/{side}")
+        ]
+        return sorted(found, key=lambda port: port.outer)
 
     edges = layer.iterfind("back_edges/edge")
     return Body(

@@ -1,7 +1,7 @@
 """Reads an ONNX file's graph. The numbers are those of the fields in onnx.proto."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from typing import Any
 
@@ -113,14 +113,12 @@ def _node(node: Message, versions: Mapping[str, int], depth: int) -> Node:
 
 
 class _Attributes(Mapping[str, Any]):
-    """Decodes each on first use. A forest's hold millions of numbers that no rule needs."""
+    """Decodes each on first use, because a forest has millions of numbers that no rule needs."""
 
     def __init__(self, listed: list[Message], versions: Mapping[str, int], depth: int) -> None:
         self._listed = {each.text(1): each for each in listed}
         self._decoded: dict[str, Any] = {}
-        self._read_graph: Callable[[Message], Graph] = lambda body: _graph(
-            body, versions, depth + 1
-        )
+        self._versions, self._depth = versions, depth
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._decoded:
@@ -137,7 +135,7 @@ class _Attributes(Mapping[str, Any]):
         if reference := attribute.text(21):
             return Reference(reference)
         if attribute.child(6).data:
-            return self._read_graph(attribute.child(6))
+            return _graph(attribute.child(6), self._versions, self._depth + 1)
         match attribute.number(20):
             case AttributeType.FLOAT:
                 return float(np.frombuffer(attribute.fixed(2), "<f4")[-1:].sum())

@@ -23,7 +23,7 @@ _WEIGHTED = {
 
 
 def read(file: memoryview, signature: str) -> ModelGraph:
-    """The graph behind the signature, or the file's first. The file must have been checked."""
+    """Reads the signature's graph, or the file's first. The file must have been checked."""
     model = schema.Model.GetRootAs(file)
     kinds = [_kind(model.OperatorCodes(i)) for i in range(model.OperatorCodesLength())]
 

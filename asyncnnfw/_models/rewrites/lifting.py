@@ -12,7 +12,7 @@ from asyncnnfw._models import encoding
 from asyncnnfw._models.encoding import Part
 from asyncnnfw._models.protobuf import Message
 from asyncnnfw._models.readers import read_graph
-from asyncnnfw._models.readers.onnx import MODEL_GRAPH, AttributeType, GraphField
+from asyncnnfw._models.readers.onnx import MODEL_GRAPH, GraphField
 from asyncnnfw._models.source import ModelSource, mapped, private_copy
 
 _PREFIX = "asyncnnfw/"
@@ -22,13 +22,11 @@ _BATCH_NAME = f"{_PREFIX}rows"
 class Edit(NamedTuple):
     """A change to one operand of a node, so that a model fixed at one row takes any number."""
 
-    node: int
-    """Its place in the main graph."""
+    node: int  # Its place in the main graph.
     operand: int
     how: Literal["multiply", "repeat", "replace"]
     """Multiply one entry by the number of rows, repeat along one axis, or replace with `values`."""
-    position: int
-    """That entry or axis, of `length`."""
+    position: int  # That entry or axis, out of `length`.
     length: int
     values: tuple[int, ...] = ()
 
@@ -53,11 +51,9 @@ def lift(
             yield from encoding.node("Shape", [name], f"{_PREFIX}shape")
             yield from encoding.constant(f"{_PREFIX}axis", [axis])
             yield from encoding.node("Gather", [f"{_PREFIX}shape", f"{_PREFIX}axis"], _BATCH_NAME)
-        position = -1
-        for number, field, whole in old.fields():
-            position += number == GraphField.NODE
-            if number == GraphField.NODE and position in by_node:
-                yield from _edited(field, f"{_PREFIX}{position}", by_node[position])
+        for number, field, whole, place in encoding.graph_fields(old):
+            if place in by_node:
+                yield from _edited(field, f"{_PREFIX}{place}", by_node[place])
             elif number in (GraphField.INPUT, GraphField.OUTPUT) and field.text(1) in axes:
                 yield from encoding.field(number, _with_dynamic_axis(field, axes[field.text(1)]))
             elif number != GraphField.VALUE_INFO:  # Those shapes were inferred for one row.
@@ -69,7 +65,6 @@ def lift(
 
 
 def _edited(node: Message, prefix: str, edits: Sequence[Edit]) -> Iterator[Part]:
-    """The nodes that make the new operands, and then the node itself."""
     operands = list(node.texts(1))
     for i, edit in enumerate(dict.fromkeys(edits)):
         name = f"{prefix}/{i}"
@@ -78,11 +73,7 @@ def _edited(node: Message, prefix: str, edits: Sequence[Edit]) -> Iterator[Part]
         else:
             yield from encoding.constant(one := f"{name}/one", [1])
             factors = [_BATCH_NAME if k == edit.position else one for k in range(edit.length)]
-            axis = [
-                *encoding.text(1, "axis"),
-                *encoding.number(3, 0),
-                *encoding.number(20, AttributeType.INT),
-            ]
+            axis = encoding.integer_attribute("axis", 0)
             yield from encoding.node("Concat", factors, f"{name}/factors", axis)
             kind = "Mul" if edit.how == "multiply" else "Tile"
             yield from encoding.node(kind, [operands[edit.operand], f"{name}/factors"], name)

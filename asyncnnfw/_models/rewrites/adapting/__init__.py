@@ -8,16 +8,15 @@ import importlib
 from dataclasses import replace
 
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
-from asyncnnfw._models.rewrites.adapting.wishes import Adapted, Wishes
-from asyncnnfw._models.source import ModelSource, is_ort, mapped, private_copy
+from asyncnnfw._models.rewrites.adapting.options import Adapted, changes_tensors
+from asyncnnfw._models.source import ModelSource, mapped, private_copy
 from asyncnnfw._options import Options
 
 
 def adapt(source: ModelSource, options: Options) -> ModelSource:
-    wishes = Wishes(options.signature or "", options.outputs, options.input_shapes or {})
-    kind = ".ort" if is_ort(mapped(source.blob)) else source.format
+    kind = source.file_kind
     if kind not in ("onnx", "tflite", "ir"):
-        if wishes:
+        if changes_tensors(options):
             raise UnsupportedError(
                 f"outputs= and input_shapes= need an ONNX, TFLite or IR file, and {source.label} "
                 f"is {kind}; open the file that it was made from"
@@ -26,11 +25,11 @@ def adapt(source: ModelSource, options: Options) -> ModelSource:
     # Each is imported only for its own format, because TFLite's schema is slow to load.
     module = importlib.import_module(f"{__package__}.{kind}")
     try:
-        adapted: Adapted = module.adapt(mapped(source.blob), mapped(source.weights), wishes)
+        adapted: Adapted = module.adapt(mapped(source.blob), mapped(source.weights), options)
     except (InputError, UnsupportedError, MemoryError):
         raise
     except Exception as error:  # A damaged file raises errors of a dozen unrelated types.
-        if wishes:
+        if changes_tensors(options):
             raise ModelError(f"cannot read the graph of {source.label}: {error!r:.200}") from None
         return source  # The engine says what is wrong. It never runs a model with hidden state.
     if adapted.file is None:

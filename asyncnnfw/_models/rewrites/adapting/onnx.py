@@ -9,28 +9,34 @@ from asyncnnfw._models.graph import Declared, Graph, Node, reads
 from asyncnnfw._models.protobuf import Message
 from asyncnnfw._models.readers import onnx
 from asyncnnfw._models.readers.onnx import MODEL_GRAPH, GraphField
-from asyncnnfw._models.rewrites.adapting.wishes import Adapted, NewShapes, Wishes
+from asyncnnfw._models.rewrites.adapting.options import (
+    Adapted,
+    NewShapes,
+    changes_tensors,
+    chosen_outputs,
+    new_shapes,
+)
+from asyncnnfw._options import Options
 from asyncnnfw._tensors.interface import Interface
 
 FROZEN_INPUTS = "asyncnnfw.frozen_inputs"  # Metadata that `quantize` writes: a name on each line.
 
 _METADATA = 14
-_FLOAT = 1
 _ZIP_MAP = "ai.onnx.ml:ZipMap"
 
 
-def adapt(file: memoryview, _: memoryview, wishes: Wishes) -> Adapted:
+def adapt(file: memoryview, _: memoryview, options: Options) -> Adapted:
     old = Message(file).child(MODEL_GRAPH)
     outputs = old.children(GraphField.OUTPUT)
     metadata = {each.text(1): each for each in Message(file).children(_METADATA)}
     frozen = metadata[FROZEN_INPUTS].text(2).split("\n") if FROZEN_INPUTS in metadata else ()
     interface = Interface(frozen_inputs=frozenset(frozen))
-    if not wishes and not any(map(_is_sequence, outputs)):
+    if not changes_tensors(options) and not any(map(_is_sequence, outputs)):
         return Adapted(None, interface)
     graph = onnx.read(file).main
-    outputs = [outputs[i] for i in wishes.chosen_outputs([[name] for name in graph.outputs])]
+    outputs = [outputs[i] for i in chosen_outputs(options.outputs, [[n] for n in graph.outputs])]
     declared = [graph.declared(name) for name in graph.inputs]
-    new = wishes.new_shapes([[name] for name in graph.inputs], declared)
+    new = new_shapes(options.input_shapes, [[name] for name in graph.inputs], declared)
     shapes = dict(_input_shapes(graph, declared, new))
     maps = {
         each.text(1): node
@@ -45,16 +51,14 @@ def adapt(file: memoryview, _: memoryview, wishes: Wishes) -> Adapted:
     used |= {each.text(1) for each in old.children(GraphField.INPUT)}
 
     def new_graph() -> Iterator[Part]:
-        position = -1
-        for number, field, whole in old.fields():
-            position += number == GraphField.NODE
+        for number, field, whole, place in encoding.graph_fields(old):
             if number == GraphField.INPUT and field.text(1) in shapes:
                 yield from encoding.value_info(
                     number, field.text(1), _element(field), shapes[field.text(1)]
                 )
             elif not (
                 number == GraphField.OUTPUT
-                or (number == GraphField.NODE and position not in nodes)
+                or (place is not None and place not in nodes)
                 or (number == GraphField.INITIALIZER and field.text(8) not in used)
                 or (
                     number == GraphField.VALUE_INFO and (_is_sequence(field) or not new.only_narrow)
@@ -65,7 +69,7 @@ def adapt(file: memoryview, _: memoryview, wishes: Wishes) -> Adapted:
             name = output.text(1)
             if name in maps:
                 yield from encoding.node("Identity", maps[name].inputs, name)
-                yield from encoding.value_info(GraphField.OUTPUT, name, _FLOAT, None)
+                yield from encoding.value_info(GraphField.OUTPUT, name, encoding.FLOAT, None)
             elif new.only_narrow or not (sizes := graph.declared(name)):
                 yield from encoding.field(GraphField.OUTPUT, [output.data])
             else:
@@ -105,7 +109,7 @@ def _zip_map_behind(graph: Graph, name: str) -> Node | None:
 
 
 def _needed(graph: Graph, roots: Sequence[str]) -> tuple[set[int], set[str]]:
-    """The places of the nodes, and the names of the tensors, that these tensors are made from."""
+    """Finds the places of the nodes, and the names of the tensors, that these are made from."""
     nodes, tensors = set(), set(roots)
     for node in reversed(graph.order):
         if tensors.intersection(filter(None, node.outputs)):

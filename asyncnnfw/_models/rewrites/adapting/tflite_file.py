@@ -1,4 +1,4 @@
-"""One graph of a TFLite file as objects that can be changed, and the file that they make."""
+"""Unpacks one graph of a TFLite file into objects that can be changed, and packs it again."""
 
 import itertools
 from collections.abc import Iterator
@@ -23,11 +23,8 @@ def kind_of(code: Any) -> int:
 
 
 class Port(NamedTuple):
-    """An input or output of the graph."""
-
     tensor: int
-    name: bytes | None
-    """In the signature."""
+    name: bytes | None  # Its name in the signature.
 
 
 @dataclass
@@ -40,7 +37,7 @@ class EditedGraph:
 
     @classmethod
     def of(cls, file: memoryview, signature: str) -> Self | None:
-        """None if the file has no such signature. The weights stay where they are."""
+        """Returns None if the file has no such signature. The weights are not copied."""
         root = schema.Model.GetRootAs(file)
         # Many offsets may lead to one object, so a small file could take for ever to unpack.
         if any(total > 4 * len(file) for total in itertools.accumulate(_sizes(root))):
@@ -68,7 +65,7 @@ class EditedGraph:
         return kind_of(self.model.operatorCodes[operator.opcodeIndex])
 
     def names(self, kind: str) -> list[list[str]]:
-        """What each "input" or "output" answers to in a session."""
+        """Lists the names that each "input" or "output" answers to in a session."""
         return [
             [n.decode(errors="replace") for n in (port.name, self.tensors[port.tensor].name) if n]
             or [f"{kind}_{position}"]
@@ -76,7 +73,7 @@ class EditedGraph:
         ]
 
     def called(self) -> list[Any]:
-        """The other graphs that this one's loops and branches can enter."""
+        """Lists the other graphs that this one's loops and branches can enter."""
         graphs = [self.graph]
         for graph in graphs:
             for operator in graph.operators or ():
@@ -129,7 +126,7 @@ class EditedGraph:
 
 
 def _sizes(root: Any) -> Iterator[int]:
-    """About how many bytes each graph, tensor and operator takes when it shares none."""
+    """Estimates the bytes that each graph, tensor and operator takes when it shares none."""
     for graph in map(root.Subgraphs, range(root.SubgraphsLength())):
         yield 16 + graph.InputsLength() + graph.OutputsLength()
         for tensor in map(graph.Tensors, range(graph.TensorsLength())):

@@ -1,19 +1,17 @@
 """Makes an index that is out of range fail its request, on an engine that would take any.
 
 Indices that are an input's own values are checked before the run. Those that the graph computes get
-a guard in our copy of it. csrc/engines/indices.cc does the checking and reads the guards' verdict.
+a guard in our copy of it. csrc/engines/indices.cc does the checking and reads the guards' count.
 """
 
 import importlib
-import json
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from asyncnnfw._models.blob import Blob, check_tflite
-from asyncnnfw._models.readers import package_members, read_graph, read_tflite
-from asyncnnfw._models.rewrites.guarding.conditions import inputs_that_choose_branches
-from asyncnnfw._models.rewrites.guarding.emptiness import inputs_that_spread_emptiness
+from asyncnnfw._models.readers import package_members, read_graph, read_manifest, read_tflite
+from asyncnnfw._models.rewrites.guarding.inputs import branch_inputs, inputs_that_spread_emptiness
 from asyncnnfw._models.rewrites.guarding.lookups import Lookups, find_lookups
 from asyncnnfw._models.source import ModelSource, mapped
 
@@ -36,14 +34,14 @@ def guard(
         if source.format not in ("onnx", "ir"):
             check_tflite(source.blob, signature)
         model = read_graph(source, signature)
-        lookups, choosers = find_lookups(model), inputs_that_choose_branches(model.main)
+        lookups, branching = find_lookups(model), branch_inputs(model.main)
     except MemoryError:
         raise
     except Exception:  # If the file is damaged, the engine says how.
         return replace(source, unguarded="a graph that cannot be read")
     checks = (use._replace(from_end=use.from_end and from_end) for use in lookups.of_inputs)
     settings = {"index_inputs": " ".join(str(int(n)) for use in dict.fromkeys(checks) for n in use)}
-    settings["branch_inputs"] = " ".join(map(str, choosers))
+    settings["branch_inputs"] = " ".join(map(str, branching))
     if refuse_empty:
         settings["not_empty"] = " ".join(map(str, inputs_that_spread_emptiness(model.main)))
     kind = _WRITERS.get(bytes(mapped(source.blob)[4:8]), source.format)
@@ -65,7 +63,7 @@ def _first_exposed(lookups: Lookups) -> str | None:
 
 def _unguarded_in_chain(source: ModelSource, members: list[Path]) -> str | None:
     """onert's adapter checks the package's own inputs, and not what one model gives the next."""
-    given = json.loads(Path(source.path, "metadata", "MANIFEST").read_text())["pkg-inputs"]
+    given = read_manifest(source)["pkg-inputs"]
     for number, member in enumerate(members):
         if member.suffix != ".tvn":
             check_tflite(blob := Blob(member.read_bytes()), "")

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, SubElement
 import numpy as np
 
 from asyncnnfw._models.graph import Graph, ModelGraph, Node
-from asyncnnfw._models.readers.ir import Body
+from asyncnnfw._models.readers.ir import ir_bodies
 from asyncnnfw._models.rewrites.guarding.lookups import Lookup
 from asyncnnfw._models.rewrites.guarding.writer import PREFIX, GuardWriter, Kind
 from asyncnnfw._models.source import ModelSource, mapped, private_copy
@@ -50,8 +50,7 @@ class Writer(GuardWriter[Tensor]):
         return result
 
     def _holds_lookup(self, node: Node) -> bool:
-        bodies = (each.graph for each in node.attributes.values() if isinstance(each, Body))
-        inner = (each for body in bodies for each in body.nodes)
+        inner = (each for body in ir_bodies(node) for each in body.nodes)
         return node in self.unguarded or any(map(self._holds_lookup, inner))
 
     def _bodies(self, layer: Element, node: Node) -> list[Tensor]:
@@ -69,11 +68,8 @@ class Writer(GuardWriter[Tensor]):
         return [self.total((layer.attrib["id"], port))]
 
     def _add(self, kind: str, *operands: Tensor, version: int = 1, **data: str) -> Tensor:
-        (layers,), (edges,), number = (
-            self._net.findall("layers"),
-            self._net.findall("edges"),
-            next(self._ids),
-        )
+        (layers,), (edges,) = self._net.findall("layers"), self._net.findall("edges")
+        number = next(self._ids)
         about = {"id": number, "name": PREFIX + number, "type": kind, "version": f"opset{version}"}
         SubElement(layer := SubElement(layers, "layer", about), "data", data)
         inputs = SubElement(layer, "input")

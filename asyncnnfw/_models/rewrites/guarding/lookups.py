@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from asyncnnfw._models.graph import Constant, Graph, ModelGraph, Node
-from asyncnnfw._models.readers.ir import Body
+from asyncnnfw._models.readers.ir import ir_bodies
 from asyncnnfw._tensors.dtypes import Array
 
 
@@ -72,7 +72,7 @@ class Lookup(NamedTuple):
     table: int
     indices: int
     axis: int | None
-    """None if only a run can tell."""
+    """The axis is None if only a run can tell it."""
     coordinates: bool
     """Whether the indices' last axis holds a place on each of several axes, from `axis` on."""
     from_end: bool
@@ -84,7 +84,7 @@ class Lookup(NamedTuple):
 
 
 class InputLookup(NamedTuple):
-    """Indices that are just an input's values. See IndexInput in csrc/formats/tflite.h."""
+    """Indices that are an input's own values. See IndexInput in csrc/formats/tflite.h."""
 
     input: int
     length: int
@@ -95,7 +95,7 @@ class InputLookup(NamedTuple):
 
 @dataclass
 class Lookups:
-    """Those of a model, other than the ones whose indices are sure to be in range."""
+    """A model's lookups, except for those whose indices are sure to be in range."""
 
     of_inputs: list[InputLookup] = field(default_factory=list)
     computed: dict[Node, list[Lookup]] = field(default_factory=dict)
@@ -119,9 +119,9 @@ def find_lookups(model: ModelGraph) -> Lookups:
 
 
 def _called(model: ModelGraph, node: Node) -> Iterator[Graph | None]:
-    """The graphs that a node runs, other than those that can read the tensors around it."""
+    """Yields the graphs that a node runs, other than those that can read the tensors around it."""
     if model.operators == "openvino":
-        yield from (each.graph for each in node.attributes.values() if isinstance(each, Body))
+        yield from ir_bodies(node)
     elif model.operators == "tflite":
         yield from (model.functions(str(node.attributes.get(name))) for name in _CALLS)
     else:
@@ -129,7 +129,7 @@ def _called(model: ModelGraph, node: Node) -> Iterator[Graph | None]:
 
 
 class _Scope:
-    """What makes each tensor that a graph can read."""
+    """Knows what makes each tensor that a graph can read."""
 
     def __init__(self, graph: Graph, outer: "_Scope | None" = None) -> None:
         self.graph = graph
@@ -170,17 +170,10 @@ class _Scope:
                 InputLookup(inputs.index(source), length or 0, table_input, axis, form.from_end)
             )
         else:
-            found.computed.setdefault(node, []).append(
-                Lookup(
-                    form.table,
-                    form.indices,
-                    axis,
-                    form.coordinates,
-                    form.from_end,
-                    length,
-                    at_an_end,
-                )
+            lookup = Lookup(
+                form.table, form.indices, axis, form.coordinates, form.from_end, length, at_an_end
             )
+            found.computed.setdefault(node, []).append(lookup)
 
     def _axis(self, node: Node, form: _Form) -> int | None:
         if isinstance(form.axis, int):
@@ -190,7 +183,7 @@ class _Scope:
         return int(given) if isinstance(given, int | str) else None
 
     def _origin(self, name: str, kinds: set[str]) -> str:
-        """The tensor that reaches this one through only such operators, and casts to indices."""
+        """Traces a tensor back through operators of these kinds, and through casts to indices."""
         for _ in range(64):  # A damaged graph may have a cycle.
             node = self._makers.get(name)
             if not isinstance(node, Node) or not (

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from asyncnnfw._models import encoding
-from asyncnnfw._models.encoding import Part
+from asyncnnfw._models.encoding import FLOAT, INT64, Part
 from asyncnnfw._models.graph import Graph, ModelGraph, Node
 from asyncnnfw._models.protobuf import Message
 from asyncnnfw._models.readers.onnx import MODEL_GRAPH, GraphField
@@ -14,14 +14,13 @@ from asyncnnfw._models.rewrites.guarding.writer import PREFIX, GuardWriter, Kind
 from asyncnnfw._models.source import ModelSource, mapped, private_copy
 
 _KINDS = {"add": "Add", "multiply": "Mul", "less": "Less", "and": "And", "not": "Not"}
-_FLOAT, _INT64 = 1, 7
 
 
 class Writer(GuardWriter[str]):
     def __init__(self, lookups: Mapping[Node, Sequence[Lookup]]) -> None:
         super().__init__(lookups)
         self._names = (f"{PREFIX}{number}" for number in itertools.count())
-        self._parts: list[Part] = []  # Of the graph that is being written.
+        self._parts: list[Part] = []  # The pieces of the graph that is being written.
 
     def rewrite(self, source: ModelSource, model: ModelGraph, _: str) -> ModelSource:
         file = Message(mapped(source.blob))
@@ -36,7 +35,7 @@ class Writer(GuardWriter[str]):
                 counts += self._node(field, node)
             else:
                 self._parts.append(whole)
-        output = encoding.value_info(GraphField.OUTPUT, self.add_up(counts), _FLOAT, (1,))
+        output = encoding.value_info(GraphField.OUTPUT, self.add_up(counts), FLOAT, (1,))
         parts, self._parts = self._parts + output, outer
         return parts
 
@@ -73,7 +72,7 @@ class Writer(GuardWriter[str]):
         return self._add(_KINDS[kind], *operands)
 
     def cast(self, values: str, like: str) -> str:
-        return self._add("Cast", values, to=_INT64)
+        return self._add("Cast", values, to=INT64)
 
     def integers(self, values: int | list[int], like: str = "") -> str:
         self._parts += encoding.constant(name := next(self._names), values)
@@ -89,5 +88,5 @@ class Writer(GuardWriter[str]):
         return self._add("Slice", shape, first, self._add("Add", first, count))
 
     def total(self, values: str | None) -> str:
-        floats = self._add("Cast", values or self.integers(0), to=_FLOAT)
+        floats = self._add("Cast", values or self.integers(0), to=FLOAT)
         return self._add("ReduceSum", self._add("Reshape", floats, self.integers([-1])))

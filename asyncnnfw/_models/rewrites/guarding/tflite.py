@@ -1,5 +1,3 @@
-"""Guards a TFLite file's lookups."""
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The operators that guard a lookup, for a writer of any format."""
+"""Writes the operators that guard a lookup, for any format."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -34,11 +34,11 @@ class GuardWriter(ABC, Generic[Tensor]):
 
     @abstractmethod
     def lengths(self, table: Tensor, indices: Tensor, lookup: Lookup) -> Tensor:
-        """The table's size on the lookup's axis, or on each of its axes, in that type."""
+        """Computes the table's size on each of the lookup's axes, in that type."""
 
     @abstractmethod
     def total(self, values: Tensor | None) -> Tensor:
-        """The sum of all the elements, as a vector of one float. With None it is 0."""
+        """Sums all the elements into a vector of one float, which is 0 for None."""
 
     def add_up(self, counts: Sequence[Tensor]) -> Tensor:
         add = functools.partial(self.operator, "add")
