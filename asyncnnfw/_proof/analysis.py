@@ -1,13 +1,13 @@
 """Decides from a model's graph whether its rows can affect each other, and where they are."""
 
 import importlib
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from asyncnnfw._models.graph import Declared, ModelGraph
 from asyncnnfw._models.rewrites.lifting import Edit
 from asyncnnfw._proof import sizes
-from asyncnnfw._proof.candidates import Axes, candidates, leading_input
 from asyncnnfw._proof.expected import ExpectedSizes
 from asyncnnfw._proof.follow import Follower, TooComplexError
 from asyncnnfw._proof.rules.engines import UNSTEADY_ON_NAN
@@ -19,22 +19,22 @@ _STEPS_FOR_ANY_MODEL = 30_000
 _STEPS_FOR_EACH_NODE = 20
 _STEPS_FOR_OTHER_AXES = 4_000
 _KEEP_ROWS = "export the model so that every output has one entry for each row"
+InputAxes = tuple[int | None, ...]
+"""For each input its batch axis, or None if rows share it."""
 
 
 @dataclass(frozen=True)
 class Analysis:
-    """What following the rows through a graph has shown."""
-
-    input_axes: Axes | None = None
-    """None if the graph gives no reason to choose any."""
+    input_axes: InputAxes | None = None
+    """This is None if the graph gives no reason to choose any."""
     output_axes: Mapping[int, int] = field(default_factory=dict)
-    """For the outputs where the graph tells."""
+    """This has only the outputs whose batch axis the graph tells."""
     fault: Finding | None = None
     """Why the rows cannot share a batch."""
     doubt: str | None = None
     """Why the graph does not settle it."""
     edits: Sequence[Edit] | None = None
-    """For an ONNX model that is fixed at one row, what lifting that takes."""
+    """The edits that would let an ONNX model that is fixed at one row take any number."""
     wanted_sizes: Mapping[tuple[int, int], int] = field(default_factory=dict)
     """For an input's dynamic axis, the size that the weights need."""
     expected: ExpectedSizes = field(default_factory=ExpectedSizes)
@@ -54,10 +54,7 @@ def analyse(
     may_lift: bool = False,
     engine: str = "",
 ) -> Analysis:
-    """Tries the likely batch axes of inputs with these shapes. `given` has the chosen ones.
-
-    See Follower for `engine`.
-    """
+    """Tries the likely batch axes of inputs with these shapes. `given` has the user's choices."""
     lead = leading_input(shapes, given)
     first: Analysis | None = None
     spent = 0
@@ -90,7 +87,7 @@ def _follower(model: ModelGraph, batch: int | str | None, may_lift: bool, engine
 
 
 def _follow(
-    follower: Follower, shapes: Sequence[Declared], names: Sequence[str], axes: Axes
+    follower: Follower, shapes: Sequence[Declared], names: Sequence[str], axes: InputAxes
 ) -> Analysis:
     named: dict[object, sizes.Size] = {}
 
@@ -130,7 +127,7 @@ def _output_fault(position: int, name: str, value: Value, axes: dict[int, int]) 
     """Notes the output's batch axis in `axes`, or says why it has none."""
     if value.guessed:
         return None
-    if value.counts_rows or value.numbers_rows:
+    if value.counts_rows or value.indexes_rows:
         problem = "depends on the number of rows, or on their places"
     elif not value.rows:
         problem = "has no batch axis"
@@ -141,3 +138,75 @@ def _output_fault(position: int, name: str, value: Value, axes: dict[int, int]) 
     else:
         return None
     return Finding(f"output {name!r} {problem}", _KEEP_ROWS)
+
+
+def _is_dynamic(size: object) -> bool:
+    return not isinstance(size, int)
+
+
+def leading_input(shapes: Sequence[Declared], given: Mapping[int, int | None]) -> int | None:
+
+    def doubt(i: int) -> tuple[bool, ...]:
+        shape = shapes[i]
+        return not _is_dynamic(shape[given.get(i) or 0]), all(size == 1 for size in shape)
+
+    ranked = [i for i, shape in enumerate(shapes) if shape and given.get(i, 0) is not None]
+    return min(ranked, key=doubt, default=None)
+
+
+def candidates(
+    shapes: Sequence[Declared], given: Mapping[int, int | None], resizes: bool
+) -> Iterator[InputAxes]:
+    """`given` has the axes that the user chose. `resizes` tells if the engine can stretch a 1."""
+    if (lead := leading_input(shapes, given)) is None:
+        return
+    shape = shapes[lead]
+    # A model whose inputs all lead with 1 has always taken several rows on that axis.
+    settled = lead in given or all(each[:1] == (1,) for each in shapes)
+    settled |= "batch" in str(shape[0]).lower()
+    others = [axis for axis in range(1, len(shape)) if _is_dynamic(shape[axis])]
+    # After a dynamic axis a 1 is a feature or a channel, except in (steps, 1, features).
+    if len(shape) == 3 or not _is_dynamic(shape[0]):
+        others += [axis for axis in range(1, len(shape)) if shape[axis] == 1][:1]
+    for axis in [given.get(lead) or 0, *([] if settled else others)]:
+        options: list[list[int | None]] = [
+            [given[i]]
+            if i in given
+            else [axis]
+            if i == lead
+            else _options(each, shape, axis, resizes)
+            for i, each in enumerate(shapes)
+        ]
+        yield from itertools.islice(_variations(options, shapes), 8)
+
+
+def _options(shape: Declared, lead: Declared, axis: int, resizes: bool) -> list[int | None]:
+    """Lists one input's possible batch axes, when the leading input keeps its rows on `axis`."""
+    size = lead[axis]
+    if not _is_dynamic(size) or (size and size in shape):
+        return [*(i for i, own in enumerate(shape) if own == size), None]
+    dynamic = [
+        i for i, own in enumerate(shape) if _is_dynamic(own) and (not own or own not in lead)
+    ]
+    if resizes and shape[:1] == (1,) and any(own != 1 for own in shape):
+        return [0, *dynamic, None]
+    return [*dynamic, None]
+
+
+def _variations(
+    options: Sequence[list[int | None]], shapes: Sequence[Declared]
+) -> Iterator[InputAxes]:
+    """Yields each input's first option, then changes one group of like inputs, and then two."""
+    groups: dict[object, list[int]] = {}
+    for i, each in enumerate(options):
+        if len(each) > 1:
+            groups.setdefault((shapes[i], tuple(each)), []).append(i)
+    # The smallest inputs are the likeliest to be flags, which rows share.
+    ordered = sorted(groups.values(), key=lambda group: any(n != 1 for n in shapes[group[0]]))
+    for count in range(3):
+        for changed in itertools.combinations(ordered, count):
+            for picks in itertools.product(*(options[group[0]][1:] for group in changed)):
+                chosen = {
+                    i: pick for group, pick in zip(changed, picks, strict=True) for i in group
+                }
+                yield tuple(chosen.get(i, each[0]) for i, each in enumerate(options))

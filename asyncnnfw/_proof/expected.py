@@ -16,7 +16,7 @@ class ExpectedSizes:
     """BatchLayout::check_result in csrc/scheduler/layout.cc holds every run to these."""
 
     rows: Mapping[TensorAxis, TensorAxis] = field(default_factory=dict)
-    """For an output's batch axis, that of an input."""
+    """For an output's batch axis, the input's batch axis whose size it has."""
     lengths: Mapping[TensorAxis, TensorAxis] = field(default_factory=dict)
     """For any other axis of an output, the input's axis whose size it has."""
     same_rows: Pairs = ()

@@ -7,7 +7,7 @@ from typing import Any
 from asyncnnfw._models.graph import MAX_NESTING, Graph, ModelGraph, Node
 from asyncnnfw._models.rewrites.lifting import Edit
 from asyncnnfw._proof.operation import ImpossibleError, Operation, UnfollowedError
-from asyncnnfw._proof.rules.engines import DEPARTURES
+from asyncnnfw._proof.rules.engines import DEVIATIONS
 from asyncnnfw._proof.sizes import ROWS, Size, unknown, uses_rows
 from asyncnnfw._proof.values import Rows, Value
 
@@ -37,8 +37,6 @@ class TooComplexError(Exception):
 
 @dataclass
 class Follower:
-    """One pass over a model."""
-
     model: ModelGraph
     rules: Mapping[str, Rule]
     most_steps: int
@@ -51,14 +49,12 @@ class Follower:
     wanted_sizes: dict[Size, int] = field(default_factory=dict)
     """For a dynamic size, a value that some weights need it to have."""
     engine: str = ""
-    """The one that will run the model, and its kinds of device, as in "litert gpu cpu"."""
-    kinds: set[str] = field(default_factory=set)
-    """Those of the operators that it has met."""
+    """The engine that will run the model, and its kinds of device, as in "litert gpu cpu"."""
+    kinds: set[str] = field(default_factory=set)  # The operators that it has met.
     steps: int = 0
     depth: int = 0
 
     def follow(self, inputs: Sequence[Value]) -> list[list[Value]]:
-        """The outputs of each path that can give any."""
         return self.run(self.model.main, inputs, None, {})
 
     def spend(self, steps: int) -> None:
@@ -73,6 +69,7 @@ class Follower:
         outer: "_Scope | None",
         attributes: Mapping[str, Any],
     ) -> list[list[Value]]:
+        """Returns the outputs of each path that can give any."""
         if self.depth > MAX_NESTING:
             raise TooComplexError
         values = dict(zip(graph.inputs, arguments, strict=False))
@@ -90,7 +87,7 @@ class Follower:
 
 
 class _Scope:
-    """The tensors of one graph, along one path through its branches. See Surroundings."""
+    """The tensors of one graph, along one path through its branches. It is a rule's `Context`."""
 
     def __init__(
         self,
@@ -113,7 +110,6 @@ class _Scope:
         return self._follower.model.functions(name)
 
     def find(self, name: str) -> Value:
-        """Raises KeyError for a tensor that nothing makes."""
         if name not in self._values:
             if name not in self.graph.constants and self._outer:
                 return self._outer.find(name)
@@ -121,7 +117,7 @@ class _Scope:
         return self._values[name]
 
     def advance(self, node: Node) -> list["_Scope"]:
-        """The scope after the node: none if it cannot run, and several if paths part there."""
+        """Returns the scopes after the node: none if it cannot run, or several if paths part."""
         self._follower.spend(1 + (len(node.inputs) + len(node.outputs)) // 8)
         operation = Operation(node, [self.find(n) if n else None for n in node.inputs], self)
         # An engine prefers its own operator to a function of the same name.
@@ -172,14 +168,14 @@ class _Scope:
         kind, (name, *devices) = operation.node.kind, self._follower.engine.split(" ")
         self._follower.kinds.add(kind)
         for key in name, *(f"{name} {device}" for device in devices):
-            departs = DEPARTURES.get(key, {}).get(kind)
-            for outputs in paths if departs else ():
-                if departs and any(v.rows for v in outputs) and departs(operation, outputs[0]):
+            deviates = DEVIATIONS.get(key, {}).get(kind)
+            for outputs in paths if deviates else ():
+                if deviates and any(v.rows for v in outputs) and deviates(operation, outputs[0]):
                     how = f"does not keep the rows apart on {key}"
                     operation.mixes(how, "use another engine or device", in_shape=True)
 
     def _guess(self, operation: Operation, known: bool) -> list[Value]:
-        """Outputs for a node that cannot be followed, so that later operators can still refuse."""
+        """Guesses the outputs of a node that is not followed, so later ones can still refuse."""
         operation.doubts("is used in a way that cannot be followed" if known else "has no rule")
         given = [value for value in operation.inputs if value]
         given += [
@@ -222,7 +218,7 @@ def _check_operands(operation: Operation, parameters: bool = True) -> None:
             operation.mixes(f"takes {what} from the rows' values", in_shape=True)
         elif use is None and value.counts_rows:
             operation.mixes("depends on the number of rows", in_shape=True)
-        elif parameters and value.numbers_rows and value not in operation.indices_followed:
+        elif parameters and value.indexes_rows and value not in operation.indices_followed:
             operation.misaligns("depends on each row's place in the batch")
 
 
@@ -245,7 +241,7 @@ def _check_results(operation: Operation, outputs: Sequence[Value]) -> None:
 
 
 def _marked(operation: Operation, outputs: Sequence[Value], guessed: bool) -> list[Value]:
-    """The outputs, with the findings on the node and on the way to its operands."""
+    """Marks the outputs with the findings on the node, and on the way to its operands."""
     fault, doubt = None, None
     in_shape = operation.fault is not None and operation.fault.in_shape
     for position, value in enumerate(operation.inputs):
@@ -281,5 +277,5 @@ def _has_new_sizes(operation: Operation, outputs: Sequence[Value]) -> bool:
 
 
 def table(*groups: tuple[str, Rule], prefix: str = "") -> dict[str, Rule]:
-    """Rules by operator, from pairs of several operators' names and the rule that they share."""
+    """Gives each of several operators, whose names have spaces between them, the same rule."""
     return {prefix + name: rule for names, rule in groups for name in names.split()}

@@ -25,7 +25,7 @@ class ImpossibleError(Exception):
     """No engine can run the node on operands of these ranks, so no result comes this way."""
 
 
-class Surroundings(Protocol):
+class Context(Protocol):
     """What an operation needs of the graph that it is in."""
 
     graph: Graph
@@ -39,7 +39,7 @@ class Surroundings(Protocol):
 
 
 class Operation:
-    def __init__(self, node: Node, inputs: Sequence[Value | None], around: Surroundings) -> None:
+    def __init__(self, node: Node, inputs: Sequence[Value | None], around: Context) -> None:
         self.node = node
         self.inputs = inputs
         self.around = around
@@ -49,42 +49,37 @@ class Operation:
         self.fault: Finding | None = None
         self.doubt: Finding | None = None
 
-    # Operands
-
     def has(self, position: int) -> bool:
         return position < len(self.inputs) and self.inputs[position] is not None
 
     def use(self, position: int, use: Use) -> Value:
-        value = self.inputs[position]
-        if value is None:
-            raise UnfollowedError
+        value = self.parameter(position)
         self.uses[position] = use
         return value
 
     def data(self, position: int) -> Value:
-        """An operand that may hold rows. The rule must say where they go."""
+        """Takes an operand that may hold rows. The rule must say where they go."""
         return self.use(position, "data")
 
     def all_data(self, *positions: int) -> list[Value]:
-        """Those that are given, of these positions or else of all."""
+        """Takes each operand that is given at these positions, or by default at any."""
         return [self.data(i) for i in positions or range(len(self.inputs)) if self.has(i)]
 
     def parameter(self, position: int) -> Value:
-        """An operand that all rows share, such as weights."""
+        """Takes an operand that all rows share, such as weights."""
         value = self.inputs[position]
         if value is None:
             raise UnfollowedError
         return value
 
     def sizes(self, position: int) -> list[Any]:
-        """An operand's values as sizes. The rule must account for any that count the rows."""
+        """Takes an operand's values as sizes. The rule must account for any that count the rows."""
         numbers = self.use(position, "sizes").numbers_or_symbols()
         if numbers is None:
             raise UnfollowedError
         return list(numbers.flat)
 
     def integers(self, position: int) -> list[int]:
-        """An operand's values, which must be known."""
         numbers = self.parameter(position).numbers
         if numbers is None or not all(isinstance(number, int) for number in numbers.flat):
             raise UnfollowedError
@@ -97,20 +92,18 @@ class Operation:
         return default if value is None else value
 
     def option(self, name: str, position: int) -> Any:
-        """Integers that are an attribute in some versions, and an operand in others. Or None."""
+        """Takes integers that are an attribute in some versions, and an operand in others."""
         return self.integers(position) if self.has(position) else self.attribute(name)
 
-    # Findings
-
     def mixes(self, how: str, advice: str = ADVICE, *, in_shape: bool = False) -> None:
-        """The node carries data from one row to another."""
+        """Reports that the node carries data from one row to another."""
         if self.fault is None:
             self.fault = Finding(f"{self.node} {how}", advice, in_shape)
         elif in_shape:
             self.fault = self.fault._replace(in_shape=True)
 
     def misaligns(self, how: str) -> None:
-        """As `mixes`, for a conclusion from exact shapes, which a guess is not enough for."""
+        """Reports a fault that rests on exact shapes, and is only a doubt if they are guessed."""
         if self.guessed:
             self.doubts("cannot be followed")
         else:
@@ -120,11 +113,8 @@ class Operation:
         self.doubt = self.doubt or Finding(f"{self.node} {how}")
 
     def along(self, value: Value, axes: Sequence[int], verb: str) -> None:
-        """The node combines the value's elements along these axes."""
         if value.rows and value.rows.axis in map(value.axis, axes):
             self.mixes(f"{verb} the rows")
-
-    # Models that are fixed at a number of rows
 
     @property
     def fixed_rows(self) -> int | None:

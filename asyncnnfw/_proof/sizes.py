@@ -25,8 +25,7 @@ class Symbol(NamedTuple):
 
 class Product(NamedTuple):
     factor: int
-    symbols: tuple[Symbol, ...]
-    """In order, and never empty."""
+    symbols: tuple[Symbol, ...]  # They are sorted, and there is at least one.
 
 
 Size = int | Product
@@ -34,6 +33,10 @@ Size = int | Product
 
 def unknown(*, signed: bool = False, uses_rows: bool = False) -> Product:
     return Product(1, (Symbol(next(_serials), uses_rows, signed),))
+
+
+def unknowns(count: int) -> list[Product]:
+    return [unknown() for _ in range(count)]
 
 
 ROWS = unknown(uses_rows=True)
@@ -51,7 +54,7 @@ def is_signed(size: object) -> bool:
 
 @functools.lru_cache(4096)
 def derived(how: str, *operands: object, signed: bool = False) -> Product:
-    """The result of a calculation that is not followed. The same one gives the same symbol."""
+    """Stands for a calculation that is not followed. The same one gives the same symbol."""
     return unknown(signed=signed, uses_rows=any(map(uses_rows, operands)))
 
 
@@ -72,7 +75,7 @@ def product(*sizes: Size) -> Size:
 
 
 def quotient(size: Size, divisor: Size) -> Size | None:
-    """None unless it is sure to divide evenly."""
+    """Returns None unless it is sure to divide evenly."""
     (factor, symbols), (by_factor, by_symbols) = _parts(size), _parts(divisor)
     left = list(symbols)
     for symbol in by_symbols:
@@ -83,7 +86,7 @@ def quotient(size: Size, divisor: Size) -> Size | None:
 
 
 def per_row(size: Size) -> Size | None:
-    """What the number of rows is multiplied by in this size, if it is such a multiple."""
+    """Returns what the number of rows is multiplied by in this size, if it is such a multiple."""
     rest = quotient(size, ROWS)
     return None if rest == 0 or uses_rows(rest) else rest
 
@@ -101,7 +104,7 @@ def total(*sizes: Size) -> Size:
 
 
 def common(a: Size, b: Size) -> Size:
-    """The size of an axis on which two tensors meet, where one of them may be 1.
+    """Returns the size of an axis on which two tensors meet, where one of them may be 1.
 
     Two lengths that meet are taken to be equal, and the older symbol stands for both.
     """

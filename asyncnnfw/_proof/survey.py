@@ -1,4 +1,4 @@
-"""What a model's file says about its rows. The way in to the rest of this package's analysis."""
+"""Finds what a model's file says about its rows. This is the package's entry point."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from pathlib import Path
 from asyncnnfw._models.categories import Categories, find_categories
 from asyncnnfw._models.graph import Declared
 from asyncnnfw._models.readers import package_members, read_graph, read_tflite
-from asyncnnfw._models.source import CODE, ModelSource, is_ort, mapped
+from asyncnnfw._models.source import CODE, ModelSource
 from asyncnnfw._proof.analysis import Analysis, analyse
 from asyncnnfw._tensors.info import TensorInfo
 
@@ -15,7 +15,7 @@ from asyncnnfw._tensors.info import TensorInfo
 @dataclass(frozen=True)
 class Survey:
     shapes: Sequence[Declared]
-    """Of each input. Dynamic sizes that have the same name are declared to be equal."""
+    """Each input's shape. Dynamic sizes that have the same name are declared to be equal."""
     analysis: Analysis = field(default_factory=Analysis)
     undeclared: Collection[str] = ()
     """The ONNX inputs and outputs that the file gives no rank."""
@@ -31,9 +31,9 @@ def survey(
     may_lift: bool = True,
     engine: str = "",
 ) -> Survey:
-    """For a model that an engine has loaded. `axes` has the inputs' that the user chose.
+    """Analyses a model that an engine has loaded. `axes` has the batch axes that the user chose.
 
-    With None for `axes`, batching is off, so the analysis has only the sizes to expect.
+    It is None if batching is off, and the analysis then has only the sizes to expect.
     """
     shapes: list[Declared] = [info.shape for info in inputs]
     if source.format == CODE:
@@ -57,7 +57,7 @@ def survey(
             shapes = [_named(model.main.declared(name), info) for name, info in pairs]
         if (len(model.main.inputs), len(model.main.outputs)) != (len(inputs), len(outputs)):
             raise ValueError("the engine gives it other inputs or outputs")
-        may_lift &= source.format == "onnx" and not is_ort(mapped(source.blob))
+        may_lift &= source.file_kind == "onnx"
         analysis = analyse(model, shapes, order[1], axes or {}, may_lift, engine)
         if axes is None:
             return Survey(shapes, Analysis(expected=analysis.expected), undeclared)
@@ -77,7 +77,7 @@ def _named(declared: Declared | None, info: TensorInfo) -> Declared:
 
 
 def _analyse_chain(members: Sequence[Path], engine: str) -> Analysis:
-    """Each model of a package can refuse. How they are joined is not followed."""
+    """Any model of a package can show a fault, but how they are joined is not followed."""
     for member in (member for member in members if member.suffix != ".tvn"):
         model = read_tflite(memoryview(member.read_bytes()), "")
         shapes = [model.main.declared(name) or () for name in model.main.inputs]

@@ -27,7 +27,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def repeated(cls, shape: Sequence[Size]) -> "Rows | None":
-        """For a tensor that is the same all along the axis whose size follows the rows."""
+        """Describes a tensor that is the same all along the axis whose size follows the rows."""
         for axis, size in enumerate(shape):
             if inner := per_row(size):
                 return cls(axis, 1, inner, True)
@@ -47,7 +47,7 @@ class Rows(NamedTuple):
 
 
 class Index(NamedTuple):
-    """Integers of the form row * stride + offset. With them a graph can address each row's own."""
+    """Integers of the form row * stride + offset, with which each row can address its own data."""
 
     stride: Size
     limit: Size | None
@@ -88,7 +88,6 @@ class Value:
 
     @classmethod
     def of(cls, numbers: object) -> Self:
-        """Takes an object array, or one number."""
         array = numbers if isinstance(numbers, np.ndarray) else objects([numbers], ())
         return cls(array.shape, numbers=array if array.size <= MOST_NUMBERS else None)
 
@@ -108,16 +107,18 @@ class Value:
         return self.numbers is not None and any(map(uses_rows, self.numbers.flat))
 
     @property
-    def numbers_rows(self) -> bool:
+    def indexes_rows(self) -> bool:
         """Whether its values depend on each row's place in the batch."""
         return self.index is not None and self.index.stride != 0
 
     def axis(self, axis: int) -> int:
-        """Counted from the front. Raises IndexError if it has no such axis."""
         return range(self.rank)[axis]
 
+    def with_size(self, axis: int, size: Size) -> Shape:
+        return (*self.shape[:axis], size, *self.shape[axis + 1 :])
+
     def numbers_or_symbols(self) -> Array | None:
-        """With a symbol for each element that is not known, if there are few."""
+        """Returns its elements, with a symbol for each unknown one, if there are few."""
         if self.numbers is not None or self.rows or not is_small(self.shape):
             return self.numbers
         shape: Any = self.shape
@@ -130,6 +131,6 @@ def is_small(shape: Sequence[Size]) -> bool:
 
 
 def objects(items: Sequence[object], shape: Sequence[int] | None = None) -> Array:
-    """An array of the items themselves. np.array would unpack a symbolic size, which is a tuple."""
+    """Makes an array of the items. np.array would unpack a symbolic size, which is a tuple."""
     array = np.fromiter(items, object, len(items))
     return array if shape is None else array.reshape(shape)

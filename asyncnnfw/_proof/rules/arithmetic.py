@@ -1,4 +1,4 @@
-"""Elementwise operators that graphs also use to compute shapes and indices, which are followed."""
+"""Elementwise operators that graphs also use on shapes and indices, whose values we follow."""
 
 import math
 import operator
@@ -87,8 +87,6 @@ def _calculate_on_sizes(name: str, operands: Sequence[Any]) -> Any:
 
 
 def arithmetic(name: str) -> Callable[[Operation], Value]:
-    """The rule of an elementwise operator that graphs also use on shapes and indices."""
-
     def rule(op: Operation) -> Value:
         values = op.all_data()
         result = broadcast(op, values)
@@ -103,7 +101,7 @@ def arithmetic(name: str) -> Callable[[Operation], Value]:
                 shape: Any = result.shape
                 result.numbers = objects([_calculate(name, *operands) for operands in each], shape)
         if name in ("add", "mul") and len(values) == 2 and any(value.index for value in values):
-            a, b = sorted(values, key=lambda value: (not value.numbers_rows, not value.index))
+            a, b = sorted(values, key=lambda value: (not value.indexes_rows, not value.index))
             result.index = _scaled(a, b) if name == "mul" else _shifted(a, b)
             if result.index:
                 op.indices_followed.append(a)
@@ -124,7 +122,7 @@ def _scaled(a: Value, b: Value) -> Index | None:
 
 
 def _shifted(a: Value, b: Value) -> Index | None:
-    if not a.index or a.index.first_column or b.numbers_rows:
+    if not a.index or a.index.first_column or b.indexes_rows:
         return None
     if _only_number(b) == 0:
         return a.index

@@ -9,6 +9,7 @@ from asyncnnfw._proof.sizes import Product, Size
 from asyncnnfw._proof.values import Index, Rows, Value, objects
 
 Labels = Sequence[Hashable]
+BY_PLACE = "treats a row differently according to its place in the batch"
 
 
 def combine(
@@ -68,7 +69,7 @@ def _pair(op: Operation, value: Value, axis: int, rows: Rows, broadcasts: bool) 
         if array is None and fixed > 1:
             op.doubts("may treat a row differently according to its place in the batch")
             return rows._replace(uniform=False)
-    op.misaligns("treats a row differently according to its place in the batch")
+    op.misaligns(BY_PLACE)
     return rows
 
 
@@ -84,7 +85,7 @@ def elementwise(op: Operation) -> Value:
 
 
 def on_operands(*positions: int) -> Callable[[Operation], Value]:
-    """The rule of an elementwise operator whose other operands are parameters."""
+    """Makes the rule of an elementwise operator whose other operands are parameters."""
     return lambda op: broadcast(op, op.all_data(*positions))
 
 
@@ -92,20 +93,27 @@ unary = on_operands(0)
 
 
 def per_channel(op: Operation, x: Value, axis: int) -> Value:
-    """An elementwise operator whose parameters have one entry for each place on `axis`."""
+    """Follows an elementwise operator whose parameters have an entry for each place on `axis`."""
     if x.rows and x.rows.axis == x.axis(axis):
-        op.misaligns("treats a row differently according to its place in the batch")
+        op.misaligns(BY_PLACE)
     return Value(x.shape, x.rows)
 
 
 def across(op: Operation, x: Value, axes: Sequence[int], verb: str = "normalizes across") -> Value:
-    """An operator that keeps the shape, but combines elements along these axes."""
+    """Follows an operator that keeps the shape, but combines elements along these axes."""
     op.along(x, axes, verb)
     return Value(x.shape, x.rows)
 
 
+def across_matrix(op: Operation) -> Value:
+    return across(op, op.data(0), [-2, -1], "works across")
+
+
+def accumulate(op: Operation) -> Value:
+    return across(op, op.data(0), op.integers(1), "accumulates across")
+
+
 def reduce(op: Operation, x: Value, axes: Sequence[int], keep: object, size: Size = 1) -> Value:
-    """The axes go, or with `keep` get `size`."""
     gone = {x.axis(axis) for axis in axes}
     op.along(x, axes, "reduces across")
     kept = [axis for axis in range(x.rank) if keep or axis not in gone]
@@ -114,7 +122,7 @@ def reduce(op: Operation, x: Value, axes: Sequence[int], keep: object, size: Siz
 
 
 def multiply_all(op: Operation, x: Value, axes: Sequence[int], keep: object) -> Value:
-    """As `reduce`. Graphs multiply a shape's sizes this way."""
+    """Follows the numbers too, because graphs multiply a shape's sizes this way."""
     result = reduce(op, x, axes, keep)
     numbers = None if x.numbers is None else list(x.numbers.flat)
     if numbers and x.rank == 1 and axes and all(isinstance(n, int | Product) for n in numbers):
@@ -129,7 +137,6 @@ def find_extreme(op: Operation, x: Value, axis: int, keep: object) -> Value:
 
 
 def top(op: Operation, x: Value, axis: int, count: Size) -> list[Value]:
-    """The largest values along an axis, and their indices."""
     op.along(x, [axis], "sorts")
     values = reduce(op, x, [axis], True, count)
     return [values, Value(values.shape, values.rows, index=Index(0, x.shape[axis], True))]

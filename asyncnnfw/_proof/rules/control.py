@@ -1,5 +1,3 @@
-"""Branches and loops."""
-
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -17,7 +15,7 @@ _MOST_TURNS = 8  # What is known of a loop's tensors settles in two or three.
 
 
 def decide(op: Operation, condition: Value) -> bool | None:
-    """A condition's value, if it is known. It is a fault if it depends on the rows."""
+    """Returns a condition's value if it is known, and reports a fault if the rows decide it."""
     if condition.fault:
         op.fault = op.fault or condition.fault._replace(in_shape=True)
     elif condition.rows or condition.counts_rows:
@@ -30,7 +28,7 @@ def decide(op: Operation, condition: Value) -> bool | None:
 
 
 def either(a: Value, b: Value) -> Value | None:
-    """What holds of both, or None if too little does."""
+    """Returns what holds of both values, or None if too little does."""
     if a is b or (a.fault and a.fault.in_shape):
         return a
     if fault := a.fault or b.fault:
@@ -43,7 +41,7 @@ def either(a: Value, b: Value) -> Value | None:
         or (a.rows and a.rows.axis) != (b.rows and b.rows.axis)
         or (a.rows and b.rows and not a.rows.folded_like(b.rows))
         or (not same_numbers and (a.counts_rows or b.counts_rows))
-        or (a.index != b.index and (a.numbers_rows or b.numbers_rows))
+        or (a.index != b.index and (a.indexes_rows or b.indexes_rows))
     ):
         return None
     return Value(
@@ -87,7 +85,6 @@ def choose(
 
 
 def run_once(op: Operation, body: Graph, arguments: Sequence[Value]) -> list[Value]:
-    """The outputs of a body whose paths all agree."""
     outputs, *others = op.around.run(body, arguments)
     for other in others:
         if (merged := _all_either(outputs, other)) is None:
@@ -135,8 +132,8 @@ def _facts(value: Value) -> tuple[object, ...]:
 
 
 def stacked(op: Operation, value: Value, axis: int, length: sizes.Size) -> Value:
-    """What a loop gathers from each of its turns, along a new axis."""
-    if value.counts_rows or value.numbers_rows:
+    """Follows what a loop gathers from each of its turns, along a new axis."""
+    if value.counts_rows or value.indexes_rows:
         op.mixes("depends on the number of rows")
     axis = range(value.rank + 1)[axis]
     rows = value.rows and value.rows.on(value.rows.axis + (value.rows.axis >= axis))

@@ -1,4 +1,4 @@
-"""Where an engine departs from an operator's definition, so that its rule does not hold there.
+"""Where an engine deviates from an operator's definition, so that its rule does not hold there.
 
 The tests in tests/graphs find these, by running the rules against each engine.
 """
@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from asyncnnfw._proof.operation import Operation
 from asyncnnfw._proof.values import Value
 
-Departs = Callable[[Operation, Value], object]
-"""Given a node whose rule has been applied, and its first result."""
+Deviates = Callable[[Operation, Value], object]
+"""Takes a node whose rule has been applied, and its first result."""
 
 
 def _always(op: Operation, result: Value) -> bool:
@@ -35,7 +35,7 @@ def _has_computed_bounds(op: Operation, result: Value) -> bool:
 
 # By engine, or by engine and kind of device. Seen with OpenVINO 2026.5, onert 1.30 and 1.31,
 # LiteRT 2.4 and ONNX Runtime 1.32.
-DEPARTURES: Mapping[str, Mapping[str, Departs]] = {
+DEVIATIONS: Mapping[str, Mapping[str, Deviates]] = {
     "openvino": {
         "Resize": _is_odd_cubic,
         "Interpolate": _is_odd_cubic,

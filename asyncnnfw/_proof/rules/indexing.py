@@ -11,7 +11,7 @@ from asyncnnfw._proof.values import Index, Value, is_small
 
 
 def _picks_own_row(op: Operation, data: Value, indices: Value, column: bool = False) -> None:
-    """For data that is indexed along its rows: each row's indices must stay within that row."""
+    """Requires the indices into the rows' axis to stay within their own row."""
     assert data.rows
     index, inner = indices.index, data.rows.inner
     if (
@@ -35,16 +35,12 @@ def _may_overrun(index: Index, length: Size) -> bool:
     return index.from_values and index.limit not in (1, length)
 
 
-def _without_rows(value: Value) -> Value:
-    return Value(value.shape)
-
-
 def gather(op: Operation, data: Value, indices: Value, axis: int, batch_axes: int = 0) -> Value:
     axis, batch_axes = data.axis(axis), batch_axes + indices.rank * (batch_axes < 0)
     table = data
     if data.rows and data.rows.axis == axis:
         _picks_own_row(op, data, indices)
-        table = _without_rows(data)
+        table = Value(data.shape)
     own = [*range(batch_axes), *range(-indices.rank + batch_axes, 0)]
     labels = [*range(axis), *own[batch_axes:], *range(axis + 1, data.rank)]
     operands = [(table, range(data.rank)), (indices, own)]
@@ -62,18 +58,16 @@ def gather_elements(op: Operation, data: Value, indices: Value, axis: int) -> Va
     axis, labels = data.axis(axis), range(indices.rank)
     if data.rows and data.rows.axis == axis:
         _picks_own_row(op, data, indices)
-        data = _without_rows(data)
+        data = Value(data.shape)
     own = ["indexed" if label == axis else label for label in labels]
     result = combine(op, [(data, own), (indices, labels)], labels, broadcasts=False)
-    if result.rows:
-        axis = result.rows.axis
-        result.shape = (*indices.shape[:axis], result.shape[axis], *indices.shape[axis + 1 :])
-        return result
-    return Value(indices.shape)
+    if not (rows := result.rows):
+        return Value(indices.shape)
+    return Value(indices.with_size(rows.axis, result.shape[rows.axis]), rows)
 
 
 def _coordinates(op: Operation, data: Value, indices: Value, batch_axes: int) -> tuple[Value, Any]:
-    """The data as a table for indices whose last axis holds coordinates, and their number."""
+    """Returns the data as a table, and how many coordinates the indices' last axis holds."""
     count = indices.shape[-1]
     if not isinstance(count, int):
         op.along(indices, [-1], "takes coordinates from across")
@@ -85,7 +79,7 @@ def _coordinates(op: Operation, data: Value, indices: Value, batch_axes: int) ->
         _picks_own_row(op, data, indices, column=True)
     else:
         op.mixes("picks among the rows")
-    return _without_rows(data), count
+    return Value(data.shape), count
 
 
 def gather_nd(op: Operation, data: Value, indices: Value, batch_axes: int = 0) -> Value:
@@ -105,8 +99,8 @@ def scatter_nd(op: Operation, data: Value, indices: Value, updates: Value) -> Va
         op.mixes("lets one row write to another's place")
     if table is data and written.rows:
         axis = written.rows.axis - (indices.rank - 1) + count
-        shape = (*data.shape[:axis], written.rows.size, *data.shape[axis + 1 :])
-        return Value(shape, written.rows.on(axis)._replace(uniform=False))
+        rows = written.rows.on(axis)._replace(uniform=False)
+        return Value(data.with_size(axis, rows.size), rows)
     return Value(data.shape, data.rows and data.rows._replace(uniform=False))
 
 
@@ -117,9 +111,7 @@ def scatter_elements(op: Operation, axis: int) -> Value:
     labels = range(data.rank)
     operands = [(value, labels) for value in (data, indices, updates)]
     rows = combine(op, operands, labels, broadcasts=False).rows
-    if not rows:
-        return Value(data.shape)
-    return Value((*data.shape[: rows.axis], rows.size, *data.shape[rows.axis + 1 :]), rows)
+    return Value(data.with_size(rows.axis, rows.size) if rows else data.shape, rows)
 
 
 def reverse_sequence(op: Operation, time_axis: int, batch_axis: int) -> Value:

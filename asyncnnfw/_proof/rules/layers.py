@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from asyncnnfw._proof import sizes
-from asyncnnfw._proof.operation import ImpossibleError, Operation, UnfollowedError
+from asyncnnfw._proof.operation import Operation, UnfollowedError
 from asyncnnfw._proof.rules.combining import combine
 from asyncnnfw._proof.rules.moving import spells_rows
 from asyncnnfw._proof.sizes import Size
@@ -14,13 +14,17 @@ _STATIC_SCALES = "quantize the model statically, or use its float version"
 
 
 def each_row(op: Operation, x: Value, *rest: Size) -> Value:
-    """The result has the operand's first axis, and then the sizes `rest`."""
     op.along(x, range(1, x.rank), "works across")
     return Value((x.shape[0], *rest), x.rows if x.rows and x.rows.axis == 0 else None)
 
 
+def of_unknown_sizes(op: Operation) -> Value:
+    """Follows an operator that keeps the first axis, and changes the others in some way."""
+    return each_row(op, op.data(0), *sizes.unknowns(op.data(0).rank - 1))
+
+
 def batched(op: Operation, batch_axes: Mapping[int, int], may_share: Container[int] = ()) -> Value:
-    """The batch alone, as a vector, of operands that each have it on the given axis.
+    """Returns the batch alone, as a vector, from operands that each have it on the given axis.
 
     Those in `may_share` can have a size of 1 there, to serve all rows.
     """
@@ -28,19 +32,14 @@ def batched(op: Operation, batch_axes: Mapping[int, int], may_share: Container[i
     for position, axis in batch_axes.items():
         if op.has(position):
             value = op.data(position)
-            if (
-                position in may_share
-                and not value.rows
-                and value.shape[axis : axis + 1] in ((1,), ())
-            ):
-                continue
-            labels = ["batch" if i == axis else (position, i) for i in range(value.rank)]
-            operands.append((value, labels))
+            is_one = value.shape[axis : axis + 1] in ((1,), ())
+            if not (position in may_share and is_one and not value.rows):
+                labels = ["batch" if i == axis else (position, i) for i in range(value.rank)]
+                operands.append((value, labels))
     return combine(op, operands, ["batch"], broadcasts=False)
 
 
 def around(batch: Value, before: Sequence[Size], after: Sequence[Size]) -> Value:
-    """A tensor that has the batch of `batched` between other axes."""
     return Value((*before, *batch.shape, *after), batch.rows and batch.rows.on(len(before)))
 
 
@@ -74,7 +73,7 @@ def grid_sample(op: Operation) -> Value:
 def window(
     size: Size, kernel: Any, stride: int, dilation: int, padding: int | None, ceil: object = False
 ) -> Size:
-    """How many windows fit. `padding` is the total, or None for as much as keeps the size."""
+    """Counts the windows. `padding` is the total, or None for as much as keeps the size."""
     if not isinstance(kernel, int):
         return sizes.derived("window", size, kernel, stride, dilation, padding)
     reach = (kernel - 1) * dilation + 1
@@ -89,19 +88,8 @@ def window(
 
 
 def with_indices(op: Operation, pooled: Value) -> list[Value]:
-    """A pool's result, and the places of its maxima."""
     doubt = Finding(f"{op.node} gives indices that count from the start of the batch")
     return [pooled, Value(pooled.shape, pooled.rows, doubt=doubt)]
-
-
-def require_rank(value: Value, rank: int) -> None:
-    if value.rank != rank:
-        raise ImpossibleError
-
-
-def needs_size(op: Operation, size: Size, needed: Size) -> None:
-    if not isinstance(size, int) and isinstance(needed, int):
-        op.around.wanted_sizes[size] = needed
 
 
 def quantizes_dynamically(op: Operation) -> None:
@@ -110,7 +98,6 @@ def quantizes_dynamically(op: Operation) -> None:
 
 
 def refuses(how: str) -> Callable[[Operation], Value]:
-    """The rule of an operator that never keeps rows apart."""
 
     def rule(op: Operation) -> Value:
         if any(value.rows for value in op.all_data()):

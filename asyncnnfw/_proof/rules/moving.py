@@ -7,7 +7,7 @@ import numpy as np
 
 from asyncnnfw._proof import sizes
 from asyncnnfw._proof.operation import Operation, UnfollowedError
-from asyncnnfw._proof.rules.combining import combine
+from asyncnnfw._proof.rules.combining import BY_PLACE, combine
 from asyncnnfw._proof.sizes import ROWS, Size, per_row, product, quotient, uses_rows
 from asyncnnfw._proof.values import Index, Rows, Value, is_small, objects
 from asyncnnfw._tensors.dtypes import Array
@@ -20,7 +20,7 @@ def moved(
     rows: Rows | None,
     move: Callable[[Array], Array] | None = None,
 ) -> Value:
-    """`x` with its elements in other places. `move` does that to an array, or it is reshaped."""
+    """Moves the elements of `x`. `move` does that to an array, and the default is to reshape."""
     result = Value(tuple(shape), rows)
     if x.numbers is not None and is_small(shape):
         result.numbers = move(x.numbers) if move else x.numbers.reshape(shape)
@@ -105,7 +105,7 @@ def reshape(op: Operation, x: Value, target: Sequence[Size], operand: int | None
 
 
 def _fold(x: Value, shape: Sequence[Size], axis: int, each: Size | None) -> Rows | None:
-    """Where a reshape leaves the rows, if they stay whole on an axis that has `each` for a row."""
+    """Finds the rows after a reshape, if they stay whole on an axis that has `each` for a row."""
     assert x.rows
     if each is None:
         return None
@@ -122,7 +122,7 @@ def _fold(x: Value, shape: Sequence[Size], axis: int, each: Size | None) -> Rows
 def _find_spelled_rows(
     op: Operation, x: Value, target: Sequence[Size], free: int | None, operand: int | None
 ) -> Value | None:
-    """The reshape of a model that is fixed at some rows, whose number is part of a constant."""
+    """Follows a reshape whose constant shape has a model's fixed number of rows in it."""
     shape, fixed, each = list(target), op.fixed_rows, per_row(product(*x.shape))
     if not (fixed and each):
         return None
@@ -173,7 +173,7 @@ def expand(op: Operation, x: Value, target: Sequence[Size], operand: int = 1) ->
     else:
         rows = Rows.repeated(shape)
         if rows and own[rows.axis] != 1:
-            op.misaligns("treats a row differently according to its place in the batch")
+            op.misaligns(BY_PLACE)
     known: Any = shape
     result = moved(op, x, shape, rows, lambda array: np.broadcast_to(array, known))
     if x.index and x.index.first_column and own[-1] == shape[-1]:
@@ -202,7 +202,6 @@ def fill(shape: Sequence[Any], number: object = None) -> Value:
 
 
 def count_up(op: Operation) -> Value:
-    """The rule of a range, from its start, end and step."""
     (start,), (end,), (step,) = op.sizes(0), op.sizes(1), op.sizes(2)
     if all(isinstance(number, int) for number in (start, end, step)):
         values = range(start, end, step)
@@ -234,15 +233,15 @@ def concatenate(op: Operation, values: Sequence[Value], axis: int) -> Value:
         parts: list[Any] = [value.numbers_or_symbols() for value in values]
         result.numbers = np.concatenate(parts, axis)
     leads = first.index == Index(1, 1) and axis == first.rank - 1 and first.shape[axis] == 1
-    if leads and not any(value.numbers_rows for value in values[1:]):
+    if leads and not any(value.indexes_rows for value in values[1:]):
         result.index = Index(1, 1, first_column=True)
         op.indices_followed.append(first)
     return result
 
 
 def _stack_batches(op: Operation, values: Sequence[Value], axis: int, length: Size) -> Value:
-    """Whole batches one after another, as in a model that runs two inputs through one network."""
-    shape = (*values[0].shape[:axis], length, *values[0].shape[axis + 1 :])
+    """Follows whole batches laid end to end, as when two inputs go through one network."""
+    shape = values[0].with_size(axis, length)
     each = [value.rows for value in values if value.rows and value.rows.axis == axis]
     if len(each) < len(values) or len({rows.inner for rows in each}) > 1:
         op.mixes("joins tensors along the rows")

@@ -101,7 +101,7 @@ def _resize(op: Operation) -> Value:
     if op.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
         op.doubts("may crop the rows")
     axes = [x.axis(axis) for axis in op.attribute("axes", range(x.rank))]
-    by_size = op.has(3) and op.inputs[3] is not None and op.inputs[3].shape != (0,)
+    by_size = op.has(3) and op.parameter(3).shape != (0,)
     if by_size and op.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
         op.along(x, axes, "takes its scale from the number of")
         raise UnfollowedError
@@ -125,13 +125,10 @@ def _compress(op: Operation) -> Value:
 
 
 def _fourier(op: Operation) -> Value:
-    x = op.data(0)
-    (axis,) = (
-        op.integers(2) if op.has(2) else [op.attribute("axis", 1 if op.node.version < 20 else -2)]
-    )
-    return combining.reduce(
-        op, combining.reduce(op, x, [axis], True, sizes.unknown()), [-1], True, sizes.unknown()
-    )
+    default = op.attribute("axis", 1 if op.node.version < 20 else -2)
+    (axis,) = op.integers(2) if op.has(2) else [default]
+    x = combining.reduce(op, op.data(0), [axis], True, sizes.unknown())
+    return combining.reduce(op, x, [-1], True, sizes.unknown())
 
 
 def _loss(op: Operation) -> Value:
@@ -157,12 +154,8 @@ _REDUCTIONS = """
     ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceSum
     ReduceSumSquare
 """
-_ARITHMETIC = {
-    **{
-        name: name.lower()
-        for name in ["Abs", "Add", "And", "Ceil", "Div", "Floor", "Max", "Min", "Mod", "Mul"]
-    },
-    **{name: name.lower() for name in ["Neg", "Not", "Or", "Sub", "Where"]},
+_ARITHMETIC = "Abs Add And Ceil Div Floor Max Min Mod Mul Neg Not Or Sub Where"
+_COMPARISONS = {
     "Equal": "eq",
     "Greater": "gt",
     "GreaterOrEqual": "ge",
@@ -171,7 +164,8 @@ _ARITHMETIC = {
 }
 
 RULES: dict[str, Rule] = {
-    **{kind: arithmetic(name) for kind, name in _ARITHMETIC.items()},
+    **{kind: arithmetic(kind.lower()) for kind in _ARITHMETIC.split()},
+    **{kind: arithmetic(name) for kind, name in _COMPARISONS.items()},
     **table(
         (_UNARY, combining.unary),
         ("BitShift BitwiseAnd BitwiseOr BitwiseXor Mean Pow PRelu", combining.elementwise),
@@ -189,10 +183,7 @@ RULES: dict[str, Rule] = {
         ("ReduceProd", _reduce(combining.multiply_all)),
         ("ArgMax ArgMin", _find_extreme),
         ("TopK", _top),
-        (
-            "CumSum CumProd LogCumSumExp",
-            lambda op: combining.across(op, op.data(0), op.integers(1), "accumulates across"),
-        ),
+        ("CumSum CumProd LogCumSumExp", combining.accumulate),
         ("Det", lambda op: combining.reduce(op, op.data(0), [-2, -1], False)),
         ("DFT", _fourier),
         ("Einsum", lambda op: combining.einsum(op, op.attribute("equation"))),

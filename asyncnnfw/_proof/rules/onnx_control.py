@@ -88,8 +88,7 @@ def _map_sequence(op: Operation) -> list[Value]:
 
 
 def _sequence_length(op: Operation) -> Value:
-    if fault := op.use(0, "shape").fault:
-        op.fault = fault
+    op.fault = op.use(0, "shape").fault or op.fault
     return Value(())
 
 

@@ -10,7 +10,7 @@ from asyncnnfw._proof.values import Value
 
 
 def _each_sample(op: Operation, *rest: Size, position: int = 0) -> Value:
-    """For an operator that takes a matrix of samples, or else one sample as a vector."""
+    """Follows an operator that takes a matrix of samples, or else one sample as a vector."""
     x = op.data(position)
     return layers.each_row(op, x if x.rank > 1 else moving.unsqueeze(op, x, [0]), *rest)
 
@@ -56,10 +56,9 @@ def _one_hot_encoder(op: Operation) -> Value:
 
 
 def _feature_vectorizer(op: Operation) -> Value:
-    if any(value.rank < 2 for value in op.all_data()):
-        return _each_sample(
-            op, sizes.unknown(), position=[v.rank < 2 for v in op.all_data()].index(True)
-        )
+    for position, value in enumerate(op.all_data()):
+        if value.rank < 2:
+            return _each_sample(op, sizes.unknown(), position=position)
     batch = layers.batched(op, dict.fromkeys(range(len(op.inputs)), 0))
     return layers.around(batch, (), [sum(op.attribute("inputdimensions"))])
 
@@ -114,7 +113,7 @@ def _attention(op: Operation) -> list[Value]:
     batch = layers.batched(op, axes, may_share=[] if quantized else [5])
     widths = op.attribute("qkv_hidden_sizes") or [sizes.quotient(op.parameter(1).shape[1], 3)]
     output = layers.around(batch, (), (op.data(0).shape[1], widths[-1] or sizes.unknown()))
-    return [output, layers.around(batch, [2], [sizes.unknown() for _ in range(3)])]
+    return [output, layers.around(batch, [2], sizes.unknowns(3))]
 
 
 def _multi_head_attention(op: Operation) -> list[Value]:
@@ -158,14 +157,10 @@ def _quantized_concat(op: Operation) -> Value:
     return moving.concatenate(op, parts, op.attribute("axis"))
 
 
-def _expand_dimensions(op: Operation) -> Value:
-    return moving.unsqueeze(op, op.data(0), op.integers(1))
-
-
 def _reorder_channels(op: Operation) -> Value:
     x = op.data(0)
     if op.attribute("channels_last"):
-        return layers.each_row(op, x, *(sizes.unknown() for _ in x.shape[1:]))
+        return layers.of_unknown_sizes(op)
     return layers.each_row(op, x, op.attribute("channels") or sizes.unknown(), *x.shape[2:])
 
 
@@ -211,9 +206,8 @@ RULES: dict[str, Rule] = {
         ("GatherBlockQuantized", _gather_blocks),
         ("CDist", lambda op: combining.matmul(op, op.data(0), op.data(1), False, True)),
         ("MatMulInteger16", network.matmul),
-        ("Inverse", lambda op: combining.across(op, op.data(0), [-2, -1], "works across")),
-        ("Trilu", lambda op: combining.across(op, op.data(0), [-2, -1], "works across")),
-        ("ExpandDims", _expand_dimensions),
+        ("Inverse Trilu", combining.across_matrix),
+        ("ExpandDims", lambda op: moving.unsqueeze(op, op.data(0), op.integers(1))),
         ("GatherND", lambda op: indexing.gather_nd(op, op.data(0), op.data(1))),
         ("GridSample", layers.grid_sample),
         ("Range", moving.count_up),
@@ -226,7 +220,7 @@ RULES: dict[str, Rule] = {
         ("AveragePool MaxPool", network.pool),
         ("GlobalAveragePool GlobalMaxPool", network.global_pool),
         ("ReorderInput ReorderOutput", _reorder_channels),
-        ("Upsample", lambda op: network.resample(op, op.data(0).shape[1], 2)),
+        ("Upsample", network.resample),
         prefix="com.microsoft.nchwc:",
     ),
 }

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from asyncnnfw._proof import sizes
 from asyncnnfw._proof.follow import Rule, table
-from asyncnnfw._proof.operation import Operation, UnfollowedError
+from asyncnnfw._proof.operation import ImpossibleError, Operation, UnfollowedError
 from asyncnnfw._proof.rules import combining, layers, moving
 from asyncnnfw._proof.sizes import Size
 from asyncnnfw._proof.values import Value
@@ -28,9 +28,12 @@ def _layer(op: Operation, x: Value, channels: Size | None, kernel: Sequence[Size
 
 def convolution(op: Operation, weights_at: int = 1) -> Value:
     x, weights = op.data(0), op.parameter(weights_at)
-    layers.require_rank(x, weights.rank)
+    if x.rank != weights.rank:
+        raise ImpossibleError
     if not op.attribute("channels_last"):
-        layers.needs_size(op, x.shape[1], sizes.product(weights.shape[1], op.attribute("group", 1)))
+        channels, needed = x.shape[1], sizes.product(weights.shape[1], op.attribute("group", 1))
+        if not isinstance(channels, int) and isinstance(needed, int):
+            op.around.wanted_sizes[channels] = needed
     return _layer(op, x, weights.shape[0], weights.shape[2:])
 
 
@@ -85,11 +88,9 @@ def _affine_grid(op: Operation) -> Value:
     return layers.each_row(op, x, *spatial, len(spatial))
 
 
-def resample(op: Operation, channels: Size, spatial_axes: int) -> Value:
-    """A layer whose result has new spatial sizes, which are not followed."""
-    return layers.each_row(
-        op, op.data(0), channels, *(sizes.unknown() for _ in range(spatial_axes))
-    )
+def resample(op: Operation) -> Value:
+    """Follows a layer that gives an image a new height and width."""
+    return layers.each_row(op, op.data(0), op.data(0).shape[1], *sizes.unknowns(2))
 
 
 def _columns_to_image(op: Operation) -> Value:
@@ -108,14 +109,6 @@ def _crop_or_pad(op: Operation) -> Value:
         if size != x.shape[axis]:
             x = combining.reduce(op, x, [axis], True, size)
     return Value(x.shape, x.rows)
-
-
-def _mel_weights(op: Operation) -> Value:
-    return Value((sizes.unknown(), *op.sizes(0)))
-
-
-def _short_time_fourier(op: Operation) -> Value:
-    return layers.each_row(op, op.data(0), sizes.unknown(), sizes.unknown(), 2)
 
 
 def gemm(op: Operation, b: int = 1, c: int = 2) -> Value:
@@ -172,7 +165,8 @@ def across_features(op: Operation) -> Value:
 
 def _recurrent(op: Operation) -> list[Value]:
     x, weights = op.data(0), op.parameter(2)
-    layers.require_rank(x, 3)
+    if x.rank != 3:
+        raise ImpossibleError
     axis = 0 if op.attribute("layout") else 1
     batch = layers.batched(op, {0: axis, 4: 0, 5: axis, 6: axis})
     directions, hidden, length = weights.shape[0], weights.shape[2], x.shape[1 - axis]
@@ -197,7 +191,7 @@ def _attention(op: Operation) -> list[Value]:
 
 
 def caches(batch: Value, count: int) -> list[Value]:
-    return [layers.around(batch, (), [sizes.unknown() for _ in range(3)]) for _ in range(count)]
+    return [layers.around(batch, (), sizes.unknowns(3)) for _ in range(count)]
 
 
 def _rotary_embedding(op: Operation) -> Value:
@@ -240,12 +234,12 @@ RULES: dict[str, Rule] = table(
     ("Col2Im", _columns_to_image),
     ("DeformConv", _deformable_convolution),
     ("CenterCropPad", _crop_or_pad),
-    ("Crop", lambda op: resample(op, op.data(0).shape[1], 2)),
+    ("Crop", resample),
     ("ImageScaler", lambda op: combining.per_channel(op, op.data(0), 1)),
     ("Affine ParametricSoftplus Scale ScaledTanh", combining.unary),
-    ("STFT", _short_time_fourier),
+    ("STFT", lambda op: layers.each_row(op, op.data(0), *sizes.unknowns(2), 2)),
     ("BlackmanWindow HammingWindow HannWindow", lambda op: Value(tuple(op.sizes(0)))),
-    ("MelWeightMatrix", _mel_weights),
+    ("MelWeightMatrix", lambda op: Value((sizes.unknown(), *op.sizes(0)))),
     ("Gemm", gemm),
     ("MatMul", matmul),
     ("MatMulInteger", lambda op: matmul(op, 1, [2])),

@@ -61,15 +61,14 @@ def _reduce(how: Callable[..., Value]) -> Rule:
     return lambda op: how(op, op.data(0), op.integers(1), _flag(op, "keep_dims"))
 
 
-def _across(verb: str) -> Rule:
-    def rule(op: Operation) -> Value:
-        if op.node.kind == "CumSum" and not op.has(1):
-            return combining.across(op, op.data(0), [0], verb)
-        return combining.across(
-            op, op.data(0), op.integers(2 if op.node.kind == "Roll" else 1), verb
-        )
+def _across(verb: str, axes_at: int = 1) -> Rule:
+    return lambda op: combining.across(op, op.data(0), op.integers(axes_at), verb)
 
-    return rule
+
+def _cumulative_sum(op: Operation) -> Value:
+    return combining.across(
+        op, op.data(0), op.integers(1) if op.has(1) else [0], "accumulates across"
+    )
 
 
 def _reshape(op: Operation) -> Value:
@@ -99,8 +98,8 @@ def _strided_slice(op: Operation) -> Value:
     return slicing.strided_slice(op, masks)
 
 
-def _split_unevenly(op: Operation) -> list[Value]:
-    return slicing.split(op, op.data(0), op.integers(1)[0], op.sizes(2))
+def _pad(op: Operation) -> Value:
+    return slicing.pad(op, op.data(0), list(zip(op.sizes(1), op.sizes(2), strict=True)))
 
 
 def _gather(op: Operation) -> Value:
@@ -136,7 +135,7 @@ def _interpolate(op: Operation) -> Value:
 def _transposed_convolution(op: Operation) -> Value:
     x, shape = op.data(0), op.parameter(1).shape
     channels = shape[1] if len(shape) == x.rank else sizes.product(shape[0], shape[2])
-    return layers.each_row(op, x, channels, *(sizes.unknown() for _ in x.shape[2:]))
+    return layers.each_row(op, x, channels, *sizes.unknowns(x.rank - 2))
 
 
 def _adaptive_pool(op: Operation) -> list[Value]:
@@ -255,8 +254,8 @@ RULES: dict[str, Rule] = {
         ("Einsum", lambda op: combining.einsum(op, op.attribute("equation"))),
         ("LogSoftmax SoftMax Softmax", lambda op: combining.across(op, op.data(0), [_axis(op, 1)])),
         ("LRN MVN NormalizeL2", _across("normalizes across")),
-        ("CumSum", _across("accumulates across")),
-        ("Roll", _across("rolls")),
+        ("CumSum", _cumulative_sum),
+        ("Roll", _across("rolls", axes_at=2)),
         (_REDUCTIONS, _reduce(combining.reduce)),
         ("ReduceProd", _reduce(combining.multiply_all)),
         ("TopK", lambda op: combining.top(op, op.data(0), _axis(op), *op.sizes(1))),
@@ -272,13 +271,8 @@ RULES: dict[str, Rule] = {
         ("Slice", _slice),
         ("StridedSlice", _strided_slice),
         ("Split", lambda op: slicing.split(op, op.data(0), op.integers(1)[0], None)),
-        ("VariadicSplit", _split_unevenly),
-        (
-            "Pad",
-            lambda op: slicing.pad(
-                op, op.data(0), list(zip(op.sizes(1), op.sizes(2), strict=True))
-            ),
-        ),
+        ("VariadicSplit", lambda op: slicing.split(op, op.data(0), op.integers(1)[0], op.sizes(2))),
+        ("Pad", _pad),
         ("Gather", _gather),
         (
             "GatherElements",
@@ -293,7 +287,7 @@ RULES: dict[str, Rule] = {
             "ShuffleChannels",
             lambda op: combining.across(op, op.data(0), [_axis(op, 1)], "shuffles"),
         ),
-        ("Inverse", lambda op: combining.across(op, op.data(0), [-2, -1], "works across")),
+        ("Inverse", combining.across_matrix),
         ("GridSample", layers.grid_sample),
         ("ScatterNDUpdate", lambda op: indexing.scatter_nd(op, *op.all_data())),
         ("ScatterElementsUpdate", lambda op: indexing.scatter_elements(op, *op.integers(3))),
@@ -302,12 +296,7 @@ RULES: dict[str, Rule] = {
         ("ConvolutionBackpropData GroupConvolutionBackpropData", _transposed_convolution),
         ("AdaptiveAvgPool AdaptiveMaxPool", _adaptive_pool),
         ("GroupNormalization", lambda op: layers.each_row(op, op.data(0), *op.data(0).shape[1:])),
-        (
-            "DepthToSpace SpaceToDepth",
-            lambda op: layers.each_row(
-                op, op.data(0), *(sizes.unknown() for _ in op.data(0).shape[1:])
-            ),
-        ),
+        ("DepthToSpace SpaceToDepth", layers.of_unknown_sizes),
         ("GRUSequence RNNSequence", _recurrent(1)),
         ("LSTMSequence", _recurrent(2)),
         ("ScaledDotProductAttention", _attention),

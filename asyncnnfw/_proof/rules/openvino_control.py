@@ -1,5 +1,3 @@
-"""The branches and loops of OpenVINO IR."""
-
 from dataclasses import replace
 
 from asyncnnfw._models.readers.ir import Body
@@ -11,9 +9,9 @@ from asyncnnfw._proof.values import Value
 
 
 def _resized(op: Operation, value: Value, axis: int, size: sizes.Size) -> Value:
-    """One turn's part of an operand, or a result that is joined from those of all turns."""
+    """Follows one turn's part of an operand, or a result that is joined from all the turns."""
     op.along(value, [axis], "scans along")
-    if value.counts_rows or value.numbers_rows:
+    if value.counts_rows or value.indexes_rows:
         op.mixes("depends on the number of rows")
     result = combining.reduce(op, value, [axis], True, size)
     return replace(result, fault=value.fault, doubt=value.doubt, guessed=value.guessed)

@@ -1,5 +1,3 @@
-"""Operators that cut tensors, or pad them."""
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +13,7 @@ WHOLE = 2**31 - 1  # A slice that ends here, or later, goes to the end of its ax
 
 
 def cut(op: Operation, x: Value, axis: int, start: Size, end: Size, step: Size = 1) -> Value:
-    """A slice along one axis. Bounds may count from the end, or lie beyond it."""
+    """Slices along one axis. Bounds may count from the end, or lie beyond it."""
     axis = x.axis(axis)
     size, rows = x.shape[axis], x.rows
     to_end = end == size or (isinstance(end, int) and end >= WHOLE)
@@ -25,10 +23,8 @@ def cut(op: Operation, x: Value, axis: int, start: Size, end: Size, step: Size =
     places = None
     if rows and rows.axis == axis:
         batch = product(ROWS, rows.inner)
-        first, last = (
-            quotient(start, batch) if start else 0,
-            quotient(size if to_end else end, batch),
-        )
+        first = quotient(start, batch) if start else 0
+        last = quotient(size if to_end else end, batch)
         outer: Any = rows.outer
         if (
             step == 1
@@ -47,12 +43,12 @@ def cut(op: Operation, x: Value, axis: int, start: Size, end: Size, step: Size =
     ):
         places = range(size)[max(start, -size) : end : step]
         length = len(places)
-    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+    shape = x.with_size(axis, length)
     return moved(op, x, shape, rows, lambda array: array.take(np.array(places, int), axis))
 
 
 def split(op: Operation, x: Value, axis: int, lengths: Sequence[Size] | None) -> list[Value]:
-    """Into one part for each output, equal unless `lengths` are given. One of those may be -1."""
+    """Makes a part for each output, all equal unless `lengths` are given. One may be -1."""
     size, count = x.shape[axis], len(op.node.outputs)
     if lengths is None:
         each = quotient(size, count)
@@ -68,8 +64,7 @@ def split(op: Operation, x: Value, axis: int, lengths: Sequence[Size] | None) ->
         end = sizes.total(start, length)
         parts.append(part := cut(op, x, axis, start, end))
         if not isinstance(size, int) and isinstance(length, int):
-            at = x.axis(axis)
-            part.shape = (*part.shape[:at], length, *part.shape[at + 1 :])
+            part.shape = part.with_size(x.axis(axis), length)
         start = end
     return parts
 
@@ -83,14 +78,14 @@ def pad(op: Operation, x: Value, amounts: Sequence[tuple[Size, Size]]) -> Value:
 
 
 def slice_end(op: Operation, x: Value, axis: int, end: Size, position: int = 0) -> Size:
-    """The end of a slice, from that position of operand 2, which may spell out the rows."""
+    """Reads a slice's end from that position of operand 2, which may spell out the rows."""
     if x.rows and x.rows.axis == axis and spells_rows(op, x.rows, end, 2, position):
         return x.rows.size
     return end
 
 
 def strided_slice(op: Operation, masks: Sequence[int]) -> Value:
-    """The masks are of starts and ends to ignore, an ellipsis, new axes, and axes to drop."""
+    """The masks mark starts and ends to ignore, an ellipsis, new axes, and axes to drop."""
     x, entries = op.data(0), list(zip(op.sizes(1), op.sizes(2), op.sizes(3), strict=True))
     axis = 0
     for i, (start, end, step) in enumerate(entries):

@@ -148,16 +148,9 @@ def _resize(op: Operation) -> Value:
 def _rearrange_blocks(op: Operation) -> Value:
     x, block = op.data(0), op.attribute("blockSize")
     _, *spatial, channels = x.shape
-    if op.node.kind == "DEPTH_TO_SPACE":
-        rest = [
-            *(sizes.product(size, block) for size in spatial),
-            sizes.quotient(channels, block**2),
-        ]
-    else:
-        rest = [
-            *(sizes.quotient(size, block) for size in spatial),
-            sizes.product(channels, block**2),
-        ]
+    grows, shrinks = sizes.product, sizes.quotient
+    space, depth = (grows, shrinks) if op.node.kind == "DEPTH_TO_SPACE" else (shrinks, grows)
+    rest = [*(space(size, block) for size in spatial), depth(channels, block**2)]
     return layers.each_row(op, x, *(size or sizes.unknown() for size in rest))
 
 
@@ -206,7 +199,7 @@ def _diagonal_matrix(op: Operation) -> Value:
 
 
 def _set_diagonal(op: Operation) -> Value:
-    x = combining.across(op, op.data(0), [-2, -1], "works across")
+    x = combining.across_matrix(op)
     labels = range(x.rank)
     operands = [(x, labels), (op.data(1), [*labels[:-2], "diagonal"])]
     return combining.combine(op, operands, labels, broadcasts=False)
@@ -263,14 +256,14 @@ _ARITHMETIC = {
     "SELECT_V2": "where",
 }
 _SEGMENTS = " ".join(f"UNSORTED_SEGMENT_{name}" for name in ("MAX", "MIN", "PROD", "SUM"))
+_NORMALIZATIONS = "SOFTMAX LOG_SOFTMAX L2_NORMALIZATION LOCAL_RESPONSE_NORMALIZATION"
 _SUPPRESSION = "NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 custom:TFLite_Detection_PostProcess"
 
 
 def _unless_fused(rule: Rule) -> Rule:
     """A fused activation would change the numbers that the rule follows."""
-    return lambda op: (combining.elementwise if op.attribute("fusedActivationFunction") else rule)(
-        op
-    )
+    plain = combining.elementwise
+    return lambda op: plain(op) if op.attribute("fusedActivationFunction") else rule(op)
 
 
 RULES: dict[str, Rule] = {
@@ -287,11 +280,7 @@ RULES: dict[str, Rule] = {
         ("AVERAGE_POOL_2D L2_POOL_2D MAX_POOL_2D", _pool),
         ("FULLY_CONNECTED", _fully_connected),
         ("BATCH_MATMUL", _batch_matmul),
-        ("SOFTMAX LOG_SOFTMAX", lambda op: combining.across(op, op.data(0), [-1])),
-        (
-            "L2_NORMALIZATION LOCAL_RESPONSE_NORMALIZATION",
-            lambda op: combining.across(op, op.data(0), [-1]),
-        ),
+        (_NORMALIZATIONS, lambda op: combining.across(op, op.data(0), [-1])),
         ("INSTANCE_NORM", lambda op: layers.each_row(op, op.data(0), *op.data(0).shape[1:])),
         ("MEAN REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN SUM", _reduce(combining.reduce)),
         ("REDUCE_PROD", _reduce(combining.multiply_all)),
@@ -300,10 +289,7 @@ RULES: dict[str, Rule] = {
             lambda op: combining.find_extreme(op, op.data(0), op.integers(1)[0], False),
         ),
         ("TOPK_V2", lambda op: combining.top(op, op.data(0), -1, *op.sizes(1))),
-        (
-            "CUMSUM",
-            lambda op: combining.across(op, op.data(0), op.integers(1), "accumulates across"),
-        ),
+        ("CUMSUM", combining.accumulate),
         ("REVERSE_V2", lambda op: combining.across(op, op.data(0), op.integers(1), "reverses")),
         ("REVERSE_SEQUENCE", _reverse_sequence),
         ("MATRIX_DIAG", _diagonal_matrix),
