@@ -1,4 +1,4 @@
-"""What a language model's folder holds: the model file, its settings and its tokenizer's."""
+"""Reads a language model's folder: the model file, its settings and its tokenizer's."""
 
 import json
 import os
@@ -37,7 +37,6 @@ class ModelFolder:
 
     @classmethod
     def read(cls, given: object) -> Self:
-        """Takes the folder, or an ONNX file in it."""
         if not isinstance(given, str | os.PathLike):
             raise InputError(f"folder must be a path, got {type(given).__name__}")
         path, label = Path(os.fsdecode(given)).absolute(), repr(os.fsdecode(given))
@@ -76,7 +75,6 @@ class ModelFolder:
             raise ModelError(f"{str(path)!r} is not UTF-8 text: {error}") from None
 
     def end_tokens(self) -> set[int]:
-        """All that the model's settings name."""
         found: set[int] = set()
         for settings in self.genai, self.generation_config, self.config:
             value = settings.get("eos_token_id")
@@ -84,7 +82,6 @@ class ModelFolder:
         return found
 
     def special_tokens(self) -> dict[str, str]:
-        """By their names, such as "eos_token"."""
         found = {
             name: value.get("content") if isinstance(value, dict) else value
             for name, value in self.tokenizer_config.items()
@@ -93,12 +90,11 @@ class ModelFolder:
         return {name: value for name, value in found.items() if isinstance(value, str)}
 
     def context(self) -> int | None:
-        """The most tokens that the model takes, if a file says."""
         values = [self.genai.get("context_length"), *map(self.config.get, _CONTEXT_KEYS)]
         return next(_sizes([*values, self.tokenizer_config.get("model_max_length")]), None)
 
     def cache_sizes(self) -> tuple[int | None, int | None]:
-        """The heads of a cache tensor and the size of each, for a graph that leaves them open."""
+        """Returns the cache's number of heads and their size, for a graph that leaves them open."""
         decoder, get = table(self.genai, "decoder"), self.config.get
         heads = next(_sizes([get("num_attention_heads"), get("n_head")]), None)
         width = next(_sizes([get("hidden_size"), get("n_embd")]), None)
@@ -108,7 +104,6 @@ class ModelFolder:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
     if not os.path.lexists(path):
         return {}
     label = repr(str(path))

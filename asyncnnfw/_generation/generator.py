@@ -1,5 +1,3 @@
-"""A generator: one language model, its scheduler, and its life from open to close."""
-
 import os
 import time
 import warnings
@@ -10,14 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from asyncnnfw._errors import ClosedError
 from asyncnnfw._generation.options import GeneratorOptions, StreamSettings
 from asyncnnfw._generation.prompts import Prompt
-from asyncnnfw._generation.stream import TokenStream
-from asyncnnfw._generation.text import TextMaker
+from asyncnnfw._generation.stream import Detokenizer, TokenStream
 from asyncnnfw._generation.values import Generation, GeneratorStats
 from asyncnnfw._options import Batching, Isolation, Overflow
 from asyncnnfw._runtime.jobs import Job
 from asyncnnfw._runtime.opener import Opener, load_in_thread
 from asyncnnfw._runtime.threads import in_thread
-from asyncnnfw._streaming.entering import entered_as
+from asyncnnfw._streaming.entering import StreamBlock
 
 if TYPE_CHECKING:
     from asyncnnfw._generation.loading import Loaded
@@ -98,7 +95,8 @@ class Generator:
                 that their prompts share.
         """
         given = max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos, timeout, priority
-        return self._stream(prompt, StreamSettings.of(*given, cache_key))
+        steps = self._stream(prompt, StreamSettings(*given, cache_key))
+        return StreamBlock(steps, "generator.stream(...)")
 
     async def run(
         self,
@@ -115,9 +113,7 @@ class Generator:
         priority: int = 0,
         cache_key: str | None = None,
     ) -> Generation:
-        """Returns all that `stream` would give, and takes the same options."""
-        given = max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos, timeout, priority
-        async with self._stream(prompt, StreamSettings.of(*given, cache_key)) as stream:
+        async with Generator.stream(**locals()) as stream:
             tokens = [token async for token in stream]
         assert stream.finish_reason
         return Generation(
@@ -128,14 +124,17 @@ class Generator:
             stream.reused_tokens,
         )
 
-    @entered_as("generator.stream(...)")
+    run.__doc__ = (
+        "Returns all that `stream` would give." + str(stream.__doc__).partition("the stream.")[2]
+    )
+
     async def _stream(self, prompt: Prompt, settings: StreamSettings) -> AsyncIterator[TokenStream]:
         self._scheduler.check_process()
         if self._closed:
             raise ClosedError("the generator is closed")
         start = time.monotonic()
         ids = await self._loaded.prompts.ids(prompt)
-        text = TextMaker(self._loaded.tokenizer, ids, settings.stop)
+        text = Detokenizer(self._loaded.tokenizer, ids, settings.stop)
         room = self.max_length - len(ids)
         left = None if settings.timeout is None else settings.timeout - (time.monotonic() - start)
         ticket = self._scheduler.submit(ids, settings, min(settings.max_tokens or room, room), left)
@@ -233,7 +232,8 @@ def open_generator(
             `InferenceError`. It needs a worker process.
     """
     given = dict(locals())
-    options = GeneratorOptions(**{name: given[name] for name in GeneratorOptions.__annotations__})
+    del given["folder"]
+    options = GeneratorOptions(**given)
 
     def load(job: Job) -> "Loaded":
         # Imported on this thread, because that is slow enough to hold up a loop.

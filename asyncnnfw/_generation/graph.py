@@ -13,9 +13,8 @@ from asyncnnfw._models.graph import Graph, Node, reads
 from asyncnnfw._models.protobuf import Message
 from asyncnnfw._models.readers import read_graph
 from asyncnnfw._models.readers.onnx import MODEL_GRAPH, GraphField
-from asyncnnfw._models.source import ModelSource, is_ort, mapped, private_copy
+from asyncnnfw._models.source import ModelSource, mapped, private_copy
 
-_FLOAT = 1
 _LAST, _CUT, _RESULT = "asyncnnfw.last", "asyncnnfw.cut", "asyncnnfw.logits"
 _BLOCK_MATMUL = "com.microsoft:MatMulNBits"
 _ATTENTION = "com.microsoft:GroupQueryAttention"
@@ -36,12 +35,11 @@ class GraphFacts:
     is_quantized: bool
     """Whether it may round activations to a few bits, so that the kernel used shows in logits."""
     most_tokens: int | None
-    """A length beyond which it changes every position's encoding, and so its past."""
+    """Beyond this length it changes every position's encoding, which spoils its cache."""
 
 
 def read_decoder(source: ModelSource) -> GraphFacts:
-    """Raises ModelError unless this is a decoder with a cache."""
-    if source.format != "onnx" or is_ort(mapped(source.blob)):
+    if source.file_kind != "onnx":
         raise refusal(source.label, "is not an ONNX file")
     try:
         graph = read_graph(source, "").main
@@ -68,7 +66,7 @@ def read_decoder(source: ModelSource) -> GraphFacts:
 
 
 def keep_last_logits(source: ModelSource) -> ModelSource:
-    """The rewrite that gives a model the outputs which a native decoder expects."""
+    """Gives the model the outputs that a native decoder expects."""
     graph = read_graph(source, "").main
     presents = present_names(graph.inputs, graph.outputs, source.label)
     readers = Counter(name for node in graph.order for name in reads(node))
@@ -91,20 +89,19 @@ def _rounds(node: Node) -> bool:
 
 def _switch_lengths(graph: Graph) -> Iterator[int]:
     """The builder exports Phi-3's long context as `If(length > n)`, choosing rotary tables."""
-    makers = {name: node for node in graph.nodes for name in node.outputs}
     for branch in (node for node in graph.nodes if node.kind == "If"):
-        test = makers.get(branch.inputs[0])
+        test = graph.makers.get(branch.inputs[0])
         if not test or test.kind != "Greater":
             continue
         limit = graph.constants.get(test.inputs[1])
-        if (maker := makers.get(test.inputs[1])) and maker.kind == "Constant":
+        if (maker := graph.makers.get(test.inputs[1])) and maker.kind == "Constant":
             limit = maker.attributes.get("value")
         if limit and (value := limit.read()) is not None and value.size == 1 and value.item() > 1:
             yield int(value.item())
 
 
 def _head(graph: Graph, readers: Counter[str]) -> list[Node]:
-    """The nodes from the projection onto the vocabulary to the logits, or none if that is unclear.
+    """Finds the nodes from the projection onto the vocabulary to the logits, or none if unclear.
 
     Each of them treats positions apart, so the first may as well be given only the last.
     """
@@ -112,10 +109,9 @@ def _head(graph: Graph, readers: Counter[str]) -> list[Node]:
     for node in graph.order:
         if varying.intersection(reads(node)):
             varying.update(filter(None, node.outputs))
-    makers = {name: node for node in graph.nodes for name in node.outputs}
     chain: list[Node] = []
     name = LOGITS
-    while (maker := makers.get(name)) and readers[name] == bool(chain):
+    while (maker := graph.makers.get(name)) and readers[name] == bool(chain):
         operands = [each for each in maker.inputs if each in varying]
         chain.insert(0, maker)
         if maker.kind in _PROJECTIONS and operands == [maker.inputs[0]]:
@@ -142,10 +138,8 @@ def _rewritten(file: memoryview, head: Sequence[Node], presents: Sequence[str]) 
         return [name.data if place else encoding.encode(_CUT)]
 
     def new_graph() -> Iterator[Part]:
-        place = -1
-        for key, field, whole in old.fields():
-            place += key == GraphField.NODE
-            if key == GraphField.NODE and head and place == head[0].place:
+        for key, field, whole, place in encoding.graph_fields(old):
+            if head and place == head[0].place:
                 yield from cut(head[0].inputs[0])
                 yield from encoding.field(key, encoding.changed(field, 1, on_the_cut))
             elif key != GraphField.OUTPUT and not (
@@ -154,9 +148,9 @@ def _rewritten(file: memoryview, head: Sequence[Node], presents: Sequence[str]) 
                 yield whole
         if not head:
             yield from cut(LOGITS)
-        to_float = encoding.integer_attribute("to", _FLOAT)
+        to_float = encoding.integer_attribute("to", encoding.FLOAT)
         yield from encoding.node("Cast", [LOGITS if head else _CUT], _RESULT, to_float)
-        yield from encoding.value_info(GraphField.OUTPUT, _RESULT, _FLOAT, (None, None, None))
+        yield from encoding.value_info(GraphField.OUTPUT, _RESULT, encoding.FLOAT, (None,) * 3)
         for name in presents:
             yield from encoding.field(GraphField.OUTPUT, [outputs[name].data])
 

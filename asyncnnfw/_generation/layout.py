@@ -26,7 +26,7 @@ Sharing = Literal["none", "equal_lengths", "padded_left", "padded_right"]
 
 @dataclass(frozen=True)
 class Method:
-    """See csrc/generation/method.h."""
+    """How a decoder is run. It mirrors its namesake in csrc/generation/method.h."""
 
     sharing: Sharing = "none"
     in_place: bool = False
@@ -54,7 +54,7 @@ class Layout:
 
     @classmethod
     def of(cls, specs: Sequence[TensorSpec], folder: ModelFolder, label: str) -> Self:
-        """For inputs whose names `present_names` has accepted."""
+        """`present_names` must have accepted the inputs' names."""
         inputs, cache = [], []
         usual_heads, usual_size = folder.cache_sizes()
         for spec in specs:
@@ -77,7 +77,7 @@ class Layout:
         return any(each.role == role for each in self.inputs)
 
     def step_shapes(self, past: int, added: int) -> list[tuple[int | None, ...]]:
-        """Of each input, with None for the rows."""
+        """Returns each input's shape in a step, with None for the rows."""
         cache = iter(self.cache)
         shapes: list[tuple[int | None, ...]] = []
         for role, _, rank in self.inputs:
@@ -90,7 +90,7 @@ class Layout:
 
 
 def present_names(inputs: Sequence[str], outputs: Sequence[str], label: str) -> dict[str, str]:
-    """The output that continues each input of the cache. Raises for what is no decoder."""
+    """Names the output that continues each input of the cache. Raises if this is no decoder."""
     presents = {name: f"present{match[1]}" for name in inputs if (match := _PAST.fullmatch(name))}
     if any("encoder" in name for name in inputs):
         raise refusal(label, "is the decoder of an encoder-decoder model")

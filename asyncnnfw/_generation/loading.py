@@ -1,4 +1,4 @@
-"""From a folder and options to a running scheduler. All of it blocks, so it runs on a thread."""
+"""Loads a language model and starts its scheduler. All of it blocks, so it runs on a thread."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -13,15 +13,14 @@ from asyncnnfw._engines.options import flag, own_options
 from asyncnnfw._engines.selection import first_that_loads, log
 from asyncnnfw._errors import Crash, InferenceError, InputError, ModelError, UnsupportedError
 from asyncnnfw._generation import trials
-from asyncnnfw._generation.chat import ChatEncoder
+from asyncnnfw._generation.chat import ChatEncoder, ChatTemplate
 from asyncnnfw._generation.decoder import Decoder
 from asyncnnfw._generation.folder import ModelFolder
 from asyncnnfw._generation.graph import GraphFacts, keep_last_logits, read_decoder
 from asyncnnfw._generation.layout import Layout
 from asyncnnfw._generation.options import GeneratorOptions
-from asyncnnfw._generation.prompts import Prompts
+from asyncnnfw._generation.prompts import PromptEncoder
 from asyncnnfw._generation.scheduler import Scheduler
-from asyncnnfw._generation.template import ChatTemplate
 from asyncnnfw._generation.tokenizer import Tokenizer
 from asyncnnfw._models.source import ModelSource, read_model
 from asyncnnfw._opening.host import host
@@ -39,7 +38,7 @@ from asyncnnfw._trials.devices import ACCEPT
 class Loaded:
     scheduler: Scheduler
     tokenizer: Tokenizer
-    prompts: Prompts
+    prompts: PromptEncoder
     has_template: bool
     device: str
     isolation: Literal["process", "thread"]
@@ -110,21 +109,21 @@ class _Opening:
         if not (flag(self._engine_options, "accept_mismatch") or on_cpu):
             self._compare_with_cpu(tried, layout)
         self.job.step("Trying how streams can share steps")
-        findings = tried.decide(fault, obstacle, layout.has("mask"), options.max_streams > 1)
-        batching = Batching(False, 1, findings.reason)
-        if findings.method.sharing != "none":
+        result = tried.decide(fault, obstacle, layout.has("mask"), options.max_streams > 1)
+        batching = Batching(False, 1, result.reason)
+        if result.method.sharing != "none":
             evidence: Evidence = "proved" if analysis.proves else "tested"
-            batching = Batching(True, int(options.max_streams), findings.reason, evidence)
-        log.info("%s on %s: %r, %r", self.source.label, self.device, findings.method, batching)
+            batching = Batching(True, int(options.max_streams), result.reason, evidence)
+        log.info("%s on %s: %r, %r", self.source.label, self.device, result.method, batching)
 
         ends = self.folder.end_tokens() | {tokenizer.id_of(template.variables.get("eos_token", ""))}
         scheduler = Scheduler(
             decoder,
             end_tokens=[
-                token for token in ends if token is not None and 0 <= token < findings.vocabulary
+                token for token in ends if token is not None and 0 <= token < result.vocabulary
             ],
             max_streams=options.max_streams,
-            reuse_bytes=options.max_reuse_bytes if findings.method.pieces else 0,
+            reuse_bytes=options.max_reuse_bytes if result.method.pieces else 0,
             share_cache=options.share_cache,
             max_queue=min(options.max_queue, 1 << 48),
             reject=options.overflow == "reject",
@@ -132,8 +131,8 @@ class _Opening:
             share_cpus=options.threads is None,
             folder=self.source.folder,
         )
-        prompts = Prompts(
-            tokenizer, ChatEncoder(template, tokenizer), findings.vocabulary, max_length
+        prompts = PromptEncoder(
+            tokenizer, ChatEncoder(template, tokenizer), result.vocabulary, max_length
         )
         return Loaded(
             scheduler,
@@ -150,7 +149,7 @@ class _Opening:
         return self.options.engine_options or {}
 
     def _lengths(self) -> tuple[int, int]:
-        """The model's context, and the part of it to use."""
+        """Returns the model's context, and the part of it to use."""
         wanted = self.options.max_length
         known = [limit for limit in (self.folder.context(), self.facts.most_tokens) if limit]
         if not known and not wanted:
@@ -191,7 +190,6 @@ class _Opening:
             )
 
     def _analyse(self, model: Model, layout: Layout) -> Analysis:
-        """Follows the rows of a shared step through the graph."""
         shapes = layout.step_shapes(past=11, added=1)
         inputs = [
             TensorInfo(name=spec.name, shape=shape, dtype=spec.dtype)

@@ -1,5 +1,3 @@
-"""The options of a generator and of one stream, and their checks."""
-
 import math
 import numbers
 import os
@@ -7,7 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any, Self, TypeGuard
+from typing import Any, TypeGuard
 
 from asyncnnfw._errors import InputError
 from asyncnnfw._options import Isolation, Overflow, check_hosting, require, require_one_of, whole
@@ -19,8 +17,6 @@ LONGEST_STOP = 1024  # Characters.
 
 @dataclass(frozen=True)
 class GeneratorOptions:
-    """The arguments of `open_generator`, as given."""
-
     device: str
     threads: int | None
     max_streams: int
@@ -52,25 +48,11 @@ class GeneratorOptions:
         require(mapping, "engine_options", self.engine_options, "a mapping")
 
 
-@dataclass(frozen=True)
 class StreamSettings:
     """The arguments of `Generator.stream`, checked. See csrc/generation/sampling.h."""
 
-    max_tokens: int | None
-    temperature: float
-    top_k: int
-    top_p: float
-    seed: int
-    stop: tuple[str, ...]
-    ignore_eos: bool
-    timeout: float | None
-    priority: int
-    cache_key: bytes | None
-    """A hash of the one that was given."""
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         max_tokens: Any,
         temperature: Any,
         top_k: Any,
@@ -81,7 +63,7 @@ class StreamSettings:
         timeout: Any,
         priority: Any,
         cache_key: Any,
-    ) -> Self:
+    ) -> None:
         def check(holds: bool, name: str, value: object, expected: str) -> None:
             if not holds:
                 raise InputError(f"{name} must be {expected}, got {brief(value)}")
@@ -108,20 +90,17 @@ class StreamSettings:
         ranked = is_integer(priority) and -(1 << 63) <= priority < 1 << 63
         check(ranked, "priority", priority, "a 64-bit integer")
         check(isinstance(cache_key, str | None), "cache_key", cache_key, "text or None")
-        return cls(
-            max_tokens=None if max_tokens is None else int(max_tokens),
-            temperature=float(temperature),
-            top_k=min(int(top_k or 0), 1 << 31),
-            top_p=float(top_p or 1),
-            seed=int.from_bytes(os.urandom(8)) if seed is None else int(seed) % (1 << 64),
-            stop=tuple(stops),
-            ignore_eos=ignore_eos,
-            timeout=None if timeout is None else float(timeout),
-            priority=int(priority),
-            cache_key=sha256(cache_key.encode(errors="surrogatepass")).digest()
-            if cache_key
-            else None,
-        )
+        self.max_tokens = None if max_tokens is None else int(max_tokens)
+        self.temperature = float(temperature)
+        self.top_k = min(int(top_k or 0), 1 << 31)
+        self.top_p = float(top_p or 1)
+        self.seed = int.from_bytes(os.urandom(8)) if seed is None else int(seed) % (1 << 64)
+        self.stop = tuple(stops)
+        self.ignore_eos = ignore_eos
+        self.timeout = None if timeout is None else float(timeout)
+        self.priority = int(priority)
+        key = cache_key and sha256(cache_key.encode(errors="surrogatepass")).digest()
+        self.cache_key = key or None
 
 
 def is_integer(value: object) -> TypeGuard[int]:
@@ -129,7 +108,7 @@ def is_integer(value: object) -> TypeGuard[int]:
 
 
 def brief(value: object) -> str:
-    """A caller's value for a message, whatever its size."""
+    """Describes a caller's value in a message of bounded length."""
     try:
         return reprlib.repr(value)
     except ValueError:  # Python will not write out an integer of many thousands of digits.
@@ -137,7 +116,6 @@ def brief(value: object) -> str:
 
 
 def _real(value: object) -> float:
-    """NaN for what is no float."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return math.nan
     try:

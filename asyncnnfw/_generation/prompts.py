@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray[Any, Any]
 
-_SHORT = 2000  # Characters, which take about a millisecond.
-_FOR_EACH_MESSAGE = 50  # What a template takes, in the same measure.
+_SHORT = 2000  # Encoding so many characters takes about a millisecond.
+_FOR_EACH_MESSAGE = 50  # A template takes as long for a message as so many characters do.
 _FIRST_LOOK = 6  # Characters for each token of the context. Few texts that fit are longer.
 _CUT_TOKENS = 64  # The most that cutting a text in mid-word is taken to add.
 
 
-class Prompts:
+class PromptEncoder:
     def __init__(
         self, tokenizer: "Tokenizer", chat: "ChatEncoder", vocabulary: int, max_length: int
     ) -> None:
@@ -53,7 +53,7 @@ class Prompts:
             make = functools.partial(self._chat.encode, messages, self._encode)
         else:
             return self._checked(prompt)
-        return make() if size <= _SHORT else await _Job(make).on(self._converter)
+        return make() if size <= _SHORT else await _Encoding(make).on(self._converter)
 
     def _encode(
         self, tokenizer: "Tokenizer", text: str, add_special_tokens: bool = False
@@ -94,7 +94,6 @@ class Prompts:
 
 
 def _message(message: Any, place: int) -> dict[str, Any]:
-    """A copy, with its content as one string."""
     if isinstance(message, Mapping) and isinstance(message.get("role"), str):
         content = message.get("content")
         if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
@@ -115,8 +114,8 @@ def _is_text_part(part: object) -> bool:
     )
 
 
-class _Job:
-    """One prompt on the converter's thread. It is skipped if its caller has gone."""
+class _Encoding:
+    """Encodes one prompt on the converter's thread, unless its caller has gone."""
 
     def __init__(self, make: Callable[[], list[int]]) -> None:
         self._make: Callable[[], list[int]] | None = make

@@ -1,4 +1,4 @@
-"""A tokenizer.json, on either generation of the `tokenizers` library."""
+"""Wraps a tokenizer.json, for versions of `tokenizers` both before and after 1.0."""
 
 import functools
 import json
@@ -16,7 +16,7 @@ class Tokenizer:
 
     def __init__(self, text: str, label: str) -> None:
         self._text, self._label = text, label
-        self._encode: Callable[..., Any]  # Those for batches release the GIL.
+        self._encode: Callable[..., Any]  # Only the functions for batches release the GIL.
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(text)
             if hasattr(loaded, "compile"):  # From version 1.0.
@@ -46,13 +46,13 @@ class Tokenizer:
         return token
 
     def unprinted(self, token: int) -> str | None:
-        """For a token that `decode` leaves out, how it is spelled. Otherwise None."""
+        """Returns the spelling of a token that `decode` leaves out, and None for any other."""
         if token in self.special:
             return self.added[token]
         return "" if self._loaded.id_to_token(token) is None else None
 
     def respelled(self, spellings: Mapping[str, str]) -> Self:
-        """A copy in which these added tokens have new spellings, and the old are plain text."""
+        """Returns a copy in which added tokens have new spellings, and the old are plain text."""
         file = json.loads(self._text) | {"post_processor": None}
         model = file["model"]
         for token in file["added_tokens"]:

@@ -17,20 +17,20 @@ from asyncnnfw._trials.comparison import Tolerance, difference
 SLOTS = 3
 LONGEST = 68  # Tokens.
 
-# Their lengths, if the context has room. Engines have other kernels for long prompts: WebGPU's
-# attention in ONNX Runtime 1.32 can be right for 31 tokens and wrong for 32.
+# The lengths of trial prompts. Engines have other kernels for long ones: WebGPU's attention in
+# ONNX Runtime 1.32 can be right for 31 tokens and wrong for 32.
 _PROMPTS = (66, 13, 4)
 _STEPS = 2
 # These are shares of the spread of a row's logits.
 _FLOAT32, _HALF = Tolerance("float32", 2e-4), Tolerance("float16", 2e-2)
-# A share of the change that another past makes. SmolLM2 in int4 has 0.04, and wrong padding 1.
+# This is a share of the change that another past makes: 0.04 in SmolLM2 int4, 1 for bad padding.
 _QUANTIZED = 0.15
 
 Text = Sequence[int]
 
 
 @dataclass(frozen=True)
-class Findings:
+class TrialResult:
     method: Method
     vocabulary: int
     reason: str | None
@@ -57,7 +57,7 @@ class Trials:
 
     def decide(
         self, fault: str | None, obstacle: str | None, has_mask: bool, may_share: bool
-    ) -> Findings:
+    ) -> TrialResult:
         """`fault` says how the graph mixes rows, and `obstacle` why else it takes only one."""
         try:
             vocabulary = self._whole([0]).shape[1]
@@ -88,7 +88,7 @@ class Trials:
             if may_share and sharing != "none":
                 method = replace(method, filler=self._needs_filler(method, texts[2], texts[1]))
         self.decoder.start_over(method)
-        return Findings(method, vocabulary, reason)
+        return TrialResult(method, vocabulary, reason)
 
     def _takes_pieces(self, method: Method, text: Text, whole: Array, slack: float) -> bool:
         """Whether a prompt may be cut anywhere, and a beginning be used for another ending."""
@@ -160,14 +160,13 @@ class Trials:
         return [random.integers(0, vocabulary * 3 // 4 + 1, n).tolist() for n in lengths]
 
     def _slack(self, text: Text) -> float:
-        """How far a quantized model's logits may move when another kernel computes them."""
+        """Estimates how far a quantized model's logits may move under another kernel."""
         if not self.is_quantized:
             return 0
         another = self._alone([*_other(text[:-_STEPS]), *text[-_STEPS:]])
         return _QUANTIZED * float(_distances(another, self._alone(text)).mean())
 
     def _logits(self, method: Method, texts: Sequence[Text]) -> Array:
-        """For each text, those of its last few tokens, which are stepped through together."""
         self.decoder.start_over(method)
         for slot, text in enumerate(texts):
             self._step({slot: text[:-_STEPS]})
@@ -209,7 +208,7 @@ def _other(text: Text) -> Text:
 
 
 def _distances(a: Array, b: Array) -> Array:
-    """For each row, the typical difference, leaving out any that all its logits share."""
+    """Measures each row's typical difference, ignoring an offset that all its logits share."""
     with np.errstate(invalid="ignore"):
         distances: Array = np.where(a == b, 0, a - b).std(-1)
     return distances

@@ -1,5 +1,3 @@
-"""The plain values that a generator gives."""
-
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,16 +8,28 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Token:
+    """A token's `id`, and the `text` that it adds.
+
+    The text is empty while a character or a stop string may be forming.
+    """
+
     __module__ = "asyncnnfw"
 
     id: int
     text: str
-    """What it adds to the text. It is empty while a character or a stop string may be forming."""
 
 
 @dataclass(frozen=True)
 class Generation:
-    """All that a stream gave."""
+    """All that a stream gave.
+
+    Attributes:
+        text: The answer, without any stop string.
+        ids: The tokens that were generated.
+        finish_reason: "stop" for an end token or a stop string, or "length" for a limit.
+        prompt_tokens: How many tokens the prompt had.
+        reused_tokens: How many of those had their cache from an earlier stream.
+    """
 
     __module__ = "asyncnnfw"
 
@@ -28,7 +38,6 @@ class Generation:
     finish_reason: FinishReason
     prompt_tokens: int
     reused_tokens: int
-    """Those of the prompt whose cache came from an earlier stream."""
 
     @property
     def generated_tokens(self) -> int:
@@ -37,34 +46,39 @@ class Generation:
 
 @dataclass(frozen=True)
 class GeneratorStats:
-    """A snapshot of a generator. The trials at open are not counted."""
+    """A snapshot of a generator. The trials at open are not counted.
+
+    Attributes:
+        completed, failed, cancelled: How many streams ended in each way.
+        expired: The failed streams that had a DeadlineError.
+        rejected: The calls that got a QueueFullError, and so were never streams.
+        queued, running: The streams that wait for a slot now, and those that have one.
+        prompt_tokens, generated_tokens: The totals over all streams.
+        reused_tokens: How many of `prompt_tokens` did not have to be computed.
+        held_tokens: The tokens in the slots' cache now.
+        reuse_bytes: The memory that is kept now for prompts that begin like recent ones.
+        batches: The calls of the engine, for prompts too.
+        batch_size, mean_batch_size: The streams in each call.
+        queue_time: The seconds until a stream first had a slot.
+        compute_time: The seconds of each call.
+    """
 
     __module__ = "asyncnnfw"
 
     completed: int
     failed: int
     expired: int
-    """The failed streams that had a DeadlineError."""
     cancelled: int
     rejected: int
-    """Calls that got a QueueFullError, and so were never streams."""
     queued: int
-    """Streams without a slot now."""
     running: int
-    """Streams with a slot now."""
     prompt_tokens: int
     reused_tokens: int
-    """Those of `prompt_tokens` that were not computed."""
     generated_tokens: int
     held_tokens: int
-    """In the slots' cache now."""
     reuse_bytes: int
-    """Kept now for later prompts that begin like recent ones."""
     batches: int
-    """Calls of the engine, for prompts too."""
     mean_batch_size: float
     batch_size: Histogram
     queue_time: Histogram
-    """Seconds until a stream first had a slot."""
     compute_time: Histogram
-    """Seconds for each call of the engine."""

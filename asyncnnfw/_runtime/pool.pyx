@@ -24,7 +24,7 @@ import functools
 import operator
 
 from asyncnnfw._errors import ClosedError, InputError, QueueFullError, StateError
-from asyncnnfw._tensors.results import present
+from asyncnnfw._tensors.interface import present
 
 cnp.import_array()
 

@@ -1,4 +1,4 @@
 """Streams, sequences and pipelines.
 
-`streams` and `wiring` need anyio, which is slow to load, so they are imported on first use.
+The modules that need anyio, which is slow to load, are imported on first use.
 """

@@ -17,13 +17,13 @@ from asyncnnfw._errors import InputError
 from asyncnnfw._streaming.endpoint import served_model
 from asyncnnfw._streaming.copies import snapshot
 
-# What a stream reads ahead for each worker, unless it is told how many items to.
+# A stream reads so much ahead for each worker, unless it is given a number of items.
 cdef size_t BYTES_AHEAD = 32 << 20
 cdef Py_ssize_t STEPS_AHEAD = 16
 
 
 cpdef tuple pair(item):
-    """The value to carry past a stage, and the stage's own input."""
+    """Splits an item into the value to carry past a stage, and the stage's own input."""
     if not isinstance(item, tuple) or len(item) != 2:
         got = f"a tuple of {len(item)}" if isinstance(item, tuple) else type(item).__name__
         raise InputError(f"a stage with carry=True needs a tuple, (value, input), got {got}")
@@ -80,8 +80,6 @@ cdef class Signal:
 
 @cython.final
 cdef class Failure:
-    """An error on its way to the reader, in its item's place."""
-
     def __init__(self, error, place, position):
         self.error = error
         if isinstance(error, (StopIteration, StopAsyncIteration)):  # It would pass for the end.
@@ -91,7 +89,7 @@ cdef class Failure:
 
 
 cdef class Buffer:
-    """Entries in order. `place` names whoever fills it, for the notes on errors.
+    """Holds entries in order. `place` names whoever fills it, for the notes on errors.
 
     Writers wait on `room` while it is full. After `take` gives None, readers wait on `ready`.
     """
@@ -136,8 +134,6 @@ cdef class Buffer:
 
 
 cdef class Items(Buffer):
-    """The source's items, as `copy` returns them."""
-
     cdef object copy
     cdef readonly Py_ssize_t dropped
 
@@ -159,7 +155,7 @@ cdef size_t size_of(request) except? 0:
 
 
 cdef class StepInputs(Items):
-    """A sequence's requests, each a list of arrays and None. Large ones fill it early."""
+    """Holds a sequence's requests, each a list of arrays and None. Large ones fill it early."""
 
     cdef size_t bytes, most_bytes
 
@@ -200,12 +196,10 @@ cdef class Newest(Items):
 
 
 cdef class Requests(Buffer):
-    """A session's requests in flight, which come out in order."""
-
     cdef object endpoint
     cdef object carried  # A value for each call among the entries, or None without `carry`.
     cdef Py_ssize_t workers
-    cdef size_t bytes, usual_bytes, most_bytes  # Of the inputs whose results are yet to be taken.
+    cdef size_t bytes, usual_bytes, most_bytes  # They count inputs with results still to take.
 
     def __init__(self, place, limit, endpoint, carry=False):
         """With no `limit`, it takes what keeps the workers busy."""
@@ -275,7 +269,7 @@ cdef class Requests(Buffer):
 
 
 cdef class LiveRequests(Requests):
-    """For a live source, whose items should not grow stale in a queue.
+    """Keeps a live source's items from growing stale in a queue.
 
     It holds one source item more than there are workers. An earlier stage may make many requests
     of one item, such as the crops of a frame, and it takes all of those so that they can batch.
@@ -330,9 +324,7 @@ cdef class UnorderedRequests(Requests):
 
 
 @cython.final
-cdef class Job:
-    """A function's work on one item: what it has given so far, and whether that is all."""
-
+cdef class FunctionCall:
     cdef readonly object values
     cdef public bint done
     cdef tuple carried
@@ -347,27 +339,27 @@ cdef class Job:
         self.values.append(value if self.carried is None else (*self.carried, value))
 
 
-cdef class Jobs(Buffer):
+cdef class FunctionCalls(Buffer):
     """A function's calls in flight, whose values come out in order."""
 
     def begin(self, position):
-        self.entries.append((position, job := Job()))
-        return job
+        self.entries.append((position, call := FunctionCall()))
+        return call
 
     def fail(self, position, failure):
-        job = self.begin(position)
-        job.values.append(failure)
-        self.failed = job.done = True
+        call = self.begin(position)
+        call.values.append(failure)
+        self.failed = call.done = True
         self.ready.notify()
 
     cpdef tuple take(self):
         while self.entries:
-            position, job = self.entries[0]
-            if not (job.values or job.done):
+            position, call = self.entries[0]
+            if not (call.values or call.done):
                 break
             self.room.notify()
-            if job.done and len(job.values) <= 1:
+            if call.done and len(call.values) <= 1:
                 self.entries.popleft()
-            if job.values:
-                return position, job.values.popleft()
+            if call.values:
+                return position, call.values.popleft()
         return None

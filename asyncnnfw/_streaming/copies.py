@@ -1,4 +1,4 @@
-"""Copies of items, so that a source or a generator may refill its buffer."""
+"""Copies items, so that a source or a generator may refill its buffer."""
 
 import array
 import copy
@@ -10,7 +10,7 @@ import numpy as np
 
 
 def snapshot(item: Any) -> Any:
-    """The item with its arrays copied, inside lists, tuples and mappings too.
+    """Copies the item's arrays, inside lists, tuples and mappings too.
 
     Anything else is passed on as itself, as is a container that holds no array.
     """

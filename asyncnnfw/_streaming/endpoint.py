@@ -10,8 +10,6 @@ if TYPE_CHECKING:
 
 
 class Endpoint(ABC):
-    """Takes requests. `Session` implements it."""
-
     _served: "ServedModel"
 
     @property

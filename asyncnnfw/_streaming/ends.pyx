@@ -13,7 +13,6 @@ cdef object END = object()
 
 
 async def feed(items, Buffer buffer, task, bint live, bint errors_end):
-    """Admits the iterator's items, until it ends or the task is stopped."""
     cdef bint asynchronous = hasattr(items, "__anext__")
     cdef Py_ssize_t position = 0
     task.check()
@@ -41,12 +40,12 @@ async def feed(items, Buffer buffer, task, bint live, bint errors_end):
 
 
 cdef class Results:
-    """What the reader iterates. A cancelled wait for a result loses nothing."""
+    """The iterator that the reader gets. A cancelled wait for a result loses nothing."""
 
     cdef object flow
     cdef Buffer buffer
     cdef bint ordered, finished
-    cdef double due  # For the next checkpoint. A wait puts it off, but not past `latest`.
+    cdef double due  # The time of the next checkpoint. A wait puts it off, but not past `latest`.
     cdef double latest
 
     def __init__(self, flow, ordered=True):

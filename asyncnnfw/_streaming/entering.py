@@ -1,17 +1,17 @@
-"""What `stream` and `pipeline` return, with errors for the usual ways to misuse it."""
+"""Gives the context managers of streams an error for the usual ways to misuse them."""
 
-import functools
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 T = TypeVar("T")
-P = ParamSpec("P")
 
 
-class Unentered(AbstractAsyncContextManager[T]):
-    def __init__(self, manager: AbstractAsyncContextManager[T], call: str) -> None:
-        self._manager, self._call = manager, call
+class StreamBlock(AbstractAsyncContextManager[T]):
+    """Runs `steps` as `asynccontextmanager` does. `call` is how a user's code spells the call."""
+
+    def __init__(self, steps: AsyncIterator[T], call: str) -> None:
+        self._manager, self._call = asynccontextmanager(lambda: steps)(), call
 
     async def __aenter__(self) -> T:
         return await self._manager.__aenter__()
@@ -28,18 +28,3 @@ class Unentered(AbstractAsyncContextManager[T]):
 
     if not TYPE_CHECKING:  # A type checker should go on refusing these.
         __aiter__ = __anext__ = __iter__ = __enter__ = __exit__ = _refuse
-
-
-def entered_as(call: str) -> Callable[[Callable[P, AsyncIterator[T]]], Callable[P, Unentered[T]]]:
-    """As `asynccontextmanager`. `call` is how a user's code would spell the call."""
-
-    def decorate(function: Callable[P, AsyncIterator[T]]) -> Callable[P, Unentered[T]]:
-        manager = asynccontextmanager(function)
-
-        @functools.wraps(function)
-        def make(*args: P.args, **options: P.kwargs) -> Unentered[T]:
-            return Unentered(manager(*args, **options), call)
-
-        return make
-
-    return decorate

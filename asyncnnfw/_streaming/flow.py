@@ -10,7 +10,15 @@ from typing import Any
 import anyio
 
 from asyncnnfw._errors import InputError
-from asyncnnfw._streaming.buffers import Buffer, Failure, Job, Jobs, Newest, Signal, pair
+from asyncnnfw._streaming.buffers import (
+    Buffer,
+    Failure,
+    FunctionCall,
+    FunctionCalls,
+    Newest,
+    Signal,
+    pair,
+)
 from asyncnnfw._streaming.copies import snapshot
 from asyncnnfw._streaming.ends import feed
 from asyncnnfw._streaming.tasks import Task, Thread
@@ -22,8 +30,6 @@ _END = object()
 
 
 class Flow:
-    """The tasks and buffers of one stream or pipeline."""
-
     def __init__(self, source: Any, first: Buffer, return_exceptions: bool) -> None:
         try:
             items = aiter(source) if isinstance(source, AsyncIterable) else iter(source)
@@ -42,7 +48,7 @@ class Flow:
         self._add(buffer, functools.partial(self._forward, self.buffers[-1], buffer))
 
     def add_function(
-        self, buffer: Jobs, function: Callable[[Any], Any], concurrency: int, carry: bool
+        self, buffer: FunctionCalls, function: Callable[[Any], Any], concurrency: int, carry: bool
     ) -> None:
         work = functools.partial(self._apply, function, carry, self.buffers[-1], buffer)
         self._add(buffer, work, concurrency)
@@ -83,7 +89,7 @@ class Flow:
                 await closing
 
     async def _next(self, upstream: Buffer, buffer: Buffer, task: Task) -> Entry | None:
-        """The next item for a stage, once it has room. Errors go past it. None is the end."""
+        """Waits for room and for a stage's next item, which is None at the end. Errors go past."""
         while self.return_exceptions or not buffer.failed:
             if perf_counter() > task.due:
                 await task.pause()
@@ -112,7 +118,7 @@ class Flow:
         function: Callable[[Any], Any],
         carry: bool,
         upstream: Buffer,
-        buffer: Jobs,
+        buffer: FunctionCalls,
         task: Task,
     ) -> None:
         on_loop = any(
@@ -123,36 +129,38 @@ class Flow:
         async with contextlib.aclosing(thread):
             while entry := await self._next(upstream, buffer, task):
                 position, item = entry
-                job = buffer.begin(position)
+                call = buffer.begin(position)
                 try:
                     if carry:
                         carried, item = pair(item)
-                        job.carry(carried)
+                        call.carry(carried)
                     value = function(item) if on_loop else await thread.call(function, item)
                     if inspect.isawaitable(value):
                         value = await value
                     if inspect.isgenerator(value):
-                        await _fan_out(_stepped_on(thread, value), job, buffer, task)
+                        await _fan_out(_stepped_on(thread, value), call, buffer, task)
                     elif inspect.isasyncgen(value):
-                        await _fan_out(_copied(value), job, buffer, task)
+                        await _fan_out(_copied(value), call, buffer, task)
                     else:
-                        job.give(value)
+                        call.give(value)
                 except BaseException as error:
                     if not task.is_failure(error):
                         raise
                     buffer.failed = True
-                    job.values.append(Failure(error, buffer.place, position))
-                job.done = True
+                    call.values.append(Failure(error, buffer.place, position))
+                call.done = True
                 buffer.ready.notify()
 
 
-async def _fan_out(values: AsyncGenerator[Any], job: Job, buffer: Jobs, task: Task) -> None:
+async def _fan_out(
+    values: AsyncGenerator[Any], call: FunctionCall, buffer: FunctionCalls, task: Task
+) -> None:
     async with contextlib.aclosing(values):
         async for value in values:
-            job.give(value)
+            call.give(value)
             buffer.ready.notify()
             task.check()
-            while len(job.values) >= _AHEAD:
+            while len(call.values) >= _AHEAD:
                 await task.pause(buffer.room)
 
 

@@ -1,5 +1,3 @@
-"""One caller's state in a stateful model."""
-
 import functools
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -9,10 +7,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from asyncnnfw._errors import ClosedError, DeadlineError, InputError, StateError
+from asyncnnfw._options import whole
 from asyncnnfw._streaming.endpoint import Endpoint, served_model
+from asyncnnfw._streaming.entering import StreamBlock
 from asyncnnfw._tensors.dtypes import Array, is_text
+from asyncnnfw._tensors.interface import Values
 from asyncnnfw._tensors.outputs import Outputs
-from asyncnnfw._tensors.values import Values
 
 if TYPE_CHECKING:
     from asyncnnfw._runtime.served import ServedModel
@@ -30,7 +30,7 @@ class Sequence:
         self._given = initial
         self._entered = self._open = False
         self._initial: dict[int, Array] = {}
-        # By input position. A step replaces the dict, and nothing ever writes to its arrays.
+        # It is keyed by input position. A step replaces the dict, and never writes to its arrays.
         self._state: dict[int, Array] = {}
         self._hidden: tuple[Array, ...] = ()  # Empty until a step has ended.
         self._integers: dict[int, tuple[int, Array]] = {}
@@ -60,7 +60,8 @@ class Sequence:
     ) -> Outputs:
         """Runs a step, after any that were begun earlier. Leave the state out of `inputs`.
 
-        A step that fails or is cancelled leaves the state as it was.
+        A step that fails or is cancelled leaves the state as it was. `timeout` is in seconds and
+        includes the wait for earlier steps. A higher `priority` goes first.
         """
         return await self._step(self._request(inputs), timeout, priority)
 
@@ -72,20 +73,30 @@ class Sequence:
         prefetch: int | None = None,
         return_exceptions: bool = False,
     ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
-        """As `Session.stream`, with a step for each item. Only the source is read ahead."""
-        from asyncnnfw._streaming import streams
+        """Runs a step for each item of `source`, when its result is asked for. Use `async with`.
 
-        copy = functools.partial(self._request, copy=True)
-        return streams.of_steps(
-            self._endpoint, copy, self._step, source, ordered, prefetch, return_exceptions
-        )
+        It yields Outputs, or with `ordered=False`, (position, Outputs). Up to `prefetch` items are
+        read ahead. With `return_exceptions`, a step's error is yielded and not raised.
+        """
+        from asyncnnfw._streaming.buffers import StepInputs
+        from asyncnnfw._streaming.ends import Steps
+        from asyncnnfw._streaming.flow import Flow
+
+        async def steps() -> AsyncIterator[Steps]:
+            limit = None if prefetch is None else whole("prefetch", prefetch)
+            copy = functools.partial(self._request, copy=True)
+            items = StepInputs("the sequence", limit, copy, self._endpoint)
+            async with (flow := Flow(source, items, return_exceptions)):
+                yield Steps(flow, ordered, self._step)
+
+        return StreamBlock(steps(), "sequence.stream(source)")
 
     def reset(self) -> None:
         """Goes back to the initial state. A step that is running now will not change it."""
         self._state, self._hidden = dict(self._initial), ()
 
     def _request(self, inputs: Any, copy: bool = False) -> list[Any]:
-        """The inputs in the model's order, with None in the state's places."""
+        """Returns the inputs in the model's order, with None in the state's places."""
         if not self._open:
             raise ClosedError(_NOT_OPEN)
         if request := self._usual_request(inputs, copy):
@@ -116,10 +127,8 @@ class Sequence:
                 request[i] = value.copy() if copy else value
             elif type(value) is int:  # Such as a sample rate, which is the same in every step.
                 if (last := self._integers.get(i)) is None or last[0] != value:
-                    last = self._integers[i] = (
-                        value,
-                        served_model(self._endpoint).reader.array(i, value),
-                    )
+                    array = served_model(self._endpoint).reader.array(i, value)
+                    last = self._integers[i] = value, array
                 request[i] = last[1]
             else:
                 return None

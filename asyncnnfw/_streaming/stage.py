@@ -1,5 +1,3 @@
-"""One stage of a pipeline."""
-
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
@@ -8,20 +6,23 @@ from asyncnnfw._options import require, whole
 from asyncnnfw._streaming.endpoint import Endpoint
 from asyncnnfw._streaming.sequence import Sequence
 
-Work: TypeAlias = Endpoint | Sequence | Callable[[Any], Any]
+StageFunction: TypeAlias = Endpoint | Sequence | Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A stage that works on up to `concurrency` items at once, and still keeps their order.
+    """A stage of a pipeline, with its options.
 
-    The default is one item, except for a session, which takes enough to fill its batches.
-    With `carry`, each item is a pair, (value, input), and becomes (value, result).
+    Attributes:
+        function: A session, a sequence or a function.
+        concurrency: How many items it works on at once, still keeping their order. The default is
+            one, except for a session, which takes enough to fill its batches.
+        carry: Whether each item is a pair, (value, input), which becomes (value, result).
     """
 
     __module__ = "asyncnnfw"
 
-    function: Work
+    function: StageFunction
     _: KW_ONLY
     concurrency: int | None = None
     carry: bool = False

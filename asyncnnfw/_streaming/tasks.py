@@ -1,5 +1,3 @@
-"""The tasks and threads behind a stream, and how they wait and stop."""
-
 import asyncio
 import contextlib
 import contextvars
@@ -18,7 +16,7 @@ from asyncnnfw._runtime.calls import running_loop
 from asyncnnfw._runtime.loops import call_soon_from_any_thread
 from asyncnnfw._streaming.buffers import Signal
 
-# The longest that a task with work at hand keeps the loop, in seconds. A checkpoint for each item
+# A task with work at hand keeps the loop for at most so many seconds. A checkpoint for each item
 # would cost more than a small request does.
 TIME_SLICE = 1e-3
 
@@ -39,8 +37,7 @@ class Task:
         self._work = work
         self._interrupt: Callable[[], object] | None = None
         self.stopped = False
-        self.due = -math.inf
-        """When it must next call `pause`."""
+        self.due = -math.inf  # When it must next call `pause`.
 
     async def run(self) -> None:
         with anyio.CancelScope(shield=True) as scope, contextlib.suppress(_Stopped):
@@ -52,7 +49,6 @@ class Task:
                 self.begin_clean_up()
 
     def begin_clean_up(self) -> None:
-        """From here on, `stop` leaves the task alone."""
         self._interrupt = None
 
     def stop(self) -> None:

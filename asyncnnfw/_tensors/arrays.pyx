@@ -41,7 +41,7 @@ cdef size_t COPY_LIMIT = 1024
 
 
 def dtype_named(str name):
-    """As `np.dtype`, which knows bfloat16 only once ml_dtypes has been imported."""
+    """Unlike `np.dtype`, this knows bfloat16 before ml_dtypes has been imported."""
     return np.dtype(importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
 
 
@@ -56,7 +56,6 @@ cdef native.DType to_dtype(dtype) except *:
 
 
 cdef native.Shape to_shape(sizes) except *:
-    """None stands for a dynamic size."""
     cdef native.Shape shape
     if len(sizes) > native.kMaxRank:
         raise ValueError(f"a tensor can have {native.kMaxRank} axes, got {len(sizes)}")
@@ -78,7 +77,6 @@ cdef native.TensorView to_view(cnp.ndarray array) except *:
 
 
 cdef copy_array(cnp.ndarray array, native.Tensor& tensor):
-    """From a contiguous array of numbers, or of objects that are each str or bytes."""
     if not cnp.PyArray_ISOBJECT(array):
         tensor.assign(to_view(array))
         return
@@ -92,7 +90,7 @@ cdef copy_array(cnp.ndarray array, native.Tensor& tensor):
 
 
 cdef native.TensorView view_or_copy(cnp.ndarray array, vector[native.Tensor]& copies) except *:
-    """As `to_view`. Text cannot be borrowed, so its view is of a new tensor among `copies`."""
+    """Text cannot be borrowed, so its view is of a new tensor among `copies`."""
     if not cnp.PyArray_ISOBJECT(array):
         return to_view(array)
     copies.resize(copies.size() + 1)
@@ -101,7 +99,7 @@ cdef native.TensorView view_or_copy(cnp.ndarray array, vector[native.Tensor]& co
 
 
 cdef size_t text_size(cnp.ndarray array, size_t enough) except? 0:
-    """About how many bytes a copy of the text would take, or any number over `enough`."""
+    """Estimates the bytes that a copy of the text would take, and stops counting past `enough`."""
     cdef size_t size = 0
     for item in array.flat:
         size += sizeof(string) + (len(item) if isinstance(item, (str, bytes)) else 0)
@@ -144,7 +142,7 @@ cdef object take_text(native.Tensor& tensor):
 
 
 cdef object take_array(native.Tensor& tensor):
-    """The tensor as an array that belongs to the caller. The tensor may lose its memory."""
+    """Returns an array that belongs to the caller. The tensor may lose its memory."""
     if tensor.dtype == native.DType.text:
         return take_text(tensor)
     cdef cnp.dtype dtype = <cnp.dtype>from_dtype(tensor.dtype)

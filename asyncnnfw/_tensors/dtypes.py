@@ -1,5 +1,3 @@
-"""The element types that a model's inputs and outputs can have."""
-
 from typing import Any
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""DataFrames, of pandas or polars. They are known by their methods, so neither is imported."""
+"""Reads pandas and polars DataFrames. They are known by their methods, so neither is imported."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,7 +22,7 @@ def columns(frame: Any) -> dict[Any, Array]:
 
 
 def named_inputs(frame: Any, ranks: Mapping[Any, int]) -> dict[Any, Array]:
-    """Each column in the shape of its input. Exporters declare a column as (n, 1), or as (n,)."""
+    """Shapes each column like its input, which exporters declare as (n, 1) or as (n,)."""
     return {
         name: column[:, None] if ranks.get(name) == 2 else column
         for name, column in columns(frame).items()
@@ -30,7 +30,6 @@ def named_inputs(frame: Any, ranks: Mapping[Any, int]) -> dict[Any, Array]:
 
 
 def matrix(frame: Any) -> Array:
-    """The columns side by side, as numbers."""
     whole: Array = np.asarray(frame)
     if whole.dtype.kind in "biuf" or not whole.shape[1]:
         return whole

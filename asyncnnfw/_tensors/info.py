@@ -1,5 +1,3 @@
-"""The description of a tensor, and its quantization."""
-
 import math
 import operator
 from collections.abc import Iterable
@@ -24,12 +22,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, init=False, repr=False)
 class TensorInfo:
-    """The shape, type and quantization of a tensor. A dynamic dimension is ``None``.
+    """The shape, type and quantization of a tensor.
 
-    ``shape`` and ``rank`` are themselves ``None`` if the rank is unknown. Text has dtype object.
-
-    ``scale`` and ``zero_point`` are ``None`` unless the tensor is quantized, in which case the
-    integer ``q`` stands for ``(q - zero_point) * scale``.
+    Attributes:
+        name: Its name in the model.
+        shape: Its sizes, with None for a dynamic one. It is None itself if the rank is unknown.
+        dtype: A NumPy type, which may be given by a name such as "FP32". Text has dtype object.
+        scale, zero_point: None unless it is quantized. The integer `q` then stands for
+            `(q - zero_point) * scale`.
+        is_constant: Whether its values never change.
     """
 
     __module__ = "asyncnnfw"
@@ -65,13 +66,13 @@ class TensorInfo:
 
     @property
     def num_elements(self) -> int | None:
-        """``None`` if a dimension is dynamic."""
+        """The number of elements, or None if a size is dynamic."""
         sizes = [size for size in self.shape or () if size is not None]
         return math.prod(sizes) if len(sizes) == self.rank else None
 
     @property
     def num_bytes(self) -> int | None:
-        """``None`` if a dimension is dynamic, and for text."""
+        """The size in bytes, or None for text and where a size is dynamic."""
         count = self.num_elements
         return None if count is None or is_text(self.dtype) else count * self.dtype.itemsize
 
@@ -80,12 +81,12 @@ class TensorInfo:
         return self.scale is not None
 
     def matches_type(self, other: "TensorInfo") -> bool:
-        """Whether both have the same dtype and quantization, whatever their names and shapes."""
+        """Whether `other` has the same dtype and quantization, whatever its name and shape."""
         mine = self.dtype, self.scale, self.zero_point
         return mine == (other.dtype, other.scale, other.zero_point)
 
     def quantize(self, values: "ArrayLike") -> Array:
-        """The integers nearest to real values. Halves round to even, and the ends saturate."""
+        """Rounds real `values` to integers. Halves round to even, and the ends saturate."""
         scale, zero_point = self._parameters()
         reals = self._numbers(values, "biuf", "real numbers")
         if np.isnan(reals).any():
@@ -98,7 +99,7 @@ class TensorInfo:
         return np.asarray(np.clip(steps, limits.min, top), self.dtype)
 
     def dequantize(self, values: "ArrayLike") -> Array:
-        """The real values, as float32, that integers stand for."""
+        """Returns the real numbers, as float32, that the integer `values` stand for."""
         scale, zero_point = self._parameters()
         steps = self._numbers(values, "iu", "integers")
         return np.asarray((steps - zero_point) * scale, np.float32)

@@ -23,8 +23,6 @@ _MAX_RANK = 8
 
 
 class InputReader(TensorList):
-    """A model's inputs, and the way from a caller's values to arrays for them."""
-
     def __init__(self, inputs: TensorList, axes: Sequence[int | None], any_rows: bool) -> None:
         """With `any_rows`, each input may have any size on its axis in `axes`."""
         super().__init__(inputs.kind, inputs.infos, inputs.aliases)
@@ -32,7 +30,7 @@ class InputReader(TensorList):
         self._any_rows = any_rows
 
     def by_position(self, inputs: object, absent: Collection[int] = frozenset()) -> list[Any]:
-        """The request's values in the model's order. It must leave out the `absent` inputs."""
+        """Puts a request's values in the model's order. It must leave out the `absent` inputs."""
         wanted = [i for i in range(len(self.infos)) if i not in absent]
         if frames.is_frame(inputs):
             inputs = self._from_frame(inputs, len(wanted))
@@ -63,24 +61,21 @@ class InputReader(TensorList):
         return [values.get(i) for i in range(len(self.infos))]
 
     def arrays(self, inputs: object) -> tuple[Array, ...]:
-        """Arrays of the right rank and kind, which share the caller's memory where they can."""
         return tuple(self.view(i, value) for i, value in enumerate(self.by_position(inputs)))
 
     def convert(self, arrays: Sequence[Array], copy: bool = False) -> tuple[Array, ...]:
-        """The same values, contiguous and in the model's dtypes."""
         return tuple(
             convert(array, info, copy) for array, info in zip(arrays, self.infos, strict=True)
         )
 
     def array(self, position: int, value: object) -> Array:
-        """A checked and private copy of one input."""
         array = self.view(position, value)
         if error := self.misfit(position, array.shape):
             raise error
         return convert(array, self.infos[position], copy=True)
 
     def shape_error(self, arrays: Sequence[Array]) -> InputError:
-        """Why BatchLayout::measure refused these arrays."""
+        """Explains why BatchLayout::measure refused these arrays."""
         for i, array in enumerate(arrays):
             if error := self.misfit(i, array.shape):
                 return error
@@ -140,7 +135,7 @@ _LIST_HINT = "a top-level list is the list of inputs, so nested lists go inside 
 
 
 def as_array(value: object, info: TensorInfo) -> Array:
-    """A view of the value, if it holds a kind of element that the input can take."""
+    """Returns a view of the value, if it holds a kind of element that the input can take."""
     if is_text(info.dtype):
         return as_text(value, info)
     if frames.is_frame(value):

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from asyncnnfw._errors import UnsupportedError
+from asyncnnfw._errors import InferenceError, UnsupportedError
 from asyncnnfw._tensors.dtypes import Array
 
 Sizes = tuple[int | None, ...]
@@ -15,7 +17,7 @@ TensorAxis = tuple[int, int]  # A tensor's position, and one of its axes.
 
 
 def filled(shape: Sequence[int], value: Array | int, dtype: np.dtype[Any]) -> Array:
-    """An initial value. A small file can ask for one of any size, so there is a limit."""
+    """Makes an initial value. A small file can ask for one of any size, so there is a limit."""
     if math.prod(map(int, shape)) * dtype.itemsize > 1 << 30:
         raise UnsupportedError(
             f"the model has hidden state of shape {tuple(map(int, shape))}, and each request would "
@@ -33,7 +35,7 @@ class Variable:
     """For each axis along which `initial` is repeated, the input's axis whose size it takes."""
 
     def start(self, inputs: Sequence[Array]) -> Array:
-        """The initial value for a request. Nothing may write to it."""
+        """Nothing may write to the result."""
         shape = list(self.initial.shape)
         for axis, (position, source) in self.follows.items():
             shape[axis] = inputs[position].shape[source]
@@ -56,3 +58,27 @@ class Interface:
     """Whether an input was given a size that the model was not made for."""
     frozen_inputs: frozenset[str] = frozenset()
     """Weights that were optional inputs, until `quantize` made them constant."""
+
+
+class Values(list[Any]):
+    """A request's required inputs in the model's order, and what else it brings."""
+
+    # They go by name, since a reload may put them in another order.
+    optional: Mapping[str, object] = MappingProxyType({})
+    state: Sequence[Array] = ()  # The hidden state that a sequence has reached, if not the first.
+
+
+def present(interface: Interface, arrays: Sequence[Array]) -> tuple[tuple[Array, ...], ...]:
+    visible = list(arrays[: len(arrays) - len(interface.state)])
+    for i, keys in interface.map_keys.items():
+        visible[i] = _as_dicts(visible[i], keys)
+    return tuple(visible), tuple(arrays[len(visible) :])
+
+
+def _as_dicts(scores: Array, keys: Sequence[int | str]) -> Array:
+    if scores.ndim > 2 or scores.shape[-1:] != (len(keys),):
+        raise InferenceError(f"the model has {len(keys)} labels for scores of shape {scores.shape}")
+    matrix = np.atleast_2d(scores)
+    # A list for each row would keep the garbage collector busy, and take twice as long.
+    rows = zip(*matrix.T.tolist(), strict=True) if keys else repeat(())
+    return np.fromiter(map(dict, map(zip, repeat(keys), rows)), object, len(matrix))

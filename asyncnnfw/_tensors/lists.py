@@ -1,5 +1,3 @@
-"""A model's inputs, or its outputs, by position and by name."""
-
 import difflib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -28,7 +26,6 @@ class TensorList:
 
 
 def find_name(kind: str, name: object, positions: Mapping[str, int], listed: Iterable[str]) -> int:
-    """The position of an input or output. An error lists the names in `listed`."""
     if isinstance(name, str) and name in positions:
         return positions[name]
     close = difflib.get_close_matches(str(name), positions, 1)

@@ -9,7 +9,7 @@ from asyncnnfw._errors import InputError
 from asyncnnfw._tensors.dtypes import Array, is_float, is_text
 from asyncnnfw._tensors.info import TensorInfo
 
-_LENGTH = 16  # Of each dynamic axis but the batch axis.
+_LENGTH = 16  # The size of each dynamic axis but the batch axis.
 _MAX_BYTES = 256 << 20
 
 # Rows of unlike range and sign show up a model that scales by its batch, or pools over padding.
@@ -18,7 +18,6 @@ _WORDS = ("a", "The", "good", "bad", "not", "day", "very", "and", "is", "42", "c
 
 
 def obstacle(inputs: Sequence[TensorInfo]) -> str | None:
-    """Why no request should be made up for these inputs, if there is a reason."""
     for info in inputs:
         # A made-up size or rate can kill the process: a frame length of 0 is SIGFPE.
         if info.shape is None:
@@ -38,7 +37,6 @@ def too_large(inputs: Sequence[TensorInfo]) -> str | None:
 
 
 def shape_of(info: TensorInfo, batch_axis: int | None) -> tuple[int, ...]:
-    """The declared shape, with one row on a dynamic batch axis."""
     return tuple(
         (1 if axis == batch_axis else _LENGTH) if size is None else size
         for axis, size in enumerate(info.shape)
@@ -46,7 +44,7 @@ def shape_of(info: TensorInfo, batch_axis: int | None) -> tuple[int, ...]:
 
 
 def values(info: TensorInfo, shape: tuple[int, ...], variant: int, seed: int = 0) -> Array:
-    """Values that differ from one variant or seed to the next, and are always the same for it."""
+    """The values differ from one variant or seed to the next, and are always the same for it."""
     random = np.random.default_rng([variant, seed])
     if is_text(info.dtype):
         texts = [
@@ -73,7 +71,7 @@ def values(info: TensorInfo, shape: tuple[int, ...], variant: int, seed: int = 0
 
 
 def made_up_requests(inputs: Sequence[TensorInfo], count: int = 16) -> list[list[Array]]:
-    """Distinct requests of the declared shapes. Raises InputError if none should be made up."""
+    """Makes distinct requests of the declared shapes, or raises InputError if that is unsafe."""
     if reason := obstacle(inputs):
         raise InputError(f"{reason}, so no request can be made up; give examples of real ones")
     return [

@@ -1,13 +1,9 @@
-"""The result of a request."""
-
 cimport cython
 from cpython.object cimport PyTypeObject
 
 
 @cython.auto_pickle(False)
 cdef class Names:
-    """The names of a model's outputs, which all of its results share."""
-
     def __init__(self, names, positions):
         self.names = tuple(names)
         self.positions = dict(positions)
@@ -19,11 +15,11 @@ cdef class Names:
 cdef class Outputs:
     """A model's outputs as NumPy arrays, by position or by name. They belong to the caller.
 
-    Iteration and unpacking give the arrays; ``keys()`` and ``in`` use the names.
+    Iteration and unpacking give the arrays; ``keys()`` and ``in`` use the names. To make one, give
+    `arrays`, a mapping from each name to its array.
     """
 
     def __init__(self, arrays):
-        """Takes a mapping from each name to its array."""
         self.arrays = tuple(arrays.values())
         self.names = Names(arrays, {name: position for position, name in enumerate(arrays)})
 

@@ -36,7 +36,6 @@ cdef bint is_known(cnp.ndarray array, cnp.dtype dtype):
 
 
 cdef object quick_view(object value, cnp.dtype dtype, int rank):
-    """The value as an array of that rank. A number comes in `dtype` already."""
     cdef int overflow = 0
     cdef int64_t whole
     if type(value) is cnp.ndarray:
@@ -57,7 +56,6 @@ cdef object quick_view(object value, cnp.dtype dtype, int rank):
 
 
 cdef object quick_convert(cnp.ndarray array, cnp.dtype dtype):
-    """The same values, contiguous and in `dtype`."""
     if not is_known(array, dtype):
         return None
     if not cnp.PyArray_ISCARRAY_RO(array):

@@ -1,4 +1,4 @@
-"""Turns a request into all that an engine takes: also optional inputs and hidden state."""
+"""Adds optional inputs and hidden state to a request, to make all that an engine takes."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -8,9 +8,8 @@ import numpy as np
 from asyncnnfw._errors import InputError
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.inputs import InputReader
-from asyncnnfw._tensors.interface import Interface
+from asyncnnfw._tensors.interface import Interface, Values
 from asyncnnfw._tensors.lists import TensorList, find_name
-from asyncnnfw._tensors.values import Values
 
 
 class RequestReader(InputReader):
@@ -64,7 +63,6 @@ class RequestReader(InputReader):
         return [*arrays, *(variable.start(arrays) for variable in self.interface.state)]
 
     def optional_dtypes(self, arrays: Sequence[Array]) -> list[np.dtype[Any]]:
-        """What `convert` makes of the arrays that follow the required ones."""
         places = arrays[self._required]
         return [places.dtype, *(self.optional.infos[i].dtype for i in places)]
 

@@ -1,5 +1,3 @@
-"""A named, typed view of any buffer."""
-
 from cpython.buffer cimport PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyTypeObject
@@ -18,9 +16,12 @@ cdef dict datatype_names = {dtype: name for name, dtype in DATATYPES.items()}
 cdef class Tensor:
     """A named view of a buffer, which it keeps alive. It is read-only if the buffer is.
 
-    ``shape`` and ``datatype`` (such as "FP32") default to the buffer's own, and say how to read
-    a buffer of plain bytes. Under an unknown datatype the contents are raw bytes, and ``shape``
-    is only passed along. With ``copy=True``, or with no buffer, the tensor owns its memory.
+    Args:
+        name: The name of the input that it is for.
+        buffer: Anything with the buffer or DLPack protocol. With None, it holds zeros.
+        shape, datatype: How to read plain bytes, such as (1, 4) and "FP32". They default to the
+            buffer's own. An unknown datatype leaves the bytes raw, and only passes `shape` along.
+        copy: Whether the tensor takes a copy, and so owns its memory.
     """
 
     cdef readonly str name
@@ -81,7 +82,6 @@ cdef class Tensor:
         return array.view(np.uint8) if array.dtype == "S1" else array
 
     cdef object interpret(self, array):
-        """Settles the shape and datatype, and returns the array to export."""
         own = datatype_names.get(array.dtype.newbyteorder("="), array.dtype.name)
         if self.datatype is None:
             self.datatype = own

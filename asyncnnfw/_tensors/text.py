@@ -1,4 +1,4 @@
-"""Text tensors, which are arrays of objects: from a caller's values, and to plain strings."""
+"""Converts a caller's values to text tensors, which are arrays of objects, and back."""
 
 import json
 
@@ -10,7 +10,7 @@ from asyncnnfw._tensors.info import TensorInfo
 
 
 def as_text(value: object, info: TensorInfo) -> Array:
-    """The value itself if it is an array. `convert_text` checks the elements."""
+    """Returns an array as it is. `convert_text` checks the elements."""
     # NumPy's own strings would lose trailing NULs, and turn numbers into text.
     array = np.asarray(value, None if isinstance(value, np.ndarray) else object)
     if array.dtype.kind not in "OSTU" and array.size:
@@ -21,12 +21,11 @@ def as_text(value: object, info: TensorInfo) -> Array:
 
 
 def as_strings(array: Array) -> list[str]:
-    """The elements of an output, for a file or a message. Each dict of a ZipMap becomes JSON."""
+    """Prepares an output for a file or a message. Each dict of a ZipMap becomes JSON."""
     return [item if isinstance(item, str) else json.dumps(item) for item in array.flat]
 
 
 def convert_text(array: Array, info: TensorInfo) -> Array:
-    """A contiguous copy as objects, each of which can be encoded."""
     objects = array.astype(object, order="C")
     for item in objects.flat:
         if not isinstance(item, (str, bytes)):

@@ -10,8 +10,7 @@ from support import language_models
 from support.decoders import tokenizer_json
 from support.needs import package
 
-from asyncnnfw._generation.chat import ChatEncoder
-from asyncnnfw._generation.template import ChatTemplate
+from asyncnnfw._generation.chat import ChatEncoder, ChatTemplate
 from asyncnnfw._generation.tokenizer import Tokenizer
 
 LETTERS = [chr(code) for code in range(32, 127)] + ["\n", "\uff1c"]

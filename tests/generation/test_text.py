@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support.decoders import END, byte_tokenizer, tokenizer_json, write_decoder
 
 from asyncnnfw import open_generator
-from asyncnnfw._generation.text import TextMaker
+from asyncnnfw._generation.stream import Detokenizer
 from asyncnnfw._generation.tokenizer import Tokenizer
 
 SAYS = "né 🙂! one, two. STOP three"
@@ -67,7 +67,7 @@ TOKENIZERS = [Tokenizer(text, "a tokenizer") for text in (byte_tokenizer(), with
     stops=st.lists(st.text("ab é🙂", min_size=1, max_size=3), max_size=3),
 )
 def test_the_pieces_add_up_to_the_text_before_the_first_stop(tokenizer, prompt, answer, stops):
-    maker = TextMaker(tokenizer, tokenizer.encode("b" + prompt, False), stops)
+    maker = Detokenizer(tokenizer, tokenizer.encode("b" + prompt, False), stops)
     ids, pieces = tokenizer.encode(answer, False), []
     while len(pieces) < len(ids) and not maker.stopped:
         pieces.append(maker.add(ids[len(pieces)]))

@@ -17,7 +17,7 @@ from asyncnnfw._runtime.threads import without_loop
 from asyncnnfw._session import open_session
 from asyncnnfw._streaming.endpoint import served_model
 from asyncnnfw._tensors.dtypes import Array, is_float
-from asyncnnfw._tensors.values import Values
+from asyncnnfw._tensors.interface import Values
 
 
 class Reference:
