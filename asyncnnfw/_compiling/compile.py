@@ -1,5 +1,3 @@
-"""`compile_model`, which has the work done on a thread of its own."""
-
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +15,11 @@ async def compile_model(
 ) -> Compilation:
     """Writes the device's compiled form of a model, which `open_session` opens without compiling.
 
-    The options are those of `open_session`. The files are written whole or not at all.
+    Args:
+        model: The path or the bytes of a model's file.
+        path: The file to write. It and a .parts file beside it are written whole or not at all.
+        device: The one device to compile for, such as "npu".
+        options: Any others that `open_session` takes, such as `engine` and `examples`.
     """
     checked = Options(**{**(open_session.__kwdefaults__ or {}), **options, "device": device})
 

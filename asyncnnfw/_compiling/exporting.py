@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from asyncnnfw._compiling.compilation import Compilation
-from asyncnnfw._compiling.files import spare_weight_files, whole_files
+from asyncnnfw._compiling.files import atomic_write, refuse_weight_file
 from asyncnnfw._engines.base import Engine
 from asyncnnfw._engines.selection import first_that_loads
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
 from asyncnnfw._models.folders import PrivateFolder
 from asyncnnfw._models.parts import PartsWriter, parts_of
-from asyncnnfw._models.source import ModelFile, mapped, read_model
+from asyncnnfw._models.source import MODEL_FILE, ModelFile, mapped, read_model
 from asyncnnfw._opening.compiled import Compiled
 from asyncnnfw._opening.devices import place
 from asyncnnfw._opening.open import Opening, make_plan, rewrite
@@ -26,17 +26,17 @@ def export(
 ) -> Compilation:
     options.check()
     Device.parse(options.device)  # A list of devices will not do.
-    if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
+    if not isinstance(model, MODEL_FILE):
         raise InputError(
             f"model must be a path or the file's bytes, got {type(model).__name__}; "
             "export a PyTorch model to ONNX first"
         )
-    with whole_files(path) as file, ExitStack() as clean_up:
+    with atomic_write(path) as file, ExitStack() as clean_up:
         job.step("Reading the model")
         source = clean_up.enter_context(read_model(model))
         if source.folder:
             clean_up.callback(source.folder.remove)
-        spare_weight_files(source, path)
+        refuse_weight_file(source, path)
         if source.parts:
             options = Compiled.read(source.parts).filled_in(options)
         with PartsWriter(file) as writer:

@@ -1,5 +1,3 @@
-"""Writes a file, and any that go with it, whole or not at all."""
-
 import os
 import shutil
 from collections.abc import Iterator
@@ -14,7 +12,7 @@ from asyncnnfw._options import require
 
 
 @contextmanager
-def whole_files(path: str | os.PathLike[str]) -> Iterator[Path]:
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yields a path with the target's name, in an empty folder beside the target.
 
     If the block ends well, each file in that folder moves beside the target, and the target itself
@@ -38,8 +36,7 @@ def whole_files(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise InputError(f"cannot write {str(target)!r}: {error.strerror or error}") from error
 
 
-def spare_weight_files(source: ModelSource, path: str | os.PathLike[str]) -> None:
-    """Refuses a target that the source needs beside it, and would be ruined without."""
+def refuse_weight_file(source: ModelSource, path: str | os.PathLike[str]) -> None:
     if os.path.realpath(path) in map(os.path.realpath, source.companions):
         raise InputError(f"{source.label} needs {os.fsdecode(path)!r}; write to another path")
 
@@ -49,7 +46,7 @@ def _may_replace(path: Path) -> bool:
 
 
 def _move(files: list[Path], folder: Path) -> None:
-    """All that can fail is done before the first file moves."""
+    """Does everything that can fail before the first file moves."""
     for file in files:
         old = folder / file.name
         require(_may_replace(old), "what goes with the model", str(old), "a regular file")

@@ -1,4 +1,4 @@
-"""onert's own session API, call for call. See docs/nnfw.md."""
+"""onert's own session API, call for call, with the long calls as coroutines. Start at `Session`."""
 
 from asyncnnfw.nnfw._order import State
 from asyncnnfw.nnfw._session import Session

@@ -1,4 +1,4 @@
-"""onert's session calls, one for one and blocking. asyncnnfw.nnfw keeps them in a safe order."""
+"""Wraps onert's blocking session calls one for one. asyncnnfw.nnfw keeps them in a safe order."""
 
 cimport cython
 cimport numpy as cnp
@@ -73,7 +73,6 @@ def open_library(path):
 
 
 cdef onert.Info to_info(tensor) except *:
-    """Describes an array, or a TensorInfo with no dynamic dimension, to onert."""
     return onert.Info(to_dtype(tensor.dtype), to_shape(tensor.shape))
 
 
@@ -150,8 +149,6 @@ cdef class NativeSession:
         for slot in self.slots or ():
             del kernels[slot]
 
-    # Loading and configuring
-
     def set_workspace(self, const char* path):
         self.session.call(api.set_workspace, path)
 
@@ -216,8 +213,6 @@ cdef class NativeSession:
         with nogil:
             self.session.set_up(api.prepare)
 
-    # Tensors
-
     def specs(self, bint of_inputs):
         cdef uint32_t i, count = 0
         cdef onert.InfoOut info
@@ -276,8 +271,6 @@ cdef class NativeSession:
         self.session.call(api.get_output, index, &info, &data)
         return view_of(info, data, self).copy()
 
-    # Running
-
     cdef raise_kernel_error(self):
         error, self.kernel_error = self.kernel_error, None
         if error is not None:
@@ -301,8 +294,6 @@ cdef class NativeSession:
         finally:
             running.remove(self)
             self.raise_kernel_error()
-
-    # Training
 
     def train_get_traininfo(self):
         cdef onert.TrainInfo info
@@ -353,8 +344,6 @@ cdef class NativeSession:
     def train_export_circleplus(self, const char* path):
         with nogil:
             self.session.call(api.train_export_circleplus, path)
-
-    # The on-device compiler
 
     def set_quantization_type(self, int kind):
         self.session.call(api.set_quantization_type, kind)

@@ -1,4 +1,4 @@
-"""Shaping and binding the tensors for inference, and running."""
+"""Shapes and binds the tensors for inference, and runs the model."""
 
 import contextlib
 import math
@@ -8,24 +8,119 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from asyncnnfw._errors import InputError, UnsupportedError
+from asyncnnfw._errors import InferenceError, InputError, ModelError, UnsupportedError
 from asyncnnfw._options import require
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.inputs import InputReader, as_array, convert
 from asyncnnfw.nnfw._binding import NativeSession
-from asyncnnfw.nnfw._io_tensors import IOTensor, Shape
+from asyncnnfw.nnfw._io_tensors import IOTensor, Recording, Shape
 from asyncnnfw.nnfw._loaded import LoadedModel
-from asyncnnfw.nnfw._order import CallOrder, State
-from asyncnnfw.nnfw._preparation import Preparation
-from asyncnnfw.nnfw._recording import Recording
+from asyncnnfw.nnfw._order import READY, CallOrder, State
 from asyncnnfw.nnfw._settings import Settings
-from asyncnnfw.nnfw._values import ExecuteConfig, Layout
+from asyncnnfw.nnfw._values import ExecuteConfig, Layout, PrepareConfig
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 T = TypeVar("T")
+
+
+class Preparation:
+    """Owns what is known of how the model's native session was prepared.
+
+    In the states PREPARED and FINISHED, that session matches the chosen signature's shapes,
+    layouts and types, unless `stale` is true. Every run calls `refresh` first.
+    """
+
+    def __init__(self, order: CallOrder, settings: Settings, model: LoadedModel) -> None:
+        self._order, self._settings, self._model = order, settings, model
+        self.reset()
+
+    def reset(self) -> None:
+        self.stale = False  # Whether the next run must prepare again.
+        # Whether a run at these shapes has succeeded, and no input values could fail the next.
+        self.proven = False
+        self._by_path = False  # Whether the native session knows the model's path.
+        self._can_switch = False  # Whether it can run any signature as that is declared.
+
+    def tensor_changed(self) -> None:
+        if self._order.state in READY:
+            self._model.tensors.forget_outputs()
+            self.signature_changed()
+
+    def signature_changed(self) -> None:
+        self.stale, self.proven = True, False
+        self._order.state = State.PREPARED
+
+    def model_changed(self) -> None:
+        self.reset()
+        self.signature_changed()
+
+    def require_path(self) -> None:
+        """Makes the next run prepare again, unless the native session knows the model's path."""
+        self.stale |= not self._by_path
+
+    def run_failed(self) -> None:
+        # The Dataflow executor crashes in the run after a failed one.
+        self.stale = self._settings.executor != "Linear"
+
+    def run_succeeded(self) -> None:
+        if not (self.proven or self._model.tensors.shapes_follow_data):
+            # The Linear executor stood in for Parallel until now, and the next run changes over.
+            self.proven, self.stale = True, self._settings.executor == "Parallel"
+
+    def refresh(self) -> None:
+        settings, tensors = self._settings, self._model.tensors
+        if self.stale or self._order.state is State.MODEL_LOADED:
+            self.prepare()
+        chained = tensors.signature.is_chained
+        if tensors.shapes_follow_data and not (settings.internal_outputs or chained):
+            # onert can give an output whose shape depends on the data only in its own memory.
+            settings.prepare_configs.add(PrepareConfig.ENABLE_INTERNAL_OUTPUT_ALLOC)
+            self.prepare()
+
+    def prepare(self) -> None:
+        settings, model, tensors = self._settings, self._model, self._model.tensors
+        if "train" in settings.backends():  # nnfw_prepare crashes on it.
+            raise InputError("the backend 'train' is for train_prepare; set another for prepare")
+        if self._can_switch and tensors.as_declared and not settings.internal_outputs:
+            model.copy.check(tensors.signature)
+            model.native.set_signature_run(tensors.signature.name.encode())
+        else:
+            self._prepare_anew()
+        tensors.adopt_shapes(model.native)
+        if settings.internal_outputs:
+            for index in range(len(tensors.outputs)):
+                model.native.leave_output_inside(index)
+        settings.replay_after_prepare(model.native)
+        self.stale = False
+        self._order.state = State.PREPARED
+
+    def _prepare_anew(self) -> None:
+        settings, model, tensors = self._settings, self._model, self._model.tensors
+        signature = tensors.signature
+        # onert needs the model's path to switch signatures, and to quantize it.
+        several = len(signature.all_names) > 1
+        by_path = several or bool(settings.value_of(NativeSession.set_quantized_model_path))
+        native = model.reopen(by_path)
+        settings.replay_before_prepare(native)
+        if settings.executor == "Parallel" and not self.proven:
+            native.set_config(b"EXECUTOR", b"Linear")  # Parallel aborts the process if a run fails.
+        try:
+            native.prepare()
+        except InferenceError as error:
+            raise (ModelError if tensors.as_declared else InputError)(str(error)) from None
+        model.native = native
+        self._by_path = by_path
+        self._can_switch = (
+            several
+            and model.copy.is_1_31
+            and signature.is_first
+            and tensors.as_declared
+            and settings.executor == "Linear"
+            and not (signature.custom_operators or settings.internal_outputs)
+        )
 
 
 class Execution:
@@ -35,19 +130,10 @@ class Execution:
     hears of it. A run ends in the state FINISHED with every result, or in PREPARED with none.
     """
 
-    def __init__(
-        self,
-        order: CallOrder,
-        settings: Settings,
-        model: LoadedModel,
-        preparation: Preparation,
-        recording: Recording,
-    ) -> None:
+    def __init__(self, order: CallOrder, settings: Settings, model: LoadedModel) -> None:
         self._order, self._settings, self._model = order, settings, model
-        self._preparation, self._recording = preparation, recording
+        self.preparation, self.recording = Preparation(order, settings, model), Recording()
         self._destinations: list[Array] = []  # Empty if onert keeps the outputs in its own memory.
-
-    # Shapes, layouts and types
 
     def set_info(self, tensor: IOTensor, info: TensorInfo) -> None:
         require(isinstance(info, TensorInfo), "info", info, "a TensorInfo")
@@ -56,13 +142,13 @@ class Execution:
         self._model.tensors.check_shape(tensor, info.shape)
         self._resize(tensor, info.shape)
 
-    def set_layout(self, tensor: IOTensor, layout: Layout | str) -> None:
+    def set_layout(self, tensor: IOTensor, layout: object) -> None:
         first = Layout.parse(layout) is Layout.CHANNELS_FIRST
         if first:
             self._model.copy.needs_1_31("the channels-first layout", "gives wrong results with")
         if first != tensor.channels_first:
             tensor.set_channels_first(first)
-            self._preparation.tensor_changed()
+            self.preparation.tensor_changed()
 
     def set_type(self, tensor: IOTensor, dtype: "DTypeLike") -> None:
         self._model.copy.needs_1_31(f"set_{tensor.kind}_type")
@@ -79,8 +165,8 @@ class Execution:
                 "use its TensorInfo's quantize and dequantize"
             )
         if as_float != tensor.as_float:
-            tensor.set_as_float(as_float)
-            self._preparation.tensor_changed()
+            tensor.as_float, tensor.array = as_float, None
+            self.preparation.tensor_changed()
 
     def set_inputs(self, values: object) -> None:
         """Converts and binds every input, changing shapes to fit. If one is refused, none is."""
@@ -97,10 +183,8 @@ class Execution:
 
     def _resize(self, tensor: IOTensor, shape: Shape) -> None:
         if shape != tensor.shape:
-            tensor.set_shape(shape)
-            self._preparation.tensor_changed()
-
-    # Running
+            tensor.shape, tensor.array = shape, None
+            self.preparation.tensor_changed()
 
     def run(self, call: Callable[[NativeSession], None] = NativeSession.run) -> None:
         self._hand_over_arrays()
@@ -109,9 +193,9 @@ class Execution:
     def start(self) -> None:
         self._hand_over_arrays()
         # Any execute config can fail a run, as its dump or trace may not be writable.
-        may_fail = not self._preparation.proven or bool(self._settings.execute_configs)
+        may_fail = not self.preparation.proven or bool(self._settings.execute_configs)
         self._model.native.run_async(may_fail)
-        self._order.enter(State.RUNNING)
+        self._order.state = State.RUNNING
 
     def wait(self) -> None:
         self._finish(NativeSession.wait)
@@ -129,7 +213,7 @@ class Execution:
 
         timed("input", lambda: self.set_inputs(values))
         for tensor in outputs:
-            tensor.unbind()
+            tensor.array = None
         timed("prepare", self._hand_over_arrays)
         timed("run", lambda: self._finish(NativeSession.run))
         results = timed("output", lambda: [y.result for y in outputs if y.result is not None])
@@ -144,18 +228,16 @@ class Execution:
             )
 
     def release(self) -> None:
-        """Waits for a run that is still going, and drops its arrays."""
         if self._order.state is State.RUNNING:
             with contextlib.suppress(BaseException):  # No caller is waiting for this run's error.
                 self._model.native.wait()
         self._destinations = []
 
     def _hand_over_arrays(self) -> None:
-        """Prepares if need be, checks that no array can make the run fail, and gives onert them."""
         settings, tensors = self._settings, self._model.tensors
         if ExecuteConfig.DUMP_MINMAX in settings.execute_configs:
             self.check_can_record()
-        self._preparation.refresh()
+        self.preparation.refresh()
         inputs = tensors.bound_inputs("set_input")
         destinations = [] if settings.internal_outputs else list(map(_destination, tensors.outputs))
         for index, array in enumerate(destinations):
@@ -169,18 +251,18 @@ class Execution:
 
     def _finish(self, call: Callable[[NativeSession], None]) -> None:
         """Makes a native call that returns when the run has ended, and collects the results."""
-        self._order.enter(State.PREPARED)
-        self._model.tensors.forget_results()
+        self._order.state = State.PREPARED
+        self._model.tensors.set_results([None] * len(self._model.tensors.outputs))
         try:
             call(self._model.native)
         except BaseException:
-            self._preparation.run_failed()
+            self.preparation.run_failed()
             raise
         self._model.tensors.set_results(self._results())
-        self._preparation.run_succeeded()
-        self._order.enter(State.FINISHED)
-        if self._recording.wanted or ExecuteConfig.DUMP_MINMAX in self._settings.execute_configs:
-            self._recording.add(self._model.tensors)
+        self.preparation.run_succeeded()
+        self._order.state = State.FINISHED
+        if self.recording.wanted or ExecuteConfig.DUMP_MINMAX in self._settings.execute_configs:
+            self.recording.add(self._model.tensors)
 
     def _results(self) -> list[Array]:
         model, outputs = self._model, self._model.tensors.outputs
@@ -197,7 +279,6 @@ class Execution:
 
 
 def _destination(output: IOTensor) -> Array:
-    """The array that onert writes this output into: the bound one, or else a new one."""
     if output.array is None:
         return np.empty(output.known_shape or (), output.info.dtype)
     output.check_size(output.array, may_be_longer=True)

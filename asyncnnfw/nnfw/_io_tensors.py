@@ -1,4 +1,4 @@
-"""A signature's inputs and outputs: what the caller has set for each, and the array bound to it."""
+"""Keeps what the caller has set for each of a signature's tensors, and the array bound to it."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -18,11 +18,13 @@ from asyncnnfw.nnfw._signature import SignatureInfo
 from asyncnnfw.nnfw._values import Layout
 
 Shape = tuple[int | None, ...]
+_MOST_BYTES = 256 << 20
+_MOST_REQUESTS = 10_000
 
 
 @dataclass
 class IOTensor:
-    """One input or output. Its fields change only through this module's methods.
+    """One input or output.
 
     A bound array always has the dtype and layout that are set, so changing either unbinds it.
     Its size is checked again at each run, because a prepare can change an output's shape.
@@ -31,7 +33,7 @@ class IOTensor:
     kind: str
     declared: TensorInfo
     shape: Shape
-    """In the caller's layout. An output's is what is known of it before a run."""
+    """The shape is in the caller's layout. An output's is what is known of it before a run."""
     channels_first: bool = False
     as_float: bool = False
     array: Array | None = None
@@ -55,18 +57,12 @@ class IOTensor:
     def in_model_layout(self, shape: Shape) -> Shape:
         return (shape[0], *shape[2:], shape[1]) if self.channels_first else shape
 
-    def set_shape(self, shape: Shape) -> None:
-        self.shape, self.array = shape, None
-
     def set_channels_first(self, first: bool) -> None:
         if first and self.declared.rank != 4:
             raise InputError(f"channels-first needs rank 4, but {self} has {self.declared.rank}")
         shape = self.in_model_layout(self.shape)
         self.shape = (shape[0], shape[3], *shape[1:3]) if first else shape
         self.channels_first, self.array = first, None
-
-    def set_as_float(self, as_float: bool) -> None:
-        self.as_float, self.array = as_float, None
 
     def bind(self, value: object, writable: bool = False) -> None:
         """Binds the value's own memory, or refuses it if onert cannot use that as it is."""
@@ -84,18 +80,13 @@ class IOTensor:
         self.bind_checked(array)
 
     def bind_checked(self, array: Array) -> None:
-        """Binds an array that is already known to fit."""
         # The caller could reshape or resize its own array object, so we keep a view of it.
         self.array, self.replaceable = array.view(), False
 
     def bind_zeros(self) -> None:
-        """Binds a new array, or none if the shape is not known yet."""
         shape = self.known_shape
         self.array = None if shape is None else np.zeros(shape, self.info.dtype)
         self.replaceable = True
-
-    def unbind(self) -> None:
-        self.array = None
 
     def check_size(self, array: Array, may_be_longer: bool) -> None:
         """Sizes of 1 are ignored, and a flat array may stand for any shape with as many values."""
@@ -109,7 +100,6 @@ class IOTensor:
             raise InputError(f"{self} needs shape {shape}, got {array.shape}; {hint}")
 
     def fill(self, values: Array) -> None:
-        """Copies values that onert wrote elsewhere into the bound array, if there is one."""
         if self.array is None:
             return
         if self.array.size < values.size:
@@ -140,7 +130,6 @@ class IOTensors:
 
     @property
     def converted(self) -> bool:
-        """Whether onert is to convert any tensor's layout or type."""
         return any(each.channels_first or each.as_float for each in self.inputs + self.outputs)
 
     @property
@@ -151,7 +140,6 @@ class IOTensors:
 
     @property
     def as_declared(self) -> bool:
-        """Whether every shape, layout and type is still the one in the file."""
         same = all(tensor.known_shape == tensor.declared.shape for tensor in self.inputs)
         return same and not self.converted
 
@@ -171,17 +159,12 @@ class IOTensors:
             raise InputError(f"the model's weights need {tensor} to fit {declared}, got {sizes}")
 
     def forget_outputs(self) -> None:
-        """Drops the outputs' shapes and results, and the arrays that we made for those shapes."""
         for tensor in self.outputs:
             tensor.shape, tensor.result = (None,) * len(tensor.shape), None
             if tensor.replaceable:
                 tensor.array = None
 
-    def forget_results(self) -> None:
-        for tensor in self.outputs:
-            tensor.result = None
-
-    def set_results(self, results: Sequence[Array]) -> None:
+    def set_results(self, results: Sequence[Array | None]) -> None:
         for tensor, result in zip(self.outputs, results, strict=True):
             tensor.result = result
 
@@ -199,14 +182,13 @@ class IOTensors:
                     native.set_float_type(of_input, index)
 
     def adopt_shapes(self, native: NativeSession) -> None:
-        """Takes the shapes that a prepared session has inferred."""
         for of_inputs, tensors in (True, self.inputs), (False, self.outputs):
             # In training, onert lists the expected outputs too, after the inputs.
             for tensor, spec in zip(tensors, native.specs(of_inputs), strict=False):
                 tensor.shape, tensor.result = spec.shape, None
 
     def bound_inputs(self, call: str) -> list[Array]:
-        """The inputs' arrays, checked for a run. An error names `call` as the way to bind one."""
+        """Checks the inputs' arrays for a run. An error names `call` as the way to bind one."""
         arrays = []
         for index, tensor in enumerate(self.inputs):
             if tensor.array is None:
@@ -222,3 +204,37 @@ def checked_index(kind: str, index: int, count: int) -> int:
     holds = isinstance(index, int | np.integer) and 0 <= index < count
     require(holds, f"the {kind} index", index, f"from 0 to {count - 1}")
     return int(index)
+
+
+class Recording:
+    """Keeps one signature's inputs to calibrate with. Past its limits it only counts the runs."""
+
+    def __init__(self) -> None:
+        self.wanted = False  # Whether to record even the runs that dump no ranges.
+        self._signature = ""
+        self.clear()
+
+    def clear(self) -> None:
+        self.runs = 0
+        self._requests: list[list[Array]] = []
+        self._bytes = 0
+
+    def requests_for(self, tensors: IOTensors) -> list[list[Array]]:
+        return self._requests if tensors.signature.name == self._signature else []
+
+    def add(self, tensors: IOTensors) -> None:
+        """Keeps the bound inputs, in the model's own layout, unless they would spoil a range."""
+        if tensors.signature.name != self._signature:
+            self._signature = tensors.signature.name
+            self.clear()
+        inputs = tensors.bound_inputs("set_input")
+        if not all(np.isfinite(array).all() for array in inputs):
+            return
+        self.runs += 1
+        size = sum(array.nbytes for array in inputs)
+        full = self._bytes + size > _MOST_BYTES or len(self._requests) == _MOST_REQUESTS
+        if not (full and self._requests):
+            self._bytes += size
+            pairs = zip(tensors.inputs, inputs, strict=True)
+            moved = (np.moveaxis(x, 1, -1) if each.channels_first else x for each, x in pairs)
+            self._requests.append([array.copy() for array in moved])

@@ -1,20 +1,132 @@
-"""The loaded model: its private copy, its signatures' tensors, and its current native session.
+"""Holds the loaded model's private copy, its tensors, and its current native session.
 
 onert cannot undo a failed prepare, and crashes if some shapes change after a good one. So each
 prepare opens a new native session with the recorded settings, and keeps it only on success.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from copy import copy as copy_of
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 
-from asyncnnfw._models.source import ModelLike
-from asyncnnfw._options import require
-from asyncnnfw.nnfw._binding import NativeSession
+import numpy as np
+
+from asyncnnfw._engines.base import claim
+from asyncnnfw._engines.onert import ENGINE, plug_ins
+from asyncnnfw._errors import Crash, Error, ModelError, Overrun, UnsupportedError
+from asyncnnfw._models.blob import Blob
+from asyncnnfw._models.folders import PrivateFolder
+from asyncnnfw._models.source import ModelLike, mapped, read_model
+from asyncnnfw._opening.host import host
+from asyncnnfw._options import CPU, require
+from asyncnnfw._tensors import made_up
+from asyncnnfw._tensors.lists import list_tensors
+from asyncnnfw.nnfw._binding import NativeSession, open_library
 from asyncnnfw.nnfw._io_tensors import IOTensors
-from asyncnnfw.nnfw._model import ModelCopy
 from asyncnnfw.nnfw._settings import Settings
+from asyncnnfw.nnfw._signature import SignatureInfo
+
+
+class ModelCopy:
+    """Owns the model's bytes and the files made from them, and knows which onert will run them.
+
+    Making one can take long, as can `check` and `open`, so none may run on the event loop.
+    """
+
+    def __init__(self, model: ModelLike, preflight: bool) -> None:
+        self._source = source = read_model(model)
+        if source.format not in ENGINE.formats:
+            raise ModelError(f"{source.label} is {source.format}; onert reads TFLite and circle")
+        self.library = ENGINE.locate()
+        claim(ENGINE)
+        self.is_1_31 = open_library(self.library) >= (1, 31)
+        self._preflight = preflight
+        self._package = source.path if source.format == "nnpackage" else ""
+        self._blobs: dict[str, Blob] = {}  # The result of `check`, by the signature's name.
+        self.plug_ins = {path.name for path in plug_ins(self.library, "lib*.so")}
+
+    def needs_1_31(self, feature: str, fault: str = "lacks") -> None:
+        if not self.is_1_31:
+            raise UnsupportedError(
+                f"onert 0.1.0 (runtime 1.30) {fault} {feature}; "
+                "install 'onert==0.2.0.dev250922' (runtime 1.31)"
+            )
+
+    @property
+    def tflite(self) -> memoryview | None:
+        file = mapped(self._source.blob)
+        return file if bytes(file[4:8]) == b"TFL3" and not self.signature().is_chained else None
+
+    def signature(self, name: str = "") -> SignatureInfo:
+        return SignatureInfo(self._source.blob, self._package, name)
+
+    def check(self, signature: SignatureInfo) -> Blob:
+        """Tries the signature once in another process, and returns a file that has it first."""
+        if signature.name not in self._blobs:
+            if self._preflight:
+                self._try_elsewhere(signature)
+            self._blobs[signature.name] = signature.moved_first()
+        return self._blobs[signature.name]
+
+    def open(
+        self, signature: SignatureInfo, before_load: Callable[[NativeSession], None], by_path: bool
+    ) -> NativeSession:
+        """Loads a new native session. Unless it loads `by_path`, it shares this copy's weights."""
+        blob = self.check(signature)
+        native = NativeSession(blob)
+        before_load(native)
+        if signature.is_chained or signature.is_opaque:
+            native.load_model_from_file(os.fsencode(self._package))
+        elif by_path:
+            file = self._link(blob)
+            # onert finds custom kernels only for a package, and signatures only in a lone file.
+            path = file.parent if signature.custom_operators else file
+            native.load_model_from_file(bytes(path))
+        else:
+            native.load_circle_from_buffer()
+        return native
+
+    @property
+    def folder(self) -> Path:
+        return self._folder.path
+
+    @cached_property
+    def _folder(self) -> PrivateFolder:
+        return PrivateFolder()
+
+    def _link(self, blob: Blob) -> Path:
+        """Gives the blob a path, in a folder that is also a package of that one model."""
+        kind = "circle" if os.pread(blob.fileno(), 4, 4) == b"CIR0" else "tflite"
+        try:
+            file = self.folder / str(blob.fileno()) / f"model.{kind}"
+            if not file.exists():
+                (file.parent / "metadata").mkdir(parents=True, exist_ok=True)
+                manifest = {"models": [file.name], "model-types": [kind]}
+                (file.parent / "metadata" / "MANIFEST").write_text(json.dumps(manifest))
+                file.symlink_to(f"/dev/fd/{blob.fileno()}")
+        except OSError as error:
+            raise ModelError(f"cannot give onert the model: {error}; set TMPDIR") from error
+        return file
+
+    def _try_elsewhere(self, signature: SignatureInfo) -> None:
+        """Raises only if the worker process dies. This process will meet any other error itself."""
+        settings, source = ENGINE.settings(CPU, {}), self._source
+        inputs = list_tensors("input", signature.inputs).infos
+        can_run = not (
+            signature.is_opaque or signature.custom_operators or made_up.too_large(inputs)
+        )
+        try:
+            with ExitStack() as clean_up, suppress(Error):
+                model = host(ENGINE, source, CPU, settings, clean_up, signature=signature.name)
+                runner = model.runner()
+                with suppress(Overrun):
+                    if can_run:
+                        runner.run([np.ones(made_up.shape_of(x, 0), x.dtype) for x in inputs])
+        except Crash as crash:
+            raise crash.at_open("Session(preflight=False)") from None
 
 
 class LoadedModel:
@@ -26,8 +138,7 @@ class LoadedModel:
 
     copy: ModelCopy
     native: NativeSession
-    tensors: IOTensors
-    """Those of the chosen signature."""
+    tensors: IOTensors  # They belong to the chosen signature.
 
     def __init__(self, settings: Settings, preflight: bool) -> None:
         self._settings = settings
@@ -76,7 +187,7 @@ class LoadedModel:
         return self.tensors is not before
 
     def reopen(self, by_path: bool, default_backend: str = "cpu") -> NativeSession:
-        """A new, unprepared native session for the chosen signature, with all that has been set."""
+        """Opens an unprepared native session for the chosen signature, with all that was set."""
         settings, signature = self._settings, self.tensors.signature
         backends, custom = settings.backends(default_backend), signature.custom_operators
         settings.check_backends_cover_operations(backends)
@@ -85,10 +196,6 @@ class LoadedModel:
         settings.replay_after_load(native, backends)
         self.tensors.configure(native)
         return native
-
-    def replace_native(self, native: NativeSession) -> None:
-        """Takes a session from `reopen` that has been prepared, and closes the one before it."""
-        self.native = native
 
     def release(self) -> None:
         # The native session goes first, because it refers to the files and the arrays.

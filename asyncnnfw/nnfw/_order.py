@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from asyncnnfw._errors import ClosedError, StateError
 from asyncnnfw._runtime.threads import in_thread
@@ -16,6 +16,8 @@ from asyncnnfw._runtime.threads import in_thread
 
 # Pickles of version 0.1.0 name this module, so State must stay importable from it.
 class State(Enum):
+    """Where a session is in the order of calls. A call in the wrong state raises StateError."""
+
     __module__ = "asyncnnfw.nnfw"
 
     INITIALIZED = "initialized"
@@ -50,7 +52,7 @@ class _Turn:
     previous: "_Turn | None"
     """The turn to wait for. It is dropped when this one begins, or turns would pile up."""
     claim: threading.Lock = field(default_factory=threading.Lock)
-    """Taken once: by the thread, to run the call, or by the caller, to withdraw it."""
+    """The thread takes this to run the call, or else the caller does to withdraw it."""
     done: threading.Event = field(default_factory=threading.Event)
     abandoned: bool = False
     """Its caller was cancelled. It still runs to its end, as onert cannot be interrupted."""
@@ -59,7 +61,6 @@ class _Turn:
     error: BaseException | None = None
 
     def wait(self) -> None:
-        """Returns when this turn and every one before it are over."""
         self.done.wait()
         if self.withdrawn and self.previous:
             self.previous.wait()
@@ -78,30 +79,20 @@ class CallOrder:
 
     def __init__(self) -> None:
         self.mutex = threading.RLock()
-        self._state = State.INITIALIZED
+        # The call in progress sees and changes this, even if a close is waiting behind it.
+        self.state = State.INITIALIZED
         self._closed = False
         self._process = os.getpid()
         self._latest: _Turn | None = None
         self._abandoned: _Turn | None = None  # The turn before the running one, if abandoned.
 
     @property
-    def state(self) -> State:
-        """The state as the call in progress sees it, even if a close is waiting behind it."""
-        return self._state
-
-    @property
     def public_state(self) -> State:
-        """The state as a new caller sees it, which is CLOSED as soon as a close is asked for."""
-        return State.CLOSED if self._closed else self._state
+        return State.CLOSED if self._closed else self.state
 
     @property
     def is_inherited(self) -> bool:
-        """Whether this process is a forked child of the one that made the session."""
         return self._process != os.getpid()
-
-    def enter(self, state: State) -> None:
-        """Only the call in progress may change the state."""
-        self._state = state
 
     def check_open(self) -> None:
         if self.is_inherited:
@@ -113,12 +104,12 @@ class CallOrder:
             raise ClosedError("the session is closed")
 
     def check_state(self, name: str, states: Sequence[State]) -> None:
-        if self._state not in states:
+        if self.state not in states:
             allowed = " or ".join(repr(state.value) for state in states)
-            step = _NEXT_STEP.get(self._state, "see the order of calls in docs/nnfw.md")
+            step = _NEXT_STEP.get(self.state, "see the order of calls in docs/nnfw.md")
             raise StateError(
                 f"{name} needs the state {allowed}, but the session's is "
-                f"{self._state.value!r}; {step}"
+                f"{self.state.value!r}; {step}"
             )
 
     def check_idle(self, name: str, can_wait: bool) -> None:
@@ -200,34 +191,15 @@ class CallOrder:
                 self._latest = self._latest.previous
 
 
-class _Ordered(Protocol):
-    _order: CallOrder
-
-
-S = TypeVar("S", bound=_Ordered)
-
-
-class _QuickDecorator(Protocol):
-    def __call__(
-        self, method: Callable[Concatenate[S, P], T], /
-    ) -> Callable[Concatenate[S, P], T]: ...
-
-
-class _BlockingDecorator(Protocol):
-    def __call__(
-        self, method: Callable[Concatenate[S, P], T], /
-    ) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]: ...
-
-
-def quick(*states: State, only_reads: bool = False) -> _QuickDecorator:
+def quick(*states: State, only_reads: bool = False) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Marks a method that runs on its caller's thread, in one of these states.
 
     One that `only_reads` our own records never reaches onert, so it may come during another call.
     """
 
-    def decorate(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
+    def decorate(method: Callable[..., T]) -> Callable[..., T]:
         @functools.wraps(method)
-        def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        def call(self: Any, /, *args: Any, **kwargs: Any) -> T:
             order = self._order
             order.check_open()  # Before the mutex, which a forked child may have inherited locked.
             with order.mutex:
@@ -241,14 +213,12 @@ def quick(*states: State, only_reads: bool = False) -> _QuickDecorator:
     return decorate
 
 
-def blocking(*states: State) -> _BlockingDecorator:
+def blocking(*states: State) -> Callable[[Callable[P, T]], Callable[P, Coroutine[Any, Any, T]]]:
     """Turns a method that can take long into a coroutine, which runs it on a thread."""
 
-    def decorate(
-        method: Callable[Concatenate[S, P], T],
-    ) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
+    def decorate(method: Callable[..., T]) -> Callable[..., Any]:
         @functools.wraps(method)
-        async def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        async def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             def work() -> T:
                 self._order.check_state(method.__name__, states)
                 return method(self, *args, **kwargs)

@@ -1,11 +1,11 @@
-"""The public session. Each method names the states that allow it, and hands its work to a part."""
+"""The public session. Each method names the states that allow it, and delegates its work."""
 
 import ctypes
 import os
 import sys
 import warnings
 from collections.abc import Generator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
@@ -26,18 +26,17 @@ from asyncnnfw.nnfw._order import (
     blocking,
     quick,
 )
-from asyncnnfw.nnfw._preparation import Preparation
-from asyncnnfw.nnfw._quantizer import Quantizer
-from asyncnnfw.nnfw._recording import Recording
 from asyncnnfw.nnfw._settings import Kernel, Settings
 from asyncnnfw.nnfw._training import Trainer
 from asyncnnfw.nnfw._values import (
-    CodegenPreference,
-    ExecuteConfig,
-    Layout,
+    AnyCodegenPreference,
+    AnyExecuteConfig,
+    AnyLayout,
+    AnyPrepareConfig,
+    AnyQuantizationType,
+    ConfigKey,
     PathLike,
     PrepareConfig,
-    QuantizationType,
     TrainInfo,
 )
 
@@ -50,8 +49,14 @@ _describes = quick(*WITH_MODEL, only_reads=True)
 class Session:
     """An onert session. Use it with `async with`, or await it and later `await aclose()`.
 
-    With a `path`, entering it loads that model and sets `backends`. `preflight=False` skips the
-    trial in another process that turns a crash on a bad model into a ModelError.
+    Load a model, set any options, `prepare`, bind the inputs and `run`; or just load and `infer`.
+    A method's `index` is the position of an input or output. Constants may be given by name.
+
+    Args:
+        path: A model to load on entering.
+        backends: The backends for that model, as `set_available_backends` takes them.
+        preflight: Whether to try a model in a worker process first, so that a crash on a bad one
+            becomes a ModelError.
     """
 
     __module__ = "asyncnnfw.nnfw"
@@ -68,11 +73,8 @@ class Session:
         self._order = order = CallOrder()
         self._settings = settings = Settings()
         self._model = model = LoadedModel(settings, preflight)
-        self._preparation = preparation = Preparation(order, settings, model)
-        recording = Recording()
-        self._execution = execution = Execution(order, settings, model, preparation, recording)
-        self._quantizer = quantizer = Quantizer(model, preparation, execution, recording)
-        self._compiler = OnDeviceCompiler(settings, model, preparation, execution, quantizer)
+        self._execution = Execution(order, settings, model)
+        self._compiler = OnDeviceCompiler(settings, model, self._execution)
         self._trainer = Trainer(order, settings, model)
         require(path is not None or backends is None, "backends", backends, "given with a path")
         self._opening = path, backends
@@ -118,9 +120,9 @@ class Session:
 
     def _release(self) -> None:
         self._execution.release()
-        self._order.enter(State.CLOSED)
+        self._order.state = State.CLOSED
         self._model.release()
-        self._quantizer.release()
+        self._compiler.quantizer.release()
         self._trainer.release()
         self._settings.drop_kernels()
 
@@ -128,67 +130,71 @@ class Session:
 
     @quick(State.INITIALIZED)
     def set_workspace(self, path: PathLike) -> None:
-        """The folder for onert's dumps and traces, in place of the working directory."""
+        """Has onert write dumps and traces in the folder `path`, not the working directory."""
         self._settings.set_workspace(path)
 
     @quick(State.INITIALIZED, State.MODEL_LOADED)
     def register_custom_operation(self, name: str, kernel: Kernel | int | ctypes.c_void_p) -> None:
-        """Takes `kernel(inputs, outputs, options)`, or a C function: by ctypes, or its address.
+        """Has `kernel` compute the custom operator `name`.
 
-        The callable fills the output arrays in place, and its exception fails the run.
+        It is a ctypes function, a C function's address, or a callable that takes `(inputs, outputs,
+        options)` and fills the output arrays in place. Its exception fails the run.
         """
         self._settings.set_kernel(name, kernel)
 
     @blocking(State.INITIALIZED)
     def load_model_from_path(self, path: PathLike) -> None:
-        """Takes a TFLite or circle file, or an nnpackage folder."""
+        """Loads the TFLite file, circle file or nnpackage folder at `path`."""
         require(isinstance(path, str | os.PathLike), "path", type(path), "a str or a Path")
         self._load(path)
 
     @blocking(State.INITIALIZED)
     def load_circle_from_buffer(self, buffer: bytes | bytearray | memoryview) -> None:
-        """Takes a copy of a circle or TFLite file's bytes."""
+        """Loads a copy of `buffer`, which holds a circle or TFLite file."""
         require(not isinstance(buffer, str | os.PathLike), "buffer", buffer, "a model's bytes")
         self._load(buffer)
 
     def _load(self, source: ModelLike) -> None:
         self._model.load(source)
-        self._preparation.reset()
-        self._quantizer.reset()
-        self._order.enter(State.MODEL_LOADED)
+        self._execution.preparation.reset()
+        self._compiler.quantizer.reset()
+        self._order.state = State.MODEL_LOADED
 
     # Configuring and preparing
 
     @quick(State.MODEL_LOADED)
     def set_available_backends(self, backends: str | Sequence[str]) -> None:
-        """In order of preference, as "ruy;cpu" or a list."""
+        """Takes `backends` in order of preference, as "ruy;cpu" or a list. The default is "cpu"."""
         self._settings.set_backends(self._model.native, self._model.copy.library, backends)
 
     @quick(State.MODEL_LOADED)
     def set_backends_per_operation(self, backends: str | Mapping[int, str]) -> None:
-        """By operator index, as "0=ruy;1=cpu" or a mapping. Each must be an available backend."""
+        """Takes available `backends` by operator index, as "0=ruy;1=cpu" or a mapping."""
         model = self._model
         self._settings.set_backends_per_operation(model.native, model.copy.library, backends)
 
     @quick(State.MODEL_LOADED)
-    def set_config(self, key: str, value: str | int) -> None:
+    def set_config(self, key: ConfigKey, value: str | int) -> None:
+        """Gives one of onert's settings, `key`, a `value` for this session alone."""
         self._settings.set_config(self._model.native, key, value)
 
     @quick(State.MODEL_LOADED)
-    def get_config(self, key: str) -> str:
-        """BACKENDS, EXECUTOR, or a key that has been set."""
+    def get_config(self, key: ConfigKey | Literal["BACKENDS"]) -> str:
+        """Reads `key`, which must be BACKENDS, EXECUTOR, or one that has been set."""
         return self._settings.get_config(self._model.native, key)
 
     @quick(State.MODEL_LOADED)
-    def set_prepare_config(self, key: PrepareConfig | str) -> None:
-        self._settings.set_prepare_config(key)
+    def set_prepare_config(self, key: AnyPrepareConfig) -> None:
+        """Turns on `key` for the next `prepare`."""
+        self._settings.prepare_configs.add(PrepareConfig.parse(key))
 
     @quick(State.MODEL_LOADED)
     def reset_prepare_config(self) -> None:
-        self._settings.reset_prepare_config()
+        self._settings.prepare_configs.clear()
 
     @quick(*READY)
-    def set_execute_config(self, key: ExecuteConfig | str) -> None:
+    def set_execute_config(self, key: AnyExecuteConfig) -> None:
+        """Turns on `key` for later runs."""
         self._settings.set_execute_config(self._model.native, key)
 
     @quick(*READY)
@@ -197,23 +203,23 @@ class Session:
 
     @quick(State.MODEL_LOADED)
     def configure_signature(self, signature: str) -> None:
-        """Chooses the signature whose tensors the other calls mean, and that will be prepared."""
+        """Chooses the `signature` whose tensors the other calls mean, and that will be prepared."""
         self._model.copy.needs_1_31("configure_signature")
         self._model.choose_signature(signature)
 
     @quick(*READY)
     def set_signature_run(self, signature: str) -> None:
-        """Chooses the signature to run. Each keeps its own shapes and bound arrays."""
+        """Chooses the `signature` to run. Each keeps its own shapes and bound arrays."""
         self._model.copy.needs_1_31("set_signature_run")
         if self._model.choose_signature(signature):
-            self._preparation.signature_changed()
+            self._execution.preparation.signature_changed()
 
     @blocking(*CONFIGURABLE)
     def prepare(self) -> None:
         """Compiles the model. Call it again only after a change, to learn the new output shapes."""
-        if not self._preparation.stale:
+        if not self._execution.preparation.stale:
             self._order.check_state("prepare", [State.MODEL_LOADED])
-        self._preparation.prepare()
+        self._execution.preparation.prepare()
 
     # Describing tensors
 
@@ -231,7 +237,7 @@ class Session:
 
     @_describes
     def output_tensorinfo(self, index: int) -> TensorInfo:
-        """After a run, the true shape. Before it, a size that is not known yet is None."""
+        """Gives the true shape after a run. Before it, a size that is not known yet is None."""
         return self._model.tensors.output(index).info
 
     @_describes
@@ -244,10 +250,12 @@ class Session:
 
     @_describes
     def input_tensorindex(self, name: str) -> int:
+        """Returns the index of the input called `name`."""
         return self._model.tensors.input_names.position(name)
 
     @_describes
     def output_tensorindex(self, name: str) -> int:
+        """Returns the index of the output called `name`."""
         return self._model.tensors.output_names.position(name)
 
     @property
@@ -267,25 +275,27 @@ class Session:
 
     @quick(*CONFIGURABLE)
     def set_input_tensorinfo(self, index: int, info: TensorInfo) -> None:
-        """Changes an input's shape. After prepare, the next run prepares again."""
+        """Gives an input the shape of `info`. After `prepare`, the next run prepares again."""
         self._execution.set_info(self._model.tensors.input(index), info)
 
     @quick(*CONFIGURABLE)
-    def set_input_layout(self, index: int, layout: Layout | str) -> None:
+    def set_input_layout(self, index: int, layout: AnyLayout) -> None:
+        """Has an input and its shape be given in this `layout`."""
         self._execution.set_layout(self._model.tensors.input(index), layout)
 
     @quick(*CONFIGURABLE)
-    def set_output_layout(self, index: int, layout: Layout | str) -> None:
+    def set_output_layout(self, index: int, layout: AnyLayout) -> None:
+        """Has an output and its shape be returned in this `layout`."""
         self._execution.set_layout(self._model.tensors.output(index), layout)
 
     @quick(*CONFIGURABLE)
     def set_input_type(self, index: int, dtype: "DTypeLike") -> None:
-        """With float32, has onert quantize a uint8 input."""
+        """With a `dtype` of float32, has onert quantize a uint8 input."""
         self._execution.set_type(self._model.tensors.input(index), dtype)
 
     @quick(*CONFIGURABLE)
     def set_output_type(self, index: int, dtype: "DTypeLike") -> None:
-        """With float32, has onert dequantize a uint8 output."""
+        """With a `dtype` of float32, has onert dequantize a uint8 output."""
         self._execution.set_type(self._model.tensors.output(index), dtype)
 
     @quick(*READY)
@@ -300,14 +310,14 @@ class Session:
 
     @quick(State.FINISHED)
     def get_output(self, index: int) -> Array:
-        """A copy of what the last run gave, in its true shape."""
+        """Returns a copy of what the last run gave, in its true shape."""
         result = self._model.tensors.output(index).result
         assert result is not None
         return result.copy()
 
     @quick(*READY)
     def set_inputs(self, size: int | Sequence[object], inputs_array: object = None) -> None:
-        """Converts and binds every input, changing shapes to fit. `size` may be left out."""
+        """Converts and binds `inputs_array`, changing shapes to fit. `size` may be left out."""
         if isinstance(size, int | np.integer):
             require(size == len(self._model.tensors.inputs), "size", size, "the number of inputs")
             self._execution.set_inputs([] if inputs_array is None else inputs_array)
@@ -316,7 +326,7 @@ class Session:
 
     @quick(*READY)
     def set_outputs(self, size: int | None = None) -> None:
-        """Binds a new array to every output whose shape is known. They are in `outputs`."""
+        """Binds new arrays, `outputs`, where shapes are known. `size` must be their number."""
         outputs = self._model.tensors.outputs
         fits = size is None or np.array_equal(size, len(outputs))
         require(fits, "size", size, "the number of outputs")
@@ -344,7 +354,7 @@ class Session:
 
     @blocking(*CONFIGURABLE)
     def infer(self, inputs_array: object, *, measure: bool = False) -> Any:
-        """Prepares if need be, runs, and returns a list of new arrays.
+        """Prepares if need be, runs on `inputs_array`, and returns a list of new arrays.
 
         With `measure`, returns that and the milliseconds of each step.
         """
@@ -355,16 +365,17 @@ class Session:
 
     @quick(*WITH_MODEL)
     def train_get_traininfo(self) -> TrainInfo:
-        """What was set, or else what a circle+ file holds, or else the defaults."""
+        """Returns what was set, or else what a circle+ file holds, or else the defaults."""
         return self._trainer.info()
 
     @quick(State.MODEL_LOADED)
     def train_set_traininfo(self, info: TrainInfo) -> None:
+        """Takes the loss, the optimizer and the rest from `info`."""
         self._trainer.set_info(info)
 
     @blocking(State.MODEL_LOADED)
     def train_prepare(self) -> None:
-        """The backend is `train`, unless others were set."""
+        """Compiles the model for training. The backend is `train`, unless others were set."""
         self._trainer.prepare()
 
     @quick(*TRAINING, only_reads=True)
@@ -377,69 +388,75 @@ class Session:
 
     @quick(*TRAINING)
     def train_set_input(self, index: int, array: object) -> None:
-        """Binds one batch, with no copy."""
+        """Binds an `array` of one batch, with no copy."""
         self._model.tensors.input(index).bind(array)
 
     @quick(*TRAINING)
     def train_set_expected(self, index: int, array: object) -> None:
-        """Binds the batch's targets, with no copy."""
+        """Binds an `array` of the batch's targets, with no copy."""
         self._trainer.expected(index).bind(array)
 
     @quick(*TRAINING)
     def train_set_output(self, index: int, array: object) -> None:
         """Binds an array for each step's predictions, or None. They cost a further inference."""
+        tensor = self._model.tensors.output(index)
         if array is None:
-            self._model.tensors.output(index).unbind()
+            tensor.array = None
         else:
-            self._model.tensors.output(index).bind(array, writable=True)
+            tensor.bind(array, writable=True)
 
     @blocking(*TRAINING)
     def train_run(self, update_weights: bool = True) -> None:
-        """One step on the bound batch. Without `update_weights` it only measures the loss."""
+        """Takes one step on the bound batch. Without `update_weights` it only measures the loss."""
         self._trainer.run(update_weights)
 
     train = train_run
 
     @quick(State.TRAINED)
     def train_get_loss(self, index: int) -> float:
-        """The last step's loss, from before it updated the weights."""
+        """Returns the last step's loss, from before it updated the weights."""
         return self._trainer.loss(index)
 
     @blocking(*TRAINING)
     def train_export_circle(self, path: PathLike) -> None:
+        """Writes the model with its present weights to `path`."""
         self._trainer.export_circle(path)
 
     @blocking(*TRAINING)
     def train_export_circleplus(self, path: PathLike) -> None:
-        """A circle file that also holds the TrainInfo."""
+        """Writes a circle file that also holds the TrainInfo to `path`."""
         self._trainer.export_circleplus(path)
 
     @blocking(*TRAINING)
     def train_export_checkpoint(self, path: PathLike) -> None:
+        """Writes the weights, the optimizer's state and the step count to `path`."""
         self._trainer.export_checkpoint(path)
 
     @blocking(*TRAINING)
     def train_import_checkpoint(self, path: PathLike) -> None:
-        """Restores the weights, the optimizer's state and the step count."""
+        """Restores the checkpoint at `path`."""
         self._trainer.import_checkpoint(path)
 
     # The on-device compiler
 
     @quick(*CONFIGURABLE)
-    def set_quantization_type(self, kind: QuantizationType | str) -> None:
+    def set_quantization_type(self, kind: AnyQuantizationType) -> None:
+        """Chooses the `kind` of model that `quantize` makes."""
         self._compiler.set_quantization_type(kind)
 
     @quick(*CONFIGURABLE)
     def set_quantized_model_path(self, path: PathLike) -> None:
+        """Has `quantize` write to `path`."""
         self._compiler.set_quantized_path(path)
 
     @quick(*CONFIGURABLE)
     def set_codegen_model_path(self, path: PathLike) -> None:
+        """Has `codegen` write to `path`."""
         self._compiler.set_codegen_path(path)
 
     @quick(*CONFIGURABLE)
     def set_odc_param_minmax_records_count(self, count: int) -> None:
-        """How many runs `run_with_auto_compilation` records before it quantizes."""
+        """Has `run_with_auto_compilation` record `count` runs before it quantizes."""
         self._compiler.set_records_count(count)
 
     @quick(*CONFIGURABLE)
@@ -452,15 +469,15 @@ class Session:
         self._load(self._compiler.quantize())
 
     @blocking(*CONFIGURABLE)
-    def codegen(self, target: str, preference: CodegenPreference | str = "default") -> None:
-        """Compiles the model for a target such as "tvn-gen", and loads the result in its place."""
+    def codegen(self, target: str, preference: AnyCodegenPreference = "default") -> None:
+        """Compiles for a `target` such as "tvn-gen", favouring `preference`, and loads that."""
         self._load(self._compiler.codegen(target, preference))
 
     @blocking(*READY)
     def run_with_auto_compilation(
-        self, target: str, preference: CodegenPreference | str = "default"
+        self, target: str, preference: AnyCodegenPreference = "default"
     ) -> None:
-        """Runs and records ranges, until it has enough to quantize and compile the model."""
+        """Runs and records ranges, then quantizes, and calls `codegen(target, preference)`."""
         self._compiler.run(target, preference)
 
     @property
@@ -469,4 +486,4 @@ class Session:
 
         None before its first call, and where onert's own compiler does the work.
         """
-        return self._quantizer.status
+        return self._compiler.quantizer.status

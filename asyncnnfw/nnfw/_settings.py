@@ -1,4 +1,4 @@
-"""What the caller has set, recorded so that it can be replayed on a new native session."""
+"""Records what the caller has set, so that it can be replayed on a new native session."""
 
 import ctypes
 import os
@@ -41,10 +41,8 @@ class Settings:
         self._per_operation: dict[int, str] = {}
         self._config = {"EXECUTOR": "Linear"}
         self._setters: dict[Callable[[NativeSession, Any], None], Any] = {}
-        self._prepare_configs: set[PrepareConfig] = set()
-        self._execute_configs: set[ExecuteConfig] = set()
-
-    # Recording
+        self.prepare_configs: set[PrepareConfig] = set()
+        self.execute_configs: set[ExecuteConfig] = set()
 
     def set_workspace(self, path: PathLike) -> None:
         folder = c_path(path)
@@ -92,35 +90,25 @@ class Settings:
         native.set_config(key.encode(), text.encode())
         self._config[key] = text
 
-    def set_prepare_config(self, key: PrepareConfig | str) -> None:
-        self._prepare_configs.add(PrepareConfig.parse(key))
-
-    def reset_prepare_config(self) -> None:
-        self._prepare_configs.clear()
-
-    def set_execute_config(self, native: NativeSession, key: ExecuteConfig | str) -> None:
-        key = ExecuteConfig.parse(key)
-        profiles = PrepareConfig.PROFILE in self._prepare_configs
+    def set_execute_config(self, native: NativeSession, given: object) -> None:
+        key = ExecuteConfig.parse(given)
+        profiles = PrepareConfig.PROFILE in self.prepare_configs
         if key is ExecuteConfig.PROFILE and not (profiles or "PROFILING_MODE" in self._config):
             raise StateError("profiling needs set_prepare_config('profile') before prepare")
         native.set_execute_config(key)
-        self._execute_configs.add(key)
+        self.execute_configs.add(key)
 
     def reset_execute_config(self, native: NativeSession) -> None:
         native.reset_execute_config()
-        self._execute_configs.clear()
+        self.execute_configs.clear()
 
     def apply(
         self, native: NativeSession, setter: Callable[[NativeSession, T], None], value: T
     ) -> None:
-        """Calls a method of NativeSession that takes one value, now and at each replay."""
         setter(native, value)
         self._setters[setter] = value
 
-    # Reading
-
     def value_of(self, setter: Callable[[NativeSession, T], None]) -> T | None:
-        """What `apply` last gave this method."""
         return self._setters.get(setter)
 
     def get_config(self, native: NativeSession, key: str) -> str:
@@ -139,12 +127,7 @@ class Settings:
 
     @property
     def internal_outputs(self) -> bool:
-        """Whether onert writes the outputs into memory of its own, and not into bound arrays."""
-        return PrepareConfig.ENABLE_INTERNAL_OUTPUT_ALLOC in self._prepare_configs
-
-    @property
-    def execute_configs(self) -> frozenset[ExecuteConfig]:
-        return frozenset(self._execute_configs)
+        return PrepareConfig.ENABLE_INTERNAL_OUTPUT_ALLOC in self.prepare_configs
 
     def check_backends_cover_operations(self, backends: Sequence[str]) -> None:
         """onert may crash on an operation that is given to a backend which is not available."""
@@ -177,16 +160,15 @@ class Settings:
             setter(native, value)
 
     def replay_before_prepare(self, native: NativeSession) -> None:
-        for key in self._prepare_configs:
+        for key in self.prepare_configs:
             native.set_prepare_config(key)
 
     def replay_after_prepare(self, native: NativeSession) -> None:
-        for key in self._execute_configs:
+        for key in self.execute_configs:
             native.set_execute_config(key)
 
 
 def _address(kernel: Any) -> Any:
-    """The address of a ctypes function. Any other kernel stays as it is."""
     if isinstance(kernel, ctypes._CFuncPtr | ctypes.c_void_p):  # type: ignore[attr-defined]
         return ctypes.cast(kernel, ctypes.c_void_p).value
     return kernel

@@ -47,7 +47,7 @@ cdef class SignatureInfo:
         self.shapes_may_follow_data = graph.shapes_may_follow_data
 
     def moved_first(self):
-        """The file, with this signature's graph as its first."""
+        """Returns a copy of the file in which this signature's graph comes first."""
         cdef Blob moved = Blob.__new__(Blob)
         with nogil:
             moved.blob = onert.with_graph_first(self.blob.blob, self.contents.graph)

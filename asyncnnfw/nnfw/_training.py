@@ -1,6 +1,8 @@
-"""Training on the device."""
+"""Trains a model, and writes and checks the files that training exports."""
 
+import contextlib
 import os
+import struct
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -8,18 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from asyncnnfw._errors import ModelError, StateError, UnsupportedError
+from asyncnnfw._compiling.files import atomic_write
+from asyncnnfw._errors import InferenceError, ModelError, StateError, UnsupportedError
 from asyncnnfw._models.blob import Blob
 from asyncnnfw._models.source import read_file
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw.nnfw._binding import NativeSession
-from asyncnnfw.nnfw._exports import checkpoint_tables, export, is_whole_checkpoint, is_whole_model
 from asyncnnfw.nnfw._io_tensors import IOTensor, checked_index
 from asyncnnfw.nnfw._loaded import LoadedModel
 from asyncnnfw.nnfw._order import CallOrder, State
 from asyncnnfw.nnfw._settings import Settings
 from asyncnnfw.nnfw._signature import SignatureInfo
 from asyncnnfw.nnfw._values import PathLike, TrainInfo, c_path, checked_fields
+
+# The header holds the magic number with the version, the offsets of the optimizer's two sections
+# and of the footer, and the number of tensors.
+_CHECKPOINT_HEADER = struct.Struct("<4s4I")
+_CHECKPOINT_FOOTER_BYTES = 8
 
 
 class Trainer:
@@ -67,9 +74,9 @@ class Trainer:
         native.train_prepare()
         tensors.adopt_shapes(native)
         self._expected = [replace(tensor, kind="expected output") for tensor in tensors.outputs]
-        self._model.replace_native(native)
+        self._model.native = native
         self._info = fields
-        self._order.enter(State.PREPARED_FOR_TRAINING)
+        self._order.state = State.PREPARED_FOR_TRAINING
 
     def run(self, update_weights: bool) -> None:
         model, outputs = self._model, self._model.tensors.outputs
@@ -84,7 +91,7 @@ class Trainer:
         self._losses = [model.native.train_get_loss(index) for index in range(len(expected))]
         for tensor, values in zip(outputs, predictions, strict=False):
             tensor.fill(values)
-        self._order.enter(State.TRAINED)
+        self._order.state = State.TRAINED
 
     def export_circle(self, path: PathLike) -> None:
         self._allow_export()
@@ -95,12 +102,12 @@ class Trainer:
 
     def export_checkpoint(self, path: PathLike) -> None:
         self._allow_export()
-        export(path, self._model.native.train_export_checkpoint, is_whole_checkpoint)
+        export(path, self._model.native.train_export_checkpoint, checkpoint_tables)
 
     def import_checkpoint(self, path: PathLike) -> None:
         label = repr(os.fsdecode(c_path(path)))
         data = read_file(Path(path), label)
-        if not is_whole_checkpoint(data):
+        if not checkpoint_tables(data):
             raise ModelError(f"{label} is not a checkpoint, or is truncated")
         # onert trusts the file's sizes and would write past the end of its tensors, so the sizes
         # are first compared with those in a checkpoint of this session.
@@ -162,3 +169,37 @@ class Trainer:
 
 def _zeros(tensors: list[IOTensor]) -> list[Array]:
     return [np.zeros(tensor.known_shape or (), tensor.info.dtype) for tensor in tensors]
+
+
+def checkpoint_tables(checkpoint: bytes) -> list[bytes]:
+    """Returns the header and the offsets, which fix every tensor's size, or nothing if damaged."""
+    start = _CHECKPOINT_HEADER.size
+    if len(checkpoint) < start:
+        return []
+    _, first, second, footer, count = _CHECKPOINT_HEADER.unpack_from(checkpoint)
+    if len(checkpoint) != footer + _CHECKPOINT_FOOTER_BYTES:
+        return []
+    sections = [offset for offset in (start, first, second) if 0 < offset < footer]
+    return [checkpoint[:start], *(checkpoint[offset : offset + 4 * count] for offset in sections)]
+
+
+def is_whole_model(data: bytes) -> bool:
+    with contextlib.suppress(ModelError):
+        SignatureInfo(Blob(data))
+        return True
+    return False
+
+
+def export(
+    path: PathLike, write: Callable[[bytes], None], is_whole: Callable[[bytes], object]
+) -> None:
+    """Has onert write a file beside the target, and renames it over the target if it is whole.
+
+    Left to itself, onert overwrites the target even when it fails, and ignores a full disk.
+    """
+    name = os.fsdecode(c_path(path))
+    with atomic_write(name) as file:
+        file.touch()
+        write(bytes(file))
+        if not is_whole(file.read_bytes()):
+            raise InferenceError(f"onert wrote only part of {name!r}; disk full?")

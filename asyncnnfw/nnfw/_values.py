@@ -7,7 +7,7 @@ import numbers
 import os
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from asyncnnfw._errors import InputError
 from asyncnnfw._options import require, whole
@@ -22,13 +22,10 @@ class _Choice(IntEnum):
 
     @classmethod
     def parse(cls, value: object) -> Self:
-        """A member, its name in any case, or its number."""
-        for name, member in cls.__members__.items():
-            if (
-                (value.upper() == name)
-                if isinstance(value, str)
-                else (type(value) in (cls, int) and value == member)
-            ):
+        if isinstance(value, str) and value.upper() in cls.__members__:
+            return cls[value.upper()]
+        for member in cls:
+            if type(value) in (cls, int) and value == member:
                 return member
         names = ", ".join(repr(name.lower()) for name in cls.__members__)
         raise InputError(f"{cls.__name__} must be one of {names}, got {value!r}")
@@ -80,22 +77,39 @@ class Optimizer(_Choice):
     ADAM = 2
 
 
+AnyLayout = Layout | Literal["none", "channels_last", "nhwc", "channels_first", "nchw"]
+AnyPrepareConfig = PrepareConfig | Literal["profile", "enable_internal_output_alloc"]
+AnyExecuteConfig = ExecuteConfig | Literal["dump_minmax", "trace", "profile"]
+AnyQuantizationType = QuantizationType | Literal["u8_asym", "i16_sym", "wo_i8_sym", "wo_i16_sym"]
+AnyCodegenPreference = (
+    CodegenPreference
+    | Literal["default", "performance_first", "memory_first", "compile_time_first"]
+)
+ConfigKey = Literal["EXECUTOR", "GRAPH_DOT_DUMP", "NUM_THREADS", "PROFILING_MODE", "USE_SCHEDULER"]
+
+
 @dataclass(slots=True)
 class TrainInfo:
-    """How to train. ``trainable_ops`` counts from the model's end: -1 is all, and 0 none."""
+    """How to train.
+
+    Attributes:
+        learning_rate, batch_size: The size of each step, and the rows that it takes.
+        loss, reduction: What to minimize, and how a batch's losses are combined.
+        optimizer: How the weights are updated.
+        trainable_ops: How many operators to train, from the model's end. -1 is all of them.
+    """
 
     __module__ = "asyncnnfw.nnfw"
 
     learning_rate: float = 0.001
     batch_size: int = 1
-    loss: Loss | str = Loss.MEAN_SQUARED_ERROR
-    reduction: Reduction | str = Reduction.SUM_OVER_BATCH_SIZE
-    optimizer: Optimizer | str = Optimizer.SGD
+    loss: Loss | Literal["mean_squared_error", "mse", "categorical_crossentropy"] = Loss.MSE
+    reduction: Reduction | Literal["sum_over_batch_size", "mean", "sum"] = Reduction.MEAN
+    optimizer: Optimizer | Literal["sgd", "adam"] = Optimizer.SGD
     trainable_ops: int = -1
 
 
 def checked_fields(info: TrainInfo) -> dict[str, Any]:
-    """The fields once checked, with each name of a constant turned into the enum's member."""
     require(isinstance(info, TrainInfo), "info", info, "a TrainInfo")
     rate, count = info.learning_rate, info.trainable_ops
     is_rate = isinstance(rate, numbers.Real) and 1e-37 < float(rate) < 1e37
@@ -125,5 +139,5 @@ def c_string(name: str, value: object) -> bytes:
 
 
 def c_path(path: object) -> bytes:
-    """An absolute path, because onert may use it after the working directory has changed."""
+    """Makes it absolute, because onert may use it after the working directory has changed."""
     return os.path.abspath(c_string("path", path))  # noqa: PTH100 (it is bytes)

@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from asyncnnfw import InputError
-from asyncnnfw._compiling.files import whole_files
+from asyncnnfw._compiling.files import atomic_write
 from asyncnnfw._runtime.jobs import run_job, watching
 
 
@@ -18,7 +18,7 @@ def test_a_file_arrives_with_its_companions_and_keeps_the_old_ones_mode(tmp_path
     target = tmp_path / "model.onnx"
     target.write_text("old")
     target.chmod(0o640)
-    with whole_files(target) as file:
+    with atomic_write(target) as file:
         file.write_text("new")
         file.with_suffix(".bin").write_text("weights")
         assert target.read_text() == "old"
@@ -28,14 +28,14 @@ def test_a_file_arrives_with_its_companions_and_keeps_the_old_ones_mode(tmp_path
 
 def test_a_strangers_file_that_is_named_like_the_parts_stays(tmp_path):
     (tmp_path / "model.parts").write_text("mine")
-    with whole_files(tmp_path / "model") as file:
+    with atomic_write(tmp_path / "model") as file:
         file.write_text("new")
     assert contents(tmp_path) == {"model": "new", "model.parts": "mine"}
 
 
 def test_a_failure_changes_nothing(tmp_path):
     (tmp_path / "model").write_text("old")
-    with pytest.raises(ZeroDivisionError), whole_files(tmp_path / "model") as file:
+    with pytest.raises(ZeroDivisionError), atomic_write(tmp_path / "model") as file:
         file.write_text("half")
         file.with_suffix(".bin").write_text(str(1 / 0))
     assert contents(tmp_path) == {"model": "old"}
@@ -43,7 +43,7 @@ def test_a_failure_changes_nothing(tmp_path):
 
 @pytest.mark.parametrize("name", ["", "absent/model", "a\0b"])
 def test_a_bad_path_is_refused_before_any_work(tmp_path, name):
-    with pytest.raises(InputError), whole_files(f"{tmp_path}/{name}"):
+    with pytest.raises(InputError), atomic_write(f"{tmp_path}/{name}"):
         pytest.fail("the work began")
 
 
@@ -61,7 +61,7 @@ async def test_a_cancelled_job_ends_at_its_next_step(tmp_path):
 
     def work(job):
         try:
-            with whole_files(tmp_path / "model") as file:
+            with atomic_write(tmp_path / "model") as file:
                 file.write_text("whole")
                 job.abandoned.wait()
                 job.step("Saving")

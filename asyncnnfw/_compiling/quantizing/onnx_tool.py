@@ -153,7 +153,6 @@ def _even_out_columns(graph: Any) -> None:
 
 
 def _choice(graph: Any, task: Task) -> dict[str, Any]:
-    """The tool's arguments that say what to quantize."""
     constants = {each.name for each in graph.initializer if each.data_type in _FLOATS}
     layers = [node for node in graph.node if node.op_type in _LAYERS and node.input[1] in constants]
     lookups = [n for n in graph.node if n.op_type == "Gather" and n.input[0] in constants]

@@ -1,5 +1,3 @@
-"""What a quantizing tool is asked to do."""
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +9,9 @@ from asyncnnfw._tensors.dtypes import Array
 Sample: TypeAlias = Mapping[str, Array]
 """A request that fits the file as it stands: its inputs in order, and then any optional ones."""
 Scheme: TypeAlias = Literal["int8", "uint8", "weights"]
-"""The last two are for onert, and so for TFLite alone. "weights" needs no samples."""
+""""uint8" and "weights" are for onert, and so for TFLite alone. "weights" needs no samples."""
 Scope: TypeAlias = Literal["operators", "layers"]
-"""Every operator that the tool knows, or only those that have weights."""
+"""Whether to quantize every operator that the tool knows, or only those that have weights."""
 
 ALREADY_QUANTIZED = "it is quantized already; give the float model that it was made from"
 NOTHING_TO_QUANTIZE = (
