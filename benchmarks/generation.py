@@ -31,6 +31,7 @@ from benchmarks.memory import megabytes
 BUILDER, OPTIMUM, IR = (FOLDER / name for name in ("smollm2", "smollm2-optimum", "smollm2-ir"))
 CONTENDERS: dict[str, Callable[[], Serve]] = {
     "asyncnnfw": lambda: generators.ours(BUILDER),
+    "asyncnnfw, in a thread": lambda: generators.ours(BUILDER, isolation="thread"),
     "asyncnnfw, no reuse": lambda: generators.ours(BUILDER, max_reuse_bytes=0),
     "asyncnnfw, optimum's export": lambda: generators.ours(OPTIMUM),
     "onnxruntime-genai Generator": lambda: generators.genai_generator(BUILDER),
@@ -190,7 +191,10 @@ def main() -> None:
     args = parser.parse_args()
     peers = [name for name in CONTENDERS if "genai" in name.lower()]
     on_optimum = ["asyncnnfw, optimum's export", "ONNX Runtime loop"]
+    hosts = ["asyncnnfw", "asyncnnfw, in a thread"]
     tables = {
+        "isolation1": ("1 stream, by isolation", rates(hosts, single, args.rounds)),
+        "isolation16": ("16 streams, by isolation", rates(hosts, crowd, args.rounds)),
         "crowd": ("16 streams", rates(["asyncnnfw", *peers], crowd, args.rounds)),
         "optimum": ("16 streams, on optimum's export", rates(on_optimum, crowd, args.rounds)),
         "single": ("1 stream", rates(["asyncnnfw", *peers], single, args.rounds)),

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import psutil
 from support import tflite_models
 
 import asyncnnfw
@@ -27,14 +28,17 @@ WIDTH, DEPTH = 2048, 6
 
 
 def megabytes() -> float:
-    shares = dict(re.findall(r"(\w+): +(\d+) kB", Path("/proc/self/smaps_rollup").read_text()))
-    files = {}
-    for link in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):  # The listing's own descriptor.
-            if link.readlink().name.startswith("memfd:"):
-                files[link.stat().st_ino] = link.stat().st_blocks * 512
-    mapped = (int(shares["Pss_Anon"]) + int(shares["Pss_File"])) * 1024
-    return (mapped + sum(files.values())) / 1e6
+    """Of this process and its children. Files in memory count once and whole, mapped or not."""
+    files, kilobytes = {}, 0
+    for process in (me := psutil.Process(), *me.children(recursive=True)):
+        with contextlib.suppress(OSError):
+            shares = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            kilobytes += sum(map(int, re.findall(r"Pss_(?:Anon|File): +(\d+)", shares)))
+            for link in Path(f"/proc/{process.pid}/fd").iterdir():
+                with contextlib.suppress(OSError):
+                    if link.readlink().name.startswith("memfd:"):
+                        files[link.stat().st_ino] = link.stat().st_blocks * 512
+    return (1024 * kilobytes + sum(files.values())) / 1e6
 
 
 def cost(path: Path, engine: str, workers: int, requests: list[Arrays]) -> float:

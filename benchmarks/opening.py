@@ -2,24 +2,21 @@
 
 import asyncio
 import functools
-import os
-import re
 import statistics
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 from support import onnx_models
 
 import asyncnnfw
 from benchmarks.field import Settings
 from benchmarks.harness import Row, in_child, interleave, medians
+from benchmarks.memory import megabytes
 from benchmarks.runners import Arrays, onnxruntime_runner
 from benchmarks.workloads import MINILM, RESNET
 
@@ -45,25 +42,11 @@ def stock(path: Path, request: Arrays) -> float:
     return time.perf_counter() - start
 
 
-def held_bytes() -> int:
-    """By this process and its children. Files in memory count once and whole, mapped or not."""
-    files, total = {}, 0
-    for process in (me := psutil.Process(), *me.children(recursive=True)):
-        with suppress(OSError):
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            total += 1024 * sum(map(int, re.findall(r"Rss(?:Anon|File):\s+(\d+)", status)))
-            for link in Path(f"/proc/{process.pid}/fd").iterdir():
-                with suppress(OSError):
-                    if os.path.realpath(link).startswith("/memfd:"):
-                        files[link.stat().st_ino] = link.stat().st_blocks * 512
-    return total + sum(files.values())
-
-
-def peak_bytes(answer: Callable[[Path, Arrays], float], path: Path) -> int:
-    def watch() -> int:
-        peak = 0
+def peak_megabytes(answer: Callable[[Path, Arrays], float], path: Path) -> float:
+    def watch() -> float:
+        peak = 0.0
         while not done.wait(0.01):
-            peak = max(peak, held_bytes())
+            peak = max(peak, megabytes())
         return peak
 
     done = threading.Event()
@@ -99,7 +82,8 @@ def opening(settings: Settings) -> Iterator[Row]:
         with tempfile.TemporaryDirectory() as folder:
             in_child(write_large_model, path := Path(folder, "large.onnx"))
             peaks = {
-                each: functools.partial(in_child, peak_bytes, each, path) for each in (ours, stock)
+                each: functools.partial(in_child, peak_megabytes, each, path)
+                for each in (ours, stock)
             }
             own, peer = map(statistics.median, interleave(peaks, min(settings.rounds, 3)).values())
-        yield row("Peak memory for a model of 1 GB, all processes", own / 1e9, peer / 1e9, "GB")
+        yield row("Peak memory for a model of 1 GB, all processes", own / 1e3, peer / 1e3, "GB")

@@ -1,7 +1,7 @@
 """A long run of mixed traffic, then many opens and closes, watching what the process holds.
 
     python -m benchmarks.soak
-    python -m benchmarks.soak --isolation process
+    python -m benchmarks.soak --isolation thread
 
 It exits with an error if a result is wrong or lost, or if memory, threads, descriptors or worker
 processes grow after warm-up. The models are the tests' own. With isolation, some requests to one
@@ -202,7 +202,7 @@ def main() -> None:
     parser.add_argument(
         "--engines", nargs="+", default=["litert", "onert", "onnxruntime", "openvino"]
     )
-    parser.add_argument("--isolation", choices=("thread", "process"), default="thread")
+    parser.add_argument("--isolation", choices=("thread", "process"), default="process")
     args = parser.parse_args()
     random.seed(0)
     engines = args.engines + [CRASHING] * (args.isolation == "process")

@@ -9,20 +9,21 @@ from statistics import NormalDist
 from typing import Any
 
 import numpy as np
+from support import onnx_models
 
 import asyncnnfw
 from asyncnnfw._tensors.made_up import made_up_requests
 from benchmarks import exports
 from benchmarks.runners import Arrays, onnxruntime_runner
 
-MINILM, RESNET, RERANKER = "minilm", "resnet50", "reranker"
+MINILM, RESNET, RERANKER, BULK = "minilm", "resnet50", "reranker", "ten_megabytes"
 RATE = np.array(16000)  # Silero's samples a second.
 
 
 @dataclass
 class Workload:
     name: str
-    path: Any  # Or a PyTorch module.
+    path: Any  # Or the model's bytes, or a PyTorch module.
     requests: list[Arrays]
     expected: list[Arrays]  # for the first requests
     slowness: int = 1  # Rounds last this many times longer, to hold enough requests.
@@ -86,6 +87,14 @@ def resnet() -> Workload:
     return Workload(RESNET, path, requests, expected, slowness=4)
 
 
+def bulk() -> Workload:
+    """10 MB in and 10 MB out, through a model that does next to nothing."""
+    shape = ["n", size := 2_500_000]
+    model = onnx_models.build([onnx_models.node("Neg", "x", "y")], {"x": shape}, {"y": shape})
+    x = np.random.default_rng(0).random((1, size), np.float32)
+    return Workload(BULK, model, [[x]], [[-x]], slowness=2)
+
+
 def texts() -> list[Arrays]:
     """Of log-normal length: median 20 tokens, sigma 0.7, from 4 to 256."""
     random = np.random.default_rng(0)
@@ -106,5 +115,5 @@ def _texts(name: str, path: Path) -> Workload:
     return Workload(name, path, requests, expected, slowness=4)
 
 
-LARGE = {MINILM: minilm, RESNET: resnet, RERANKER: reranker}
+LARGE = {MINILM: minilm, RESNET: resnet, RERANKER: reranker, BULK: bulk}
 EXPORTED = {RESNET: exports.RESNET, RERANKER: exports.RERANKER}
