@@ -82,10 +82,10 @@ cdef extern from "generation/scheduler.h" namespace "asyncnnfw::generation" nogi
 
     cdef cppclass Counts:
         uint64_t failed, expired, cancelled, rejected, queued, running
-        uint64_t prompt_tokens, reused_tokens, generated_tokens, held_tokens, reuse_bytes
+        uint64_t prompt_tokens, reused_tokens, generated_tokens, held_tokens, reuse_bytes, crashes
         DeviceStats work
 
-    cdef enum class Verdict "asyncnnfw::generation::Scheduler::Verdict":
+    cdef enum class SubmitResult "asyncnnfw::generation::Scheduler::SubmitResult":
         accepted, full, closed
 
     cdef enum class Ending "asyncnnfw::generation::Scheduler::Ending":
@@ -98,7 +98,7 @@ cdef extern from "generation/scheduler.h" namespace "asyncnnfw::generation" nogi
     cdef cppclass Scheduler:
         @staticmethod
         shared_ptr[Scheduler] start(Config&) except +raise_native_error
-        Verdict submit(const shared_ptr[Stream]&, double) except +
+        SubmitResult submit(const shared_ptr[Stream]&, double) except +
         void acknowledge(Stream&) except +
         Reading read(Stream&) except +
         void withdraw(Stream&, Ending) except +

@@ -80,13 +80,13 @@ cdef class Scheduler:
         stream.priority = settings.priority
         stream.port = ticket.port.port
         cdef double seconds = INFINITY if timeout is None else timeout
-        cdef native.Verdict verdict = self.scheduler.get().submit(ticket.stream, seconds)
-        if verdict == native.Verdict.full:
+        cdef native.SubmitResult result = self.scheduler.get().submit(ticket.stream, seconds)
+        if result == native.SubmitResult.full:
             raise QueueFullError(
                 f"the queue is full (max_queue={self.max_queue}); "
                 "try again later, or open with overflow='wait'"
             )
-        if verdict == native.Verdict.closed:
+        if result == native.SubmitResult.closed:
             raise ClosedError("the generator is closed")
         stream.owner = <void*>ticket  # From here on, losing the ticket withdraws the stream.
         ticket.port.pending.add(ticket)
@@ -122,6 +122,7 @@ cdef class Scheduler:
             generated_tokens=counts.generated_tokens,
             held_tokens=counts.held_tokens,
             reuse_bytes=counts.reuse_bytes,
+            crashes=counts.crashes,
         )
 
 

@@ -61,6 +61,7 @@ class GeneratorStats:
         batch_size, mean_batch_size: The streams in each call.
         queue_time: The seconds until a stream first had a slot.
         compute_time: The seconds of each call.
+        crashes: How often the worker process died or had to be killed.
     """
 
     __module__ = "asyncnnfw"
@@ -82,3 +83,4 @@ class GeneratorStats:
     batch_size: Histogram
     queue_time: Histogram
     compute_time: Histogram
+    crashes: int = 0

@@ -18,7 +18,7 @@ from asyncnnfw._runtime.counters cimport Counters
 from asyncnnfw._tensors.arrays cimport text_size, to_dtype
 from asyncnnfw._tensors.outputs cimport Names, Outputs
 from asyncnnfw._tensors.quick cimport quick_view
-from asyncnnfw._runtime.scheduler cimport Verdict
+from asyncnnfw._runtime.scheduler cimport SubmitResult
 
 import functools
 import operator
@@ -222,23 +222,25 @@ cdef class Pool(PoolHandle):
 
         # Only streams copy, and they submit one request after another.
         cdef bint in_burst = port.draining or (copy and len(port.pending) > 0)
-        cdef Verdict verdict = self.pool.get().submit(call.request, seconds, in_burst)
-        if verdict == Verdict.closed and self.successor is not None:
+        cdef SubmitResult result = self.pool.get().submit(call.request, seconds, in_burst)
+        if result == SubmitResult.closed and self.successor is not None:
             return self.successor.submit(inputs, timeout, priority, copy, port)
-        if verdict in (Verdict.wrong_shape, Verdict.too_large, Verdict.full, Verdict.closed):
-            raise self.refusal(verdict, arrays, request.bytes)
-        if verdict == Verdict.invited:
+        if result in (
+            SubmitResult.wrong_shape, SubmitResult.too_large, SubmitResult.full, SubmitResult.closed
+        ):
+            raise self.refusal(result, arrays, request.bytes)
+        if result == SubmitResult.invited:
             call.supply()
         # From here on, losing the call withdraws the request.
         call.begin(max(seconds, 0) if seconds < 1e9 else None)
-        if verdict == Verdict.queued_quietly:
+        if result == SubmitResult.queued_quietly:
             port.nudge_later(self)
         return call
 
-    cdef refusal(self, Verdict verdict, arrays, size_t size):
-        if verdict == Verdict.wrong_shape:
+    cdef refusal(self, SubmitResult result, arrays, size_t size):
+        if result == SubmitResult.wrong_shape:
             return self.reader.shape_error(arrays)
-        if verdict == Verdict.too_large:
+        if result == SubmitResult.too_large:
             empty = [array.shape for array in arrays if not array.size]
             note = f", counting each 0 in the shape {empty[0]} as 1" if empty else ""
             return InputError(
@@ -246,7 +248,7 @@ cdef class Pool(PoolHandle):
                 f"max_queue_bytes={self.limits.bytes}; "
                 "send less at once, or open the session with a higher limit"
             )
-        if verdict == Verdict.full:
+        if result == SubmitResult.full:
             return QueueFullError(
                 f"the queue is full (max_queue={self.limits.requests}, max_queue_bytes="
                 f"{self.limits.bytes}); try again later, or open with overflow='wait'"

@@ -128,7 +128,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         vector[DeviceStats] devices
         void add(const Stats&)
 
-    cdef enum class Verdict "asyncnnfw::Pool::Verdict":
+    cdef enum class SubmitResult "asyncnnfw::Pool::SubmitResult":
         queued, queued_quietly, waiting, invited, wrong_shape, too_large, full, closed
 
     cdef enum class Ending "asyncnnfw::Pool::Ending":
@@ -137,7 +137,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
     cdef cppclass Pool:
         @staticmethod
         shared_ptr[Pool] start(PoolConfig&) except +raise_native_error
-        Verdict submit(const shared_ptr[Request]&, double, bool) except +
+        SubmitResult submit(const shared_ptr[Request]&, double, bool) except +
         void nudge() except +
         void supply(Request&) except +
         bool withdraw(Request&, Ending) except +

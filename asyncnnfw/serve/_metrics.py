@@ -33,19 +33,19 @@ class Collector(registry.Collector):
         self._sessions = sessions
 
     def collect(self) -> Iterator[Metric]:
-        sessions: dict[str, Stats] = {}
+        models: dict[str, Stats | GeneratorStats] = {}
         generators: dict[str, GeneratorStats] = {}
         devices: dict[tuple[str, str], tuple[Batching, DeviceStats | GeneratorStats]] = {}
         for model, served in list(self._sessions.items()):
             if isinstance(served, Generator):
-                generators[model] = served.stats()
+                models[model] = generators[model] = served.stats()
                 devices[model, served.device] = served.batching, generators[model]
             else:
-                sessions[model] = served.stats()
-                for device, stats in sessions[model].devices.items():
+                models[model] = whole = served.stats()
+                for device, stats in whole.devices.items():
                     devices[model, device] = stats.batching, stats
-        yield from _request_metrics({**sessions, **generators})
-        crashes = {(model,): stats.crashes for model, stats in sessions.items()}
+        yield from _request_metrics(models)
+        crashes = {(model,): stats.crashes for model, stats in models.items()}
         yield counter("crashes", "Worker processes that died or were killed.", "model", crashes)
         enabled = {labels: batching.enabled for labels, (batching, _) in devices.items()}
         yield gauge("batching_enabled", "1 if requests share batches.", "model device", enabled)

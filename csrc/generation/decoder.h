@@ -54,6 +54,7 @@ class Decoder {
   int64_t held_tokens() const {
     return cache.total_held() - method.filler * cache.held(last_slot());
   }
+  auto crashes() const { return runner_->crashes(); }
   void use_threads(int threads) noexcept { runner_->use_threads(threads); }
 
   Method method;

@@ -22,6 +22,7 @@ Scheduler::Scheduler(Config& config)
     : max_streams_(config.max_streams),
       threads_(config.threads),
       share_cpus_(config.share_cpus),
+      crashes_(config.decoder->crashes()),
       stepper_(std::make_unique<Stepper>(std::move(config.decoder), config.end_tokens,
                                          config.reuse_bytes)),
       admission_(config.limits) {
@@ -43,17 +44,17 @@ Scheduler::~Scheduler() {
   if (worker_.joinable()) worker_.detach();
 }
 
-Scheduler::Verdict Scheduler::submit(const StreamPtr& stream, double timeout) {
+Scheduler::SubmitResult Scheduler::submit(const StreamPtr& stream, double timeout) {
   stream->prompt_length = stream->tokens.size();
   stream->arrival = Clock::now();
   stream->deadline = after(stream->arrival, timeout);
 
   Section section(*this);
-  if (closed_) return Verdict::closed;
+  if (closed_) return SubmitResult::closed;
   if (admission_.limits.reject &&
       admission_.size() + parked_.size() >= admission_.limits.requests) {
     ++counts_.rejected;
-    return Verdict::full;
+    return SubmitResult::full;
   }
   stream->turn = turns_++;
   admission_.waiting.push(stream);
@@ -61,7 +62,7 @@ Scheduler::Verdict Scheduler::submit(const StreamPtr& stream, double timeout) {
     stream->finish = Finish::length;
     end(section, stream, std::nullopt);
   }
-  return Verdict::accepted;
+  return SubmitResult::accepted;
 }
 
 void Scheduler::acknowledge(Stream& stream) {
@@ -111,6 +112,7 @@ Counts Scheduler::counts() {
   std::lock_guard lock(mutex_);
   counts_.queued = admission_.size() + parked_.size();
   counts_.running = running_.size();
+  counts_.crashes = crashes_ ? crashes_->load() : 0;
   return counts_;
 }
 

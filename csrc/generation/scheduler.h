@@ -24,7 +24,7 @@ struct Config {
 struct Counts {
   uint64_t failed = 0, expired = 0, cancelled = 0, rejected = 0, queued = 0, running = 0;
   uint64_t prompt_tokens = 0, reused_tokens = 0, generated_tokens = 0;
-  uint64_t held_tokens = 0, reuse_bytes = 0;
+  uint64_t held_tokens = 0, reuse_bytes = 0, crashes = 0;
   DeviceStats work;
 };
 
@@ -37,8 +37,8 @@ class Scheduler {
   explicit Scheduler(Config& config);
   ~Scheduler();
 
-  enum class Verdict { accepted, full, closed };
-  Verdict submit(const StreamPtr& stream, double timeout);
+  enum class SubmitResult { accepted, full, closed };
+  SubmitResult submit(const StreamPtr& stream, double timeout);
 
   // Call when the stream has come to its port, and before reading.
   void acknowledge(Stream& stream);
@@ -66,7 +66,7 @@ class Scheduler {
     explicit Section(Scheduler& scheduler) : lock(scheduler.mutex_), scheduler_(scheduler) {}
     ~Section();
     std::unique_lock<std::mutex> lock;
-    Mailbag outbox;
+    RequestList outbox;
 
    private:
     Scheduler& scheduler_;
@@ -87,6 +87,7 @@ class Scheduler {
   const size_t max_streams_;
   const int threads_;
   const bool share_cpus_;
+  const std::shared_ptr<const CrashCount> crashes_;
   std::unique_ptr<Stepper> stepper_;  // The worker's.
   std::thread worker_;
   std::mutex join_mutex_;

@@ -10,7 +10,7 @@ namespace asyncnnfw::generation {
 enum class Finish { none, stop, length };
 
 // A request for tokens. It goes to its port whenever it has news: a token, or its end. That uses
-// its `ending` letter, which is sent again only after Scheduler::acknowledge.
+// its `ending` entry, which is sent again only after Scheduler::acknowledge.
 struct Stream : Request {
   // Set by the caller before it submits.
   std::vector<int32_t> tokens;  // The prompt. From then on it is the worker's, which adds to it.
@@ -27,7 +27,7 @@ struct Stream : Request {
   // Guarded by the scheduler's mutex. Once `ended` is true, `finish` and `error` do not change.
   std::deque<int32_t> unread;
   Finish finish = Finish::none;
-  bool announced = false;  // Its letter is on its way.
+  bool announced = false;  // Its entry is on its way.
   bool paused = false;     // Its reader is too far behind.
   bool started = false;
 };

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "scheduler/mailbag.h"
 #include "scheduler/queue.h"
+#include "scheduler/request_list.h"
 
 namespace asyncnnfw {
 
@@ -22,7 +22,7 @@ class Admission {
   bool open_to(const Request& request) const { return !waiting.first() && has_room(request); }
 
   // Lets in as many as fit, in order. Adds to `invitations` those that must first supply data.
-  void admit(Mailbag& invitations) {
+  void admit(RequestList& invitations) {
     for (Request* request; (request = waiting.first()) && has_room(*request);) {
       if (request->deferred) invitations.add(request->queued_self, &Request::invitation);
       (request->deferred ? invited : ready).push(waiting.remove(*request));

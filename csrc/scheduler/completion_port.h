@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "scheduler/mailbag.h"
+#include "scheduler/request_list.h"
 #include "support/platform.h"
 #include "support/thread_bell.h"
 
@@ -23,11 +23,11 @@ class CompletionPort {
   bool wait(double seconds, bool watch) { return bell_.wait(seconds, watch); }
   void ring() { doorbell_ ? doorbell_->ring() : bell_.ring(); }
 
-  // Sends each request to its own port, and empties the bag.
-  static void deliver(Mailbag& requests) noexcept {
+  // Sends each request to its own port, and empties the list.
+  static void deliver(RequestList& requests) noexcept {
     while (requests.size() > 0) {
       std::shared_ptr<CompletionPort> port = requests.first().port;
-      Mailbag own;
+      RequestList own;
       while (requests.size() > 0 && requests.first().port == port) requests.pass_first_to(own);
       port->post(own);
     }
@@ -38,7 +38,7 @@ class CompletionPort {
     requests.clear();
     // First, so that a request which comes too late for this rings again.
     doorbell_ ? doorbell_->clear() : bell_.clear();
-    Mailbag taken;
+    RequestList taken;
     try {
       std::lock_guard lock(mutex_);
       requests.reserve(arrived_.size());
@@ -51,14 +51,14 @@ class CompletionPort {
 
   // The loop is gone. Requests refer to their port, so it must let go of them.
   void close() {
-    Mailbag dropped;
+    RequestList dropped;
     std::lock_guard lock(mutex_);
     closed_ = true;
     arrived_.pass_all_to(dropped);
   }
 
  private:
-  void post(Mailbag& requests) {
+  void post(RequestList& requests) {
     bool was_empty;
     {
       std::lock_guard lock(mutex_);
@@ -72,7 +72,7 @@ class CompletionPort {
   std::optional<Doorbell> doorbell_;
   ThreadBell bell_;
   std::mutex mutex_;
-  Mailbag arrived_;
+  RequestList arrived_;
   bool closed_ = false;
 };
 

@@ -101,28 +101,28 @@ Pool::~Pool() {
   }
 }
 
-Pool::Verdict Pool::submit(const RequestPtr& request, double timeout, bool in_burst) {
-  if (!layout_.measure(*request)) return Verdict::wrong_shape;
-  if (request->bytes > admission_.limits.bytes) return Verdict::too_large;
+Pool::SubmitResult Pool::submit(const RequestPtr& request, double timeout, bool in_burst) {
+  if (!layout_.measure(*request)) return SubmitResult::wrong_shape;
+  if (request->bytes > admission_.limits.bytes) return SubmitResult::too_large;
   request->arrival = Clock::now();
   request->deadline = after(request->arrival, timeout);
 
   Section section(mutex_);
-  if (closed_) return Verdict::closed;
+  if (closed_) return SubmitResult::closed;
   request->turn = turns_++;
   if (!admission_.open_to(*request)) {
     if (admission_.limits.reject) {
       ++stats_.rejected;
-      return Verdict::full;
+      return SubmitResult::full;
     }
     admission_.waiting.push(request);
     // It may outrank a larger request that was holding up the line.
     if (admission_.waiting.first() == request.get()) after_change(section);
-    return Verdict::waiting;
+    return SubmitResult::waiting;
   }
   if (request->deferred) {
     admission_.invited.push(request);
-    return Verdict::invited;
+    return SubmitResult::invited;
   }
   admission_.ready.push(request);
   // The loop cannot take a result before its burst ends, so a quick model loses nothing by
@@ -131,10 +131,10 @@ Pool::Verdict Pool::submit(const RequestPtr& request, double timeout, bool in_bu
   if (in_burst && policy.merge && admission_.ready.rows() < policy.max_rows &&
       !wakeups_.help_pays(backlog())) {
     if (admission_.ready.size() == 1) wakeups_.hold_back();
-    return Verdict::queued_quietly;
+    return SubmitResult::queued_quietly;
   }
   announce(section);
-  return Verdict::queued;
+  return SubmitResult::queued;
 }
 
 void Pool::nudge() {
@@ -191,6 +191,12 @@ Stats Pool::stats() {
   stats_.crashes = 0;
   for (const auto& [count, before] : crash_counts_) stats_.crashes += *count - before;
   return stats_;
+}
+
+bool Pool::is_at_rest() {
+  using enum Wakeups::State;
+  Section section(mutex_);
+  return wakeups_.count(asleep) + wakeups_.count(standing_by) == workers_.size();
 }
 
 void Pool::end(Section& section, RequestPtr request, std::optional<Error> error) {

@@ -35,7 +35,7 @@ class Pool {
   explicit Pool(PoolConfig& config);
   ~Pool();
 
-  enum class Verdict {
+  enum class SubmitResult {
     queued,
     queued_quietly,  // No worker was told: call `nudge` when the burst is over.
     waiting,         // For room. A deferred request goes to its port when that is held for it.
@@ -46,7 +46,7 @@ class Pool {
     closed,
   };
   // `in_burst` says that the caller's loop is about to submit more.
-  Verdict submit(const RequestPtr& request, double timeout, bool in_burst);
+  SubmitResult submit(const RequestPtr& request, double timeout, bool in_burst);
   void nudge();
   // Queues an invited request, now that its inputs point to data.
   void supply(Request& request);
@@ -61,6 +61,8 @@ class Pool {
   // Blocks until the pool is closed and its workers have released their engines and gone.
   void join();
   Stats stats();
+  // Whether every worker is asleep.
+  bool is_at_rest();
 
  private:
   struct Worker {
@@ -94,7 +96,7 @@ class Pool {
     void stop(Worker& worker) noexcept;
 
     std::unique_lock<std::mutex> lock;
-    Mailbag outbox;
+    RequestList outbox;
 
    private:
     std::vector<Worker*> to_wake_;

@@ -18,10 +18,10 @@ class RequestQueue;
 struct Request;
 using RequestPtr = std::shared_ptr<Request>;
 
-// A request's place in a Mailbag.
-struct Letter {
+// A request's place in a RequestList.
+struct ListEntry {
   RequestPtr request;
-  Letter* next = nullptr;
+  ListEntry* next = nullptr;
 };
 
 struct Request {
@@ -61,7 +61,7 @@ struct Request {
   RequestPtr queued_self;  // The queue's reference.
 
   // A deferred request goes to its port twice, and may end while it is on its way the first time.
-  Letter invitation, ending;
+  ListEntry invitation, ending;
 
   // The outcome. `error`, or else `outputs`, may be read once `ended` is true.
   std::vector<Tensor> outputs;

@@ -6,7 +6,7 @@
 namespace asyncnnfw {
 namespace {
 
-constexpr size_t kMostVerdicts = 256;
+constexpr size_t kMostChecks = 256;
 // What rounding to float16 explains: a share of a row's root mean square, and an error of any row.
 constexpr double kShare = 5e-2, kFloor = 1e-3;
 
@@ -78,26 +78,26 @@ bool rows_agree(const TensorView& alone, const TensorView& together, int axis) {
 
 void ShapeGuard::run(const Run& run, int64_t rows, std::span<const TensorView> inputs,
                      std::span<Tensor> outputs) {
-  auto known = std::ranges::find_if(verdicts_, [&](const Verdict& verdict) {
-    return std::ranges::equal(verdict.shapes, inputs, {}, {}, &TensorView::shape);
+  auto known = std::ranges::find_if(checks_, [&](const Check& check) {
+    return std::ranges::equal(check.shapes, inputs, {}, {}, &TensorView::shape);
   });
-  if (known != verdicts_.end()) {
+  if (known != checks_.end()) {
     if (!known->is_sound) return run_rows(run, rows, inputs, outputs);
     if (known->telling_rows == rows || known->telling_rows >= telling_rows(layout_, rows, inputs)) {
       return run(inputs, outputs);
     }
-    verdicts_.erase(known);
+    checks_.erase(known);
   }
   std::vector<Tensor> together(outputs.size());
   run(inputs, together);
   run_rows(run, rows, inputs, outputs);
-  Verdict verdict{{}, true, telling_rows(layout_, rows, inputs)};
-  for (const TensorView& input : inputs) verdict.shapes.push_back(input.shape);
+  Check check{{}, true, telling_rows(layout_, rows, inputs)};
+  for (const TensorView& input : inputs) check.shapes.push_back(input.shape);
   for (size_t i = 0; i < outputs.size(); ++i) {
-    verdict.is_sound &= rows_agree(outputs[i].view(), together[i].view(), layout_.outputs[i].axis);
+    check.is_sound &= rows_agree(outputs[i].view(), together[i].view(), layout_.outputs[i].axis);
   }
-  if (verdicts_.size() == kMostVerdicts) verdicts_.erase(verdicts_.begin());
-  verdicts_.push_back(std::move(verdict));
+  if (checks_.size() == kMostChecks) checks_.erase(checks_.begin());
+  checks_.push_back(std::move(check));
 }
 
 void ShapeGuard::run_rows(const Run& run, int64_t rows, std::span<const TensorView> inputs,

@@ -21,7 +21,7 @@ class ShapeGuard {
            std::span<Tensor> outputs);
 
  private:
-  struct Verdict {
+  struct Check {
     std::vector<Shape> shapes;
     bool is_sound;
     int64_t telling_rows;  // Of the batch that was checked: all but the copies at its end.
@@ -31,7 +31,7 @@ class ShapeGuard {
                 std::span<Tensor> outputs) const;
 
   const BatchLayout& layout_;
-  std::vector<Verdict> verdicts_;  // The latest.
+  std::vector<Check> checks_;  // The latest.
 };
 
 }  // namespace asyncnnfw

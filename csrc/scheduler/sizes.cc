@@ -3,11 +3,10 @@
 namespace asyncnnfw {
 namespace {
 
-constexpr double kScheduling = 50e-6;  // What a batch costs outside the engine.
-constexpr double kLargerWorthIt =
-    1.03;                              // A larger batch must be this much cheaper for each element.
-constexpr double kPairWorthIt = 0.87;  // But a pair costs little latency, so it may be dearer.
-constexpr double kLongest = 0.1;       // Seconds for a batch, beyond those of two lone requests.
+constexpr double kScheduling = 50e-6;    // What a batch costs outside the engine.
+constexpr double kLargerWorthIt = 1.03;  // A larger batch must be this much cheaper an element.
+constexpr double kPairWorthIt = 0.87;    // But a pair costs little latency, so it may be dearer.
+constexpr double kLongest = 0.1;         // Seconds for a batch, beyond those of two lone requests.
 constexpr int kTrialBatches = 5, kLeastBatches = 8, kMostBatches = 512;
 
 }  // namespace

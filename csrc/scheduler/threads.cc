@@ -46,7 +46,7 @@ size_t ThreadChooser::top_step(int spare) const {
 size_t ThreadChooser::best_step(const Size& size, size_t top) const {
   size_t best = 0;
   for (size_t step = 1; step <= top && size.timings[step].known(); ++step) {
-    double share = step <= size.last_verdict ? kStillWorthIt : kWorthIt;
+    double share = step <= size.last_best ? kStillWorthIt : kWorthIt;
     if (size.timings[step].usual() < share * size.timings[best].usual()) best = step;
   }
   return best;
@@ -75,7 +75,7 @@ void ThreadChooser::record(int64_t bytes, int spare, int threads, double seconds
   if (size_t best = best_step(size, top); best != before) {
     // A turn to fewer threads may rest on a passing disturbance, so it is soon checked again. If a
     // turn to more was wrong, the runs that follow show that by themselves.
-    size.last_verdict = best;
+    size.last_best = best;
     size.recheck_fewer = best > before;
     size.runs_to_recheck = size.interval = best < before ? kLeastInterval : kMostInterval;
   } else if (--size.runs_to_recheck == -kRecheckRuns) {

@@ -49,7 +49,7 @@ class ThreadChooser {
     std::vector<Timings> timings;  // For each of `steps_`, in seconds for each byte of input.
     int runs_to_recheck = 16, interval = 16;
     bool recheck_fewer = true;
-    size_t last_verdict = 0;
+    size_t last_best = 0;
   };
 
   static size_t size_class(int64_t bytes);

@@ -1,12 +1,21 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 
 namespace asyncnnfw {
 
-using Clock = std::chrono::steady_clock;
-using Time = Clock::time_point;
+using Time = std::chrono::steady_clock::time_point;
+
+struct Clock : std::chrono::steady_clock {
+  static inline std::atomic<Time> stopped_at{};  // Tests set this, to step the time by hand.
+  static Time now() noexcept {
+    Time stopped = stopped_at.load(std::memory_order_relaxed);
+    return stopped == Time() ? steady_clock::now() : stopped;
+  }
+};
+
 inline constexpr Time kNever = Time::max();
 
 inline constexpr double kNoLimit = 1e9;  // Seconds.

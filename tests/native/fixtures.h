@@ -35,6 +35,13 @@ struct Caller {
   }
 };
 
+// Stops the clock for as long as it lives. It stops in the future, so no timed wait runs out.
+struct FakeClock {
+  FakeClock() { Clock::stopped_at = after(Clock::now(), 3600); }
+  ~FakeClock() { Clock::stopped_at = Time(); }
+  static void step(double seconds) { Clock::stopped_at = after(Clock::now(), seconds); }
+};
+
 // What a test sees of its fake runners, and how it holds them up.
 struct Bench {
   std::mutex mutex;

@@ -17,7 +17,7 @@ void serve_a_crowd(Scheduler& scheduler, unsigned seed, int count) {
   for (int i = 0; i < count; ++i) {
     Reader& reader = readers.emplace_back(random, port);
     double timeout = random() % 10 ? kNoLimit : random() % 100 * 1e-4;
-    CHECK(scheduler.submit(reader.stream, timeout) == Scheduler::Verdict::accepted);
+    CHECK(scheduler.submit(reader.stream, timeout) == Scheduler::SubmitResult::accepted);
     if (random() % 4 == 0) slow.push_back(&reader), --left;
   }
   while (left > 0 || !slow.empty()) {
@@ -74,7 +74,7 @@ TEST(closing_ends_streams_that_nobody_reads) {
       scheduler->submit(readers.emplace_back(random, port).stream, kNoLimit);
     while (scheduler->counts().generated_tokens < 300) std::this_thread::yield();
     scheduler->close(drain);
-    CHECK(scheduler->submit(Reader(random, port).stream, 1) == Scheduler::Verdict::closed);
+    CHECK(scheduler->submit(Reader(random, port).stream, 1) == Scheduler::SubmitResult::closed);
     scheduler->join();
     for (Reader& reader : readers) {
       reader.read(*scheduler);

@@ -45,8 +45,8 @@ TEST(every_request_ends_whichever_allocations_fail) {
       caller.request->port = port;
       caller.request->priority = random() % 50;
       caller.request->deferred = random() % 4 == 0;
-      auto verdict = pool->submit(caller.request, random() % 8 ? kNoLimit : 0, false);
-      if (verdict == Pool::Verdict::invited) pool->supply(*caller.request);
+      auto result = pool->submit(caller.request, random() % 8 ? kNoLimit : 0, false);
+      if (result == Pool::SubmitResult::invited) pool->supply(*caller.request);
     }
     for (size_t ended = 0; ended < callers.size();) {
       for (RequestPtr& request : wait_on(*port)) {

@@ -6,7 +6,7 @@
 #include "scheduler/shape_guard.h"
 
 using namespace asyncnnfw;
-using Verdict = Pool::Verdict;
+using SubmitResult = Pool::SubmitResult;
 using Ending = Pool::Ending;
 
 namespace {
@@ -30,7 +30,7 @@ struct Held {
     port->close();
   }
 
-  Verdict submit(int32_t first, double timeout = kNoTimeout, bool deferred = false) {
+  SubmitResult submit(int32_t first, double timeout = kNoTimeout, bool deferred = false) {
     RequestPtr request = callers.emplace_back(1, 4, first).request;
     request->port = port;
     request->deferred = deferred;
@@ -47,7 +47,7 @@ struct Held {
 
 TEST(requests_that_queue_up_share_a_run) {
   Held held;
-  for (int i = 0; i < 8; ++i) CHECK(held.submit(10 * i) == Verdict::queued);
+  for (int i = 0; i < 8; ++i) CHECK(held.submit(10 * i) == SubmitResult::queued);
   held.finish();
   CHECK(held.bench.runs == std::vector<Shape>{{1, 4}, {8, 4}});
   CHECK(wait_on(*held.port).size() == 9);
@@ -145,11 +145,11 @@ TEST(a_run_that_nobody_wants_is_stopped_and_the_next_is_not) {
 
 TEST(a_full_queue_rejects_or_lets_in_by_turn) {
   Held strict({.requests = 1, .reject = true});
-  CHECK(strict.submit(2) == Verdict::queued && strict.submit(3) == Verdict::full);
+  CHECK(strict.submit(2) == SubmitResult::queued && strict.submit(3) == SubmitResult::full);
 
   Held patient({.bytes = 16});
-  CHECK(patient.submit(2) == Verdict::queued);
-  for (int first : {3, 4}) CHECK(patient.submit(first) == Verdict::waiting);
+  CHECK(patient.submit(2) == SubmitResult::queued);
+  for (int first : {3, 4}) CHECK(patient.submit(first) == SubmitResult::waiting);
   patient.finish();
   CHECK(patient.bench.first_values == std::vector{1, 2, 3, 4});
 }
@@ -158,7 +158,7 @@ TEST(closing_without_drain_fails_only_what_has_not_started) {
   Held held({.requests = 2});
   held.submit(2), held.submit(3, kNoTimeout, true), held.submit(4);
   held.pool->close(false);
-  CHECK(held.submit(5) == Verdict::closed);
+  CHECK(held.submit(5) == SubmitResult::closed);
   held.finish();
   CHECK(held.callers[0].has_own_result());
   for (int i : {1, 2, 3}) CHECK(held.callers[i].request->error->kind() == ErrorKind::closed);
@@ -201,17 +201,30 @@ TEST(a_slow_run_of_a_quick_model_does_not_hold_up_other_workers) {
   for (Caller& caller : callers) CHECK(caller.has_own_result());
 }
 
-TEST(lone_requests_go_to_the_quickest_device) {
+namespace {
+
+// How many of 60 lone requests go to the slower of two devices.
+uint64_t lone_requests_on(size_t slow, bool timed_at_open) {
+  struct Timed : FakeRunner {
+    Timed(Bench& bench, double seconds) : FakeRunner(bench), seconds(seconds) {}
+    void run(std::span<const TensorView> in, std::span<Tensor> out, std::stop_token stop) override {
+      FakeClock::step(seconds);
+      FakeRunner::run(in, out, stop);
+    }
+    double seconds;
+  };
+  FakeClock clock;
   Bench bench;
   PoolConfig config{.layout = test_layout()};
-  for (double seconds : {1, 2}) {
-    config.devices.push_back({{.seconds = seconds}});
-    config.devices.back().runners.push_back(std::make_unique<FakeRunner>(bench));
+  for (size_t device : {0, 1}) {
+    double seconds = device == slow ? 2 : 1;
+    config.devices.push_back({{.seconds = timed_at_open ? seconds : 0}});
+    config.devices.back().runners.push_back(std::make_unique<Timed>(bench, seconds));
   }
   auto pool = Pool::start(config);
   auto port = std::make_shared<CompletionPort>();
-  for (int i = 0; i < 50; ++i) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));  // Traffic is sparse.
+  for (int i = 0; i < 60; ++i) {
+    while (!pool->is_at_rest()) std::this_thread::yield();
     Caller caller(1, 4);
     caller.request->port = port;
     pool->submit(caller.request, kNoTimeout, false);
@@ -220,37 +233,19 @@ TEST(lone_requests_go_to_the_quickest_device) {
   }
   pool->close(true);
   pool->join();
-  // The other device may take one that comes before the quickest is back at rest.
-  CHECK(pool->stats().devices[0].completed > pool->stats().devices[1].completed);
+  return pool->stats().devices[slow].completed;
+}
+
+}  // namespace
+
+TEST(lone_requests_go_to_the_quickest_device) {
+  for (size_t slow : {0, 1}) CHECK(lone_requests_on(slow, true) == 0);
 }
 
 TEST(devices_that_were_not_timed_are_ranked_by_their_runs) {
-  struct Sluggish : FakeRunner {
-    using FakeRunner::FakeRunner;
-    void run(std::span<const TensorView> in, std::span<Tensor> out, std::stop_token stop) override {
-      std::this_thread::sleep_for(std::chrono::milliseconds(5));
-      FakeRunner::run(in, out, stop);
-    }
-  };
   for (size_t slow : {0, 1}) {
-    Bench bench;
-    PoolConfig config{.layout = test_layout()};
-    config.devices.resize(2);
-    config.devices[slow].runners.push_back(std::make_unique<Sluggish>(bench));
-    config.devices[1 - slow].runners.push_back(std::make_unique<FakeRunner>(bench));
-    auto pool = Pool::start(config);
-    auto port = std::make_shared<CompletionPort>();
-    for (int i = 0; i < 60; ++i) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-      Caller caller(1, 4);
-      caller.request->port = port;
-      pool->submit(caller.request, kNoTimeout, false);
-      wait_on(*port);
-    }
-    pool->close(true);
-    pool->join();
-    uint64_t on_slow = pool->stats().devices[slow].completed;
-    CHECK(on_slow >= 4 && on_slow < 30);
+    uint64_t on_slow = lone_requests_on(slow, false);
+    CHECK(on_slow >= 4 && on_slow < 10);
   }
 }
 
@@ -287,12 +282,13 @@ void run_callers(Service& service, unsigned seed) {
       request->port = port;
       request->priority = random() % 3;
       request->deferred = random() % 4 == 0;
-      Verdict verdict = entry.pool->submit(request, random() % 8 ? kNoTimeout : 1e-4, burst > 1);
-      if (verdict == Verdict::closed) continue;
-      CHECK(verdict <= Verdict::invited);
+      SubmitResult result =
+          entry.pool->submit(request, random() % 8 ? kNoTimeout : 1e-4, burst > 1);
+      if (result == SubmitResult::closed) continue;
+      CHECK(result <= SubmitResult::invited);
       ++service.accepted;
-      if (verdict == Verdict::invited) entry.pool->supply(*request);
-      if (verdict == Verdict::queued_quietly) entry.pool->nudge();
+      if (result == SubmitResult::invited) entry.pool->supply(*request);
+      if (result == SubmitResult::queued_quietly) entry.pool->nudge();
       live.emplace(request.get(), std::move(entry));
     }
     if (!live.empty() && random() % 2) {

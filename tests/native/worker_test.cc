@@ -18,14 +18,22 @@ enum : int32_t { kAbort = -100, kCorrupt = -200, kHang = -300, kWaitForStop = -4
 
 std::atomic<bool> corrupted{false};
 
+// A file through which the two processes signal to each other.
+std::filesystem::path beside_program(const char* suffix) {
+  return std::filesystem::read_symlink("/proc/self/exe").concat(suffix);
+}
+
 class FragileRunner : public Runner {
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
            std::stop_token stop) override {
     std::span values(reinterpret_cast<const int32_t*>(inputs[0].data), inputs[0].shape.elements());
     auto has = [&](int32_t value) { return std::ranges::count(values, value) > 0; };
     if (corrupted || has(kAbort)) std::abort();
-    while (has(kHang) || (has(kWaitForStop) && !stop.stop_requested())) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    if (has(kHang) || has(kWaitForStop)) {
+      std::fclose(std::fopen(beside_program(".stuck").c_str(), "w"));
+      Bench never;
+      std::unique_lock lock(never.mutex);
+      never.changed.wait(lock, has(kHang) ? std::stop_token() : stop, [] { return false; });
     }
     if (has(kFail) || has(kWaitForStop)) throw Error(ErrorKind::input, "refused");
     if (has(kCorrupt)) corrupted = true;
@@ -73,9 +81,10 @@ struct Isolated {
     while (!caller.request->ended) wait_on(*port);
     return caller;
   }
-  void abandon_once_taken(Caller& caller) {
-    while (pool->stats().queued > 0) std::this_thread::yield();
-    std::this_thread::sleep_for(std::chrono::milliseconds(20));  // For it to reach the child.
+  void abandon_once_stuck(int32_t value) {
+    std::filesystem::remove(beside_program(".stuck"));
+    Caller& caller = submit(value);
+    while (!std::filesystem::exists(beside_program(".stuck"))) std::this_thread::yield();
     pool->withdraw(*caller.request, Pool::Ending::cancelled);
   }
   void finish() {
@@ -132,11 +141,11 @@ TEST(a_request_is_not_blamed_for_what_an_earlier_one_did_to_the_child) {
 
 TEST(an_abandoned_run_is_stopped_or_else_killed) {
   Isolated patient(1);
-  patient.abandon_once_taken(patient.submit(kWaitForStop));
+  patient.abandon_once_stuck(kWaitForStop);
   CHECK(patient.run(1).has_own_result() && patient.pool->stats().crashes == 0);
 
   Isolated strict(3, {.grace = 0.05});
-  strict.abandon_once_taken(strict.submit(kHang));
+  strict.abandon_once_stuck(kHang);
   for (int i = 0; strict.pool->stats().crashes == 0 && i < 100'000; ++i) {
     CHECK(strict.run(i).has_own_result());
   }
@@ -162,7 +171,7 @@ TEST(a_run_that_was_abandoned_while_it_waited_never_reaches_the_child) {
 }
 
 TEST(requests_fail_while_the_model_will_not_load_again_and_then_recover) {
-  auto veto = std::filesystem::read_symlink("/proc/self/exe").concat(".veto");
+  auto veto = beside_program(".veto");
   Isolated isolated(2, {}, veto);
   std::fclose(std::fopen(veto.c_str(), "w"));
   bool failed =
@@ -179,6 +188,17 @@ TEST(a_request_that_has_crashed_is_not_run_again) {
     CHECK(failed_with(deadly, "SIGABRT") && good.has_own_result());
   }
   CHECK(isolated.pool->stats().crashes <= 2);
+}
+
+TEST(a_request_that_has_crashed_is_given_another_chance_after_a_minute) {
+  FakeClock clock;
+  KnownFailures failures;
+  Caller deadly(1, 4), same(1, 4), other(1, 4, 2);
+  failures.add(*deadly.request, Error(ErrorKind::costly, "crashed"));
+  clock.step(59);
+  CHECK(failures.find(*same.request) && !failures.find(*other.request));
+  clock.step(2);
+  CHECK(!failures.find(*same.request));
 }
 
 TEST(only_a_request_that_runs_too_long_is_ended) {
