@@ -24,7 +24,7 @@ torch := $(if $(TORCH),$(VENV)/.torch)
 
 test: $(VENV)/.test $(VENV)/.quantizer $(torch)
 	$(if $(ARGS),,tests/native/run)
-	$(python) -m pytest $(ARGS)
+	$(python) -m pytest $(or $(ARGS),--numprocesses auto --dist loadfile)
 
 language-models: $(VENV)/.test $(VENV)/.torch
 	$(python) -P tests/support/language_models.py $(ARGS)

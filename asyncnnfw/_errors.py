@@ -68,6 +68,10 @@ class NotStarted(Crash):
         return UnsupportedError(f"{self}; to do without one, use {alternative}")
 
 
+class CrashOnExample(ModelError):
+    """The user's own request crashed the engine. Trying another engine would hide that."""
+
+
 def error_from(name: bytes, message: bytes) -> Exception:
     """Makes the exception for a native error. See `exception_name` in csrc/support/error.h."""
     kind: type[Exception] = globals()[name.decode()]

@@ -86,26 +86,25 @@ def _is_shape(shape: object) -> bool:
 
 @dataclass(frozen=True)
 class BatchPolicy:
-    """How requests may share a batch. See docs/batching.md."""
+    """Says how requests may share a batch.
+
+    Args:
+        max_size: The most rows in a batch. By default the session learns what pays as it serves.
+        max_delay: The seconds that an idle worker may wait for a batch to fill.
+        axis: The batch axis, or some tensors' axes by name, where None marks an input that rows
+            share. The graph is searched for those that are not given, starting from axis 0.
+        pad: A fill value, or one for each input, that lets lengths differ within a batch. By
+            default a model with an `attention_mask` is padded with 0, and `{}` forbids that.
+        verify: With "proof", only what the graph proves is batched. False trusts the model.
+    """
 
     __module__ = "asyncnnfw"
 
     max_size: int | None = None
-    """The most rows in a batch. By default the session learns what pays while it serves."""
     max_delay: float = 0.0
-    """The seconds that an idle worker may wait for a batch to fill."""
     axis: int | Mapping[str, int | None] = 0
-    """The batch axis, or some tensors' by name. None marks an input that rows share.
-
-    The graph is searched for those that are not given, starting from axis 0.
-    """
     pad: float | Mapping[str, float] | None = None
-    """A fill value, or each input's, that lets lengths differ within a batch.
-
-    By default a model with an `attention_mask` is padded with 0. `{}` forbids padding.
-    """
     verify: bool | Literal["proof"] = True
-    """With "proof", only what the graph proves is batched. False trusts the model."""
 
     def __post_init__(self) -> None:
         if self.max_size is not None:
@@ -120,19 +119,23 @@ class BatchPolicy:
 
 @dataclass(frozen=True)
 class Batching:
-    """What was decided at open."""
+    """Says what was decided about batching at open.
+
+    Attributes:
+        enabled: Whether requests share batches.
+        max_size: The most rows in a batch. The session keeps to fewer where more do not pay.
+        reason: Why batching is off, or else why padding is off for a model that would use it.
+        evidence: What shows that rows stay apart: the graph, trials alone, or `verify=False`.
+        max_seconds: Where lengths vary, the work that a batch may hold, so long rows make it small.
+    """
 
     __module__ = "asyncnnfw"
 
     enabled: bool
     max_size: int
-    """The most rows in a batch. A session that chose it keeps to fewer where more do not pay."""
     reason: str | None
-    """Why batching is off; or, if it is on, why padding is off for a model that would use it."""
     evidence: Evidence | None = None
-    """What shows that rows do not affect each other: the graph, trials alone, or `verify=False`."""
     max_seconds: float | None = None
-    """Where lengths vary, the measured work that a batch may hold. Long rows make smaller ones."""
 
 
 @dataclass(frozen=True)

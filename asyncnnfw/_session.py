@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Seq
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import reduce
 from operator import add
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
 from asyncnnfw._errors import ClosedError
 from asyncnnfw._options import (
@@ -19,7 +19,7 @@ from asyncnnfw._options import (
     WantedShape,
 )
 from asyncnnfw._runtime.jobs import Job
-from asyncnnfw._runtime.opener import Opener, load_in_thread
+from asyncnnfw._runtime.opener import Closable, Opener, load_in_thread
 from asyncnnfw._runtime.threads import NoThreadError, in_thread
 from asyncnnfw._streaming import sequence
 from asyncnnfw._streaming.endpoint import Endpoint
@@ -38,10 +38,11 @@ _NEEDS_ASYNC_WITH = """a session needs `async with`, or else the blocking form o
     with asyncnnfw.sync.open_session(model) as session:"""
 
 
-class Session(Endpoint):
+class Session(Endpoint, Closable):
     """A model being served. Get one from `open_session`. Any loop or thread may use it."""
 
     __module__ = "asyncnnfw"
+    _NEEDS_ASYNC_WITH = _NEEDS_ASYNC_WITH
 
     def __init__(self, served: "ServedModel", options: Options) -> None:
         self._served = served
@@ -81,9 +82,9 @@ class Session(Endpoint):
 
     @property
     def batching(self) -> Batching:
-        """That of the device that batches most; `stats().devices` has each one's."""
-        verdicts = [setup.batching for setup in self._served.devices.values()]
-        return max(verdicts, key=lambda batching: (batching.enabled, batching.max_size))
+        """How the device that batches most does so. `stats().devices` has each device's."""
+        each = [setup.batching for setup in self._served.devices.values()]
+        return max(each, key=lambda batching: (batching.enabled, batching.max_size))
 
     @property
     def closed(self) -> bool:
@@ -95,7 +96,7 @@ class Session(Endpoint):
         """Runs one request: an array, a list in the model's order, or a mapping by name.
 
         Leave the inputs unchanged until this returns or is cancelled. `timeout` is in seconds and
-        includes any wait for room in the queue. Higher priorities go first.
+        includes any wait for room in the queue. A higher `priority` goes first.
         """
         call = self._served.pool.submit(inputs, timeout, priority, False)
         await call
@@ -112,7 +113,8 @@ class Session(Endpoint):
         """Runs each request of the source, with up to `prefetch` in flight. Use `async with`.
 
         It yields Outputs in order, or with `ordered=False`, (position, Outputs) as they finish.
-        Leaving the block cancels what is left and closes the source.
+        With `return_exceptions`, a request's error takes the place of its result, and the stream
+        goes on. Leaving the block cancels what is left and closes the source.
         """
         from asyncnnfw._streaming import streams
 
@@ -169,22 +171,6 @@ class Session(Endpoint):
         """
         for pool in self._close(drain):
             await in_thread(pool.join)
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None or issubclass(kind, Exception):
-            await self.aclose()
-        else:
-            self._close(drain=False)  # Cancellation, Ctrl-C and exit do not wait for a backlog.
-
-    if not TYPE_CHECKING:  # A type checker should go on refusing a plain `with`.
-
-        def __enter__(self):
-            raise TypeError(_NEEDS_ASYNC_WITH)
-
-        __exit__ = __enter__
 
     def __del__(self, warn: Any = warnings.warn) -> None:
         if not self._closed and not self._served.pool.inherited():

@@ -2,11 +2,12 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from asyncnnfw._cli import commands
 from asyncnnfw._cli.options import add_session_options, count, counts, port, seconds, wait
 from asyncnnfw._cli.output import print_error
+from asyncnnfw._options import Isolation
 
 _INPUT_HELP = "FILE.npy in the model's order, NAME=FILE.npy or FILE.npz; - is standard input"
 
@@ -97,6 +98,7 @@ def _add_generation_arguments(add: Callable[..., object]) -> None:
     add("--top-p", type=float, metavar="P", help="sample among this much of the probability")
     add("--seed", type=int, metavar="N", help="random by default")
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    add("--isolation", choices=get_args(Isolation), default="auto", help="where the engine runs")
     add("--device", default="cpu", help="cpu or gpu (%(default)s)")
     add("--threads", type=count, metavar="N", help="all the CPUs by default")
 

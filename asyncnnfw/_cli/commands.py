@@ -277,11 +277,11 @@ async def _generate(args: Namespace) -> None:
         text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
     names = "max_tokens", "temperature", "top_k", "top_p", "seed", "stop"
     settings = {name: value for name in names if (value := getattr(args, name)) is not None}
-    opening = asyncnnfw.open_generator(
-        args.folder, device=args.device, threads=args.threads, max_streams=1, max_reuse_bytes=0
-    )
+    options = {name: getattr(args, name) for name in ("device", "threads", "isolation")}
     with showing_progress():
-        generator = await opening
+        generator = await asyncnnfw.open_generator(
+            args.folder, max_streams=1, max_reuse_bytes=0, **options
+        )
     async with generator:
         chat = [{"role": "system", "content": args.system}] if args.system else []
         is_chat = text and not args.raw and (chat or generator.has_chat_template)

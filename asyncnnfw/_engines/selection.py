@@ -5,7 +5,7 @@ from typing import TypeVar
 from asyncnnfw._engines.base import Engine
 from asyncnnfw._engines.options import COMMON
 from asyncnnfw._engines.registry import AUTO, engine_named
-from asyncnnfw._errors import InputError, ModelError, UnsupportedError
+from asyncnnfw._errors import CrashOnExample, InputError, ModelError, UnsupportedError
 from asyncnnfw._models.source import ModelSource
 
 T = TypeVar("T")
@@ -30,6 +30,8 @@ def first_that_loads(
             engine.locate()
             installed = True
             return load(engine)
+        except CrashOnExample as error:
+            raise ModelError(*error.args) from None
         except (ModelError, UnsupportedError) as error:
             if name != "auto":
                 raise

@@ -3,7 +3,7 @@ import time
 import warnings
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
 from asyncnnfw._errors import ClosedError
 from asyncnnfw._generation.options import GeneratorOptions, StreamSettings
@@ -12,7 +12,7 @@ from asyncnnfw._generation.stream import Detokenizer, TokenStream
 from asyncnnfw._generation.values import Generation, GeneratorStats
 from asyncnnfw._options import Batching, Isolation, Overflow
 from asyncnnfw._runtime.jobs import Job
-from asyncnnfw._runtime.opener import Opener, load_in_thread
+from asyncnnfw._runtime.opener import Closable, Opener, load_in_thread
 from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw._streaming.entering import StreamBlock
 
@@ -23,10 +23,11 @@ _NEEDS_ASYNC_WITH = """a generator needs `async with`:
     async with asyncnnfw.open_generator(folder) as generator:"""
 
 
-class Generator:
+class Generator(Closable):
     """A language model being served. Get one from `open_generator`. Any loop may use it."""
 
     __module__ = "asyncnnfw"
+    _NEEDS_ASYNC_WITH = _NEEDS_ASYNC_WITH
 
     def __init__(self, loaded: "Loaded") -> None:
         self._loaded = loaded
@@ -155,22 +156,6 @@ class Generator:
         """
         if self._close(drain):
             await in_thread(self._scheduler.join)
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None or issubclass(kind, Exception):
-            await self.aclose()
-        else:
-            self._close(drain=False)  # Cancellation, Ctrl-C and exit do not wait for a backlog.
-
-    if not TYPE_CHECKING:  # A type checker should go on refusing a plain `with`.
-
-        def __enter__(self):
-            raise TypeError(_NEEDS_ASYNC_WITH)
-
-        __exit__ = __enter__
 
     def __del__(self, warn: Any = warnings.warn) -> None:
         if not self._closed and self._close(drain=True):

@@ -1,6 +1,7 @@
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from asyncnnfw._errors import ModelError
 from asyncnnfw._runtime.jobs import Job, run_job
@@ -17,8 +18,39 @@ async def load_in_thread(load: Callable[[Job], Loaded]) -> Loaded:
         raise ModelError(f"cannot load the model: {cause}") from error
 
 
-class Opener(Coroutine[Any, Any, T]):
+class _AsyncOnly:
     _NEEDS_ASYNC_WITH: ClassVar[str]  # The message for a plain `with`.
+
+    if not TYPE_CHECKING:  # A type checker should go on refusing it.
+
+        def __enter__(self):
+            if isinstance(self, Opener):
+                self.close()
+            raise TypeError(self._NEEDS_ASYNC_WITH)
+
+        __exit__ = __enter__
+
+
+class Closable(_AsyncOnly, ABC):
+    @abstractmethod
+    async def aclose(self, drain: bool = True) -> None: ...
+
+    @abstractmethod
+    def _close(self, drain: bool) -> object:
+        """Begins to close, and does not wait."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None or issubclass(kind, Exception):
+            await self.aclose()
+        else:
+            self._close(drain=False)  # Cancellation, Ctrl-C and exit do not wait for a backlog.
+
+
+class Opener(_AsyncOnly, Coroutine[Any, Any, T]):
+    """Await it, or enter it with `async with`."""
 
     def __init__(self, opening: Coroutine[Any, Any, T]) -> None:
         self._opening = opening
@@ -41,11 +73,3 @@ class Opener(Coroutine[Any, Any, T]):
 
     async def __aexit__(self, *error: Any) -> None:
         await self._opened.__aexit__(*error)
-
-    if not TYPE_CHECKING:
-
-        def __enter__(self):
-            self.close()
-            raise TypeError(self._NEEDS_ASYNC_WITH)
-
-        __exit__ = __enter__

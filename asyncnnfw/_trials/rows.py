@@ -1,19 +1,17 @@
 """Tests that rows do not affect each other, by running them alone and together."""
 
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
-from asyncnnfw._errors import Crash, Error, ModelError, Overrun, UnsupportedError
+from asyncnnfw._errors import Crash, CrashOnExample, Error, ModelError, Overrun, UnsupportedError
 from asyncnnfw._tensors import made_up
 from asyncnnfw._tensors.dtypes import is_float
 from asyncnnfw._trials.runner import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe, Untestable
 from asyncnnfw._trials.samples import ASK_FOR_EXAMPLES, Samples
 
 _BRIEF = 0.04  # Seconds.
-_FOR_EXAMPLES = 2  # Seconds, after which no further example is run whole.
 
 
 def first_runs(trials: TrialRunner, source: Samples, checks_late: bool) -> list[Request]:
@@ -22,7 +20,7 @@ def first_runs(trials: TrialRunner, source: Samples, checks_late: bool) -> list[
     An engine that `checks_late` finds those only when it first runs, so it always gets a request.
     """
     whole = source.whole_request() if checks_late else None
-    ran, end = list[Request](), time.monotonic() + _FOR_EXAMPLES
+    ran = list[Request]()
     for number, request in enumerate(source.examples or ([whole] if whole else [])):
         try:
             if source.runs_whole(request):
@@ -32,16 +30,15 @@ def first_runs(trials: TrialRunner, source: Samples, checks_late: bool) -> list[
                 for row in source.rows_of(request):
                     trials.alone(row)
         except Crash as crash:
-            if not crash.timed_out:
-                raise ModelError(
-                    f"on examples[{number}], {crash}" if source.examples else str(crash)
-                ) from None
+            if crash.timed_out:
+                continue
+            if source.examples:
+                raise CrashOnExample(f"on examples[{number}], {crash}") from None
+            raise ModelError(str(crash)) from None
         except (ModelError, UnsupportedError):
             raise
         except (*RUN_FAILURES, Unsafe):
             pass
-        if time.monotonic() > end:
-            break
     if checks_late and not whole and trials.is_isolated and not made_up.too_large(source.inputs):
         with suppress(Error, Overrun):  # These values may be at fault.
             trials.run(source.ones())

@@ -51,10 +51,9 @@ def test_tables_become_options_with_paths_from_the_file(tmp_path, encoding, newl
     specs = config.read_specs(["other.onnx"], file, {"threads": 1, "workers": 3})
 
     assert list(specs) == ["other", "sum.v2", "program", "chat", "search"]
-    assert specs["other"].options == {"threads": 1, "workers": 3, "isolation": "process"}
+    assert specs["other"].options == {"threads": 1, "workers": 3}
     assert specs["sum.v2"].path == tmp_path / "models" / "add.onnx"
     assert specs["sum.v2"].options == {
-        "isolation": "process",
         "workers": 3,
         "device": ["cpu"],
         "threads": 2,
@@ -67,7 +66,7 @@ def test_tables_become_options_with_paths_from_the_file(tmp_path, encoding, newl
     chat = specs["chat"]
     assert (chat.path, chat.options) == (tmp_path / "smollm2", {"max_streams": 4, "threads": 2})
     program = specs["program"]
-    assert (program.path, program.options["isolation"]) == (Path("/elsewhere/net.pt2"), "thread")
+    assert program.path == Path("/elsewhere/net.pt2")
     assert specs["search"].outputs == (TensorInfo(name="vector", shape=[None, 384], dtype="f4"),)
 
     assert config.read_specs([], file, {})["sum.v2"] == specs["sum.v2"]
@@ -82,7 +81,7 @@ def test_a_folder_on_the_command_line_is_a_generator_if_it_has_a_tokenizer(tmp_p
     flags = {"device": ["gpu"], "workers": 3, "overflow": "reject"}
     specs = config.read_specs([f"{tmp_path}/chat-1.5B", f"{tmp_path}/package"], None, flags)
     assert specs["chat-1.5B"].options == {"device": "gpu", "overflow": "reject"}
-    assert specs["package"].options == flags | {"isolation": "process"}
+    assert specs["package"].options == flags
 
 
 def test_every_option_has_a_key():
@@ -147,9 +146,10 @@ def test_a_table_stays_as_written_so_that_reloads_can_compare_it(tmp_path):
         (MODEL + 'input_shapes = { a = ["many"] }', "[models.m] input_shapes: a size is"),
         (GENERATOR + "workers = 2", "[generators.g] workers: there is no such key"),
         (GENERATOR + "max_streams = 0", "[generators.g] max_streams must be"),
+        (MODEL + 'engine = "fast"', "[models.m] engine must be"),
+        (GENERATOR + "max_run_seconds = 0", "[generators.g] max_run_seconds must be"),
         # These are found only when the model loads.
         ('[models.m]\npath = "none.onnx"', "[models.m] path: cannot read"),
-        (MODEL + 'engine = "fast"', "[models.m] engine: engine must be"),
         (MODEL + 'device = "tpu"', "[models.m] device: device must be"),
         (MODEL + 'outputs = ["z"]', "[models.m] outputs: "),
         (MODEL + 'state = { y = "z" }', "[models.m] state: "),

@@ -99,13 +99,14 @@ async def test_a_gpu_backend_that_cannot_load_never_falls_back(library, tmp_path
 
 
 async def test_a_second_build_or_a_wrong_path_is_refused(library, tmp_path, monkeypatch):
-    await (await on_onert(models.add())).aclose()
+    await (await on_onert(models.add(), isolation="thread")).aclose()
     monkeypatch.setenv(LIBRARY_VARIABLE, str(tmp_path / "native" / library.name))
     with pytest.raises(UnsupportedError, match="which is no file"):
         await on_onert(models.add())
     shutil.copytree(library.parent, tmp_path / "native")
     with pytest.raises(UnsupportedError, match="cannot share a process"):
-        await on_onert(models.add())
+        await on_onert(models.add(), isolation="thread")
+    await (await on_onert(models.add())).aclose()
 
 
 @pytest.mark.parametrize(("signature", "expected"), [(None, -2), ("sub", -2), ("add", 4)])

@@ -28,12 +28,6 @@ COMPILED = {
     asyncnnfw.Outputs: {"arrays"},
     asyncnnfw.Tensor: {"name", "buffer", "shape", "datatype", "copy"},
 }
-NOT_YET_EXPLAINED = {
-    "asyncnnfw.BatchPolicy",
-    "asyncnnfw.Batching",
-    "asyncnnfw.Session.run",
-    "asyncnnfw.Session.stream",
-}
 
 
 def public_callables():
@@ -55,7 +49,7 @@ def public_callables():
 CALLABLES = dict(public_callables())
 
 
-@pytest.mark.parametrize("label", sorted(CALLABLES.keys() - NOT_YET_EXPLAINED))
+@pytest.mark.parametrize("label", sorted(CALLABLES))
 def test_help_names_every_parameter(label):
     value = CALLABLES[label]
     text = inspect.getdoc(value) or ""

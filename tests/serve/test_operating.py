@@ -90,6 +90,18 @@ def test_it_is_live_while_models_load_and_ready_once_they_have(tmp_path):
     assert process.returncode == 0
 
 
+def test_endless_requests_are_ended_and_a_stored_config_still_opens(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.onnx").write_bytes(onnx_models.slow())
+    old = tables("b", isolation='"thread"', engine_options="{ preflight = false }")
+    (config := tmp_path / "server.toml").write_text(tables("a", max_run_seconds=1) + old)
+    with server("--config", config) as (_, client), ThreadPoolExecutor() as callers:
+        requests = [np.float32([[turns]]) for turns in (1e12, 2e12, -1)]
+        *endless, quick = callers.map(lambda x: infer(client, "a", x), requests)
+        assert all(r.status_code == 500 and "max_run_seconds" in r.text for r in endless)
+        assert quick.is_success and infer(client, "b", requests[2]).is_success
+
+
 def test_sighup_loads_only_what_changed_and_follows_the_file(tmp_path):
     a, b, c, config = (tmp_path / name for name in ("a.onnx", "b.onnx", "c.onnx", "server.toml"))
     a.write_bytes(onnx_models.dense(seed=0))

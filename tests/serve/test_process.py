@@ -169,14 +169,13 @@ def test_draining_has_a_time_limit(slow):
         assert process.wait() == 0
 
 
-@pytest.mark.parametrize(("isolation", "status"), [("thread", 400), ("process", 500)])
-def test_an_empty_batch_that_aborts_the_engine_fails_alone(isolation, status):
+def test_an_empty_batch_that_aborts_the_engine_fails_alone():
     def infer_rows(rows):
         arrays = {"input": np.zeros((rows, 576), "f"), "state": np.zeros((2, rows, 128), "f")}
         inputs = [tensor(*item) for item in (*arrays.items(), ("sr", np.array(16000)))]
         return http.post("/v2/models/silero_vad/infer", json={"inputs": inputs})
 
-    with server(corpus("models", "silero_vad.onnx"), f"--isolation={isolation}") as (_, http):
+    with server(corpus("models", "silero_vad.onnx")) as (_, http):
         refused = infer_rows(0)
-        assert refused.status_code == status and "SIGABRT" in refused.text
+        assert refused.status_code == 500 and "SIGABRT" in refused.text
         assert infer_rows(1).status_code == 200
