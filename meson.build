@@ -5,9 +5,10 @@ project(
   'cython',
   version: '0.3.0',
   meson_version: '>=1.2',
-  default_options: ['cpp_std=c++20', 'optimization=2', 'warning_level=1'],
+  default_options: ['cpp_std=c++20', 'warning_level=1'],
 )
 
+compiler = meson.get_compiler('cpp')
 fs = import('fs')
 py = import('python').find_installation(pure: false)
 package_dir = py.get_install_dir() / 'asyncnnfw'
@@ -18,42 +19,48 @@ numpy_include = run_command(
   py, '-c', 'import numpy; print(numpy.get_include())', check: true,
 ).stdout().strip()
 
-foreach module : [
-  '_tensors/arrays',
-  '_tensors/outputs',
-  '_tensors/quick',
-  '_tensors/tensor',
-  '_models/blob',
-  '_models/protobuf',
-  '_engines/model',
-  '_python/runner',
-  '_runtime/batches',
-  '_runtime/calls',
-  '_runtime/counters',
-  '_runtime/pool',
-  '_streaming/buffers',
-  '_streaming/ends',
-  '_generation/decoder',
-  '_generation/scheduler',
-  'nnfw/_binding',
-  'nnfw/_signature',
-  'serve/_http/dispatch',
-  'serve/_http/connections',
-  'serve/_http/reader',
-  'serve/_codec/small',
-]
-  name = module.split('/')[-1]
-  py.extension_module(
-    name,
-    'asyncnnfw' / module + '.pyx',
-    cpp_args: ['-I' + numpy_include, '-DNPY_NO_DEPRECATED_API=NPY_1_23_API_VERSION'],
-    cython_args: ['-3', '--module-name', 'asyncnnfw.' + module.replace('/', '.')],
-    dependencies: module.startswith('serve/') ? [] : native_dep,
-    override_options: ['cython_language=cpp'],
-    install: true,
-    install_rpath: '$ORIGIN/..',
-    subdir: 'asyncnnfw' / fs.parent(module),
-  )
+# Cython's output is mostly calls of Python's own functions, and is slow to optimize. So only the
+# modules that each request passes through get much of that.
+foreach level, modules : {
+  '-O2': ['_runtime/calls', '_runtime/pool'],
+  '-O1': [
+    '_tensors/arrays',
+    '_tensors/outputs',
+    '_tensors/quick',
+    '_models/protobuf',
+    '_streaming/buffers',
+    '_streaming/ends',
+    'serve/_http/dispatch',
+    'serve/_http/reader',
+    'serve/_codec/small',
+  ],
+  '-Og': [
+    '_tensors/tensor',
+    '_models/blob',
+    '_engines/model',
+    '_python/runner',
+    '_runtime/batches',
+    '_runtime/counters',
+    '_generation/decoder',
+    '_generation/scheduler',
+    'nnfw/_binding',
+    'nnfw/_signature',
+    'serve/_http/connections',
+  ],
+}
+  foreach module : modules
+    py.extension_module(
+      module.split('/')[-1],
+      'asyncnnfw' / module + '.pyx',
+      cpp_args: [level, '-I' + numpy_include, '-DNPY_NO_DEPRECATED_API=NPY_1_23_API_VERSION'],
+      cython_args: ['-Xauto_pickle=False', '--module-name', 'asyncnnfw.' + module.replace('/', '.')],
+      dependencies: module.startswith('serve/') ? [] : native_dep,
+      override_options: ['cython_language=cpp'],
+      install: true,
+      install_rpath: '$ORIGIN/..',
+      subdir: 'asyncnnfw' / fs.parent(module),
+    )
+  endforeach
 endforeach
 
 install_subdir('asyncnnfw', install_dir: py.get_install_dir(), install_tag: 'python-runtime')

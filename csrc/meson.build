@@ -56,6 +56,7 @@ native_sources = files(
   'worker/files.cc',
   'worker/isolated.cc',
   'worker/protocol.cc',
+  'worker/serve.cc',
   'worker/supervisor.cc',
 )
 
@@ -63,11 +64,13 @@ native_sources = files(
 native = shared_library(
   'asyncnnfw',
   native_sources,
-  cpp_args: ['-fno-semantic-interposition'],
+  cpp_args: compiler.get_supported_arguments('-fno-semantic-interposition', '-Wno-subobject-linkage'),
   dependencies: system_deps,
   install: true,
   install_dir: package_dir,
   install_tag: 'runtime',
+  # Most of a small file's time goes to the standard headers, so many are compiled as one.
+  override_options: ['unity=on', 'unity_size=32'],
 )
 native_dep = declare_dependency(
   link_with: native,
@@ -77,7 +80,7 @@ native_dep = declare_dependency(
 
 executable(
   'asyncnnfw-worker',
-  ['worker/main.cc', 'worker/serve.cc'],
+  'worker/main.cc',
   dependencies: native_dep,
   install: true,
   install_dir: package_dir,

@@ -1,5 +1,7 @@
 """A model's bytes in native memory, and what the native readers find in them."""
 
+from cpython.buffer cimport PyBUF_READ
+from cpython.memoryview cimport PyMemoryView_GET_BUFFER, PyMemoryView_GetContiguous
 from libcpp.memory cimport shared_ptr
 from libcpp.set cimport set as cpp_set
 from libcpp.string cimport string
@@ -36,9 +38,10 @@ cdef extern from "formats/onnx.h" namespace "asyncnnfw" nogil:
 
 
 cdef class Blob:
-    def __init__(self, const unsigned char[::1] data):
-        self.size = data.shape[0]
-        cdef const void* start = &data[0] if self.size else NULL
+    def __init__(self, data):
+        view = PyMemoryView_GetContiguous(data, PyBUF_READ, b"C")
+        self.size = view.nbytes
+        cdef const void* start = PyMemoryView_GET_BUFFER(view).buf
         with nogil:
             self.blob = make_blob(start, self.size)
 

@@ -4,6 +4,8 @@ The `onnx` package's parser would copy all the weights, and hold the GIL while i
 """
 
 cimport cython
+from cpython.buffer cimport PyBUF_READ
+from cpython.memoryview cimport PyMemoryView_GET_BUFFER, PyMemoryView_GetContiguous
 from libc.stdint cimport int64_t, uint64_t
 from libcpp.string cimport string
 from libcpp.vector cimport vector
@@ -48,10 +50,9 @@ cdef class Message:
     cdef const char* start
 
     def __init__(self, file):
-        cdef const unsigned char[::1] data = file
-        self.file = memoryview(file)
-        self.start = <const char*>&data[0] if data.shape[0] else NULL
-        self.message = NativeMessage(Bytes(self.start, data.shape[0]))
+        self.file = PyMemoryView_GetContiguous(file, PyBUF_READ, b"C")
+        self.start = <const char*>PyMemoryView_GET_BUFFER(self.file).buf
+        self.message = NativeMessage(Bytes(self.start, self.file.nbytes))
 
     cdef Message wrap(self, NativeMessage inner):
         cdef Message message = Message.__new__(Message)

@@ -1,4 +1,3 @@
-compiler = meson.get_compiler('cpp')
 armnn = compiler.find_library(
   'armnn', has_headers: 'armnn/ArmNN.hpp', required: get_option('armnn'),
 )

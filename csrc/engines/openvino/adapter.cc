@@ -14,7 +14,6 @@
 namespace asyncnnfw::openvino {
 namespace {
 
-constexpr auto kFailed = ErrorKind::inference;
 constexpr size_t kProgramsPerRunner = 12;
 
 // Bytes. Each compiled model repacks the weights, so a larger one keeps to one thread for a run.

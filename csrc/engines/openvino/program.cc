@@ -10,7 +10,6 @@
 namespace asyncnnfw::openvino {
 namespace {
 
-constexpr auto kFailed = ErrorKind::inference;
 // Seconds. Handing a shorter run to OpenVINO's own threads is not worth it.
 constexpr double kLongRun = 300e-6;
 

@@ -12,6 +12,8 @@
 
 namespace asyncnnfw::openvino {
 
+inline constexpr auto kFailed = ErrorKind::inference;
+
 // Any thread may use it.
 class Program {
  public:
