@@ -16,7 +16,7 @@ LARGEST_BATCH = 64 << 20  # Bytes.
 
 _SCHEDULING = 50e-6  # What a batch costs outside the engine, mostly in waking the loop.
 _CACHE_BYTE = 6e-10  # Seconds. A cache is read or copied about six times in a step.
-_BRIEF = 0.1  # Seconds to spend on sizes that need not be verified.
+_BRIEF = 0.03  # Seconds to spend on sizes that need not be verified.
 
 
 @dataclass
