@@ -207,6 +207,6 @@ class _Opening:
         except (MemoryError, RuntimeError):
             raise ModelError(
                 f"cannot reserve addresses for the cache of {slots} streams of {room} tokens; "
-                "lower max_length or max_streams"
+                "lower max_length or max_streams, or raise `ulimit -f` and `ulimit -v`"
             ) from None
         return self.clean_up.enter_context(closing(decoder))

@@ -45,6 +45,7 @@ class KnownFailures {
 
   // A hash of its inputs, unless its caller has taken them back.
   static std::optional<size_t> key_of(Request& request) {
+    if (size_t known = request.hash) return known;
     Request::Reading reading(request);
     if (!reading) return std::nullopt;
     size_t key = 0;
@@ -57,7 +58,7 @@ class KnownFailures {
         add({reinterpret_cast<const char*>(input.data), input.bytes()});
       }
     }
-    return key;
+    return request.hash = key;
   }
 
   std::atomic<bool> is_empty_{true};

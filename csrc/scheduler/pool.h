@@ -113,7 +113,7 @@ class Pool {
   bool plan(Section& section, Worker& worker, Time now, Choice& choice, Batch& batch);
   void take(Section& section, Worker& worker, const Choice& choice, Time now, Batch& batch);
   void take_threads(Worker& worker, const Batch& batch);
-  void learn_from(Worker& worker, const Batch& batch);
+  void learn_from(Worker& worker, const Batch& batch, Time began);
   void settle(Section& section, Worker& worker, Batch& batch);
   void rest(Section& section, Worker& worker, Time until);
   void announce(Section& section);

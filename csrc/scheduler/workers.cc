@@ -24,7 +24,7 @@ void Pool::work(Worker& worker) noexcept {
         worker.executor->execute(batch, stop);
         section.enter();
         add_cpu_use({-1, -worker.threads});
-        learn_from(worker, batch);
+        learn_from(worker, batch, now);
         settle(section, worker, batch);
       } else if (choice.expired.empty()) {
         rest(section, worker, choice.ready_at);
@@ -96,14 +96,20 @@ void Pool::take_threads(Worker& worker, const Batch& batch) {
   add_cpu_use({1, worker.threads});
 }
 
-void Pool::learn_from(Worker& worker, const Batch& batch) {
+void Pool::learn_from(Worker& worker, const Batch& batch, Time began) {
   const std::vector<RunRecord>& runs = worker.executor->runs;
-  if (runs.size() != 1 || batch[0].error || worker.stopped) return;
-  thread_choosers_[worker.device].record(worker.bytes, worker.spare_threads, worker.threads,
-                                         runs[0].seconds);
+  bool failed = std::ranges::any_of(batch, [](auto& slice) { return slice.error.has_value(); });
+  if (runs.empty() || failed || worker.stopped) return;
+  RunRecord run = runs[0];
+  if (runs.size() == 1) {
+    thread_choosers_[worker.device].record(worker.bytes, worker.spare_threads, worker.threads,
+                                           run.seconds);
+  } else {  // The batch failed and no request did, so its size may be to blame for all that time.
+    run.seconds = seconds_between(began, Clock::now());
+  }
   DevicePolicy& policy = policies_[worker.device];
   if (worker.threads != policy.threads[0]) return;  // Under load, a batch would not have those.
-  size_choosers_[worker.device].record(runs[0]);
+  size_choosers_[worker.device].record(run);
   policy.max_rows = size_choosers_[worker.device].limit();
 }
 

@@ -37,12 +37,14 @@ pid_t spawn(const Command& command, const Descriptor& input) {
   check(posix_spawn_file_actions_init(&files), program);
   std::unique_ptr<posix_spawn_file_actions_t, int (*)(posix_spawn_file_actions_t*)> owner(
       &files, posix_spawn_file_actions_destroy);
+  // This clears close-on-exec. A copy straight onto itself does not in glibc 2.28.
+  for (int fd : command.descriptors) {
+    check(posix_spawn_file_actions_adddup2(&files, fd, 0), program);
+    check(posix_spawn_file_actions_adddup2(&files, 0, fd), program);
+  }
   check(posix_spawn_file_actions_adddup2(&files, input.fd(), 0), program);
   for (int standard : {1, 2}) {
     check(posix_spawn_file_actions_addopen(&files, standard, "/dev/null", O_RDWR, 0), program);
-  }
-  for (int fd : command.descriptors) {
-    check(posix_spawn_file_actions_adddup2(&files, fd, fd), program);  // Clears close-on-exec.
   }
 
   // In a group of its own, the child is spared the Ctrl-C that is meant for its parent.

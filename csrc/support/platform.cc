@@ -27,7 +27,9 @@ namespace {
 constexpr size_t kBlobSpare = 64;
 
 [[noreturn]] void fail(const char* call) {
-  throw std::system_error(errno, std::generic_category(), call);
+  int error = errno;
+  const char* advice = error == EMFILE ? " (raise `ulimit -n`, or lower workers=)" : "";
+  throw std::system_error(error, std::generic_category(), std::string(call) + advice);
 }
 
 }  // namespace
@@ -66,6 +68,10 @@ size_t MemoryFile::size() const {
 }
 
 void MemoryFile::allocate(size_t offset, size_t bytes) const {
+  // The kernel refuses an absurd size of private memory, but would fill a file until none is left.
+  void* probe = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (probe == MAP_FAILED) throw std::bad_alloc();
+  munmap(probe, bytes);
   while (fallocate(fd(), 0, offset, bytes) != 0) {
     if (errno != EINTR) throw std::bad_alloc();
   }

@@ -11,11 +11,14 @@ size_t in_pages(size_t bytes) {
 
 }  // namespace
 
-std::byte* SharedHeap::take(size_t bytes) {
+std::byte* SharedHeap::take(size_t bytes) try {
   size_t start = file_.size();
   // A lack of memory is an error here, where it would be a SIGBUS on the first write.
   file_.allocate(start, in_pages(bytes));
   return see(start + in_pages(bytes)) + start;
+} catch (...) {
+  distrust();
+  throw;
 }
 
 std::byte* SharedHeap::take_lazily(size_t bytes) {
@@ -36,7 +39,8 @@ std::byte* SharedHeap::see(size_t size) {
 }
 
 void SharedHeap::trim() noexcept {
-  if (size_ - lazy_size_ > kKeepBytes && file_.resize(lazy_size_)) follow(epoch_ + 1);
+  bool is_due = std::exchange(distrusted_, false) || size_ - lazy_size_ > kKeepBytes;
+  if (is_due && file_.resize(lazy_size_)) follow(epoch_ + 1);
 }
 
 void SharedHeap::follow(uint64_t epoch) noexcept {

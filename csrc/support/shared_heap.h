@@ -28,6 +28,8 @@ class SharedHeap {
 
   // Only the process that made the heap trims it. The other is told the new epoch.
   void trim() noexcept;
+  // Has the next `trim` free every block. A run that failed may have left some that nobody knows.
+  void distrust() { distrusted_ = true; }
   uint64_t epoch() const { return epoch_; }
   void follow(uint64_t epoch) noexcept;
 
@@ -44,6 +46,7 @@ class SharedHeap {
   size_t size_ = 0;  // The file is known to be this large.
   size_t lazy_size_ = 0, lazy_mappings_ = 0;
   uint64_t epoch_ = 0;
+  bool distrusted_ = false;
 };
 
 }  // namespace asyncnnfw

@@ -7,8 +7,8 @@
 namespace asyncnnfw::worker {
 namespace {
 
-constexpr int kMostStarts = 3;  // For one run, before it fails for want of a child.
-
+constexpr int kMostStarts = 3;       // For one run, before it fails for want of a child.
+constexpr size_t kShapesKept = 8;    // Every engine keeps its plans for at least so many.
 constexpr double kTimeToStop = 0.5;  // Seconds that a run gets for that, once it has overrun.
 
 std::string text_of(double seconds) { return (std::ostringstream() << seconds << " s").str(); }
@@ -47,18 +47,22 @@ IsolatedRunner::Outcome IsolatedRunner::wait_for_answer(Turn& turn, uint32_t que
   bool has_runner = prepared_in_ == turn.child_number();
   Time until = after(Clock::now(), limit);
   std::stop_callback wake(stop, [&] { signals.to_parent.ring_loudly(); });
-  for (bool unwanted = false, overdue = false;;) {
+  std::optional<Turn::Overdue> overdue;
+  for (bool unwanted = false;;) {
     uint32_t seen = signals.to_parent.rings();
     bool ended = turn.child_ended();  // Read first, because the child may answer and then end.
     // A child that does not even listen has been stopped, which is not the run's fault.
     bool is_at_fault = !has_runner || signals.heard == question;
-    if (is_answered()) return overdue && is_at_fault ? Outcome::overran : Outcome::answered;
+    if (is_answered()) return overdue && is_at_fault ? Outcome::late : Outcome::answered;
     if (ended) return turn.child_was_dismissed() ? Outcome::dismissed : Outcome::died;
     if (Clock::now() >= until && (unwanted || !has_runner)) {
+      // Of several runs that are overdue, one may only have been waiting for another.
+      is_at_fault &= !overdue || overdue->is_the_only_one();
       turn.kill(Turn::Reason::overran, signals.to_parent);
       return is_at_fault ? Outcome::overran : Outcome::dismissed;
     }
-    if (!unwanted && ((overdue = Clock::now() >= until) || stop.stop_requested())) {
+    if (!unwanted && Clock::now() >= until) overdue.emplace(turn);
+    if (!unwanted && (overdue || stop.stop_requested())) {
       unwanted = true;
       signals.unwanted = question;
       turn.announce_unwanted();
@@ -81,18 +85,25 @@ IsolatedRunner::Outcome IsolatedRunner::ask(Turn& turn, double limit, const std:
   spinner_.end_wait();
 
   std::unique_ptr<Channel, void (*)(Channel*)> trim(&channel_, [](Channel* it) { it->trim(); });
-  if (outcome != Outcome::answered) return outcome;
   try {
-    Reader read(channel_);
-    auto answer = read.next<Answer>();
-    if (answer == Answer::failed) throw read.error();
-    if (answer != Answer::done) throw Garbled();
-    read_answer(read);
-    return Outcome::answered;
+    if (outcome == Outcome::answered || outcome == Outcome::late) {
+      Reader read(channel_);
+      auto answer = read.next<Answer>();
+      if (answer == Answer::done) {
+        read_answer(read);
+        return Outcome::answered;
+      }
+      if (answer != Answer::failed) throw Garbled();
+      channel_.heap.distrust();
+      if (outcome == Outcome::late) return Outcome::overran;
+      throw read.error();
+    }
   } catch (const Garbled&) {
     turn.kill(Turn::Reason::unknown, signals.to_parent);
-    return Outcome::died;
+    outcome = Outcome::died;
   }
+  channel_.heap.distrust();
+  return outcome;
 }
 
 IsolatedRunner::Outcome IsolatedRunner::ask_to_prepare(Turn& turn) {
@@ -100,6 +111,7 @@ IsolatedRunner::Outcome IsolatedRunner::ask_to_prepare(Turn& turn) {
   Writer{channel_}(Question::prepare);
   Outcome outcome = ask(turn, launch_.step_limit, {}, [&](Reader& read) { read(description_); });
   if (outcome == Outcome::answered) prepared_in_ = turn.child_number();
+  compiled_.clear();
   return outcome;
 }
 
@@ -109,6 +121,9 @@ IsolatedRunner::Outcome IsolatedRunner::ask_to_run(Turn& turn, std::span<const T
                                                    const std::stop_token& stop) {
   // Its callers may have left during a wait for the child, and it might cost another one its life.
   if (stop.stop_requested()) throw unwanted_run();
+  if (description_.reshaping == Reshaping::costly && is_new_shape(inputs)) {
+    limit += launch_.step_limit;  // The time to compile it is not the request's fault.
+  }
   SharedHeap& heap = channel_.heap;
   Writer{channel_}(Question::run, threads_, heap.epoch(), inputs, places);
   turn.count_run();
@@ -128,6 +143,15 @@ IsolatedRunner::Outcome IsolatedRunner::ask_to_run(Turn& turn, std::span<const T
     if (!lends_outputs_) heap.trim();
     supervisor_->record_success();
   });
+}
+
+bool IsolatedRunner::is_new_shape(std::span<const TensorView> inputs) {
+  std::vector<Shape> shapes;
+  for (const TensorView& input : inputs) shapes.push_back(input.shape);
+  bool is_new = std::erase(compiled_, shapes) == 0;
+  compiled_.push_front(std::move(shapes));
+  if (compiled_.size() > kShapesKept) compiled_.pop_back();
+  return is_new;
 }
 
 SharedHeap* IsolatedRunner::share_memory() {

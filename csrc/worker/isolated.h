@@ -40,6 +40,7 @@ class IsolatedRunner final : public Runner {
     answered,
     died,       // The child did, and any run that it has been given may be the cause.
     dismissed,  // The child ended for a reason that is not this question.
+    late,       // It was answered after its time was up. `ask` never returns this.
     overran,    // This question took too long. The child was killed, unless it stopped in time.
   };
 
@@ -52,6 +53,7 @@ class IsolatedRunner final : public Runner {
                      std::span<const TensorView> places, std::span<Tensor> outputs, double limit,
                      const std::stop_token& stop);
   Outcome prepare_again(Turn& turn);
+  bool is_new_shape(std::span<const TensorView> inputs);
   [[noreturn]] void throw_overrun(const std::stop_token& stop) const;
   Crash failure(const Turn& turn, Outcome outcome, const std::string& doing, double limit) const;
 
@@ -64,6 +66,7 @@ class IsolatedRunner final : public Runner {
   uint64_t prepared_in_ = 0;  // The number of a child.
   Description description_;
   std::vector<TensorView> results_;
+  std::deque<std::vector<Shape>> compiled_;  // The inputs' shapes in this child's latest runs.
 };
 
 class IsolatedModel final : public Model {

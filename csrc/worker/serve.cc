@@ -10,6 +10,7 @@
 #include "engines/direct.h"
 #include "engines/float_io.h"
 #include "support/spinner.h"
+#include "worker/files.h"
 #include "worker/protocol.h"
 
 namespace asyncnnfw::worker {
@@ -144,8 +145,9 @@ class Responder {
 // Engines keep the memory that their largest run needed, each in places of its own. So once runs
 // that long have ceased, a process that has grown much loads the model afresh, beside the old one.
 // It waits longer each time, in case such runs are the rule.
-void give_memory_back(const Job& job, Loader load, std::deque<Responder>& responders) {
+void give_memory_back(const Job& job, Loader load, std::deque<Responder>& responders) try {
   name_this_thread("asyncnnfw");
+  const KeptFiles files(job.spec.folder);
   size_t at_first = private_memory();
   for (std::chrono::seconds wait(kFirstWait);;) {
     while (longest_run == 0) wait_on_word(longest_run, 0, kNever);
@@ -159,6 +161,7 @@ void give_memory_back(const Job& job, Loader load, std::deque<Responder>& respon
     if (!has_grown()) continue;
     wait = std::min(2 * wait, std::chrono::seconds(kLongestWait));
     try {
+      files.restore();
       if (Loaded loaded(job, load); loaded.model) {
         for (Responder& responder : responders) responder.switch_to(loaded);
       }
@@ -166,6 +169,7 @@ void give_memory_back(const Job& job, Loader load, std::deque<Responder>& respon
     }
     release_free_memory();
   }
+} catch (const std::exception&) {  // The process serves on, and keeps its memory.
 }
 
 }  // namespace

@@ -67,6 +67,17 @@ class Supervisor {
     // Has the child look for questions that are no longer wanted.
     void announce_unwanted() { supervisor_.control_.signals().to_child.ring(); }
 
+    // Marks a run as past its time limit.
+    class Overdue {
+     public:
+      explicit Overdue(Turn& turn) : count_(turn.supervisor_.overdue_) { ++count_; }
+      ~Overdue() { --count_; }
+      bool is_the_only_one() const { return count_ == 1; }
+
+     private:
+      std::atomic<int>& count_;
+    };
+
     enum class Reason {
       unknown,
       overran,  // A run or a load went on for too long.
@@ -98,7 +109,7 @@ class Supervisor {
   std::shared_ptr<CrashCount> crashes_ = std::make_shared<CrashCount>();
   std::atomic<uint64_t> runs_{0};
   std::atomic<Turn::Reason> reason_{Turn::Reason::unknown};  // Why this child was killed.
-  std::atomic<int> failures_{0};
+  std::atomic<int> failures_{0}, overdue_{0};
   std::atomic<bool> has_child_{false};
   ExitStatus status_;  // Written before `has_child_` turns false.
 

@@ -1,5 +1,6 @@
 // Pools whose runners are in a real worker process, which is this program with a fake engine.
 #include <signal.h>
+#include <unistd.h>
 
 #include <filesystem>
 #include <random>
@@ -15,6 +16,7 @@ namespace {
 
 // What the fake engine does about a value, besides doubling it.
 enum : int32_t { kAbort = -100, kCorrupt = -200, kHang = -300, kWaitForStop = -400, kFail = -500 };
+constexpr int32_t kYield = -600;  // The first time, it waits for the run that comes after it.
 
 std::atomic<bool> corrupted{false};
 
@@ -29,6 +31,9 @@ class FragileRunner : public Runner {
     std::span values(reinterpret_cast<const int32_t*>(inputs[0].data), inputs[0].shape.elements());
     auto has = [&](int32_t value) { return std::ranges::count(values, value) > 0; };
     if (corrupted || has(kAbort)) std::abort();
+    if (has(kYield) && !std::filesystem::exists(beside_program(".stuck"))) {
+      while (true) pause();
+    }
     if (has(kHang) || has(kWaitForStop)) {
       std::fclose(std::fopen(beside_program(".stuck").c_str(), "w"));
       Bench never;
@@ -54,14 +59,15 @@ struct Isolated {
   std::shared_ptr<Pool> pool;
 
   // The model does not load while a file called `veto` exists.
-  explicit Isolated(int workers, worker::Launch launch = {}, std::string veto = "") {
+  explicit Isolated(int workers, worker::Launch launch = {}, std::string veto = "",
+                    bool merge = true) {
     ModelSpec spec{.blob = std::make_shared<Blob>(std::span<const std::byte>()),
                    .settings = {{"veto", veto}},
                    .runners = workers};
     launch.program = std::filesystem::read_symlink("/proc/self/exe");
     auto model = load_isolated("fake", spec, launch);
     PoolConfig config{.layout = test_layout(), .cpus = 4};
-    config.devices.push_back({{.merge = true, .max_rows = 8}});
+    config.devices.push_back({{.merge = merge, .max_rows = 8}});
     for (int i = 0; i < workers; ++i) config.devices[0].runners.push_back(model->make_runner());
     pool = Pool::start(config);
   }
@@ -187,7 +193,7 @@ TEST(a_request_that_has_crashed_is_not_run_again) {
     while (!deadly.request->ended) wait_on(*isolated.port);
     CHECK(failed_with(deadly, "SIGABRT") && good.has_own_result());
   }
-  CHECK(isolated.pool->stats().crashes <= 2);
+  CHECK(isolated.pool->stats().crashes <= 3);
 }
 
 TEST(a_request_that_has_crashed_is_given_another_chance_after_a_minute) {
@@ -208,6 +214,28 @@ TEST(only_a_request_that_runs_too_long_is_ended) {
   for (const Caller& caller : isolated.callers) {
     CHECK(caller.data[0] > 0 ? caller.has_own_result() : failed_with(caller, "max_run_seconds"));
   }
+}
+
+TEST(a_run_that_only_waits_for_an_endless_one_is_not_blamed) {
+  Isolated isolated(2, {.run_limit = 0.2}, "", false);
+  std::filesystem::remove(beside_program(".stuck"));
+  Caller &waiting = isolated.submit(kYield), &endless = isolated.submit(kHang);
+  isolated.finish();
+  CHECK(waiting.has_own_result() && failed_with(endless, "max_run_seconds"));
+}
+
+TEST(a_heap_is_emptied_after_a_block_was_refused) {
+  SharedHeap heap;
+  std::byte* block = heap.take(1 << 20);
+  heap.trim();
+  CHECK(heap.offset_of(block));
+  try {
+    heap.take(size_t{1} << 55);
+    CHECK(false);
+  } catch (const std::bad_alloc&) {
+  }
+  heap.trim();
+  CHECK(heap.epoch() == 1);
 }
 
 TEST(large_tensors_cross_in_the_heap_as_it_grows_and_is_trimmed) {
