@@ -200,10 +200,14 @@ def _copy_file(path: Path, label: str, kind: str) -> Blob:
     with _reading(path, label), path.open("rb") as file:
         if os.fstat(file.fileno()).st_size <= _LARGE:
             return Blob(file.read())
+        if kind == "onnx":  # See `private_copy`. Copying in the kernel takes half the time.
+            with suppress(OSError), tempfile.TemporaryFile() as copy:
+                while os.sendfile(copy.fileno(), file.fileno(), None, 1 << 30):
+                    pass
+                return Blob.of_file(copy.fileno())
         # Only the system reads this mapping, so a file that shrinks is an error and not SIGBUS.
         # It is private because some FUSE mounts refuse shared ones.
-        mapping = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
-        return private_copy([memoryview(mapping)], kind)
+        return Blob(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ))
 
 
 def read_file(path: Path, label: str) -> bytes:
