@@ -121,7 +121,7 @@ class Session(Endpoint, Closable):
         return streams.of_requests(self, source, ordered, prefetch, return_exceptions)
 
     def sequence(self, initial: object = None) -> sequence.Sequence:
-        """One caller's run of steps through a stateful model. Use `async with`.
+        """Begins one caller's steps through a stateful model. Use `async with`.
 
         `initial` gives `state=` inputs by name, or all of them in order. Others start as zeros.
         """

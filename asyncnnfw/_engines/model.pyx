@@ -61,7 +61,7 @@ cdef native.Settings encode(settings) except *:
 
 
 def backends(str engine, settings):
-    """The (name, description) of each device that the engine's runtime finds."""
+    """Lists the name and description of each device that the engine's runtime finds."""
     cdef string name = engine.encode()
     cdef native.Settings encoded = encode(settings)
     cdef vector[native.Backend] found

@@ -107,7 +107,7 @@ cdef class Scheduler:
             self.folder.remove()
 
     def counts(self):
-        """The fields of GeneratorStats."""
+        """Returns the fields of GeneratorStats."""
         self.check_process()
         cdef native.Counts counts = self.scheduler.get().counts()
         return work(counts.work) | dict(
@@ -143,20 +143,20 @@ cdef class Ticket:
             self.withdraw(native.Ending.cancelled)
 
     def read(self):
-        """The next id, or None if there is none now."""
+        """Returns the next id, or None if there is none now."""
         self.scheduler.check_process()
         cdef native.Reading reading = self.scheduler.scheduler.get().read(self.stream.get()[0])
         self.exhausted = reading.is_last
         return reading.token.value() if reading.token.has_value() else None
 
     def news(self):
-        """An event that is set when there may be more to read."""
+        """Returns an event that is set when there may be more to read."""
         if self.event is None:
             self.event = loops.new_event(self.port.loop)
         return self.event
 
     def outcome(self):
-        """Once it is exhausted: the finish reason, or the stream's error."""
+        """Returns the finish reason or the error of a stream that is exhausted."""
         cdef native.Stream* stream = self.stream.get()
         if stream.error.has_value():
             return exception_for(stream.error.value())
@@ -169,7 +169,7 @@ cdef class Ticket:
         return self.stream.get().reused.load()
 
     def arrive(self):
-        """Called by the port."""
+        """The port calls this when the stream has news."""
         self.scheduler.scheduler.get().acknowledge(self.stream.get()[0])
         self.wake()
 
@@ -188,7 +188,7 @@ cdef class Ticket:
         self.wake()
 
     def abandon(self):
-        """Called by the port when its loop is gone."""
+        """The port calls this when its loop is gone."""
         self.timer = self.event = None
         self.leave(False)
 

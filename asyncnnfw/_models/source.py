@@ -207,7 +207,7 @@ def _copy_file(path: Path, label: str, kind: str) -> Blob:
                 return Blob.of_file(copy.fileno())
         # Only the system reads this mapping, so a file that shrinks is an error and not SIGBUS.
         # It is private because some FUSE mounts refuse shared ones.
-        return Blob(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ))
+        return Blob(memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)))
 
 
 def read_file(path: Path, label: str) -> bytes:

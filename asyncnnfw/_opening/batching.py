@@ -142,7 +142,7 @@ def _policy(rows: int, fixed: int | None, asked: BatchPolicy, reshaping: str) ->
 
 
 def ladder(limit: int, step: int, most: int) -> list[int]:
-    """At most so many sizes from 1 to `limit`, for an engine that keeps a plan for each."""
+    """Returns up to `most` sizes from 1 to `limit`, for an engine that keeps a plan for each."""
     while step ** (most - 1) < limit:
         step *= 2
     return [*(step**k for k in range(most) if step**k < limit), limit]

@@ -24,7 +24,7 @@ _INTEGER_REACH = 30_000
 
 
 def read_code(model: object, options: Options) -> tuple[Code, Options]:
-    """The options that come back have the examples as arrays, in the inputs' order."""
+    """Also returns options whose examples are arrays, in the inputs' order."""
     policy = options.batching if isinstance(options.batching, BatchPolicy) else BatchPolicy()
     given = Declarations(policy.axis, options.input_shapes or {}, options.outputs)
     code = code_from(model, options.engine, options.all_examples, given)
@@ -40,7 +40,7 @@ class CodeEngine(Engine):
 
     @classmethod
     def of(cls, code: Code, options: Options) -> tuple[Self, Options]:
-        """The options that come back have the workers and threads filled in."""
+        """Also returns options with the workers and threads filled in."""
         if options.isolation == "process":
             raise UnsupportedError(
                 f"{code.label} runs in this interpreter, so isolation='process' cannot hold it; "
@@ -58,7 +58,7 @@ class CodeEngine(Engine):
         return self.code.engine
 
     def source(self) -> ModelSource:
-        """It has no file."""
+        """Makes a source with no bytes, since Python code has no file."""
         interface = Interface(bounds=self.code.inputs.bounds)
         return ModelSource(CODE, Blob(b""), self.code.label, interface=interface)
 

@@ -28,7 +28,7 @@ _OF_THE_ENGINE = ("cpu_fallback", "int8_kernels", "optimization", "precision", "
 class Compiled:
     engine: EngineName
     device: str
-    """Its kind."""
+    """This is the device's kind, with no index."""
     fixed_shapes: bool
     graph_options: Mapping[str, Any]
     engine_options: Mapping[str, object]
@@ -57,7 +57,7 @@ class Compiled:
         )
 
     def record(self) -> dict[str, Any]:
-        """For JSON. Users keep these records, so every later release must read them."""
+        """Returns the JSON record. Users keep these, so every later release must read them."""
         plan, padding, probe = self.plan, self.plan.padding, self.probe
         record = {
             "engine": self.engine,
@@ -129,7 +129,7 @@ class Compiled:
             )
 
     def options_for(self, label: str, options: Options) -> Options:
-        """With those that it was compiled with. Raises if the user's contradict them."""
+        """Adds the options that it was compiled with. Raises if the user's contradict them."""
         kinds = [device.kind for device in options.devices]
         if options.engine not in ("auto", self.engine) or self.device not in kinds:
             raise ModelError(
@@ -161,7 +161,7 @@ class Compiled:
         )
 
     def filled_in(self, options: Options) -> Options:
-        """For compiling it again, so that it computes the same unless the user asks otherwise."""
+        """Adds its options as defaults, so that compiling it again computes the same."""
         kept = {name: was for name, was in self.graph_options.items() if not getattr(options, name)}
         batching = self.batching if options.batching is True else options.batching
         return replace(options, batching=batching, **kept)
@@ -198,7 +198,7 @@ def _as_json(value: object) -> Any:
 
 
 def _policy(batching: bool | BatchPolicy) -> dict[str, Any] | None:
-    """The part of a batch policy that trials depend on."""
+    """Returns the part of a batch policy that trials depend on."""
     if not (asked := BatchPolicy() if batching is True else batching):
         return None
     return dict(_as_json({n: getattr(asked, n) for n in ("max_size", "axis", "pad", "verify")}))

@@ -28,14 +28,14 @@ class Description:
     outputs: TensorList
     visible: VisibleTensors
     stored_outputs: tuple[TensorInfo, ...]
-    """With their quantization, even under float_io."""
+    """These keep their quantization, even under float_io."""
     asked: BatchPolicy | None
     analysis: Analysis
     axes: Axes
     samples: Samples
     pad: dict[int, Array]
     mask: int | None
-    """The attention mask, if `pad` is a default that it brings."""
+    """This is the attention mask's position, if the mask is why rows are padded."""
 
     @classmethod
     def of(cls, model: Model, source: ModelSource, options: Options, engine: Engine) -> Self:
@@ -96,7 +96,7 @@ class Description:
     def after_lifting(
         self, model: Model, source: ModelSource, options: Options, engine: Engine
     ) -> Self:
-        """With the analysis of the rewritten graph, which is the one that will serve."""
+        """Analyses the rewritten graph, since that is the one that will serve."""
         where, axes = _engine_and_devices(engine, options), dict(enumerate(self.axes.inputs))
         inputs, outputs = list_tensors("input", model.inputs), list_tensors("output", model.outputs)
         found = survey(source, "", inputs.infos, outputs.infos, axes, engine=where)
@@ -108,7 +108,7 @@ def _engine_and_devices(engine: Engine, options: Options) -> str:
 
 
 def _read_examples(given: list[object], visible: VisibleTensors, axes: Axes) -> list[Request]:
-    """Without their optional inputs, which no request that shares a batch has."""
+    """Leaves out optional inputs, which no request that shares a batch has."""
     reader = visible.reader(axes, any_rows=not axes.obstacle)
     examples: list[Request] = []
     for number, example in enumerate(given):

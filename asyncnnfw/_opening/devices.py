@@ -62,7 +62,7 @@ def place(engine: Engine, options: Options) -> list[Placement]:
 
 
 def share_cpus(cpus: int, devices: Sequence[Device], options: Options) -> dict[Device, int]:
-    """The workers of each device. An accelerator's worker keeps a CPU busy too."""
+    """Counts each device's workers. An accelerator's worker keeps a CPU busy too."""
     spare = cpus - sum(device.kind != "cpu" for device in devices)
     on_cpu = max(1, spare // (options.threads or 1))
     return {d: int(options.workers or (on_cpu if d.kind == "cpu" else 1)) for d in devices}
@@ -75,7 +75,7 @@ class Hosted:
     placement: Placement
     model: Model
     runner: Runner
-    """The one that trials use, and afterwards the first worker."""
+    """Trials use this runner, and afterwards the first worker does."""
     unguarded: str | None = None
     """Why an index that is out of range could reach into another request's data."""
 
@@ -107,7 +107,7 @@ class Devices:
         return not (accepted or placement.device == CPU or isinstance(self.engine, CodeEngine))
 
     def reference(self) -> Hosted | None:
-        """The model on the CPU in float32. The CPU cannot run one that is compiled already."""
+        """Loads the model on the CPU in float32. The CPU cannot run one that is compiled."""
         try:
             return None if self._cpu_failed else self.on(self._reference)
         except (Crash, ModelError, UnsupportedError) as error:

@@ -30,7 +30,7 @@ class Exportable:
         self._failure: str | None = None
 
     def source(self, code: Code, options: Options) -> tuple[ModelSource, Options]:
-        """The options that come back refuse the sizes for which the export does not hold.
+        """Returns the export, and options that refuse the sizes for which it does not hold.
 
         Raises ModelError if the export fails, or gives other answers than the model.
         """

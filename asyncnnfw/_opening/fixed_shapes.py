@@ -66,7 +66,7 @@ def try_fixed_shapes(
 
 
 def planned(on_cpu: DevicePlan, model: Description, chosen: Sequence[int]) -> DevicePlan:
-    """The CPU's plan, with the sizes and lengths that the device should see."""
+    """Adds to the CPU's plan the sizes and lengths that the device should see."""
     policy = on_cpu.policy
     if not policy.merge:
         return DevicePlan(DevicePolicy(max_rows=policy.max_rows), reason=on_cpu.reason)
@@ -84,7 +84,7 @@ def planned(on_cpu: DevicePlan, model: Description, chosen: Sequence[int]) -> De
 
 
 def _lengths(chosen: Sequence[int], model: Description) -> list[int]:
-    """They go on doubling, as far as `input_shapes=` allows."""
+    """Adds lengths by doubling, as far as `input_shapes=` allows."""
     bounds = model.visible.interface.bounds
     ends = [sizes[-1] for (i, axis), sizes in bounds.items() if (i, axis) in _padded_axes(model)]
     most = min([*ends, _LONGEST])
@@ -142,14 +142,14 @@ class _ShapeTrial:
     strict: bool
     """Whether to refuse a device that is wrong at the smallest size."""
     _sizes: list[int] = field(default_factory=list)
-    """Those of the plan that have not failed."""
+    """These are the plan's batch sizes that have not failed."""
     _samples: dict[object, list[Sample]] = field(default_factory=dict)
     _reason: str | None = None
     _costs: Costs | None = None
     _warm_up: Sequence[Request] = ()
 
     def confirmed(self, groups: Sequence[Sequence[Request]]) -> DevicePlan:
-        """The plan, less the shapes that do not work. The CPU ran each group's rows."""
+        """Removes from the plan the shapes that do not work. The CPU ran each group's rows."""
         try:
             return self._confirmed([self._telling(rows) for rows in groups])
         except Unsafe as unsafe:
@@ -224,7 +224,7 @@ class _ShapeTrial:
             self._warm_up = self._warm_up or [batch]
 
     def _alone(self, rows: Sequence[Request], length: int | None) -> list[Sample]:
-        """Cut to the length if they are longer, and padded as a lone request would be."""
+        """Runs each row as a lone request would be run: cut or padded to the length."""
         if length and length < (own := self._length(rows[0])):
             resized = self.model.samples.resized
             rows = [resized(row, self.model.pad, (length - 0.5) / own) for row in rows]
@@ -237,7 +237,7 @@ class _ShapeTrial:
         return max(row[i].shape[axis] for i, axis in _padded_axes(self.model))
 
     def _first_lengths(self, row: Request) -> Sequence[int]:
-        """Those to compile now: the user's, or else those that span the examples."""
+        """Chooses the lengths to compile now: the user's, or those that span the examples."""
         if not (lengths := self.plan.policy.lengths):
             return []
         if self.chosen:

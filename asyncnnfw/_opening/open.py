@@ -311,7 +311,7 @@ def start(plan: Plan, devices: Devices) -> ServedModel:
 
 
 def _capacity(plan: Plan, setups: Mapping[str, DeviceSetup]) -> int:
-    """Enough requests for each worker to have one batch running and another ready.
+    """Counts enough requests for each worker to have one batch running and another ready.
 
     A model that is quick, or was never timed, gets at least 128, so that each wake-up of the loop
     delivers many results. Streams also limit the bytes that they read ahead.

@@ -21,7 +21,7 @@ class DevicePlan:
     warm_up: Sequence[Request] = ()
     """Requests that ran well, for the other workers to see before they serve."""
     compiled_lengths: Sequence[int] = ()
-    """Those of the policy's lengths that the device has compiled so far."""
+    """The device has compiled these of the policy's lengths so far."""
 
     @property
     def batching(self) -> Batching:

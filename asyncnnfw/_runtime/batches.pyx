@@ -107,7 +107,7 @@ cdef class Batch:
         self.inputs = [take_array(self.merged[i]) for i in range(self.merged.size())]
 
     def split(self, outputs):
-        """Each request's own outputs. Raises InferenceError if they cannot be told apart."""
+        """Returns each request's outputs. Raises InferenceError if they cannot be told apart."""
         cdef vector[native.TensorView] views
         cdef vector[native.Tensor] texts
         cdef scheduler.Request* request

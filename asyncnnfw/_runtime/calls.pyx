@@ -41,7 +41,7 @@ cdef double SIGNAL_CHECK_SECONDS = 0.1
 
 
 cpdef running_loop():
-    """The asyncio loop that the caller is a task of, or None if it is trio's."""
+    """Returns the asyncio loop that the caller is a task of, or None under trio."""
     global asyncio_loop
     if asyncio_loop is None:
         asyncio_loop = loops.asyncio_loop_getter()
@@ -68,7 +68,7 @@ cdef extern from *:
 
 
 cdef void* loop_mark() noexcept:
-    """An object that stands for this thread's running asyncio loop in Python 3.11, or else null.
+    """In Python 3.11, returns an object that stands for this thread's asyncio loop, or null.
 
     Asking that version's asyncio for the loop calls getpid, which is 8% of a small request.
     """
@@ -180,7 +180,7 @@ cdef class CompletionPort:
         return self.port.get().fd()
 
     def drain(self, _keep_alive=None):
-        """Called by the loop when the descriptor is readable."""
+        """The loop calls this when the descriptor is readable."""
         global stepping_port, stepping_mark
         cdef void* owner
         if self.generation != native.fork_generation():
@@ -370,7 +370,7 @@ cdef class Call:
             self.finish()
 
     def abandon(self):
-        """Called by the port when its loop is gone."""
+        """The port calls this when its loop is gone."""
         self.waiter = self.timer = None
         self.cancel()
 

@@ -13,7 +13,7 @@ cdef histogram(scheduler.Histogram& values):
 
 
 cdef dict work(scheduler.DeviceStats& device):
-    """The fields that the statistics of sessions and of generators have in common."""
+    """Returns the fields that the statistics of sessions and of generators have in common."""
     sizes = histogram(device.batch_size)
     return dict(
         completed=device.completed,

@@ -52,7 +52,7 @@ cdef set_device(scheduler.DeviceWorkers& out, policy, runners):
 
 
 cdef object copy_of(cnp.ndarray array):
-    """Of a C-contiguous array. NumPy's own copy costs several times more on a small one."""
+    """Copies a C-contiguous array. NumPy's own copy costs several times more on a small one."""
     cdef cnp.ndarray copy = cnp.PyArray_SimpleNew(array.ndim, array.shape, cnp.PyArray_TYPE(array))
     memcpy(cnp.PyArray_DATA(copy), cnp.PyArray_DATA(array), cnp.PyArray_NBYTES(array))
     return copy
@@ -140,7 +140,7 @@ cdef class Pool(PoolHandle):
         return True
 
     cdef tuple quick_views(self, tuple values):
-        """None unless each is a number, or an array that takes a common conversion at most."""
+        """Returns None unless each is a number, or an array that needs a common conversion."""
         if not self.is_plain or len(values) != len(self.dtypes):
             return None
         views = []
@@ -152,7 +152,7 @@ cdef class Pool(PoolHandle):
         return tuple(views)
 
     cdef tuple in_order(self, inputs):
-        """The usual forms of request, without the reader's help."""
+        """Orders the usual forms of request, without the reader's help."""
         if type(inputs) is list or type(inputs) is tuple:
             return tuple(inputs)
         if type(inputs) is dict and len(<dict>inputs) == len(self.input_names):

@@ -27,14 +27,14 @@ struct Graph {
   // tensor's own; with no signature, `name` is the tensor's own and `alias` is empty.
   std::vector<TensorSpec> inputs, outputs;
   std::vector<IndexInput> index_inputs;
-  std::set<size_t> variable_inputs;  // Those that an operator overwrites with its new state.
+  std::set<size_t> variable_inputs;  // An operator overwrites these with its new state.
   bool branches = false;
   bool has_dense_layer = false, has_convolution = false;
   // It branches, or an operator takes integers that are not constant, and may be sizes or axes.
   bool shapes_may_follow_data = false;
-  std::vector<std::string> custom_operators;  // Those that the file names.
-  size_t max_rank = 0;                        // The highest of any tensor in the file.
-  bool quantized = false;                     // Whether any tensor in the file is quantized.
+  std::vector<std::string> custom_operators;
+  size_t max_rank = 0;                // The highest of any tensor in the file.
+  bool quantized = false;             // Whether any tensor in the file is quantized.
   bool has_appended_weights = false;  // Stored after the flatbuffer, as in files over 2 GiB.
   bool quantizes_to_int8 = false;     // An operator turns floats into int8.
   bool lacks_old_codes = false;       // An operator's kind is only in the newer of its two fields.

@@ -83,7 +83,7 @@ class Decoder {
   // An engine that does not work in place reads one of these and writes the other. What it wrote is
   // the next step's past as it stands, if that step has the same rows.
   std::unique_ptr<Grid> past_, present_;
-  std::vector<uint64_t> past_stamps_;  // Of the slots that `past_` is a copy of.
+  std::vector<uint64_t> past_stamps_;  // They identify the slots that `past_` copies.
 };
 
 }  // namespace asyncnnfw::generation

@@ -55,9 +55,9 @@ class Grid {
   std::byte* at(const Lane& lane, Spot spot) const;
 
   const std::vector<CacheTensor> tensors_;
-  const std::vector<size_t> starts_;  // Of each tensor, and then the end.
+  const std::vector<size_t> starts_;  // Each tensor's offset, and then the end.
   std::byte* const memory_;
-  std::vector<Lane> lanes_;  // Of one row.
+  std::vector<Lane> lanes_;  // They make up one row.
   size_t token_bytes_ = 0;
   int64_t width_;
 };

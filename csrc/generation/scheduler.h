@@ -88,7 +88,7 @@ class Scheduler {
   const int threads_;
   const bool share_cpus_;
   const std::shared_ptr<const CrashCount> crashes_;
-  std::unique_ptr<Stepper> stepper_;  // The worker's.
+  std::unique_ptr<Stepper> stepper_;  // Only the worker uses it.
   std::thread worker_;
   std::mutex join_mutex_;
 
@@ -103,7 +103,7 @@ class Scheduler {
   std::vector<StreamPtr> running_;  // They have slots, or get them before the next step.
   RequestQueue parked_;             // They were paused, and gave their slots to others.
   std::span<const Stepper::Outcome> in_step_;
-  std::stop_source stop_;  // Of that step.
+  std::stop_source stop_;  // It stops that step.
 };
 
 }  // namespace asyncnnfw::generation

@@ -21,7 +21,7 @@ struct Stream : Request {
       cache_key;  // It reuses the cache only of streams with the same one, unless it is empty.
 
   int64_t prompt_length = 0;       // Set by Scheduler::submit.
-  int64_t counted = 0;             // The worker's: how much of the prompt the statistics have had.
+  int64_t counted = 0;             // The worker has counted so much of the prompt.
   std::atomic<int64_t> reused{0};  // Tokens of the prompt that were not computed.
 
   // Guarded by the scheduler's mutex. Once `ended` is true, `finish` and `error` do not change.

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kMaxMisses = 256;  // How many unsuitable requests to look past.
 constexpr int64_t kPaddingPercent = 5;
-constexpr double kPatienceSeconds = 0.05;  // Of a small request behind one that is being split.
+constexpr double kPatienceSeconds = 0.05;  // A small request waits so long for a split one.
 
 // A batch as it grows.
 class BatchBuilder {

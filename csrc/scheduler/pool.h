@@ -23,7 +23,7 @@ struct PoolConfig {
   BatchLayout layout;
   std::vector<DeviceWorkers> devices;
   Limits limits;
-  int cpus = 1;  // That the process may use.
+  int cpus = 1;  // The process may use so many.
 };
 
 // A queue and the workers that serve it. Any thread may call any method. Each request that is
@@ -74,7 +74,7 @@ class Pool {
     std::vector<Request*> running;
     std::stop_source stop;
     bool stopped = false;
-    int64_t bytes = 0;                   // In its batch.
+    int64_t bytes = 0;                   // Its batch has so many.
     int spare_threads = 0, threads = 0;  // What that batch could have had, and has.
     // Set under the mutex. A worker that spins watches it without, so it has its own cache line.
     alignas(64) std::atomic<bool> roused{false};

@@ -50,7 +50,7 @@ struct Request {
   // Whether it has a value of a shared input for each row, so that each row is a run of its own.
   bool row_by_row = false;
 
-  std::atomic<size_t> hash{0};  // Of the inputs, once KnownFailures has needed it.
+  std::atomic<size_t> hash{0};  // KnownFailures keeps its hash of the inputs here.
 
   // Guarded by the pool's mutex.
   Time arrival, deadline = kNever;

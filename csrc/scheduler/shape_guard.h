@@ -24,14 +24,14 @@ class ShapeGuard {
   struct Check {
     std::vector<Shape> shapes;
     bool is_sound;
-    int64_t telling_rows;  // Of the batch that was checked: all but the copies at its end.
+    int64_t telling_rows;  // The checked batch had so many rows before its filler.
   };
 
   void run_rows(const Run& run, int64_t rows, std::span<const TensorView> inputs,
                 std::span<Tensor> outputs) const;
 
   const BatchLayout& layout_;
-  std::vector<Check> checks_;  // The latest.
+  std::vector<Check> checks_;  // Only the latest are kept.
 };
 
 }  // namespace asyncnnfw

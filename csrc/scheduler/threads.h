@@ -21,8 +21,8 @@ class Timings {
  public:
   void add(double seconds);
   bool known() const { return count_ >= 2; }  // The first run may have had to warm up.
-  double usual() const;                       // Their median.
-  double least() const { return least_; }     // Of all its runs.
+  double usual() const;                       // This is the median of the last few.
+  double least() const { return least_; }     // No run at all was quicker.
 
  private:
   std::array<double, 5> latest_{};
