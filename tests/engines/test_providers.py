@@ -167,7 +167,7 @@ def test_intels_provider_serves_with_its_cpu_in_the_place_of_an_npu():
 
         on_its_cpu = providers.Provider("OpenVINO", "", {"device_type": "CPU"})
         onnxruntime.may_have_intel_gpu = lambda: True
-        providers.Search._openvino = lambda *_: on_its_cpu
+        providers.ProviderSearch._openvino = lambda *_: on_its_cpu
         options = dict(device="npu", engine_options={"provider": "OpenVINO"})
         with asyncnnfw.sync.open_session(onnx_models.dense(), **options) as session:
             assert session.batching.max_size == 16
