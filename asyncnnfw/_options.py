@@ -93,9 +93,11 @@ class BatchPolicy:
         max_delay: The seconds that an idle worker may wait for a batch to fill.
         axis: The batch axis, or some tensors' axes by name, where None marks an input that rows
             share. The graph is searched for those that are not given, starting from axis 0.
-        pad: A fill value, or one for each input, that lets lengths differ within a batch. By
-            default a model with an `attention_mask` is padded with 0, and `{}` forbids that.
-        verify: With "proof", only what the graph proves is batched. False trusts the model.
+        pad: A fill value, or one for each input, that lets lengths differ within a batch if a
+            trial passes. By default a model with an `attention_mask` is padded with 0 if its graph
+            proves that safe, and `{}` forbids that.
+        verify: With "proof" or True, only what the graph proves is batched. "test" also batches a
+            function or a model that passes a hostile trial, and False trusts the model.
     """
 
     __module__ = "asyncnnfw"
@@ -104,7 +106,7 @@ class BatchPolicy:
     max_delay: float = 0.0
     axis: int | Mapping[str, int | None] = 0
     pad: float | Mapping[str, float] | None = None
-    verify: bool | Literal["proof"] = True
+    verify: bool | Literal["proof", "test"] = True
 
     def __post_init__(self) -> None:
         if self.max_size is not None:
@@ -113,8 +115,8 @@ class BatchPolicy:
         axes = self.axis.values() if isinstance(self.axis, Mapping) else [self.axis]
         valid = self.axis is not None and all(isinstance(a, numbers.Integral | None) for a in axes)
         require(valid, "axis", self.axis, "an integer, or a mapping from names to integers or None")
-        known = self.verify == "proof" or not isinstance(self.verify, str)
-        require(known, "verify", self.verify, "True, False or 'proof'")
+        known = self.verify in ("proof", "test") or not isinstance(self.verify, str)
+        require(known, "verify", self.verify, "'proof', 'test', True or False")
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,7 @@ class Batching:
         reason: Why batching is off, or else why padding is off for a model that would use it.
         evidence: What shows that rows stay apart: the graph, trials alone, or `verify=False`.
         max_seconds: Where lengths vary, the work that a batch may hold, so long rows make it small.
+        padding: What shows that padding changes no result, or None if rows are not padded.
     """
 
     __module__ = "asyncnnfw"
@@ -136,6 +139,7 @@ class Batching:
     reason: str | None
     evidence: Evidence | None = None
     max_seconds: float | None = None
+    padding: Evidence | None = None
 
 
 @dataclass(frozen=True)
@@ -168,6 +172,10 @@ class Options:
             0 < len(devices) == len(set(devices)), "device", names, "a list of different devices"
         )
         return devices
+
+    @property
+    def policy(self) -> BatchPolicy | None:
+        return BatchPolicy() if self.batching is True else self.batching or None
 
     @property
     def all_examples(self) -> list[Any]:

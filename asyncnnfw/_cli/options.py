@@ -89,6 +89,8 @@ def add_session_options(command: ArgumentParser) -> None:
     add("--max-batch-size", type=count, metavar="ROWS", help="the largest batch")
     add("--max-delay", type=seconds, metavar="SECONDS", help="time that a batch may wait to fill")
     add("--pad", type=_literal, metavar="VALUE", help="fill value that lets lengths share a batch")
+    verify = "test: batch a model that is not proved, if it passes a trial"
+    add("--verify", choices=("proof", "test"), help=verify)
     axis = "the batch axis, or one tensor's; NAME=none for a shared input"
     repeated("--axis", "[NAME=]AXIS", axis, type=_axis)
     repeated("--example", "FILE", "a request to verify batching with, as a .npz or a lone .npy")
@@ -110,10 +112,16 @@ def session_options(args: Namespace) -> dict[str, Any]:
         return {name: value for name, value in values.items() if value is not None}
 
     policy = given(
-        max_size=args.max_batch_size, max_delay=args.max_delay, pad=args.pad, axis=_axes(args.axis)
+        max_size=args.max_batch_size,
+        max_delay=args.max_delay,
+        pad=args.pad,
+        axis=_axes(args.axis),
+        verify=args.verify,
     )
     if policy and args.batching is False:
-        raise InputError("--no-batching rules out --max-batch-size, --max-delay, --pad and --axis")
+        raise InputError(
+            "--no-batching rules out --max-batch-size, --max-delay, --pad, --verify and --axis"
+        )
     return given(
         engine=args.engine,
         device=args.device,

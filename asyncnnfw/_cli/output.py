@@ -41,6 +41,7 @@ def batching_summary(session: Session | Generator) -> str:
     batching = session.batching
     work = f" or {batching.max_seconds:g} s of work" if batching.max_seconds else ""
     limit = f"up to {batching.max_size} rows{work}, {batching.evidence}"
+    limit += f"; padding {batching.padding}" if batching.padding else ""
     return "; ".join(filter(None, [limit if batching.enabled else "off", batching.reason]))
 
 

@@ -101,7 +101,7 @@ def reads(node: Node) -> Sequence[str]:
 
 @dataclass(frozen=True)
 class ModelGraph:
-    operators: Literal["onnx", "tflite", "openvino"]
+    operators: Literal["onnx", "tflite", "openvino", "aten"]
     main: Graph
     functions: Callable[[str], Graph | None] = lambda _: None
     """The graphs that nodes can call: ONNX's by the node's kind, and TFLite's by number."""

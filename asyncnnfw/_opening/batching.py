@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from asyncnnfw._opening.description import Description
+from asyncnnfw._opening.padding import UNPADDED
 from asyncnnfw._opening.plan import DevicePlan
 from asyncnnfw._options import BatchPolicy, Evidence
 from asyncnnfw._runtime.layout import DevicePolicy
-from asyncnnfw._trials.costs import LONGEST_BATCH, element_seconds, measure_costs
+from asyncnnfw._trials.costs import LONGEST_BATCH, element_seconds, measure_costs, require_a_gain
 from asyncnnfw._trials.hostile import try_hostile_neighbours
 from asyncnnfw._trials.padding import verify_padding
-from asyncnnfw._trials.rows import run_alone, verify_among_nan, verify_rows
+from asyncnnfw._trials.rows import run_alone, verify_rows, with_extremes
 from asyncnnfw._trials.runner import Sample, TrialRunner, Unsafe, Untestable
 
 # By how much it costs the engine to see a new shape: each batch size over the one before it, and
@@ -19,6 +20,7 @@ _LADDERS = {"cheap": (2, 64), "cached": (2, 64), "costly": (4, 256)}
 _MOST_SIZES = 7  # An engine keeps plans for 8 shapes.
 _UNMEASURED_SIZE = 32
 _WORTH_WARMING = 2e-3  # Seconds for a run.
+TURN_ON = "to batch it if a trial passes, open with batching=BatchPolicy(verify='test')"
 
 
 def refusal(model: Description, unguarded: str | None) -> str | None:
@@ -32,8 +34,8 @@ def refusal(model: Description, unguarded: str | None) -> str | None:
         return f"{analysis.fault.text}; to batch, {analysis.fault.advice}"
     if unguarded and asked.verify:
         return unguarded
-    if analysis.doubt and asked.verify == "proof" and not model.axes.obstacle:
-        return f"nothing is proved, because {analysis.doubt}; verify=True would test the model"
+    if analysis.doubt and asked.verify not in ("test", False) and not model.axes.obstacle:
+        return f"nothing is proved, because {analysis.doubt}; {TURN_ON}"
     return model.axes.obstacle
 
 
@@ -59,7 +61,7 @@ def _batched(
 ) -> DevicePlan:
     fixed = trials.axes.rows if trials.axes.rows != 1 else None
     limit = int(asked.max_size or (_LADDERS[reshaping][1] if asked.verify else _UNMEASURED_SIZE))
-    verified = bool(asked.verify)
+    limit, verified = min(limit, model.most_rows), bool(asked.verify)
     evidence: Evidence = (
         "trusted" if not verified else "proved" if model.analysis.proves else "tested"
     )
@@ -75,33 +77,35 @@ def _batched(
         carried = all(at is not None and info.shape[at : at + 1] == (fixed,) for info, at in pairs)
         if verified or trials.axes.rows == 1 or not carried:
             raise
-        return DevicePlan(
-            policy, evidence, reason=f"padding is off: {untestable}" if model.pad else None
-        )
+        reason = f"padding is off: {untestable}" if model.padding.values else None
+        return DevicePlan(policy, evidence, reason=reason)
     # What these runs took is the first that is known of the costs.
     timed = {1: min(sample.seconds for sample in groups[0])}
     for group in reversed(groups):
-        size = verify_rows(trials, group, limit, verified)
-    timed[size] = trials.runner.seconds
+        is_first = group is groups[0] and evidence == "proved"
+        size = verify_rows(
+            trials, with_extremes(trials, group) if is_first else group, limit, verified
+        )
+    timed[size] = trials.seconds
     if evidence == "tested":
+        if not (fixed or asked.max_size or asked.max_delay):
+            require_a_gain(trials, groups[0], size, timed)
         try_hostile_neighbours(trials, model.samples.inputs, groups, limit)
-    elif evidence == "proved":
-        verify_among_nan(trials, groups[0][0], size)
 
     if fixed:
         warm_up = [trials.merge([groups[0][0].inputs]).inputs]
-        plan = DevicePlan(replace(policy, seconds=trials.runner.seconds), warm_up=warm_up)
+        plan = DevicePlan(replace(policy, seconds=trials.seconds), warm_up=warm_up)
     else:
         # An accelerator has kernels of its own for each size, and any of them may be wrong.
         allow_untried = evidence != "tested" and reshaping != "costly"
         plan = _with_limits(trials, groups[0], asked, limit, reshaping, timed, allow_untried)
     plan = replace(plan, evidence=evidence)
-    if not model.pad:
-        return plan
+    if not model.padding.values:
+        return replace(plan, reason=model.why_unpadded)
     try:
-        padding = verify_padding(trials, model.samples, groups, model.pad, model.mask, verified)
+        padding = verify_padding(trials, model.samples, groups, model.padding)
     except Unsafe as unsafe:
-        return replace(plan, reason=f"padding is off, so only equal shapes batch: {unsafe}")
+        return replace(plan, reason=f"{UNPADDED}: {unsafe}")
     return replace(plan, policy=replace(plan.policy, pad=True), padding=padding)
 
 

@@ -12,11 +12,13 @@ from asyncnnfw._errors import InputError, UnsupportedError
 from asyncnnfw._models.blob import Blob
 from asyncnnfw._models.source import CODE, ModelSource
 from asyncnnfw._opening.host import refuse_limit_on_runs
+from asyncnnfw._opening.modules import CodeProof, prove_code
 from asyncnnfw._options import BatchPolicy, Device, Options, require
 from asyncnnfw._python.code import Code, uses_cuda
 from asyncnnfw._python.examples import Declarations
 from asyncnnfw._python.selection import code_from
 from asyncnnfw._runtime.cpus import usable_cpus
+from asyncnnfw._runtime.jobs import Job
 from asyncnnfw._tensors.interface import Interface
 
 # Python checks its indices, but a far larger integer could be a size or a count of repeats.
@@ -25,7 +27,7 @@ _INTEGER_REACH = 30_000
 
 def read_code(model: object, options: Options) -> tuple[Code, Options]:
     """Also returns options whose examples are arrays, in the inputs' order."""
-    policy = options.batching if isinstance(options.batching, BatchPolicy) else BatchPolicy()
+    policy = options.policy or BatchPolicy()
     given = Declarations(policy.axis, options.input_shapes or {}, options.outputs)
     code = code_from(model, options.engine, options.all_examples, given)
     batching = options.batching and replace(policy)  # The copy has no examples of an old pickle.
@@ -37,9 +39,10 @@ class CodeEngine(Engine):
     """The interpreter as an engine, for one model."""
 
     code: Code
+    proof: CodeProof
 
     @classmethod
-    def of(cls, code: Code, options: Options) -> tuple[Self, Options]:
+    def of(cls, code: Code, options: Options, job: Job) -> tuple[Self, Options]:
         """Also returns options with the workers and threads filled in."""
         if options.isolation == "process":
             raise UnsupportedError(
@@ -50,8 +53,9 @@ class CodeEngine(Engine):
         require(options.signature is None, "signature", options.signature, "None for Python code")
         if given := options.engine_options:
             raise InputError(f"engine={code.engine!r} takes no engine_options, got {list(given)}")
-        workers, threads = code.workers_and_threads(options, usable_cpus())
-        return cls(code), replace(options, workers=workers, threads=threads)
+        proof = prove_code(code, options, job)
+        workers, threads = code.workers_and_threads(options, usable_cpus(), proof.analysis.proves)
+        return cls(code, proof), replace(options, workers=workers, threads=threads)
 
     @property
     def name(self) -> str:  # type: ignore[override]

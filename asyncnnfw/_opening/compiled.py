@@ -1,6 +1,7 @@
 """What `compile_model` records about a model, and how that spares a session its trials."""
 
 import base64
+import importlib.metadata
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -11,6 +12,7 @@ import numpy as np
 from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._models.parts import SHAPES, Parts, reading_parts
 from asyncnnfw._models.source import ModelSource
+from asyncnnfw._opening.description import Description
 from asyncnnfw._opening.devices import Devices, Placement
 from asyncnnfw._opening.fixed_shapes import chosen_lengths
 from asyncnnfw._opening.plan import DevicePlan, Plan
@@ -36,6 +38,8 @@ class Compiled:
     plan: DevicePlan
     lifted: bool
     probe: Probe | None
+    release: str
+    """The version of asyncnnfw that made the plan."""
 
     @classmethod
     def of(cls, plan: Plan, devices: Devices) -> Self:
@@ -54,12 +58,14 @@ class Compiled:
             own,
             plan.lifted,
             Probe.of(runner, plan.model.samples, own.warm_up, devices.compares(placement)),
+            _this_release(),
         )
 
     def record(self) -> dict[str, Any]:
         """Returns the JSON record. Users keep these, so every later release must read them."""
         plan, padding, probe = self.plan, self.plan.padding, self.probe
         record = {
+            "release": self.release,
             "engine": self.engine,
             "device": self.device,
             "fixed_shapes": self.fixed_shapes,
@@ -126,6 +132,7 @@ class Compiled:
                     [_decoded(*array) for array in probe["outputs"]],
                     probe["compared"],
                 ),
+                record.get("release", "0.2.0"),
             )
 
     def options_for(self, label: str, options: Options) -> Options:
@@ -180,12 +187,37 @@ class Compiled:
         other_lengths = self.plan.policy.pad and not lengths <= set(self.plan.compiled_lengths)
         return not other_lengths and _policy(options.batching) == _policy(self.batching)
 
-    def plan_for(self, options: Options) -> DevicePlan:
-        delay = options.batching.max_delay if isinstance(options.batching, BatchPolicy) else 0
+    def spares_trials(self, placement: Placement) -> bool:
+        """Another release's trials may have looked for less.
+
+        But a device that compiles for each shape must keep to the shapes that it has.
+        """
+        is_current = self.release == _this_release() or placement.fixed_shapes
+        return is_current and self.device == placement.device.kind
+
+    def plan_for(self, options: Options, model: Description) -> DevicePlan:
+        """Keeps what was measured and tried, but takes its grounds from today's proofs."""
+        plan, delay = self.plan, options.policy.max_delay if options.policy else 0
         # The times were those of the machine that compiled it.
-        return replace(
-            self.plan, policy=replace(self.plan.policy, max_delay=float(delay), seconds=0)
-        )
+        policy = replace(plan.policy, max_delay=float(delay), seconds=0)
+        if plan.evidence in ("proved", "tested"):
+            plan = replace(plan, evidence="proved" if model.analysis.proves else "tested")
+        if not policy.pad:
+            return replace(plan, policy=policy)
+        padding, tried = model.padding, plan.padding
+        if padding.values.keys() != tried.values.keys():
+            policy = replace(policy, pad=False, lengths=())
+            return replace(plan, policy=policy, padding=Padding(), reason=model.why_unpadded)
+        if padding.evidence == "proved":
+            lengths = [n for n in policy.lengths if all(n in r for r in padding.lengths.values())]
+            policy = replace(policy, lengths=lengths)
+        else:
+            padding = replace(padding, trims=tried.trims, ties=tried.ties)
+        return replace(plan, policy=policy, padding=replace(padding, shapes=tried.shapes))
+
+
+def _this_release() -> str:
+    return importlib.metadata.version("asyncnnfw")
 
 
 def _as_json(value: object) -> Any:
@@ -201,6 +233,7 @@ def _policy(batching: bool | BatchPolicy) -> dict[str, Any] | None:
     """Returns the part of a batch policy that trials depend on."""
     if not (asked := BatchPolicy() if batching is True else batching):
         return None
+    asked = replace(asked, verify=True) if asked.verify == "proof" else asked
     return dict(_as_json({n: getattr(asked, n) for n in ("max_size", "axis", "pad", "verify")}))
 
 

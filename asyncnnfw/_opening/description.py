@@ -7,17 +7,18 @@ from asyncnnfw._engines.base import Engine
 from asyncnnfw._engines.model import Model
 from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._models.source import CODE, ModelSource
+from asyncnnfw._opening.code import CodeEngine
+from asyncnnfw._opening.modules import CodeProof
+from asyncnnfw._opening.padding import choose_padding
 from asyncnnfw._opening.visible import VisibleTensors, engine_outputs
 from asyncnnfw._options import BatchPolicy, Options
 from asyncnnfw._proof.analysis import Analysis
 from asyncnnfw._proof.survey import Survey, survey
-from asyncnnfw._runtime.layout import BatchLayout
-from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._runtime.layout import BatchLayout, MayShare, Padding
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.lists import TensorList, list_tensors
 from asyncnnfw._tensors.requests import RequestReader
 from asyncnnfw._trials.axes import Axes, chosen_axes
-from asyncnnfw._trials.padding import default_mask, pad_values
 from asyncnnfw._trials.runner import Request
 from asyncnnfw._trials.samples import Samples
 
@@ -33,9 +34,12 @@ class Description:
     analysis: Analysis
     axes: Axes
     samples: Samples
-    pad: dict[int, Array]
-    mask: int | None
-    """This is the attention mask's position, if the mask is why rows are padded."""
+    padding: Padding
+    """How rows would be padded, if the trials agree. It has no values if they are not to be."""
+    why_unpadded: str | None
+    most_rows: int
+    """The largest batch for which the proof holds."""
+    may_share: MayShare | None
 
     @classmethod
     def of(cls, model: Model, source: ModelSource, options: Options, engine: Engine) -> Self:
@@ -43,11 +47,15 @@ class Description:
             raise ModelError(f"{source.label} has no outputs")
         inputs = list_tensors("input", model.inputs)
         outputs = engine_outputs(model.outputs, source.interface)
-        asked = BatchPolicy() if options.batching is True else options.batching or None
+        asked = options.policy
         axis = asked.axis if asked else 0
         chosen = chosen_axes(inputs, outputs, axis)[0] if asked else None
         tensors, where = (inputs.infos, outputs.infos), _engine_and_devices(engine, options)
-        found = survey(source, options.signature or "", *tensors, chosen, engine=where)
+        code = engine.proof if isinstance(engine, CodeEngine) else CodeProof()
+        if isinstance(engine, CodeEngine):
+            found = Survey([info.shape for info in inputs.infos], code.analysis, graph=code.graph)
+        else:
+            found = survey(source, options.signature or "", *tensors, chosen, engine=where)
         if model.optional_inputs and any(e.how == "replace" for e in found.analysis.edits or ()):
             # The operand that lifting would replace may be one that a request overrides.
             found = survey(source, "", *tensors, chosen, may_lift=False, engine=where)
@@ -68,8 +76,7 @@ class Description:
             rows_hold_no_sizes=analysis.proves,
             examples_only=source.format == CODE and not (asked and asked.verify),
         )
-        mask = default_mask(inputs, axes, asked)
-        pad = pad_values(inputs, axes, 0 if mask is not None else asked.pad if asked else None)
+        padding = choose_padding(inputs, samples, asked, found, where)
         stored = engine_outputs(model.stored_outputs, source.interface).infos
         return cls(
             inputs,
@@ -80,15 +87,23 @@ class Description:
             analysis,
             axes,
             samples,
-            pad,
-            mask,
+            *padding,
+            code.most_rows,
+            code.may_share,
         )
 
     @property
     def layout(self) -> BatchLayout:
         axes = self.axes
         tensors = self.inputs.infos, self.outputs.infos
-        return BatchLayout(*tensors, axes.inputs, axes.outputs, axes.same_rows, axes.per_row)
+        return BatchLayout(
+            *tensors,
+            axes.inputs,
+            axes.outputs,
+            axes.same_rows,
+            axes.per_row,
+            may_share=self.may_share,
+        )
 
     def reader(self, any_rows: bool) -> RequestReader:
         return self.visible.reader(self.axes, any_rows)
@@ -100,7 +115,8 @@ class Description:
         where, axes = _engine_and_devices(engine, options), dict(enumerate(self.axes.inputs))
         inputs, outputs = list_tensors("input", model.inputs), list_tensors("output", model.outputs)
         found = survey(source, "", inputs.infos, outputs.infos, axes, engine=where)
-        return replace(self, analysis=found.analysis)
+        padding, why_not = choose_padding(self.inputs, self.samples, self.asked, found, where)
+        return replace(self, analysis=found.analysis, padding=padding, why_unpadded=why_not)
 
 
 def _engine_and_devices(engine: Engine, options: Options) -> str:

@@ -87,7 +87,7 @@ def _lengths(chosen: Sequence[int], model: Description) -> list[int]:
     """Adds lengths by doubling, as far as `input_shapes=` allows."""
     bounds = model.visible.interface.bounds
     ends = [sizes[-1] for (i, axis), sizes in bounds.items() if (i, axis) in _padded_axes(model)]
-    most = min([*ends, _LONGEST])
+    most = min([*ends, *(sizes[-1] for sizes in model.padding.lengths.values()), _LONGEST])
     lengths = list(chosen or [_SHORTEST])
     while lengths[-1] < most:
         lengths.append(2 * lengths[-1])
@@ -95,7 +95,7 @@ def _lengths(chosen: Sequence[int], model: Description) -> list[int]:
 
 
 def _padded_axes(model: Description) -> list[tuple[int, int]]:
-    return [(i, axis) for i in model.pad for axis in model.axes.lengths[i]]
+    return [(i, axis) for i in model.padding.values for axis in model.axes.lengths[i]]
 
 
 def padding_as(trials: TrialRunner, plan: DevicePlan) -> TrialRunner:
@@ -227,7 +227,7 @@ class _ShapeTrial:
         """Runs each row as a lone request would be run: cut or padded to the length."""
         if length and length < (own := self._length(rows[0])):
             resized = self.model.samples.resized
-            rows = [resized(row, self.model.pad, (length - 0.5) / own) for row in rows]
+            rows = [resized(row, self.model.padding.values, (length - 0.5) / own) for row in rows]
         key = _shapes(rows[0])
         if key not in self._samples:
             self._samples[key] = [self.trials.alone(row) for row in rows]
@@ -264,4 +264,4 @@ class _ShapeTrial:
         elements = sum(array.size for array, axis in pairs if axis is not None)
         self._costs = self._costs or Costs(elements // size)
         self.trials.run(batch)  # The first run also compiled it.
-        self._costs.seconds[size] = self.trials.runner.seconds
+        self._costs.seconds[size] = self.trials.seconds

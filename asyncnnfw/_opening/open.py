@@ -16,7 +16,7 @@ from asyncnnfw._errors import Crash, ModelError, UnsupportedError
 from asyncnnfw._models.rewrites.adapting import adapt
 from asyncnnfw._models.rewrites.lifting import lift
 from asyncnnfw._models.source import ModelLike, ModelSource, read_model
-from asyncnnfw._opening.batching import refusal, try_batching
+from asyncnnfw._opening.batching import TURN_ON, refusal, try_batching
 from asyncnnfw._opening.code import CodeEngine, read_code
 from asyncnnfw._opening.compiled import Compiled
 from asyncnnfw._opening.description import Description
@@ -91,7 +91,7 @@ def read(model: ModelLike | Exportable, options: Options, job: Job, clean_up: Ex
             model = clean_up.enter_context(closing(Exportable(model)))
         code, options = read_code(model.model, options)
         if options.engine not in EXPORT_ENGINES:
-            engine, options = CodeEngine.of(code, options)
+            engine, options = CodeEngine.of(code, options, job)
             return Opening(engine.source(), options, job, clean_up, code=engine)
         job.step(f"Exporting {code.label}")
         source, options = model.source(code, options)
@@ -213,8 +213,8 @@ def _try(
     placement, trials = hosted.placement, _trials(model, hosted, devices)
     reason = why_not_lifted or refusal(model, hosted.unguarded)
     devices.job.step(f"Trying the model on {placement.device}")
-    if stored and stored.device == placement.device.kind:
-        plan = stored.plan_for(devices.options)
+    if stored and stored.spares_trials(placement):
+        plan = stored.plan_for(devices.options, model)
         if not placement.fixed_shapes:
             first_runs(trials, model.samples, checks_late=False)
         if not (stored.probe and stored.probe.holds(trials, model.samples)):
@@ -232,10 +232,11 @@ def _try(
         plan = try_fixed_shapes(trials, cpu, model, plan, devices.options, strict)
     else:
         _compare(model, trials, placement, devices, by_rows=False)
-        ran = first_runs(trials, model.samples, devices.engine.checks_late)
+        is_code = isinstance(devices.engine, CodeEngine)  # Loading it has run the examples.
+        ran = [] if is_code else first_runs(trials, model.samples, devices.engine.checks_late)
         plan = try_batching(trials, model, hosted.model.reshaping, reason)
         return plan if plan.policy.merge else replace(plan, warm_up=ran)
-    # That plan came from the CPU, or from a release that knew fewer faults.
+    # That plan came from the CPU, or from a release that proved less.
     if plan.evidence and reason:
         return replace(plan, policy=replace(plan.policy, max_rows=1), evidence=None, reason=reason)
     return plan
@@ -262,6 +263,7 @@ def _trials(model: Description, hosted: Hosted, devices: Devices) -> TrialRunner
         devices.job,
         hosted.placement.full_precision,
         devices.engine.max_integer(),
+        in_half=isinstance(devices.engine, CodeEngine) and devices.engine.code.computes_in_half,
     )
 
 
@@ -285,6 +287,11 @@ def start(plan: Plan, devices: Devices) -> ServedModel:
         setups[name] = DeviceSetup(count, int(options.threads or 1), own.batching)
         where = source.label, devices.engine.name, name
         log.info("%s on %s %s: %d workers, %r", *where, count, own.batching)
+    if isinstance(devices.engine, CodeEngine):
+        devices.engine.code.start_serving()
+    reasons = (each.reason or "" for each in plan.devices.values())
+    if unproved := next((reason for reason in reasons if TURN_ON in reason), None):
+        log.warning("%s runs one request at a time: %r", source.label, unproved)
     pool = Pool(
         reader,
         model.visible.outputs,

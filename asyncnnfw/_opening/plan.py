@@ -29,7 +29,8 @@ class DevicePlan:
         rows = policy.max_rows or 1
         # Without evidence, `merge` serves only to pad rows and to run them one at a time.
         enabled = policy.merge and self.evidence is not None
-        return Batching(enabled, rows, self.reason, self.evidence, policy.max_seconds)
+        padding = self.padding.evidence if policy.pad else None
+        return Batching(enabled, rows, self.reason, self.evidence, policy.max_seconds, padding)
 
 
 @dataclass(frozen=True)

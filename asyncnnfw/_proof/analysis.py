@@ -3,13 +3,13 @@
 import importlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from asyncnnfw._models.graph import Declared, ModelGraph
 from asyncnnfw._models.rewrites.lifting import Edit
 from asyncnnfw._proof import sizes
 from asyncnnfw._proof.expected import ExpectedSizes
-from asyncnnfw._proof.follow import Follower, TooComplexError
+from asyncnnfw._proof.follow import Follower, Rule, TooComplexError
 from asyncnnfw._proof.rules.engines import UNSTEADY_ON_NAN
 from asyncnnfw._proof.values import Finding, Rows, Value
 
@@ -55,6 +55,28 @@ def analyse(
     engine: str = "",
 ) -> Analysis:
     """Tries the likely batch axes of inputs with these shapes. `given` has the user's choices."""
+    found = _analyse(model, shapes, output_names, given, may_lift, engine)
+    # An exporter may rely on two inputs being equally long, which IR has no way to declare.
+    tied = [
+        tuple(f"{len(shape)}/{axis}" if axis and n is None else n for axis, n in enumerate(shape))
+        for shape in shapes
+    ]
+    assumed = [n for own, shape in zip(tied, shapes, strict=True) for n in {*own} - {*shape}]
+    if not found.proves and model.operators == "openvino" and len(set(assumed)) < len(assumed):
+        again = _analyse(model, tied, output_names, given, may_lift, engine)
+        if again.proves:
+            return replace(again, expected=replace(again.expected, is_premise=True))
+    return found
+
+
+def _analyse(
+    model: ModelGraph,
+    shapes: Sequence[Declared],
+    output_names: Sequence[str],
+    given: Mapping[int, int | None],
+    may_lift: bool,
+    engine: str,
+) -> Analysis:
     lead = leading_input(shapes, given)
     first: Analysis | None = None
     spent = 0
@@ -73,12 +95,22 @@ def analyse(
     return first or Analysis(doubt="no input has a batch axis")
 
 
+def rules_for(model: ModelGraph) -> Mapping[str, Rule]:
+    rules: Mapping[str, Rule] = importlib.import_module(
+        f"{__package__}.rules.{model.operators}"
+    ).RULES
+    return rules
+
+
+def most_steps(model: ModelGraph) -> int:
+    return _STEPS_FOR_ANY_MODEL + _STEPS_FOR_EACH_NODE * len(model.main.nodes)
+
+
 def _follower(model: ModelGraph, batch: int | str | None, may_lift: bool, engine: str) -> Follower:
-    rules = importlib.import_module(f"{__package__}.rules.{model.operators}").RULES
     return Follower(
         model,
-        rules,
-        _STEPS_FOR_ANY_MODEL + _STEPS_FOR_EACH_NODE * len(model.main.nodes),
+        rules_for(model),
+        most_steps(model),
         fixed_rows=batch if isinstance(batch, int) else None,
         edits=[] if may_lift and batch == 1 else None,
         batch_name=batch if isinstance(batch, str) else None,

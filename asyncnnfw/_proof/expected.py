@@ -23,6 +23,8 @@ class ExpectedSizes:
     """Each input's batch axis, with the first input's."""
     same_lengths: Pairs = ()
     """Each other dynamic axis of the inputs, with the first that is declared to be as long."""
+    is_premise: bool = False
+    """Whether a request runs alone unless it keeps to `same_lengths`."""
 
     @classmethod
     def of(cls, inputs: Sequence[Value], paths: Sequence[Sequence[Value]]) -> Self:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from asyncnnfw._models.graph import MAX_NESTING, Graph, ModelGraph, Node
 from asyncnnfw._models.rewrites.lifting import Edit
@@ -11,10 +11,12 @@ from asyncnnfw._proof.rules.engines import DEVIATIONS
 from asyncnnfw._proof.sizes import ROWS, Size, unknown, uses_rows
 from asyncnnfw._proof.values import Rows, Value
 
+T = TypeVar("T")
+
 _MOST_PATHS = 16
 _MOST_AXES = 32
 # What a rule raises on operands or attributes that its operator does not take.
-_UNFOLLOWED = (
+UNFOLLOWED = (
     UnfollowedError,
     ArithmeticError,
     AttributeError,
@@ -54,6 +56,10 @@ class Follower:
     steps: int = 0
     depth: int = 0
 
+    @property
+    def scope(self) -> "type[Scope]":
+        return Scope
+
     def follow(self, inputs: Sequence[Value]) -> list[list[Value]]:
         return self.run(self.model.main, inputs, None, {})
 
@@ -66,14 +72,14 @@ class Follower:
         self,
         graph: Graph,
         arguments: Sequence[Value],
-        outer: "_Scope | None",
+        outer: "Scope | None",
         attributes: Mapping[str, Any],
     ) -> list[list[Value]]:
         """Returns the outputs of each path that can give any."""
         if self.depth > MAX_NESTING:
             raise TooComplexError
         values = dict(zip(graph.inputs, arguments, strict=False))
-        scopes = [_Scope(self, graph, values, outer, attributes)]
+        scopes = [self.scope(self, graph, values, outer, attributes)]
         self.spend(1)
         self.depth += 1
         try:
@@ -86,7 +92,7 @@ class Follower:
         return [[scope.find(name) for name in graph.outputs] for scope in scopes]
 
 
-class _Scope:
+class Scope:
     """The tensors of one graph, along one path through its branches. It is a rule's `Context`."""
 
     def __init__(
@@ -94,43 +100,45 @@ class _Scope:
         follower: Follower,
         graph: Graph,
         values: dict[str, Value],
-        outer: "_Scope | None",
+        outer: "Scope | None",
         attributes: Mapping[str, Any],
     ) -> None:
-        self._follower, self.graph, self._values, self._outer = follower, graph, values, outer
+        self.follower, self.graph, self.values, self._outer = follower, graph, values, outer
         self.attributes = attributes
         self.fixed_rows = follower.fixed_rows
         self.wanted_sizes = follower.wanted_sizes
         self.edits = follower.edits if graph is follower.model.main else None
 
     def run(self, body: Graph, arguments: Sequence[Value]) -> list[list[Value]]:
-        return self._follower.run(body, arguments, self, self.attributes)
+        return self.follower.run(body, arguments, self, self.attributes)
 
     def function(self, name: str) -> Graph | None:
-        return self._follower.model.functions(name)
+        return self.follower.model.functions(name)
 
     def find(self, name: str) -> Value:
-        if name not in self._values:
+        if name not in self.values:
             if name not in self.graph.constants and self._outer:
                 return self._outer.find(name)
-            self._values[name] = Value.of_constant(self.graph.constants[name])
-        return self._values[name]
+            self.values[name] = Value.of_constant(self.graph.constants[name])
+        return self.values[name]
 
-    def advance(self, node: Node) -> list["_Scope"]:
+    def advance(self, node: Node) -> list["Scope"]:
         """Returns the scopes after the node: none if it cannot run, or several if paths part."""
-        self._follower.spend(1 + (len(node.inputs) + len(node.outputs)) // 8)
+        self.follower.spend(1 + (len(node.inputs) + len(node.outputs)) // 8)
         operation = Operation(node, [self.find(n) if n else None for n in node.inputs], self)
         # An engine prefers its own operator to a function of the same name.
-        is_call = node.kind not in self._follower.rules and self.function(node.kind)
-        paths = self._call(operation) if is_call else self._apply(operation)
+        is_call = node.kind not in self.follower.rules and self.function(node.kind)
+        paths = self._call(operation) if is_call else self.apply(operation)
         scopes = [self._fork() for _ in paths[1:]] + [self] * bool(paths)
         for scope, outputs in zip(scopes, paths, strict=True):
-            scope._values.update(zip(node.outputs, outputs, strict=False))
+            scope.values.update(zip(node.outputs, outputs, strict=False))
         return scopes
 
-    def _fork(self) -> "_Scope":
-        self._follower.spend(len(self._values) // 256)
-        return _Scope(self._follower, self.graph, dict(self._values), self._outer, self.attributes)
+    def _fork(self) -> "Scope":
+        self.follower.spend(len(self.values) // 256)
+        return type(self)(
+            self.follower, self.graph, dict(self.values), self._outer, self.attributes
+        )
 
     def _call(self, operation: Operation) -> list[list[Value]]:
         body = self.function(operation.node.kind)
@@ -138,15 +146,15 @@ class _Scope:
         given = {name: operation.attribute(name) for name in operation.node.attributes}
         attributes = {**body.defaults, **{k: v for k, v in given.items() if v is not None}}
         arguments: list[Any] = [*operation.inputs, *[None] * len(body.inputs)]
-        return self._follower.run(body, arguments, None, attributes)
+        return self.follower.run(body, arguments, None, attributes)
 
-    def _apply(self, operation: Operation) -> list[list[Value]]:
-        node, rule = operation.node, self._follower.rules.get(operation.node.kind)
+    def apply(self, operation: Operation) -> list[list[Value]]:
+        node, rule = operation.node, self.follower.rules.get(operation.node.kind)
         try:
             if rule is None:
                 raise UnfollowedError
             result = rule(operation)
-            paths = result if isinstance(result, Paths) else [_listed(result)]
+            paths = result if isinstance(result, Paths) else [listed(result)]
             if any(
                 any(node.outputs[len(outputs) :]) or any(v.rank > _MOST_AXES for v in outputs)
                 for outputs in paths
@@ -157,7 +165,7 @@ class _Scope:
             if not (operation.guessed or any(v and (v.fault or v.doubt) for v in operation.inputs)):
                 return []
             return [self._guess(operation, known=True)]
-        except _UNFOLLOWED:
+        except UNFOLLOWED:
             return [self._guess(operation, known=rule is not None)]
         _check_operands(operation)
         for outputs in paths:
@@ -165,8 +173,8 @@ class _Scope:
         return [_marked(operation, outputs, operation.guessed) for outputs in paths]
 
     def _check_engine(self, operation: Operation, paths: Sequence[Sequence[Value]]) -> None:
-        kind, (name, *devices) = operation.node.kind, self._follower.engine.split(" ")
-        self._follower.kinds.add(kind)
+        kind, (name, *devices) = operation.node.kind, self.follower.engine.split(" ")
+        self.follower.kinds.add(kind)
         for key in name, *(f"{name} {device}" for device in devices):
             deviates = DEVIATIONS.get(key, {}).get(kind)
             for outputs in paths if deviates else ():
@@ -194,7 +202,7 @@ class _Scope:
             rows = None
             if source and source.rows:
                 shape = shape or [1]
-                batch_name = self._follower.batch_name
+                batch_name = self.follower.batch_name
                 named = batch_name and batch_name in declared
                 axis = declared.index(batch_name) if named else source.rows.axis
                 rows = Rows(min(axis, len(shape) - 1))
@@ -203,7 +211,7 @@ class _Scope:
         return _marked(operation, outputs, guessed=True)
 
 
-def _listed(result: Value | Sequence[Any]) -> list[Value]:
+def listed(result: Value | Sequence[Any]) -> list[Value]:
     return [result] if isinstance(result, Value) else list(result)
 
 
@@ -276,6 +284,6 @@ def _has_new_sizes(operation: Operation, outputs: Sequence[Value]) -> bool:
     return any(not isinstance(n, int) and n not in given for v in outputs for n in v.shape)
 
 
-def table(*groups: tuple[str, Rule], prefix: str = "") -> dict[str, Rule]:
+def table(*groups: tuple[str, T], prefix: str = "") -> dict[str, T]:
     """Gives each of several operators, whose names have spaces between them, the same rule."""
     return {prefix + name: rule for names, rule in groups for name in names.split()}

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 from asyncnnfw._models.graph import Graph, Node, Reference
-from asyncnnfw._models.rewrites.lifting import Edit
+from asyncnnfw._models.rewrites.lifting import Edit, How
 from asyncnnfw._proof.sizes import Size
 from asyncnnfw._proof.values import Finding, Value
 
@@ -125,7 +125,7 @@ class Operation:
     def lift(
         self,
         operand: int,
-        how: Literal["multiply", "repeat", "replace"],
+        how: How,
         position: int,
         length: int,
         values: Sequence[int] = (),

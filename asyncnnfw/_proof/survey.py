@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from asyncnnfw._models.categories import Categories, find_categories
-from asyncnnfw._models.graph import Declared
+from asyncnnfw._models.graph import Declared, ModelGraph
 from asyncnnfw._models.readers import package_members, read_graph, read_tflite
-from asyncnnfw._models.source import CODE, ModelSource
+from asyncnnfw._models.source import ModelSource
 from asyncnnfw._proof.analysis import Analysis, analyse
 from asyncnnfw._tensors.info import TensorInfo
 
@@ -20,6 +20,7 @@ class Survey:
     undeclared: Collection[str] = ()
     """The ONNX inputs and outputs that the file gives no rank."""
     categories: Categories = field(default_factory=dict)
+    graph: ModelGraph | None = None
 
 
 def survey(
@@ -36,8 +37,6 @@ def survey(
     It is None if batching is off, and the analysis then has only the sizes to expect.
     """
     shapes: list[Declared] = [info.shape for info in inputs]
-    if source.format == CODE:
-        return Survey(shapes, Analysis(doubt="the model is Python code"))
     undeclared: set[str] = set()
     try:
         if len(members := package_members(source)) > 1:
@@ -61,7 +60,7 @@ def survey(
         analysis = analyse(model, shapes, order[1], axes or {}, may_lift, engine)
         if axes is None:
             return Survey(shapes, Analysis(expected=analysis.expected), undeclared)
-        return Survey(shapes, analysis, undeclared, find_categories(model.main))
+        return Survey(shapes, analysis, undeclared, find_categories(model.main), model)
     except MemoryError:
         raise
     except Exception as error:  # A damaged file raises errors of a dozen unrelated types.

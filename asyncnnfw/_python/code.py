@@ -10,30 +10,42 @@ from asyncnnfw._errors import InputError, ModelError, UnsupportedError
 from asyncnnfw._models.rewrites.adapting.options import chosen_outputs
 from asyncnnfw._options import Device, Options
 from asyncnnfw._python.examples import Declarations, Inputs, Request
-from asyncnnfw._python.results import WrongResult, as_output, conforming, named, summary
+from asyncnnfw._python.results import (
+    WrongResult,
+    as_output,
+    conforming,
+    has_half_precision,
+    joined,
+    named,
+    summary,
+    way_to_join,
+)
 from asyncnnfw._python.runner import FunctionModel
 from asyncnnfw._tensors.arrays import TensorSpec
 from asyncnnfw._tensors.dtypes import Array
 
 Forward = Callable[[Request], Mapping[str, Any]]
 
-_STACK = "a list of arrays counts as several outputs, so join rows with np.stack"
+_STACK = "return a tuple for several outputs, or a list with an array for each row"
 
 
 class Code:
     """A function over NumPy arrays. `modules` has the subclasses for PyTorch."""
 
     engine = "python"
+    _in_half = False
+    _answers: dict[str, list[Array]] | None = None
 
     def __init__(self, function: Any, examples: Sequence[object], given: Declarations) -> None:
         self.label = f"the function {getattr(function, '__qualname__', type(function).__name__)}"
         if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
             raise InputError(f"{self.label} is async, but it runs on a worker; give a plain one")
         self._function, self.given = function, given
+        self._has_run, self._join = False, way_to_join(None, None)
         inputs = Inputs.of(function, required(examples, self.label), given)
         self.inputs = inputs.read_as(inputs.specs, given)
 
-    def workers_and_threads(self, options: Options, cpus: int) -> tuple[int, int]:
+    def workers_and_threads(self, options: Options, cpus: int, proved: bool) -> tuple[int, int]:
         """The default is one worker, because a function may not be safe to call from two."""
         if options.threads not in (None, 1):
             raise InputError(
@@ -48,7 +60,29 @@ class Code:
                 f"a function chooses its own device, so device={str(device)!r} cannot move it; "
                 "leave that option out"
             )
-        return lambda arrays: named(self.inputs.call(self._function, arrays))
+        return self._call
+
+    def _call(self, arrays: Request) -> dict[str, Any]:
+        result = self.inputs.call(self._function, arrays)
+        if not self._has_run:
+            pairs = zip(arrays, self.rows, strict=True)
+            rows = next((array.shape[axis] for array, axis in pairs if axis is not None), None)
+            self._join, self._has_run = way_to_join(result, rows), True
+        return named(joined(result, self._join) if self._join else result)
+
+    @property
+    def rows(self) -> list[int | None]:
+        """Each input's batch axis."""
+        return [self.given.batch_axis(spec.name, len(spec.shape)) for spec in self.inputs.specs]
+
+    @property
+    def computes_in_half(self) -> bool:
+        """Whether its results have the coarse rounding of a 16-bit float."""
+        arrays = (array for arrays in (self._answers or {}).values() for array in arrays)
+        return self._in_half or any(map(has_half_precision, arrays))
+
+    def start_serving(self) -> None:
+        """Marks the end of the runs that are not a caller's."""
 
     def answer(self, forward: Forward, request: Request, which: str) -> dict[str, Array]:
         """Returns copies of the wanted outputs. `which` names the request in an error."""
@@ -64,6 +98,9 @@ class Code:
             raise ModelError(f"on {which}, {error}") from None
 
     def answers(self, forward: Forward) -> dict[str, list[Array]]:
+        """Runs the examples, unless it has already, and returns each output's values."""
+        if self._answers:
+            return self._answers
         results: list[dict[str, Array]] = []
         for number, example in enumerate(self.inputs.examples):
             results.append(result := self.answer(forward, example, f"examples[{number}]"))
@@ -72,7 +109,8 @@ class Code:
                     f"{self.label} must return the same arrays every time, one at least, but gave "
                     f"{list(result)} for examples[{number}]; {_STACK}"
                 )
-        return {name: [result[name] for result in results] for name in results[0]}
+        self._answers = {name: [result[name] for result in results] for name in results[0]}
+        return self._answers
 
     def load(self, device: Device, threads: int, workers: int) -> FunctionModel:
         forward = self.forward(device, threads, workers)

@@ -86,6 +86,11 @@ class Inputs:
                 raise InputError(f"examples[{number}] is not a request: {error}") from None
         return replace(self, specs=specs, examples=examples, bounds=new.bounds)
 
+    @property
+    def dynamic(self) -> list[list[int]]:
+        """The axes of each input whose sizes may vary."""
+        return [[i for i, size in enumerate(spec.shape) if size is None] for spec in self.specs]
+
     def resized(self, change: Callable[[int], int]) -> Request:
         arrays = list(max(self.examples, key=lambda example: sum(a.size for a in example)))
         for i, spec in enumerate(self.specs):

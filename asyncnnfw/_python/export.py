@@ -7,7 +7,9 @@ import torch
 
 from asyncnnfw._errors import ModelError
 from asyncnnfw._python.code import Code
-from asyncnnfw._python.modules import Module, to_tensor
+from asyncnnfw._python.copies import private_copy
+from asyncnnfw._python.modules import Flat, Module, to_tensor
+from asyncnnfw._python.results import cannot_export
 from asyncnnfw._python.tracing import TRACING
 from asyncnnfw._tensors.interface import TensorAxis
 
@@ -15,31 +17,16 @@ INSTEAD = "engine='torch' runs it as it is"
 _NO_LIMIT = 2**31 - 2
 
 
-class _Flat(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, code: Module, names: Sequence[str]) -> None:
-        super().__init__()
-        self.training = False  # `eval` would go on to the user's module.
-        self.module = code.placed(torch.device("cpu"))
-        self._call, self._names = code.call, names
-
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        values = self._call(self.module, tensors)
-        return tuple(values[name] for name in self._names)
-
-
 def export(code: Code, names: Sequence[str], path: Path) -> dict[TensorAxis, range]:
     """`names` are those of the outputs to keep. Returns the limits on sizes that the file needs."""
     assert isinstance(code, Module)
     inputs = code.inputs
-    dynamic = [
-        {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(spec.shape) if size is None}
-        for spec in inputs.specs
-    ]
+    dynamic = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in inputs.dynamic]
     request = inputs.resized(lambda size: max(size, 2))  # A size of 1 would be taken as fixed.
     try:
         with TRACING.alone(), torch.no_grad():
             program = torch.onnx.export(
-                _Flat(code, names),
+                Flat(code, private_copy(code.placed(torch.device("cpu"))), names),
                 tuple(map(to_tensor, request)),
                 input_names=[spec.name for spec in inputs.specs],
                 output_names=list(names),
@@ -49,10 +36,7 @@ def export(code: Code, names: Sequence[str], path: Path) -> dict[TensorAxis, ran
             )
     except Exception as error:
         cause = error.__cause__ or error
-        first_line = str(cause).strip().partition("\n")[0]
-        raise ModelError(
-            f"PyTorch cannot export {code.label} ({type(cause).__name__}: {first_line}); {INSTEAD}"
-        ) from error
+        raise ModelError(f"{cannot_export(code.label, cause)}; {INSTEAD}") from error
     assert program is not None and program.exported_program is not None
     program.save(path)
     return _ranges(program.exported_program)

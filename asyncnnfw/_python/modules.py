@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import os
 import threading
 import time
@@ -15,8 +14,10 @@ import torch
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
 from asyncnnfw._options import CPU, Device, Options
 from asyncnnfw._python.code import Code, Forward, required
+from asyncnnfw._python.copies import has_hooks, is_changed_by, private_copy, replica
 from asyncnnfw._python.examples import Declarations, Inputs, Request
-from asyncnnfw._python.results import WrongResult, named
+from asyncnnfw._python.results import Untraceable, WrongResult, named
+from asyncnnfw._python.traced import Traced
 from asyncnnfw._python.tracing import TRACING
 from asyncnnfw._runtime.threads import in_thread, without_loop
 from asyncnnfw._tensors.arrays import TensorSpec
@@ -24,18 +25,26 @@ from asyncnnfw._tensors.dtypes import Array, dtype_named, is_bfloat16, is_text
 
 TRAINING = "is in training mode, where dropout is random and batch norm mixes rows"
 _SHORT_STEP = 1e-4  # Seconds for a layer. Passing the GIL to another thread costs about as much.
+_FIRST_RUN = 0.1  # Seconds by which a first run may be slower than the rest.
 T = TypeVar("T")
 
 _setting_threads = threading.Lock()
 
 
 class Module(Code):
+    """Until it starts serving, only copies of the module run, so that it stays as it was given."""
+
     engine = "torch"
+    traced: Traced | None = None
+    """Runs in the module's place wherever it holds. It is set only once it has been proved."""
+    _changes_itself: bool | None = None
+    _example_seconds = 0.0
 
     @TRACING
     def __init__(self, module: torch.nn.Module, examples: Sequence[object], given: Declarations):
         self.label = f"the module {type(module).__name__}"
         self._module, self.given = module, given
+        self._before_serving: list[Callable[[], None]] = []
         for name, part in module.named_modules():
             if _is_training(part):
                 which = f"part {name!r} of {self.label}" if name else self.label
@@ -45,29 +54,34 @@ class Module(Code):
         inputs = Inputs.of(module.forward, required(examples, self.label), given)
         floats = {t.dtype for t in _tensors(module) if t.is_floating_point()}
         self.inputs = inputs.read_as([_for_weights(spec, floats) for spec in inputs.specs], given)
+        self._in_half = any(dtype.itemsize == 2 for dtype in floats)
 
     @TRACING
-    def workers_and_threads(self, options: Options, cpus: int) -> tuple[int, int]:
+    def workers_and_threads(self, options: Options, cpus: int, proved: bool) -> tuple[int, int]:
         """Two workers that share the CPUs outdo one, whose threads all meet after each step.
 
         More would queue for the GIL, and so would two if the steps are short.
         """
         workers, threads, devices = options.workers, options.threads, options.devices
-        if not workers and list(devices) == [CPU] and cpus >= 2 * (threads or 1):
-            if options.batching and self._has_short_steps():
+        asked = options.policy
+        vouched_for = proved or not asked or asked.verify in ("test", False)
+        if not workers and vouched_for and list(devices) == [CPU] and cpus >= 2 * (threads or 1):
+            if asked and self._has_short_steps():
                 return 1, threads or 1
-            workers = 2 if self._runs_side_by_side else 1
+            workers = 2 if self._runs_side_by_side() else 1
         workers = int(workers or 1)
         return workers, threads or max(1, min(cpus // (workers * len(devices)), usual_threads()))
 
     def _has_short_steps(self) -> bool:
-        forward, example = self.forward(CPU, 1), self.inputs.examples[0]
-        axes = [self.given.batch_axis(spec.name, len(spec.shape)) for spec in self.inputs.specs]
+        self.obstacle(CPU)
+        limit, example = _SHORT_STEP * self._steps(), self.inputs.examples[0]
+        if self._example_seconds > 10 * limit + _FIRST_RUN:
+            return False
+        forward = self.trial_forward(CPU)
         batch = [
             array if axis is None or spec.shape[axis] else array.take(range(64), axis, mode="wrap")
-            for array, axis, spec in zip(example, axes, self.inputs.specs, strict=True)
+            for array, axis, spec in zip(example, self.rows, self.inputs.specs, strict=True)
         ]
-        limit = _SHORT_STEP * self._steps()
 
         def is_quick(request: Request) -> bool:
             start = time.thread_time()  # Other work on the machine must not count.
@@ -81,15 +95,53 @@ class Module(Code):
     def _steps(self) -> int:
         return sum(not any(True for _ in part.children()) for part in self._module.modules())
 
-    @functools.cached_property
+    @TRACING
+    def obstacle(self, device: Device) -> str | None:
+        """Says why a graph could not stand for the module. The first call runs the examples."""
+        if self._changes_itself is None:
+            copied = private_copy(self.placed(target := torch_device(device)))
+            forward, start = self._forward([copied], target, 1), time.thread_time()
+            self._changes_itself = is_changed_by(copied, lambda: self.answers(forward))
+            self._example_seconds = (time.thread_time() - start) / len(self.inputs.examples)
+        if isinstance(self._module, torch.jit.ScriptModule):
+            return "is TorchScript, which does not export"
+        if self._changes_itself:
+            return "changes itself as it runs"
+        return "has hooks" if self._has_hooks() else None
+
+    def _has_hooks(self) -> bool:
+        return has_hooks(self._module)
+
     def _runs_side_by_side(self) -> bool:
-        return may_replicate(self._module, self._run_example)
+        """Hooks could write to something shared, and a lock or a file cannot be copied."""
+        with contextlib.suppress(Exception):
+            return not self.obstacle(CPU) and replica(self._module) is not None
+        return False
 
-    def _run_example(self) -> None:
-        self.answer(self.forward(CPU, 1), self.inputs.examples[0], "examples[0]")
+    @property
+    def output_names(self) -> list[str]:
+        return list(self._answers or ())
 
-    def _for_another_worker(self, module: torch.nn.Module) -> torch.nn.Module:
-        return replicate(module) if self._runs_side_by_side else module
+    def trace(self) -> Traced:
+        """Exports it, once `obstacle` has found none. Raises whatever the exporter does."""
+        # The exporter takes a size of 1 to be fixed, whatever it is told.
+        request = self.inputs.resized(lambda size: max(size, 2))
+        pairs = zip(request, self.rows, self.inputs.specs, strict=True)
+        request = [
+            array if axis is None or spec.shape[axis] else array.take(range(3), axis, mode="wrap")
+            for array, axis, spec in pairs
+        ]
+        target = next((tensor.device for tensor in _tensors(self._module)), torch.device("cpu"))
+        with TRACING:
+            # The graph keeps the module's own buffers, so it follows any update of them.
+            flat = Flat(
+                self,
+                (replica if self._runs_side_by_side() else private_copy)(self._module),
+                self.output_names,
+            )
+        return Traced(
+            flat, [to_tensor(array).to(target) for array in request], self.inputs.dynamic, self.rows
+        )
 
     def placed(self, target: torch.device) -> torch.nn.Module:
         places = {tensor.device for tensor in _tensors(self._module)}
@@ -112,11 +164,30 @@ class Module(Code):
     def forward(self, device: Device, threads: int, workers: int = 1) -> Forward:
         target = torch_device(device)
         module = self.placed(target)
-        idle = [
-            self._for_another_worker(module) if device == CPU else module
-            for _ in range(workers - 1)
-        ]
-        idle.append(module)
+        idle = [private_copy(module)]
+
+        @TRACING
+        def serve() -> None:
+            apart = workers > 1 and device == CPU and self._runs_side_by_side()
+            idle[:] = [*(replica(module) if apart else module for _ in range(workers - 1)), module]
+
+        self._before_serving.append(serve)
+        return self._forward(idle, target, threads)
+
+    @TRACING
+    def trial_forward(self, device: Device) -> Forward:
+        target = torch_device(device)
+        return self._forward([private_copy(self.placed(target))], target, 1)
+
+    def start_serving(self) -> None:
+        for serve in self._before_serving:
+            serve()
+        self._before_serving.clear()
+
+    def _forward(self, idle: list[torch.nn.Module], target: torch.device, threads: int) -> Forward:
+        """`idle` has a module for each worker."""
+        traced, names = self.traced, self.output_names
+        graph = traced and traced.on(target)
 
         def forward(arrays: Request) -> dict[str, Any]:
             if torch.get_num_threads() != threads:
@@ -124,9 +195,12 @@ class Module(Code):
             own = idle.pop()
             try:
                 with TRACING, torch.inference_mode():
-                    if _is_training(module):
+                    if _is_training(self._module):
                         raise WrongResult(f"{self.label} {TRAINING}; train a copy, and reload that")
-                    return self.call(own, [to_tensor(array).to(target) for array in arrays])
+                    tensors = [to_tensor(array).to(target) for array in arrays]
+                    if traced and graph and traced.holds(tuple(array.shape for array in arrays)):
+                        return dict(zip(names, graph(*tensors), strict=True))
+                    return self.call(own, tensors)
             finally:
                 idle.append(own)
 
@@ -134,6 +208,22 @@ class Module(Code):
 
     def _returned(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> object:
         return self.inputs.call(module, tensors)
+
+
+class Flat(torch.nn.Module):  # type: ignore[misc]
+    """Gives an exporter a module that takes a request's tensors, and returns a tuple."""
+
+    def __init__(self, code: Module, module: torch.nn.Module, names: Sequence[str]) -> None:
+        super().__init__()
+        self.training = False  # `eval` would go on to the user's module.
+        self.module, self._call, self._names = module, code.call, names
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        try:
+            values = self._call(self.module, tensors)
+        except RuntimeError as error:  # The exporter would print the whole graph so far.
+            raise Untraceable(error) from None
+        return tuple(values[name] for name in self._names)
 
 
 def torch_device(device: Device) -> torch.device:
@@ -190,41 +280,6 @@ def _for_weights(spec: TensorSpec, floats: set[torch.dtype]) -> TensorSpec:
     if spec.dtype == np.float64 and len(floats) == 1:
         return spec._replace(dtype=numpy_type(*floats))
     return spec
-
-
-def replicate(module: torch.nn.Module) -> torch.nn.Module:
-    """Whatever `forward` stores in one copy, however rarely, cannot reach the other's batch."""
-    weights = (*module.parameters(), *module.buffers())
-    return copy.deepcopy(module, {id(tensor): tensor for tensor in weights})
-
-
-def may_replicate(module: torch.nn.Module, run: Callable[[], object]) -> bool:
-    """It may not if a run changes the module, or if hooks could write to something shared."""
-    parts = list(module.modules())
-    if any(part._forward_hooks or part._forward_pre_hooks for part in parts):
-        return False
-    try:
-        replicate(module)
-    except Exception:  # It holds a lock, a file or some other thing that cannot be copied.
-        return False
-    return keeps_no_state(module, run)
-
-
-def keeps_no_state(module: torch.nn.Module, run: Callable[[], object]) -> bool:
-    def values() -> list[object]:
-        attributes = (value for part in module.modules() for value in vars(part).values())
-        return [*attributes, *module.parameters(), *module.buffers()]
-
-    before = values()  # Kept alive, so that no id is used again.
-    marks = list(map(_mark, before))
-    run()
-    return marks == list(map(_mark, values()))
-
-
-def _mark(value: object) -> tuple[int, int]:
-    if isinstance(value, torch.Tensor):
-        return id(value), 0 if value.is_inference() else value._version
-    return id(value), len(value) if isinstance(value, list | dict | set) else 0
 
 
 def use_threads(count: int) -> None:

@@ -1,21 +1,19 @@
 """Runs PyTorch's exported programs, and reads the .pt2 files that hold them."""
 
-import copy
-import functools
 import io
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind, TensorArgument
-from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 from asyncnnfw._errors import ModelError, UnsupportedError
 from asyncnnfw._python.code import required
 from asyncnnfw._python.examples import Declarations, Inputs
-from asyncnnfw._python.modules import TRAINING, Module, keeps_no_state, numpy_type, was_training
+from asyncnnfw._python.modules import TRAINING, Module, numpy_type, was_training
 from asyncnnfw._python.results import plain_array
+from asyncnnfw._python.traced import on_device
 from asyncnnfw._python.tracing import TRACING
 from asyncnnfw._tensors.arrays import TensorSpec
 
@@ -28,7 +26,8 @@ class Program(Module):
         self, program: torch.export.ExportedProgram, examples: Sequence[object], given: Declarations
     ) -> None:
         self.label = "the exported program"
-        self._program, self.given = program, given
+        self._program, self._module, self.given = program, program.module(), given
+        self._before_serving = []
         if was_training(program.graph):
             raise ModelError(f"{self.label} {TRAINING}; call model.eval() before exporting")
         specs = program.graph_signature.input_specs
@@ -46,24 +45,19 @@ class Program(Module):
         unread: Any = required(examples, self.label)
         declared = [_declared(name, fakes[name]) for name in names]
         self.inputs = Inputs(declared, unread).read_as(declared, given)
+        self._in_half = any(
+            t.is_floating_point() and t.itemsize == 2 for t in self._module.parameters()
+        )
 
     def placed(self, target: torch.device) -> torch.nn.Module:
-        program = self._program
-        tensors = (*program.state_dict.values(), *program.constants.values())
-        places = {tensor.device for tensor in tensors if isinstance(tensor, torch.Tensor)}
-        if places | {torch.device("cpu")} != {target}:
-            program = move_to_device_pass(copy.deepcopy(program), target)
-        return program.module()
+        program = on_device(self._program, target)
+        return self._module if program is self._program else program.module()
 
     def _steps(self) -> int:
         return sum(node.op == "call_function" for node in self._program.graph.nodes)
 
-    @functools.cached_property
-    def _runs_side_by_side(self) -> bool:
-        return keeps_no_state(self._program.module(), self._run_example)
-
-    def _for_another_worker(self, module: torch.nn.Module) -> torch.nn.Module:
-        return module  # A graph stores nothing between its steps.
+    def _has_hooks(self) -> bool:
+        return False  # They are PyTorch's own, and only check the inputs.
 
     def _returned(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> object:
         given = iter(tensors)

@@ -1,20 +1,25 @@
 """Turns a Python model's examples and results, which nothing declares, into named arrays."""
 
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from asyncnnfw._tensors import frames
 from asyncnnfw._tensors.arrays import TensorSpec
-from asyncnnfw._tensors.dtypes import DTYPES, Array, is_bfloat16, is_text
+from asyncnnfw._tensors.dtypes import DTYPES, Array, is_bfloat16, is_float, is_text
 
 _MOST_AXES = 8
+Join = Callable[[list[Array]], Array]
 
 
 class WrongResult(Exception):
     """The model returned something that cannot be passed on."""
+
+
+class Untraceable(Exception):
+    """Holds the error that a module raised while it was exported."""
 
 
 def summary(error: BaseException) -> str:
@@ -23,10 +28,47 @@ def summary(error: BaseException) -> str:
     return f"the model raised {''.join(traceback.format_exception_only(error)).strip()}"
 
 
+def cannot_export(label: str, error: BaseException) -> str:
+    error = error.args[0] if isinstance(error, Untraceable) else error
+    first_line = str(error).strip().partition("\n")[0]
+    return f"PyTorch cannot export {label} ({type(error).__name__}: {first_line[:200]})"
+
+
 def named(result: object) -> dict[str, Any]:
     if not _holds_outputs(result):
         result = (result,)
     return dict(_leaves(result, ""))
+
+
+def way_to_join(result: object, rows: int | None) -> Join | None:
+    """Tells from an example's result whether a function returns an array for each row, in a list.
+
+    A list of arrays that each have the batch axis is several outputs instead.
+    """
+    if not (isinstance(result, list) and len(result) == rows):
+        return None
+    leading = {getattr(each, "shape", ())[:1] for each in result}
+    if leading == {(1,)}:
+        return np.concatenate
+    return None if leading == {(rows,)} or () in leading else np.stack
+
+
+def joined(result: Any, join: Join) -> Array:
+    try:
+        return join([plain_array(each) for each in result])
+    except (TypeError, ValueError) as error:
+        raise WrongResult(
+            f"the arrays that the model returned for the rows cannot be joined ({error}); "
+            "send one row in each request"
+        ) from None
+
+
+def has_half_precision(array: Array) -> bool:
+    """Whether it is of a 16-bit float, or holds fractions that have just the bits of a bfloat16."""
+    if array.dtype != np.float32:
+        return is_float(array.dtype) and array.itemsize == 2
+    bits = array.view(np.uint32)
+    return not (bits & 0xFFFF).any() and bool((bits[array != np.trunc(array)] & 0x10000).any())
 
 
 def _holds_outputs(value: object) -> bool:

@@ -36,6 +36,15 @@ cdef vector[scheduler.Tie] ties_of(pairs):
     return ties
 
 
+cdef vector[scheduler.Bound] bounds_of(ranges):
+    cdef vector[scheduler.Bound] bounds
+    cdef scheduler.Bound bound
+    for (bound.at.input, bound.at.axis), sizes in ranges.items():
+        bound.least, bound.most = sizes[0], min(sizes[-1], 1 << 62)
+        bounds.push_back(bound)
+    return bounds
+
+
 cdef set_layout(scheduler.BatchLayout& out, layout):
     cdef scheduler.InputLayout* entry
     out.inputs.resize(len(layout.inputs))
@@ -60,8 +69,11 @@ cdef set_layout(scheduler.BatchLayout& out, layout):
     for i, shape in enumerate(layout.padding.shapes):
         out.outputs[i].shape = to_shape(shape)
     out.ties = ties_of(layout.padding.ties)
+    out.paddable_lengths = bounds_of(layout.padding.lengths)
+    out.moderate_floats = layout.padding.evidence == "proved"
     out.same_rows = ties_of(layout.expected.same_rows)
     out.same_lengths = ties_of(layout.expected.same_lengths)
+    out.needs_same_lengths = layout.expected.is_premise
     out.splittable = layout.splittable
     out.nan_runs_alone = layout.nan_runs_alone
     if layout.padding.mask is not None:

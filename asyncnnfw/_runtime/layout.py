@@ -1,29 +1,36 @@
 """Describes batching to the pool. Each class mirrors its namesake in csrc/scheduler."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from asyncnnfw._options import Evidence
 from asyncnnfw._proof.expected import ExpectedSizes
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.interface import TensorAxis
 
 Axis = int | None
+MayShare = Callable[[tuple[tuple[int, ...], ...]], bool]
 
 
 @dataclass(frozen=True)
 class Padding:
-    """See Trim and Tie in csrc/scheduler/layout.h."""
+    """How rows are padded and trimmed, and what a request must keep to for that."""
 
     values: Mapping[int, Array] = field(default_factory=dict)
     """The fill value of each input that may be padded."""
     trims: Mapping[TensorAxis, TensorAxis] = field(default_factory=dict)
     """For an output's axis, the input's axis whose length it has."""
     ties: Sequence[tuple[TensorAxis, TensorAxis]] = ()
+    """Axes that must be equally long."""
     shapes: Sequence[tuple[int, ...]] = ()
     """Each output's shape in one trial."""
     mask: int | None = None
-    """An input whose rows must each begin with a value other than 0, for a request to be padded."""
+    """An input of rows by places. It must hold only 0 and 1, and each row must begin with 1."""
+    lengths: Mapping[TensorAxis, range] = field(default_factory=dict)
+    """The lengths that an axis may have, before and after it is padded."""
+    evidence: Evidence | None = None
+    """If it is "proved", floats must also be finite, and at most about a million."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ class BatchLayout:
     padding: Padding = field(default_factory=Padding)
     expected: ExpectedSizes = field(default_factory=ExpectedSizes)
     nan_runs_alone: bool = False
+    may_share: MayShare | None = None
+    """Takes the shapes of a request's inputs. If it says no, the request runs alone and whole."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from asyncnnfw cimport _native as native
 from asyncnnfw._runtime cimport scheduler
 from asyncnnfw._runtime.calls cimport Call, CompletionPort, PoolHandle, current_port, lend
 from asyncnnfw._engines.model cimport Runner
-from asyncnnfw._runtime.batches cimport set_layout
+from asyncnnfw._runtime.batches cimport bounds_of, set_layout
 from asyncnnfw._runtime.counters cimport Counters
 from asyncnnfw._tensors.arrays cimport text_size, to_dtype
 from asyncnnfw._tensors.outputs cimport Names, Outputs
@@ -66,7 +66,7 @@ cdef class Pool(PoolHandle):
     cdef bint has_text
     cdef vector[native.TensorView] blank_inputs
     cdef scheduler.Limits limits
-    cdef object folder
+    cdef object folder, may_share
     cdef public Pool successor  # Set before closing, to send latecomers on to another model.
 
     def __init__(
@@ -75,7 +75,6 @@ cdef class Pool(PoolHandle):
     ):
         """`devices` has the DevicePolicy and the runners of each. `join` removes `folder`."""
         cdef scheduler.PoolConfig config
-        cdef scheduler.Bound bound
         self.reader = reader
         self.folder = folder
         self.names = Names([info.name for info in outputs.infos], outputs.positions)
@@ -88,9 +87,8 @@ cdef class Pool(PoolHandle):
         set_layout(config.layout, layout)
         for i, info in enumerate(reader.infos):
             config.layout.inputs[i].any_rank = info.shape is None
-        for (bound.at.input, bound.at.axis), sizes in reader.interface.bounds.items():
-            bound.least, bound.most = sizes[0], min(sizes[-1], 1 << 62)
-            config.layout.bounds.push_back(bound)
+        config.layout.bounds = bounds_of(reader.interface.bounds)
+        self.may_share = layout.may_share
         self.blank_inputs.resize(len(self.dtypes))
         for i in range(self.blank_inputs.size()):
             self.blank_inputs[i].dtype = config.layout.inputs[i].dtype
@@ -214,6 +212,8 @@ cdef class Pool(PoolHandle):
         if usable:
             lend(request, arrays)
         request.deferred = not usable
+        if self.may_share is not None:
+            request.alone = not self.may_share(tuple([each.shape for each in arrays]))
         request.priority = level
         request.port = port.port
         call.arrays = arrays

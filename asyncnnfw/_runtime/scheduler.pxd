@@ -18,7 +18,7 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         vector[Tensor] texts
         size_t text_bytes
         int64_t priority
-        bool deferred
+        bool deferred, alone
         shared_ptr[CompletionPort] port
         void* owner
         int64_t rows
@@ -79,8 +79,8 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         vector[InputLayout] inputs
         vector[OutputLayout] outputs
         vector[Tie] ties, same_rows, same_lengths
-        vector[Bound] bounds
-        bool splittable, nan_runs_alone
+        vector[Bound] bounds, paddable_lengths
+        bool splittable, nan_runs_alone, moderate_floats, needs_same_lengths
         optional[int] mask
         bool measure(Request&)
         bool compatible(const Request&, const Request&, bool) except +raise_native_error

@@ -32,6 +32,9 @@ class Tolerance(NamedTuple):
 EXACT = Tolerance("exact arithmetic")
 ROUNDING = Tolerance("rounding", 1e-3, steps=1)
 FINE_ROUNDING = ROUNDING._replace(own=1e-2)
+HALF_ROUNDING = Tolerance("rounding to 16 bits", 0.08, 0.04, steps=1)
+# A mixture of experts multiplies as many rows at once as chose an expert, and so rounds otherwise.
+LAST_BITS = Tolerance("the last bits", 1e-5)
 # Between two devices. A fault in a kernel makes errors as large as the values themselves.
 FLOAT32 = Tolerance("float32", 1e-2, 2e-3, floor=1e-6, steps=2, close_calls=True)
 FLOAT16 = Tolerance("float16", 0.2, 5e-2, floor=1e-3, steps=2, close_calls=True)

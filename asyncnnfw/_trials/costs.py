@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 
 from asyncnnfw._tensors.dtypes import is_float
 from asyncnnfw._trials.rows import run_together
-from asyncnnfw._trials.runner import RUN_FAILURES, Request, Sample, TrialRunner
+from asyncnnfw._trials.runner import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
 
 LONGEST_BATCH = 0.1  # Seconds that a batch's rows may take, beyond what any run costs.
 LARGEST_BATCH = 64 << 20  # Bytes.
 
 _SCHEDULING = 50e-6  # What a batch costs outside the engine, mostly in waking the loop.
 _CACHE_BYTE = 6e-10  # Seconds. A cache is read or copied about six times in a step.
+_SLOW, _LEAST_GAIN = 0.015, 0.9
 _BRIEF = 0.03  # Seconds to spend on sizes that need not be verified.
 
 
@@ -75,12 +76,26 @@ def measure_costs(
                 costs.failed_at = size
                 break
             costs.batches[size] = batch
-            costs.seconds[size] = min(trials.runner.seconds, costs.seconds.get(size, 1e9))
+            costs.seconds[size] = min(trials.seconds, costs.seconds.get(size, 1e9))
         costs.most_rows = size
         too_long = not allow_untried and costs.seconds[size] - costs.seconds[1] > LONGEST_BATCH / 2
         if size > 1 and (too_long or size * row_bytes > LARGEST_BATCH / 2):
             break
     return costs
+
+
+def require_a_gain(
+    trials: TrialRunner, samples: Sequence[Sample], size: int, timed: dict[int, float]
+) -> None:
+    """Raises Unsafe if a slow model's batch takes as long as its rows do alone, twice running."""
+    alone = _LEAST_GAIN * size * timed[1]
+    if timed[1] > _SLOW and timed[size] > alone:
+        run_together(trials, samples, size, compare=False)
+        if trials.seconds > alone:
+            raise Unsafe(
+                f"a batch of {size} rows is no quicker than {size} runs, so it was not tried "
+                "further; BatchPolicy(verify='test', max_size=...) tries it regardless"
+            )
 
 
 def element_seconds(trials: TrialRunner, sample: Sample, row_seconds: float) -> list[float]:

@@ -1,10 +1,9 @@
 """Tries a model whose graph proves nothing, by running a fixed row among hostile neighbours.
 
 At one batch size and place, an engine does the same arithmetic on a row whatever the other rows
-hold. So any change at all in that row's result shows that they affect it.
+hold. So a change in more than the last bits of that row's result shows that they affect it.
 """
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -12,14 +11,13 @@ import numpy as np
 from asyncnnfw._errors import Crash
 from asyncnnfw._tensors.dtypes import Array, is_float, is_text
 from asyncnnfw._tensors.info import TensorInfo
-from asyncnnfw._trials.comparison import EXACT, ROUNDING, compare, largest
+from asyncnnfw._trials.comparison import EXACT, HALF_ROUNDING, LAST_BITS, ROUNDING, compare, largest
 from asyncnnfw._trials.runner import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe, Untestable
 from asyncnnfw._trials.samples import ASK_FOR_EXAMPLES
 
 _ROWS = 3
 _MOST_CRASHES = 3
 _MODERATE = 1e7
-_MORE_TRIALS = 0.5  # Seconds, after which only the first and the last place are tried.
 
 Change = Callable[[Array, np.random.Generator], object]
 
@@ -139,7 +137,7 @@ def _neighbours(
 def try_hostile_neighbours(
     trials: TrialRunner, inputs: Sequence[TensorInfo], groups: Sequence[Sequence[Sample]], most: int
 ) -> None:
-    """Raises Unsafe unless rows keep their very results, and each output responds to an input."""
+    """Raises Unsafe unless rows keep their results, and each output responds to an input."""
     if not trials.is_isolated and trials.max_integer is None:
         for info in (inputs[i] for i in trials.axes.with_rows):
             if info.dtype.kind in "iu" and not info.is_quantized:
@@ -149,13 +147,11 @@ def try_hostile_neighbours(
                 )
     size = trials.axes.batch_size(min(_ROWS, most))
     trial = _Trial(trials, size)
-    start = time.monotonic()
     for samples in groups:
         trial.note_responses(samples[0].outputs, [sample.outputs for sample in samples])
-        for turn, sample in enumerate(samples[:6]):
-            if turn < 2 or time.monotonic() < start + _MORE_TRIALS:
-                others = [other.inputs for other in samples if other is not sample][:2]
-                trial.surround(sample.inputs, (0, size - 1, size // 2)[turn % 3], others)
+        for sample, place in zip(samples, dict.fromkeys((0, size - 1, size // 2)), strict=False):
+            others = [other.inputs for other in samples if other is not sample][:2]
+            trial.surround(sample.inputs, place, others)
     for i, info in enumerate(trials.outputs):
         if i not in trial.responsive:
             raise Untestable(
@@ -202,15 +198,16 @@ class _Trial:
         if not results:
             return
         self._require_same(neighbour, results[place], exact, f"for {name} rows, sharing a batch")
+        rounding = HALF_ROUNDING if self._trials.in_half else ROUNDING
         for result in results if moderate else ():
-            if problem := compare([neighbour.outputs], [result], self._trials.outputs, ROUNDING):
+            if problem := compare([neighbour.outputs], [result], self._trials.outputs, rounding):
                 raise Unsafe(f"for {name} rows, the place in a batch changes {problem}")
 
     def _require_same(self, before: Sample, after: Request, exact: bool, cause: str) -> None:
         """`exact` tells whether the engine gives the very same results each time."""
-        if not exact:
+        if not exact or self._trials.in_half:
             self._trials.compare([before], [after], cause)
-        elif problem := compare([before.outputs], [after], self._trials.outputs, EXACT):
+        elif problem := compare([before.outputs], [after], self._trials.outputs, LAST_BITS):
             raise Unsafe(f"{cause} changes {problem}")
 
     def _attempt(self, name: str, rows: Sequence[Request]) -> list[list[Array]]:

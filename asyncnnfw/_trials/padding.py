@@ -3,15 +3,12 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from asyncnnfw._errors import InputError
-from asyncnnfw._options import BatchPolicy
 from asyncnnfw._runtime.layout import Padding
-from asyncnnfw._tensors.dtypes import Array, is_text
-from asyncnnfw._tensors.inputs import as_array, convert
+from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.interface import TensorAxis
-from asyncnnfw._tensors.lists import TensorList
-from asyncnnfw._trials.axes import Axes
 from asyncnnfw._trials.runner import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
 from asyncnnfw._trials.samples import ASK_FOR_EXAMPLES, Samples
 
@@ -19,62 +16,32 @@ _LONG_SECONDS = 0.05
 _LONG_ELEMENTS = 16_000
 
 
-def default_mask(inputs: TensorList, axes: Axes, asked: BatchPolicy | None) -> int | None:
-    position = inputs.positions.get("attention_mask")
-    wanted = asked is not None and asked.pad is None and asked.verify and asked.verify != "proof"
-    return position if wanted and position is not None and axes.lengths[position] else None
-
-
-def pad_values(
-    inputs: TensorList, axes: Axes, pad: float | Mapping[str, float] | None
-) -> dict[int, Array]:
-    if pad is None:
-        return {}
-    if isinstance(pad, Mapping):
-        wanted = {inputs.position(name): value for name, value in pad.items()}
-    else:
-        wanted = dict.fromkeys(range(len(inputs.infos)), pad)
-    values = {}
-    for i, value in wanted.items():
-        info = inputs.infos[i]
-        if is_text(info.dtype) and isinstance(pad, Mapping):
-            raise InputError(f"input {info.name!r} holds text, which cannot be padded")
-        if axes.lengths[i] and not is_text(info.dtype):
-            whole = isinstance(value, float) and value.is_integer() and info.dtype.kind != "f"
-            try:
-                values[i] = convert(as_array(int(value) if whole else value, info), info, True)
-            except InputError as error:
-                raise InputError(f"pad={value!r} does not fit: {error}") from None
-            if values[i].ndim:
-                raise InputError(f"pad must be one number for each input, got {value!r}")
-    return values
-
-
 def verify_padding(
-    trials: TrialRunner,
-    source: Samples,
-    groups: Sequence[Sequence[Sample]],
-    values: Mapping[int, Array],
-    mask: int | None,
-    compare: bool,
+    trials: TrialRunner, source: Samples, groups: Sequence[Sequence[Sample]], padding: Padding
 ) -> Padding:
-    """Raises Unsafe if padding changes a result. For `mask`, see Padding."""
+    """Fills in what only runs can tell. Raises Unsafe if padding changes a result."""
+    values, mask, proved = padding.values, padding.mask, padding.evidence == "proved"
     if mask is not None:  # The pool does not pad the others, so they need not pass.
         kept = ([s for s in group if s.inputs[mask].flat[:1].any()] for group in groups)
         groups = [group for group in kept if group]
         if not groups:
             raise Unsafe(f"no example's mask begins with a token; {ASK_FOR_EXAMPLES}")
     first = groups[0][0]
-    samples = [
-        sample
-        for group in groups
-        for sample in group[:2]
-        if _can_join(source, first.inputs, sample.inputs, values)
-    ]
-    for row in source.other_lengths([sample.inputs for sample in groups[0][:4]], values):
+
+    def can_join(row: Request) -> bool:
+        with contextlib.suppress(InputError):
+            return trials.may_share(row) and bool(trials.merge([first.inputs, row], padding))
+        return False
+
+    samples = [s for group in groups for s in group[: 1 if proved else 2] if can_join(s.inputs)]
+    for row in source.other_lengths(
+        [sample.inputs for sample in [*groups[0], first, first][:4]], values
+    ):
         with contextlib.suppress(*RUN_FAILURES):
-            samples.append(trials.alone(row))
-    shorter = _long_samples(trials, source, first, values, min(s.seconds for s in groups[0]))
+            samples += [trials.alone(row)] if can_join(row) and not (proved and samples[1:]) else []
+    seconds = min(sample.seconds for sample in groups[0])
+    longer = () if proved else _long_samples(trials, source, first, values, seconds)
+    shorter = (sample for sample in longer if can_join(sample.inputs))
     long = list(itertools.islice(shorter, 1))
     seen = samples + long
 
@@ -89,7 +56,9 @@ def verify_padding(
             raise Unsafe(f"input {name!r} ran at only one length; {ASK_FOR_EXAMPLES} of several")
     ties = [(a, b) for a, b in itertools.combinations(lengths, 2) if lengths[a] == lengths[b]]
     shapes = [array.shape for array in first.outputs]
-    padding = Padding(values, _find_trims(trials, seen, lengths), ties, shapes, mask)
+    if not proved:
+        padding = replace(padding, trims=_find_trims(trials, seen, lengths), ties=ties)
+    padding = replace(padding, shapes=shapes)
 
     size = trials.axes.batch_size(len(samples))
     # Every batch has one of the longest rows, so that all the others are padded.
@@ -98,7 +67,7 @@ def verify_padding(
 
     def check(members: Sequence[Sample]) -> None:
         results = trials.results(trials.merge([sample.inputs for sample in members], padding))
-        if compare:
+        if padding.evidence != "trusted":
             trials.compare(members, results, "padding")
 
     try:
@@ -131,12 +100,6 @@ def _long_samples(
         with contextlib.suppress(*RUN_FAILURES):
             yield trials.alone(source.resized(sample.inputs, padded, growth ** (1 / axes)))
         growth /= 4
-
-
-def _can_join(source: Samples, a: Request, b: Request, padded: Mapping[int, Array]) -> bool:
-    return source.shared(a) == source.shared(b) and all(
-        i in padded or a[i].shape == b[i].shape for i in range(len(a))
-    )
 
 
 def _find_trims(

@@ -1,11 +1,20 @@
 """Tests that rows do not affect each other, by running them alone and together."""
 
+import operator
 from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
-from asyncnnfw._errors import Crash, CrashOnExample, Error, ModelError, Overrun, UnsupportedError
+from asyncnnfw._errors import (
+    Crash,
+    CrashOnExample,
+    Error,
+    InputError,
+    ModelError,
+    Overrun,
+    UnsupportedError,
+)
 from asyncnnfw._tensors import made_up
 from asyncnnfw._tensors.dtypes import is_float
 from asyncnnfw._trials.runner import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe, Untestable
@@ -56,8 +65,11 @@ def run_alone(trials: TrialRunner, source: Samples, briefly: bool = False) -> li
         nonlocal failure
         samples: list[Sample] = []
         for row in rows:
-            if briefly and len(samples) >= 2 and len(samples) * trials.runner.seconds > _BRIEF:
+            if briefly and len(samples) >= 2 and len(samples) * trials.seconds > _BRIEF:
                 break
+            if not trials.may_share(row):
+                failure = failure or InputError("its graph does not hold for their sizes")
+                continue
             try:
                 samples.append(trials.alone(row))
             except Crash as crash:
@@ -91,7 +103,11 @@ def run_together(
     batch = trials.merge([sample.inputs for sample in members])
     results = trials.results(batch)
     if compare:
-        trials.compare(members, results, "sharing a batch")
+        cause = "sharing a batch"
+        if not all(sample.outputs for sample in members):
+            cause += " with rows of NaN or silence"
+        kept = [i for i, sample in enumerate(members) if sample.outputs]
+        trials.compare([members[i] for i in kept], [results[i] for i in kept], cause)
     return batch.inputs
 
 
@@ -102,24 +118,43 @@ def verify_rows(trials: TrialRunner, samples: Sequence[Sample], most: int, compa
     """
     size = trials.axes.batch_size(min(len(samples), most))
     try:
-        for first in range(0, len(samples), size):
+        # The batches overlap, so that each row has a turn beside both of its neighbours.
+        for first in range(0, len(samples) - 1, max(size - 1, 1)):
             run_together(trials, [*samples[first:], *samples[:first]], size, compare)
     except RUN_FAILURES as error:
+        if len(valid := [sample for sample in samples if sample.outputs]) < len(samples):
+            return verify_rows(trials, valid, most, compare)  # NaN fails alone, and harms nobody.
         raise Unsafe(f"the engine cannot run a batch of {size} rows: {error}") from None
     return size
 
 
-def verify_among_nan(trials: TrialRunner, sample: Sample, size: int) -> None:
-    """An engine may weigh another row by zero, which only NaN shows. Raises Unsafe if it does."""
-    pairs = zip(sample.inputs, trials.axes.inputs, strict=True)
-    spoilt = [
-        np.full_like(x, np.nan) if axis is not None and is_float(x.dtype) else x
-        for x, axis in pairs
-    ]
-    if all(a is b for a, b in zip(spoilt, sample.inputs, strict=True)):
-        return
-    for place in range(size) if size < 3 else [1]:
-        with suppress(*RUN_FAILURES):  # Such a request fails alone, and harms nobody.
-            rows = [sample.inputs if i == place else spoilt for i in range(size)]
-            result = trials.results(trials.merge(rows))[place]
-            trials.compare([sample], [result], "sharing a batch with rows of NaN")
+def with_extremes(trials: TrialRunner, samples: Sequence[Sample]) -> list[Sample]:
+    """Adds rows on which an engine's batch may differ from its lone run, despite the graph.
+
+    Silence has nothing but rounding in it, which a model may scale up. And an engine may weigh
+    another row by zero, which only NaN shows. That row has no result to keep.
+    """
+    first, *others = samples
+    pairs = list(zip(first.inputs, trials.axes.inputs, strict=True))
+
+    def filled(real: float, integer: int | None) -> Request | None:
+        """Wider integers may be indices or sizes, so they stay as they are."""
+        row = [
+            x
+            if axis is None
+            or not (
+                is_float(x.dtype)
+                or (integer is not None and x.dtype.kind in "iu" and x.itemsize <= 2)
+            )
+            else np.full_like(x, real if is_float(x.dtype) else integer)
+            for x, axis in pairs
+        ]
+        return None if all(map(operator.is_, row, first.inputs)) else row
+
+    added = [Sample(row, ())] if (row := filled(np.nan, None)) else []
+    for row in filter(None, (filled(0, 0), filled(0.7, 100))):
+        with suppress(*RUN_FAILURES):
+            added.append(trials.alone(row))
+    if len(added) > 2 and first.seconds > _BRIEF:
+        others = []
+    return [first, *added, *others]

@@ -15,7 +15,7 @@ from asyncnnfw._runtime.layout import BatchLayout, Padding
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._trials.axes import Axes
-from asyncnnfw._trials.comparison import FINE_ROUNDING, ROUNDING, compare
+from asyncnnfw._trials.comparison import FINE_ROUNDING, HALF_ROUNDING, ROUNDING, compare
 
 Request = Sequence[Array]
 
@@ -57,10 +57,21 @@ class TrialRunner:
     """
     lengths: Sequence[int] = ()
     """What batches are padded up to, on a device that compiles for each shape."""
+    in_half: bool = False
+    """Whether it is Python code that rounds every step to 16 bits."""
 
     @property
     def is_isolated(self) -> bool:
         return self.runner.isolation == "process"
+
+    @property
+    def seconds(self) -> float:
+        """What the last run took."""
+        return self.runner.seconds
+
+    def may_share(self, row: Request) -> bool:
+        holds = self.layout.may_share
+        return holds is None or holds(tuple(array.shape for array in row))
 
     def run(self, request: Request) -> list[Array]:
         self.job.check()
@@ -79,13 +90,15 @@ class TrialRunner:
 
     def alone(self, row: Request) -> Sample:
         try:
-            return Sample(row, self.results(self.merge([row]))[0], self.runner.seconds)
+            return Sample(row, self.results(self.merge([row]))[0], self.seconds)
         except InferenceError:
             if not self.lengths:
                 raise
         return replace(self, lengths=()).alone(row)  # As a worker would: the next may be too long.
 
     def compare(self, samples: Sequence[Sample], results: Sequence[Request], cause: str) -> None:
-        tolerance = FINE_ROUNDING if self.full_precision else ROUNDING
+        tolerance = (
+            HALF_ROUNDING if self.in_half else FINE_ROUNDING if self.full_precision else ROUNDING
+        )
         if problem := compare([s.outputs for s in samples], results, self.outputs, tolerance):
             raise Unsafe(f"{cause} changes {problem}")

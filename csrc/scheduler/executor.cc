@@ -10,21 +10,6 @@ namespace {
 // keeping the address steady for the engine is worth a copy.
 constexpr size_t kHandOverBytes = 16 << 10;
 
-template <class Bits>
-bool exceeds(const TensorView& input, Bits infinity) {
-  bool found = false;
-  for (Bits bits : std::span(reinterpret_cast<const Bits*>(input.data), input.shape.elements())) {
-    found |= static_cast<Bits>(bits << 1) > static_cast<Bits>(infinity << 1);  // Without the sign.
-  }
-  return found;
-}
-
-bool holds_nan(const TensorView& input) {
-  return (input.dtype == DType::f32 && exceeds<uint32_t>(input, 0x7F800000)) ||
-         (input.dtype == DType::f64 && exceeds<uint64_t>(input, 0x7FF0000000000000)) ||
-         (input.dtype == DType::f16 && exceeds<uint16_t>(input, 0x7C00));
-}
-
 void hand_over(std::span<Tensor> outputs, Request& request) {
   request.outputs.resize(outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {

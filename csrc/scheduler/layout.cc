@@ -18,7 +18,48 @@ int64_t product(const Shape& shape, int except_axis, int64_t least_size = 0) {
   return static_cast<int64_t>(std::min(count, 0x1p48));
 }
 
+template <class Bits>
+bool exceeds(const TensorView& input, Bits limit) {
+  bool found = false;
+  for (Bits bits : std::span(reinterpret_cast<const Bits*>(input.data), input.shape.elements())) {
+    found |= static_cast<Bits>(bits << 1) > static_cast<Bits>(limit << 1);  // Without the sign.
+  }
+  return found;
+}
+
+// Whether its floats are finite, and at most 2 to the 20th in size.
+bool is_moderate(const TensorView& input) {
+  return !(input.dtype == DType::f32 && exceeds<uint32_t>(input, 0x49800000)) &&
+         !(input.dtype == DType::f64 && exceeds<uint64_t>(input, 0x4130000000000000)) &&
+         !(input.dtype == DType::f16 && exceeds<uint16_t>(input, 0x7BFF)) &&
+         !(input.dtype == DType::bf16 && exceeds<uint16_t>(input, 0x4980));
+}
+
+// Whether it holds only 0 and 1, and each row begins with 1. Attention over a row with no token at
+// all spreads over the padding too, and a causal model gives that to every place before the first.
+bool is_plain_mask(const TensorView& mask) {
+  uint64_t one = mask.dtype == DType::f32    ? 0x3F800000
+                 : mask.dtype == DType::f64  ? 0x3FF0000000000000
+                 : mask.dtype == DType::f16  ? 0x3C00
+                 : mask.dtype == DType::bf16 ? 0x3F80
+                                             : 1;
+  size_t size = item_size(mask.dtype);
+  for (int64_t i = 0, count = mask.shape.elements(); i < count; ++i) {
+    uint64_t bits = 0;
+    std::memcpy(&bits, mask.data + i * size, size);
+    if (bits != one && (bits != 0 || i % mask.shape[1] == 0)) return false;
+  }
+  return true;
+}
+
 }  // namespace
+
+bool holds_nan(const TensorView& input) {
+  return (input.dtype == DType::f32 && exceeds<uint32_t>(input, 0x7F800000)) ||
+         (input.dtype == DType::f64 && exceeds<uint64_t>(input, 0x7FF0000000000000)) ||
+         (input.dtype == DType::f16 && exceeds<uint16_t>(input, 0x7C00)) ||
+         (input.dtype == DType::bf16 && exceeds<uint16_t>(input, 0x7F80));
+}
 
 Shape lengthened(const InputLayout& input, Shape shape, std::span<const int64_t> lengths) {
   for (int axis = 0; input.padded && axis < shape.rank; ++axis) {
@@ -88,35 +129,28 @@ bool BatchLayout::measure(Request& request) const {
     rows = own;
   }
   auto length = [&](InputAxis at) { return request.inputs[at.input].shape[at.axis]; };
-  for (const Bound& bound : bounds) {
-    if (length(bound.at) < bound.least || length(bound.at) > bound.most) return false;
-  }
+  auto holds = [&](Bound b) { return b.least <= length(b.at) && length(b.at) <= b.most; };
+  if (!std::ranges::all_of(bounds, holds)) return false;
+  if (!std::ranges::all_of(paddable_lengths, holds)) request.paddable = false;
   auto optional = std::span(request.inputs).subspan(inputs.size());
   for (const TensorView& input : optional) {
     request.bytes += product(input.shape, kNoAxis, 1) * item_size(input.dtype);
   }
-  for (const Tie& tie : ties) {
-    if (length(tie.first) != length(tie.second)) request.paddable = false;
-  }
-  request.as_is = unequal || rows == 0 || rows == kDynamic || !optional.empty();
+  auto is_tied = [&](Tie tie) { return length(tie.first) == length(tie.second); };
+  if (!std::ranges::all_of(ties, is_tied)) request.paddable = false;
+  if (needs_same_lengths && !std::ranges::all_of(same_lengths, is_tied)) request.alone = true;
+  request.as_is = request.alone || unequal || rows == 0 || rows == kDynamic || !optional.empty();
   request.rows = request.as_is ? 1 : rows;
   request.row_elements = row_elements(*this, request.inputs);
-  if (!request.deferred) read_mask(request);
+  if (!request.deferred) read_values(request);
   return as_declared || (splittable && !request.as_is);
 }
 
-// Attention over a row with no token at all spreads over the padding too. A causal model gives
-// that to every place before the first token.
-void BatchLayout::read_mask(Request& request) const {
-  if (!mask || !request.paddable || request.as_is) return;
-  const TensorView& values = request.inputs[*mask];
-  size_t size = item_size(values.dtype), stride = size;
-  for (int axis = inputs[*mask].axis + 1; axis < values.shape.rank; ++axis) {
-    stride *= values.shape[axis];
-  }
-  for (int64_t row = 0; row < request.rows && request.paddable; ++row) {
-    std::span first(values.data + row * stride, size);
-    request.paddable = std::ranges::any_of(first, [](std::byte b) { return b != std::byte{}; });
+void BatchLayout::read_values(Request& request) const {
+  if (!request.paddable || request.as_is) return;
+  if (mask) request.paddable = is_plain_mask(request.inputs[*mask]);
+  for (size_t i = 0; moderate_floats && request.paddable && i < inputs.size(); ++i) {
+    request.paddable = is_moderate(request.inputs[i]);
   }
 }
 

@@ -41,7 +41,7 @@ struct OutputLayout {
   std::vector<Trim> rows = {}, lengths = {};  // What every result must have. See `check_result`.
 };
 
-// Two input axes that were never seen at different lengths, so that a Trim could follow either.
+// Two input axes that must be equally long.
 struct Tie {
   InputAxis first, second;
 };
@@ -55,22 +55,25 @@ struct Bound {
 struct BatchLayout {
   std::vector<InputLayout> inputs;
   std::vector<OutputLayout> outputs;
-  std::vector<Tie> ties;
   std::vector<Bound> bounds;
   // Whether one request's rows may run apart. If so it may have any number, whatever is declared.
   bool splittable = false;
-  // An input whose rows must each begin with a value other than 0, for a request to be padded.
+  // A request is padded only if it keeps to these. See Padding in asyncnnfw/_runtime/layout.py.
+  std::vector<Tie> ties;
+  std::vector<Bound> paddable_lengths;
   std::optional<int> mask;
+  bool moderate_floats = false;
   bool nan_runs_alone = false;  // Whether a batch could change the result of a row that holds NaN.
 
   // The dynamic axes of the inputs, each with the first that is declared to be as long.
   std::vector<Tie> same_rows = {}, same_lengths = {};
+  bool needs_same_lengths = false;  // Whether a request that does not keep to them runs alone.
 
   // Checks the shapes of a request whose ranks are right, and records its size.
   bool measure(Request& request) const;
 
   // The part of `measure` that needs the inputs' values, which a deferred request gets later.
-  void read_mask(Request& request) const;
+  void read_values(Request& request) const;
 
   // Throws if an output of a run lacks the rows or a length that its inputs call for.
   void check_result(std::span<const TensorView> given, std::span<const Tensor> results) const;
@@ -78,6 +81,8 @@ struct BatchLayout {
   // Whether two requests can share a batch, as they are or else padded.
   bool compatible(const Request& a, const Request& b, bool pad) const;
 };
+
+bool holds_nan(const TensorView& input);
 
 // The shape with each axis that may be padded raised to the next of `lengths`, if there is one.
 Shape lengthened(const InputLayout& input, Shape shape, std::span<const int64_t> lengths);

@@ -143,7 +143,7 @@ void Pool::nudge() {
 }
 
 void Pool::supply(Request& request) {
-  layout_.read_mask(request);
+  layout_.read_values(request);
   Section section(mutex_);
   if (request.ended) return;
   admission_.ready.push(admission_.invited.remove(request));

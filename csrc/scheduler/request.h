@@ -36,6 +36,7 @@ struct Request {
   // Whether `inputs` has only shapes so far. The caller converts its data once there is room, so
   // that requests waiting for room hold no copies. See Pool::supply.
   bool deferred = false;
+  bool alone = false;  // Whether it is of a kind that was not shown to be safe in a batch.
   std::shared_ptr<CompletionPort> port;
   void* owner = nullptr;  // The Python object that waits. Only the port's loop uses it.
 
@@ -44,8 +45,8 @@ struct Request {
   int64_t row_elements = 0;
   size_t bytes = 0;  // An empty axis counts as 1, because the others may still cost time.
   bool paddable = false;
-  // Whether it must run just as it came: no batch axis, no rows, unequal numbers of them, or
-  // optional inputs, which no analysis or trial has seen.
+  // Whether it must run just as it came: no batch axis, no rows, unequal numbers of them,
+  // `alone`, or optional inputs, which no analysis or trial has seen.
   bool as_is = false;
   // Whether it has a value of a shared input for each row, so that each row is a run of its own.
   bool row_by_row = false;

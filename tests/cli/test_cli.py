@@ -64,7 +64,11 @@ def test_inspect_shows_quantization_signatures_and_the_batching_verdict(command,
     found = as_json("inspect two.tflite --engine onert --max-batch-size 4")
     assert (found["engine"], found["signatures"]) == ("onert", ["sub", "add"])
     verdict = {"enabled": True, "max_size": 4, "reason": None}
-    assert found["batching"] == verdict | {"evidence": "proved", "max_seconds": None}
+    assert found["batching"] == verdict | {
+        "evidence": "proved",
+        "max_seconds": None,
+        "padding": None,
+    }
     assert [(t["name"], t["shape"], t["dtype"]) for t in found["outputs"]] == [
         ("y", [1, 4], "float32")
     ]

@@ -8,10 +8,11 @@ from support import ml_models
 from support.needs import missing
 from support.onnx_models import node
 
-from asyncnnfw import InputError, ModelError, UnsupportedError, open_session
+from asyncnnfw import BatchPolicy, InputError, ModelError, UnsupportedError, open_session
 
 pytestmark = pytest.mark.asyncio
 DOMAIN = "ai.onnx.contrib"
+TESTED = BatchPolicy(verify="test")
 TEXT = (str, ["n"])
 UPPER = ml_models.build(
     [node("StringUpper", "x", "y", domain=DOMAIN)], {"x": TEXT}, {"y": TEXT}, domains=[DOMAIN]
@@ -30,7 +31,9 @@ def options():
 @pytest.mark.parametrize("isolation", ["thread", "process"])
 async def test_a_custom_operator_runs_and_is_tested_for_batching(options, isolation):
     words = [f"word {i}" for i in range(50)]
-    async with open_session(UPPER, engine_options=options, isolation=isolation) as session:
+    async with open_session(
+        UPPER, engine_options=options, isolation=isolation, batching=TESTED
+    ) as session:
         assert session.batching.evidence == "tested"
         results = await asyncio.gather(*(session.run([[word]]) for word in words))
     assert [y.item() for (y,) in results] == [word.upper() for word in words]
@@ -41,7 +44,9 @@ async def test_a_tokenizer_that_pads_to_the_longest_row_does_not_batch(options, 
     tokenize = node("GPT2Tokenizer", "x", "ids", domain=DOMAIN, vocab=vocabulary, merges="a b\n")
     outputs = {"ids": (np.int64, ["n", "length"])}
     model = ml_models.build([tokenize], {"x": TEXT}, outputs, domains=[DOMAIN])
-    async with open_session(model, engine_options=options, examples=[[["a"]], [["b"]]]) as session:
+    async with open_session(
+        model, engine_options=options, examples=[[["a"]], [["b"]]], batching=TESTED
+    ) as session:
         assert "changes output 'ids'" in session.batching.reason
         assert (await session.run([["ab b"]]))[0].tolist() == [[3, 2, 1]]
 

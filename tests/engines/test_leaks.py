@@ -71,7 +71,7 @@ async def test_no_answer_of_python_code_holds_anothers_mark(engine):
     await check_mix(opener, marks.Marked("onnx"))
 
 
-@pytest.mark.parametrize("batching", [True, BatchPolicy(verify=False)])
+@pytest.mark.parametrize("batching", [BatchPolicy(verify="test"), BatchPolicy(verify=False)])
 async def test_a_lone_result_with_other_rows_is_withheld(batching):
     def stale(x):
         return np.vstack([x, np.full((3, 2), 77, "f")]) if x[0, 0] == 12345 else x

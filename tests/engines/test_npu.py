@@ -71,8 +71,12 @@ async def test_a_request_runs_at_its_own_length_where_the_next_is_too_long(npu, 
 
 @hexagon_only
 async def test_a_length_that_was_asked_for_must_work(npu):
+    """The proof finds how long a row may be. Without it, only the device can tell."""
+    async with open_session(encoder(40), batching=FOURS, **npu(lengths=[64])) as session:
+        await session.run(sentence(40))
+    trusted = BatchPolicy(max_size=4, pad=0, verify=False)
     with pytest.raises(UnsupportedError, match="length 64"):
-        await open_session(encoder(40), batching=FOURS, **npu(lengths=[64]))
+        await open_session(encoder(40), batching=trusted, **npu(lengths=[64]))
 
 
 @pytest.mark.parametrize("lengths", [5, [0], [1.5], list(range(1, 10))], ids=str)

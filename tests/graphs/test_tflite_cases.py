@@ -1,8 +1,11 @@
 """TFLite's rules, one operator at a time, against each engine that reads the format."""
 
+import itertools
+
 import pytest
 from support.proofs import analysis_of, count_apart
 from support.tflite_cases import CASES
+from support.tflite_models import hybrid
 
 
 @pytest.mark.parametrize(
@@ -27,3 +30,16 @@ def test_where_a_rule_keeps_rows_apart_the_engine_does(target, least, departures
     assert {case[0][0] for case in cases if not case[2].proves} == set(departures.split())
     ran = count_apart(target, (case for case in cases if case[2].proves))
     assert len({kind for kind, _ in ran}) > least
+
+
+@pytest.mark.parametrize("target", ["litert cpu", "litert gpu", "onert cpu", "openvino cpu"])
+def test_an_operator_that_quantizes_as_it_runs_has_a_scale_for_each_row(target):
+    kinds = {"BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}
+    cases = []
+    for (i, case), *form in itertools.product(enumerate(CASES), (False, True), (False, True)):
+        if case.kind in kinds and len(case.inputs) == 1:
+            analysis = analysis_of(model := hybrid(case.model, *form), {0: 0}, engine=target)
+            rows = [[x * 30.0**k for x in row] for k, row in enumerate(case.rows())]
+            cases += [((case.kind, i, *form), model, analysis, rows, None)] * analysis.proves
+    ran = {kind for kind, *_ in count_apart(target, cases)}
+    assert ran == kinds if target == "litert cpu" else "FULLY_CONNECTED" in ran

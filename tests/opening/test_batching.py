@@ -202,13 +202,13 @@ async def test_padded_results_are_trimmed_to_their_own_lengths():
         one_op("ReduceMin", ["n", "length"], ["n", 1], axes=[1]),
         build([node("Concat", "x x", "y", axis=1)], {"x": ["n", "length"]}, {"y": ["n", "m"]}),
         build(
-            [node("Slice", "x zero four one", "y")],
+            [node("Slice", "x start end one", "y")],
             {"x": ["n", "length"]},
             {"y": ["n", "m"]},
-            {"zero": np.array([0]), "four": np.array([4]), "one": np.array([1])},
+            {"start": np.array([-2]), "end": np.array([2**31]), "one": np.array([1])},
         ),
     ],
-    ids=["mean", "max", "min", "doubled", "first four"],
+    ids=["mean", "max", "min", "doubled", "last two"],
 )
 async def test_if_only_padding_is_unsafe_equal_shapes_still_batch(model):
     async with open_session(model, **gathering(4, pad=0)) as session:

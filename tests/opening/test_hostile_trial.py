@@ -12,6 +12,7 @@ from asyncnnfw._proof.rules.onnx import RULES
 
 pytestmark = pytest.mark.asyncio
 random = np.random.default_rng(0)
+TESTED = BatchPolicy(verify="test")
 X, Y = {"x": ["n", 4]}, {"y": ["n", 4]}
 CONSTANTS = {"limit": np.float32(100), "nought": np.float32(0), "tiny": np.float32(1e-9)}
 CONSTANTS |= {"huge": np.float32(1e6), "zero": [0]}
@@ -95,7 +96,7 @@ MIXING = {
 
 @pytest.mark.parametrize("model", MIXING.values(), ids=MIXING)
 async def test_mixing_that_the_graph_does_not_show_is_caught(blind, model):
-    async with open_session(model) as session:
+    async with open_session(model, batching=TESTED) as session:
         assert (session.batching.enabled, session.batching.evidence) == (False, None)
         assert blind in session.batching.reason and "changes output 'y'" in session.batching.reason
 
@@ -103,12 +104,12 @@ async def test_mixing_that_the_graph_does_not_show_is_caught(blind, model):
 @engines.each(engines.ONNX)
 async def test_a_model_that_passes_is_tested_and_not_proved(blind, target):
     model = model_of(node("Tanh", "x", "y"))
-    async with target.open(model) as session:
+    async with target.open(model, batching=TESTED) as session:
         assert (session.batching.evidence, session.batching.reason) == ("tested", None)
         await assert_stock_results(session, model, list(random.random((20, 1, 4), np.float32)))
-    async with target.open(model, batching=BatchPolicy(verify="proof")) as session:
+    async with target.open(model) as session:
         assert (session.batching.enabled, session.batching.evidence) == (False, None)
-        assert blind in session.batching.reason and "verify=True" in session.batching.reason
+        assert blind in session.batching.reason and "verify='test'" in session.batching.reason
 
 
 @pytest.mark.parametrize(
@@ -116,6 +117,7 @@ async def test_a_model_that_passes_is_tested_and_not_proved(blind, target):
     [
         (True, "proved"),
         (BatchPolicy(verify="proof"), "proved"),
+        (TESTED, "proved"),
         (BatchPolicy(verify=False), "trusted"),
         (False, None),
     ],
@@ -128,7 +130,7 @@ async def test_evidence_follows_what_was_asked(batching, evidence):
 async def test_operators_after_an_unknown_one_still_refuse(monkeypatch):
     monkeypatch.delitem(RULES, "Tanh")
     model = model_of(node("Tanh", "x", "bent"), node("Softmax", "bent", "y", axis=0))
-    async with open_session(model) as session:
+    async with open_session(model, batching=TESTED) as session:
         assert session.batching.reason.startswith("Softmax ('y') normalizes across the rows")
 
 
@@ -144,7 +146,7 @@ async def test_large_values_do_not_hide_a_change_in_small_ones(blind):
         node("Concat", "small large", "y", axis=1),
         outputs={"y": ["n", 8]},
     )
-    async with open_session(model) as session:
+    async with open_session(model, batching=TESTED) as session:
         assert "changes output 'y': a value of" in session.batching.reason
 
 
@@ -152,8 +154,10 @@ async def test_an_output_that_never_responds_needs_examples(blind):
     nodes = [node("Tanh", "x", "y"), node("Equal", "x rare", "found")]
     outputs = Y | {"found": (bool, ["n", 4])}
     model = build(nodes, X, outputs, {"rare": np.float32(7.25)})
-    async with open_session(model) as session:
+    async with open_session(model, batching=TESTED) as session:
         assert "output 'found' was the same for every trial input" in session.batching.reason
         assert "examples=" in session.batching.reason
-    async with open_session(model, examples=[np.full((1, 4), 7.25, np.float32)]) as session:
+    async with open_session(
+        model, examples=[np.full((1, 4), 7.25, np.float32)], batching=TESTED
+    ) as session:
         assert session.batching.evidence == "tested"

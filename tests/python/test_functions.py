@@ -3,8 +3,10 @@
 import collections
 import gc
 import threading
+import time
 import traceback
 import weakref
+from dataclasses import replace
 
 import anyio
 import httpx
@@ -25,11 +27,14 @@ from asyncnnfw import (
     sync,
     tune,
 )
+from asyncnnfw._opening import batching
+from asyncnnfw._trials.runner import TrialRunner
 
 pytestmark = pytest.mark.anyio
 
 X = np.float32([[1, 2, 3, 4]])
-TOGETHER = BatchPolicy(max_size=8, max_delay=30)
+TESTED = BatchPolicy(verify="test")
+TOGETHER = BatchPolicy(max_size=8, max_delay=30, verify="test")
 
 
 def rows(count):
@@ -92,7 +97,7 @@ Pair = collections.namedtuple("Pair", "low high")
     ],
 )
 def test_each_form_of_result_keeps_its_names(function, names):
-    with sync.open_session(function, examples=[X]) as session:
+    with sync.open_session(function, examples=[X], batching=TESTED) as session:
         outputs = session.run(np.vstack(rows(3)))
         assert session.batching.enabled and list(outputs.keys()) == names
         np.testing.assert_array_equal(list(outputs), [np.vstack(rows(3)), -np.vstack(rows(3))])
@@ -102,7 +107,7 @@ def test_mappings_are_passed_by_keyword_and_scalars_are_shared():
     def scale(*, x, factor):
         return x * factor
 
-    with sync.open_session(scale, examples=[{"factor": 2.0, "x": X}]) as session:
+    with sync.open_session(scale, examples=[{"factor": 2.0, "x": X}], batching=TESTED) as session:
         assert [info.shape for info in session.inputs] == [(), (None, 4)]
         assert session.batching.enabled and session.run([3.0, X])[0].tolist() == [[3, 6, 9, 12]]
 
@@ -119,7 +124,7 @@ def test_mappings_are_passed_by_keyword_and_scalars_are_shared():
     ],
 )
 async def test_a_function_that_mixes_rows_is_not_batched(function):
-    async with open_session(function, examples=rows(2)) as session:
+    async with open_session(function, examples=rows(2), batching=TESTED) as session:
         assert not session.batching.enabled and "Python code" in session.batching.reason
         results = await outcomes(session, rows(8))
     np.testing.assert_array_equal([r[0] for r in results], [function(x) for x in rows(8)])
@@ -132,7 +137,7 @@ def test_large_integers_are_tried_but_not_such_as_could_be_a_size():
         seen.append(np.abs(ids).max())
         return ids + (ids.max() > 5000)
 
-    with sync.open_session(rare, examples=[np.array([[3, 7]])]) as session:
+    with sync.open_session(rare, examples=[np.array([[3, 7]])], batching=TESTED) as session:
         assert not session.batching.enabled and max(seen) <= 30_000
 
 
@@ -143,12 +148,75 @@ async def test_lengths_that_differ_between_examples_are_padded():
     def request(n):
         return [np.arange(1, n + 1, dtype=np.float32)[None], np.ones((1, n), np.int64)]
 
-    async with open_session(total, examples=[request(7), request(9)], batching=TOGETHER) as session:
+    examples = [request(7), request(9)]
+    async with open_session(total, examples=examples, batching=TESTED) as session:
+        assert session.batching.padding is None and "pad=0" in session.batching.reason
+    async with open_session(total, examples=examples, batching=replace(TOGETHER, pad=0)) as session:
+        assert session.batching.padding == "tested"
         assert [info.shape for info in session.outputs] == [(None,), (None, None)]
         results = await outcomes(session, [request(n) for n in range(8, 16)])
         assert session.stats().padding_share > 0
     assert [r["sum"].item() for r in results] == [n * (n + 1) / 2 for n in range(8, 16)]
     assert [r["each"].shape for r in results] == [(1, n) for n in range(8, 16)]
+
+
+async def test_by_default_it_sees_only_its_examples_and_runs_singly(caplog):
+    function = Gated()
+    async with open_session(function, examples=rows(2)) as session:
+        np.testing.assert_array_equal(function.seen, rows(2))
+        await outcomes(session, rows(50))
+    assert {len(x) for x in function.seen} == {1} and not session.batching.enabled
+    (warning,) = (record.getMessage() for record in caplog.records if record.levelname == "WARNING")
+    for text in session.batching.reason, warning:
+        assert "batching=BatchPolicy(verify='test')" in text
+
+
+def test_the_trial_is_as_long_on_a_busy_machine():
+    def calls(delay):
+        sizes = []
+        function = lambda x: sizes.append(len(x)) or time.sleep(delay) or x * 2  # noqa: E731
+        with sync.open_session(
+            function, examples=[X], batching=replace(TESTED, max_size=3)
+        ) as session:
+            assert session.batching.evidence == "tested"
+        return sizes.count(3)
+
+    assert calls(0) == calls(0.01)
+
+
+@pytest.mark.parametrize("each_row", [True, False])
+def test_the_trial_is_skipped_where_a_batch_gains_nothing(each_row, monkeypatch):
+    tried = []
+    monkeypatch.setattr(batching, "try_hostile_neighbours", lambda *_: tried.append(True))
+    monkeypatch.setattr(
+        TrialRunner, "seconds", property(lambda _: 0.1 * (rows[-1] if each_row else 1))
+    )
+    rows = []
+    function = lambda x: rows.append(len(x)) or x  # noqa: E731
+    with sync.open_session(function, examples=[X], batching=TESTED) as session:
+        assert session.batching.enabled == bool(tried) == (not each_row)
+        assert not each_row or "no quicker" in session.batching.reason
+
+
+@pytest.mark.parametrize("policy", [True, TOGETHER])
+@pytest.mark.parametrize("example", [X, np.vstack(rows(3))])
+@pytest.mark.parametrize("keeps_axis", [False, True])
+async def test_it_may_return_a_list_with_an_array_for_each_row(policy, example, keeps_axis):
+    def each(x):
+        return [2 * (row[None] if keeps_axis else row) for row in x]
+
+    async with open_session(each, examples=[example], batching=policy) as session:
+        assert [(info.name, info.shape) for info in session.outputs] == [("output_0", (None, 4))]
+        assert session.batching.enabled == (policy is TOGETHER)
+        results = await outcomes(session, rows(8))
+    np.testing.assert_array_equal(results, [[2 * x] for x in rows(8)])
+
+
+async def test_the_rows_arrays_may_differ_in_size_if_each_request_has_one():
+    async with open_session(lambda x: [row[row > 2] for row in x], examples=[X]) as session:
+        assert [y.tolist() for (y,) in await outcomes(session, rows(2))] == [[[3, 4]], [[3, 4, 5]]]
+        with pytest.raises(InferenceError, match="send one row in each request"):
+            await session.run(np.vstack(rows(2)))
 
 
 @pytest.mark.parametrize("batching", [False, BatchPolicy(verify=False)])

@@ -43,17 +43,11 @@ def assert_serves(session, module, expected=None):
     np.testing.assert_allclose(np.vstack(results), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("engine", "chosen", "evidence"),
-    [
-        ("auto", "torch", "tested"),
-        *((name, name, "proved") for name in ("onnxruntime", "openvino")),
-    ],
-)
-def test_a_module_is_batched(engine, chosen, evidence):
+@pytest.mark.parametrize("engine", [*ENGINES, "openvino"])
+def test_a_module_is_batched(engine):
     module = dense()
     with sync.open_session(module, engine=engine, examples=[X[:1].astype(float)]) as session:
-        assert (session.engine, session.batching.evidence) == (chosen, evidence)
+        assert (session.engine, session.batching.evidence) == (engine, "proved")
         assert [(i.name, i.shape, i.dtype) for i in session.inputs] == [("input", (None, 8), "f4")]
         assert [(o.name, o.shape) for o in session.outputs] == [("output_0", (None, 3))]
         assert_serves(session, module)
@@ -174,7 +168,7 @@ def test_a_pt2_file_needs_the_engine_to_be_named(tmp_path, capsys):
         with sync.open_session(model, engine="torch") as session:
             assert_serves(session, module)
     assert main(["inspect", str(path), "--engine", "torch"]) == 0
-    assert "tested" in capsys.readouterr().out
+    assert "proved" in capsys.readouterr().out
     with pytest.raises(ModelError, match="PyTorch cannot load"):
         sync.open_session(path.read_bytes()[:500], engine="torch")
 
@@ -215,7 +209,7 @@ def test_a_hugging_face_model_takes_its_tokenizers_output(engine):
     texts = [" ".join("abcdefgh"[:n]) for n in range(1, 9)] * 4
     examples = [tokenizer(["a b c d e"], return_tensors="pt")]
     with sync.open_session(model, engine=engine, examples=examples) as session:
-        assert session.batching.enabled and session.batching.reason is None
+        assert (session.batching.evidence, session.batching.padding) == ("proved", "proved")
         with ThreadPoolExecutor(8) as threads:
             results = list(threads.map(session.run, (tokenizer([text]) for text in texts)))
         with pytest.raises(InferenceError):

@@ -11,7 +11,7 @@ from openvino._offline_transformations import apply_low_latency_transformation
 from openvino.op.util import Variable, VariableInfo
 from support import engines, onnx_models, tflite_models
 from support.needs import corpus
-from support.tflite_models import Graph, build
+from support.tflite_models import Graph, build, hybrid
 
 from asyncnnfw import InputError, ModelError, UnsupportedError, open_session
 
@@ -138,6 +138,20 @@ async def test_recurrent_layers_are_proved_to_keep_rows_apart(kind):
         assert session.batching.evidence == "proved"
         steps = random_steps(*(size or 1 for size in session.inputs[0].shape))
         await check_callers(session, lambda steps: interpreted(model, steps), steps)
+
+
+@pytest.mark.parametrize("kind", ["SVDF", "RNN", "rows first", "time first", "LSTM"])
+@pytest.mark.parametrize("asymmetric", [False, True])
+async def test_a_recurrent_layer_that_quantizes_as_it_runs_keeps_rows_apart(kind, asymmetric):
+    is_real = kind == "LSTM"
+    model = corpus("models", "mnist_lstm_float.tflite").read_bytes() if is_real else recurrent(kind)
+    async with open_session(hybrid(model, asymmetric=asymmetric)) as session:
+        assert session.batching.evidence == "proved"
+        shape, random = [size or 1 for size in session.inputs[0].shape], np.random.default_rng(0)
+        rows = [random.normal(0, scale, shape) for scale in (1, 1e3, 0, 1e-3, 1) * 8]
+        alone = [(await session.run(row))[0] for row in rows]
+        for wanted, got in zip(alone, await asyncio.gather(*map(session.run, rows)), strict=True):
+            np.testing.assert_allclose(got[0], wanted, 1e-4, 1e-5 * np.abs(wanted).max())
 
 
 async def test_rows_that_meet_only_in_the_state_do_not_batch():

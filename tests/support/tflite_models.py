@@ -73,6 +73,35 @@ class Graph:
         return ports[name]
 
 
+def hybrid(model, per_channel=False, asymmetric=False):
+    """Gives a model int8 weights, so that its operators quantize their inputs as they run."""
+    model = schema.ModelT.InitFromPackedBuf(model)
+    graph = model.subgraphs[0]
+    for operator in graph.operators:
+        code = model.operatorCodes[operator.opcodeIndex].builtinCode
+        is_depthwise = code == schema.BuiltinOperator.DEPTHWISE_CONV_2D
+        if hasattr(operator.builtinOptions, "asymmetricQuantizeInputs"):
+            operator.builtinOptions.asymmetricQuantizeInputs = asymmetric
+        for tensor in (graph.tensors[i] for i in operator.inputs if i >= 0):
+            data = model.buffers[tensor.buffer].data
+            if data is None or len(tensor.shape) < 2 or tensor.type != tensor_type(np.float32):
+                continue
+            weights, axis = (
+                np.frombuffer(bytes(data), np.float32),
+                -is_depthwise % len(tensor.shape),
+            )
+            scale, count = np.abs(weights).max() / 127, tensor.shape[axis] if per_channel else 1
+            tensor.type = tensor_type(np.int8)
+            tensor.quantization = schema.QuantizationParametersT(
+                scale=[scale] * count, zeroPoint=[0] * count, quantizedDimension=axis
+            )
+            model.buffers[tensor.buffer].data = np.rint(weights / scale).astype(np.int8).view("u1")
+    model.buffers = [b if b.data is None else _AlignedBuffer(b.data) for b in model.buffers]
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
 class _AlignedBuffer(schema.BufferT):
     def Pack(self, builder):
         builder.Prep(16, len(self.data))

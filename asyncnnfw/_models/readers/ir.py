@@ -16,7 +16,7 @@ from asyncnnfw._models.graph import (
 from asyncnnfw._tensors.dtypes import Array
 
 _NUMBER_TYPES = {"f32": "f4", "f64": "f8", "i32": "i4", "i64": "i8", "boolean": "?", "u8": "u1"}
-_NUMBER_TYPES |= {"u32": "u4", "u64": "u8"}
+_NUMBER_TYPES |= {"u32": "u4", "u64": "u8", "i8": "i1", "f16": "f2"}
 
 
 class Port(NamedTuple):

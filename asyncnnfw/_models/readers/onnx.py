@@ -23,7 +23,7 @@ from asyncnnfw._models.protobuf import Message
 from asyncnnfw._tensors.dtypes import Array
 
 MODEL_GRAPH = 7
-NUMBER_TYPES = {1: "f4", 2: "u1", 3: "i1", 5: "i2", 6: "i4", 7: "i8", 9: "?", 11: "f8"}
+NUMBER_TYPES = {1: "f4", 2: "u1", 3: "i1", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8"}
 
 
 class GraphField(IntEnum):
@@ -169,8 +169,8 @@ def _constant(tensor: Message) -> Constant:
             return None
         if raw := tensor.child(9).data or tensor.fixed(4) or tensor.fixed(10):
             return values_of(raw, dtype, shape)
-        return values_of(
-            np.array(tensor.numbers(5) + tensor.numbers(7)).astype(dtype).data, dtype, shape
-        )
+        numbers = np.array(tensor.numbers(5) + tensor.numbers(7))
+        # A float16 is stored as its bits.
+        return values_of(numbers.astype("u2" if dtype == "f2" else dtype).data, dtype, shape)
 
     return Constant(shape, read)

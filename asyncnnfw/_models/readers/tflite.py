@@ -13,13 +13,6 @@ _CIRCLE_KINDS = {-2: "INSTANCE_NORM"}
 _TYPES = schema.TensorType
 _NUMBER_TYPES = {_TYPES.FLOAT32: "f4", _TYPES.INT32: "i4", _TYPES.INT64: "i8", _TYPES.BOOL: "?"}
 _CAST_KINDS = {_TYPES.FLOAT32: "f", _TYPES.INT32: "i", _TYPES.INT64: "i", _TYPES.BOOL: "b"}
-# The operators with weights, by the positions of their input and of those weights.
-_WEIGHTED = {
-    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL"), (0, 1)),
-    "TRANSPOSE_CONV": (2, 1),
-    **dict.fromkeys(("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", "SVDF"), (0, 1)),
-    **dict.fromkeys(("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"), (0, 2)),
-}
 
 
 def read(file: memoryview, signature: str) -> ModelGraph:
@@ -116,8 +109,4 @@ def _node(operator: Any, kinds: list[str], tensors: list[Any]) -> Node:
     result = tensors[int(outputs[0])] if outputs else None
     if kind == "CAST" and result:
         attributes["kind"] = _CAST_KINDS.get(result.Type(), "other")
-    if kind in _WEIGHTED:
-        values, weights = (tensors[int(inputs[position])].Type() for position in _WEIGHTED[kind])
-        floats = _TYPES.FLOAT32, _TYPES.FLOAT16
-        attributes["hybrid"] = values in floats and weights not in floats
     return Node(kind, _text(result.Name()) if result else "", inputs, outputs, attributes)

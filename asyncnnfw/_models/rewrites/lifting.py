@@ -6,7 +6,7 @@ computes just what the old one did. The numbers are those of the fields in onnx.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from asyncnnfw._models import encoding
 from asyncnnfw._models.encoding import Part
@@ -18,14 +18,17 @@ from asyncnnfw._models.source import ModelSource, mapped, private_copy
 _PREFIX = "asyncnnfw/"
 _BATCH_NAME = f"{_PREFIX}rows"
 
+How = Literal["multiply", "repeat", "number", "replace"]
+"""Multiply one entry by the number of rows, repeat along one axis, repeat coordinates with each
+row's number as the first, or replace with other values."""
+
 
 class Edit(NamedTuple):
     """A change to one operand of a node, so that a model fixed at one row takes any number."""
 
     node: int  # Its place in the main graph.
     operand: int
-    how: Literal["multiply", "repeat", "replace"]
-    """Multiply one entry by the number of rows, repeat along one axis, or replace with `values`."""
+    how: How
     position: int  # That entry or axis, out of `length`.
     length: int
     values: tuple[int, ...] = ()
@@ -77,9 +80,35 @@ def _edited(node: Message, prefix: str, edits: Sequence[Edit]) -> Iterator[Part]
             yield from encoding.node("Concat", factors, f"{name}/factors", axis)
             kind = "Mul" if edit.how == "multiply" else "Tile"
             yield from encoding.node(kind, [operands[edit.operand], f"{name}/factors"], name)
-        operands[edit.operand] = name
+        if edit.how == "number":
+            yield from _numbered(name, edit.length)
+        operands[edit.operand] = f"{name}/numbered" if edit.how == "number" else name
     yield from encoding.field(
         GraphField.NODE, encoding.changed(node, 1, lambda i, _: [encoding.encode(operands[i])])
+    )
+
+
+def _numbered(name: str, rank: int) -> Iterator[Part]:
+    """Makes a copy of some coordinates, in which the first of each is the number of its row."""
+
+    def node(kind: str, operands: str, result: str, *attributes: Any) -> Iterator[Part]:
+        names = (f"{name}/{each}".removesuffix("/x") for each in operands.split())
+        yield from encoding.node(kind, list(names), f"{name}/{result}", *attributes)
+
+    column = [-1, *[1] * (rank - 1)]
+    for key, values in ("0", [0]), ("1", [1]), ("last", [-1]), ("end", [2**31]), ("column", column):
+        yield from encoding.constant(f"{name}/{key}", values)
+    yield from encoding.node("Squeeze", [_BATCH_NAME], f"{name}/count")
+    yield from node("Squeeze", "0", "start")
+    yield from node("Squeeze", "1", "step")
+    yield from node("Range", "start count step", "rows")
+    yield from node("Reshape", "rows column", "upright")
+    yield from node("Slice", "x 0 1 last", "old")
+    yield from node("Shape", "old", "shape")
+    yield from node("Expand", "upright shape", "first")
+    yield from node("Slice", "x 1 end last", "others")
+    yield from node(
+        "Concat", "first others", "numbered", encoding.integer_attribute("axis", rank - 1)
     )
 
 

@@ -1,4 +1,4 @@
 """For each operator, where the rows go.
 
-`onnx`, `tflite` and `openvino` map each format's operators to the rules in the other modules.
+`onnx`, `tflite`, `openvino` and `aten` map each format's operators to the other modules' rules.
 """

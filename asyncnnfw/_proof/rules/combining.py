@@ -145,6 +145,14 @@ def top(op: Operation, x: Value, axis: int, count: Size) -> list[Value]:
 def matmul(
     op: Operation, a: Value, b: Value, flip_a: object = False, flip_b: object = False
 ) -> Value:
+    own_a, own_b, result = matmul_labels(a, b, flip_a, flip_b)
+    return combine(op, [(a, own_a), (b, own_b)], result)
+
+
+def matmul_labels(
+    a: Value, b: Value, flip_a: object, flip_b: object
+) -> tuple[Labels, Labels, Labels]:
+    """Returns the labels of each operand, and those of the result."""
     batch = max(a.rank, b.rank, 2) - 2
 
     def labels(value: Value, own: str, flip: object) -> list[Hashable]:
@@ -153,11 +161,24 @@ def matmul(
         return [*range(batch - (value.rank - 2), batch), *own[:: -1 if flip else 1]]
 
     result = [*range(batch), *"m" * (a.rank > 1), *"n" * (b.rank > 1)]
-    return combine(op, [(a, labels(a, "mk", flip_a)), (b, labels(b, "kn", flip_b))], result)
+    return labels(a, "mk", flip_a), labels(b, "kn", flip_b), result
+
+
+def attention(op: Operation, causal: object) -> Value:
+    """Takes a query, a key, a value and perhaps a mask, whose leading axes broadcast."""
+    scores = matmul(op, op.data(0), op.data(1), False, True)
+    weights = across(op, broadcast(op, [scores, *op.all_data(3)]), [-1])
+    if causal:
+        per_channel(op, weights, -2)
+    return matmul(op, weights, op.data(2))
 
 
 def einsum(op: Operation, equation: str) -> Value:
-    values = op.all_data()
+    terms, result = einsum_labels(values := op.all_data(), equation)
+    return combine(op, list(zip(values, terms, strict=True)), result)
+
+
+def einsum_labels(values: Sequence[Value], equation: str) -> tuple[list[Labels], Labels]:
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     spare = [v.rank - len(t.replace("...", "")) for v, t in zip(values, terms, strict=True)]
@@ -170,5 +191,4 @@ def einsum(op: Operation, equation: str) -> Value:
         before, dots, after = term.partition("...")
         return [*before, *range(-count if dots else 0, 0), *after]
 
-    operands = [(v, labels(t, n)) for v, t, n in zip(values, terms, spare, strict=True)]
-    return combine(op, operands, labels(right, max(spare)))
+    return list(map(labels, terms, spare)), labels(right, max(spare))

@@ -6,8 +6,8 @@ import numpy as np
 
 from asyncnnfw._proof.operation import Operation, UnfollowedError
 from asyncnnfw._proof.rules.combining import combine
-from asyncnnfw._proof.sizes import Size
-from asyncnnfw._proof.values import Index, Value, is_small
+from asyncnnfw._proof.sizes import ROWS, Size
+from asyncnnfw._proof.values import Index, Rows, Value, is_small
 
 
 def _picks_own_row(op: Operation, data: Value, indices: Value, column: bool = False) -> None:
@@ -90,6 +90,11 @@ def gather_nd(op: Operation, data: Value, indices: Value, batch_axes: int = 0) -
 
 
 def scatter_nd(op: Operation, data: Value, indices: Value, updates: Value) -> Value:
+    leads_with_one = indices.rank > 1 and indices.shape[0] == 1 and not indices.rows
+    if op.fixed_rows == 1 and data.rows and data.rows[:3] == (0, 1, 1) and leads_with_one:
+        # This is how x[:, i] = y is exported. With one row, every first coordinate is 0.
+        op.lift(1, "number", 0, indices.rank)
+        indices = Value(indices.with_size(0, ROWS), Rows(0), index=Index(1, 1, first_column=True))
     table, count = _coordinates(op, data, indices, 0)
     own = range(-indices.rank, 0)
     labels = [*own[:-1], *range(count, data.rank)]

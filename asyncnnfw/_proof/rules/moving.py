@@ -98,13 +98,13 @@ def reshape(op: Operation, x: Value, target: Sequence[Size], operand: int | None
         axis = next((axis for axis, size in enumerate(shape) if uses_rows(size)), None)
         if axis is None and any(map(sizes.is_signed, shape)):
             raise UnfollowedError
-        rows = None if axis is None else _fold(x, shape, axis, per_row(shape[axis]))
+        rows = None if axis is None else refold(x, shape, axis, per_row(shape[axis]))
         if not rows:
             op.misaligns("has a fixed number of rows" if axis is None else "scrambles the rows")
     return moved(op, x, shape, rows)
 
 
-def _fold(x: Value, shape: Sequence[Size], axis: int, each: Size | None) -> Rows | None:
+def refold(x: Value, shape: Sequence[Size], axis: int, each: Size | None) -> Rows | None:
     """Finds the rows after a reshape, if they stay whole on an axis that has `each` for a row."""
     assert x.rows
     if each is None:
@@ -131,7 +131,7 @@ def _find_spelled_rows(
         if size is None:
             return None
         shape[free] = size
-    folds = (_fold(x, shape, axis, quotient(size, fixed)) for axis, size in enumerate(shape))
+    folds = (refold(x, shape, axis, quotient(size, fixed)) for axis, size in enumerate(shape))
     # One row fits on several axes. Exporters mean the one that it has to itself, or else leads.
     rows = min(
         filter(None, folds),

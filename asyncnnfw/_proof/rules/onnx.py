@@ -14,7 +14,7 @@ from asyncnnfw._proof.rules import onnx_text as text
 from asyncnnfw._proof.rules.arithmetic import arithmetic, cast, cast_like
 from asyncnnfw._proof.values import Value, objects
 
-_CAST_KINDS = {1: "f", 6: "i", 7: "i", 9: "b", 11: "f"}  # By ONNX's number for the type.
+CAST_KINDS = {1: "f", 6: "i", 7: "i", 9: "b", 11: "f"}  # By ONNX's number for the type.
 
 
 def _constant(op: Operation) -> Value:
@@ -39,13 +39,13 @@ def _dropout(op: Operation) -> list[Value]:
     return [combining.unary(op)] * 2
 
 
-def _reduce(how: Callable[..., Value]) -> Rule:
-    def rule(op: Operation) -> Value:
-        x = op.data(0)
-        axes = op.option("axes", 1) or range(0 if op.attribute("noop_with_empty_axes") else x.rank)
-        return how(op, x, axes, op.attribute("keepdims", 1))
+def reduced_axes(op: Operation) -> list[int]:
+    rank = 0 if op.attribute("noop_with_empty_axes") else op.parameter(0).rank
+    return list(op.option("axes", 1) or range(rank))
 
-    return rule
+
+def _reduce(how: Callable[..., Value]) -> Rule:
+    return lambda op: how(op, op.data(0), reduced_axes(op), op.attribute("keepdims", 1))
 
 
 def _find_extreme(op: Operation) -> Value:
@@ -70,13 +70,17 @@ def _flatten(op: Operation) -> Value:
     return moving.reshape(op, x, [sizes.product(*x.shape[:axis]), sizes.product(*x.shape[axis:])])
 
 
-def _slice(op: Operation) -> Value:
-    x = op.data(0)
+def slices(op: Operation) -> list[slicing.Cut]:
     starts = op.sizes(1) if op.has(1) else op.attribute("starts")
     ends = op.sizes(2) if op.has(2) else op.attribute("ends")
     axes = op.option("axes", 3) or range(len(starts))
     steps = op.sizes(4) if op.has(4) else [1] * len(starts)
-    for i, (axis, start, end, step) in enumerate(zip(axes, starts, ends, steps, strict=True)):
+    return list(zip(axes, starts, ends, steps, strict=True))
+
+
+def _slice(op: Operation) -> Value:
+    x = op.data(0)
+    for i, (axis, start, end, step) in enumerate(slices(op)):
         end = slicing.slice_end(op, x, x.axis(axis), end, i) if op.has(2) else end
         x = slicing.cut(op, x, axis, start, end, step)
     return x
@@ -155,7 +159,8 @@ _REDUCTIONS = """
     ReduceSumSquare
 """
 _ARITHMETIC = "Abs Add And Ceil Div Floor Max Min Mod Mul Neg Not Or Sub Where"
-_COMPARISONS = {
+ARITHMETIC = {
+    **{kind: kind.lower() for kind in _ARITHMETIC.split()},
     "Equal": "eq",
     "Greater": "gt",
     "GreaterOrEqual": "ge",
@@ -164,14 +169,13 @@ _COMPARISONS = {
 }
 
 RULES: dict[str, Rule] = {
-    **{kind: arithmetic(kind.lower()) for kind in _ARITHMETIC.split()},
-    **{kind: arithmetic(name) for kind, name in _COMPARISONS.items()},
+    **{kind: arithmetic(name) for kind, name in ARITHMETIC.items()},
     **table(
         (_UNARY, combining.unary),
         ("BitShift BitwiseAnd BitwiseOr BitwiseXor Mean Pow PRelu", combining.elementwise),
         ("Clip StringConcat Sum Xor", combining.elementwise),
         ("Identity", moving.identity),
-        ("Cast", lambda op: cast(op, _CAST_KINDS.get(op.attribute("to"), "other"))),
+        ("Cast", lambda op: cast(op, CAST_KINDS.get(op.attribute("to"), "other"))),
         ("CastLike", cast_like),
         ("Dropout", _dropout),
         ("Constant", _constant),

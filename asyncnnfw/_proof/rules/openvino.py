@@ -10,10 +10,10 @@ from asyncnnfw._proof.rules import openvino_control as control
 from asyncnnfw._proof.rules.arithmetic import arithmetic, cast, cast_like
 from asyncnnfw._proof.values import Value
 
-_CAST_KINDS = {"i32": "i", "i64": "i", "f32": "f", "f64": "f", "boolean": "b"}
+CAST_KINDS = {"i32": "i", "i64": "i", "f32": "f", "f64": "f", "boolean": "b"}
 
 
-def _flag(op: Operation, name: str) -> bool:
+def flag(op: Operation, name: str) -> bool:
     return op.attribute(name, "").lower() in ("true", "1")
 
 
@@ -58,7 +58,7 @@ def _pool(op: Operation) -> list[Value]:
 
 
 def _reduce(how: Callable[..., Value]) -> Rule:
-    return lambda op: how(op, op.data(0), op.integers(1), _flag(op, "keep_dims"))
+    return lambda op: how(op, op.data(0), op.integers(1), flag(op, "keep_dims"))
 
 
 def _across(verb: str, axes_at: int = 1) -> Rule:
@@ -73,7 +73,7 @@ def _cumulative_sum(op: Operation) -> Value:
 
 def _reshape(op: Operation) -> Value:
     x, target = op.data(0), op.sizes(1)
-    if _flag(op, "special_zero"):
+    if flag(op, "special_zero"):
         target = [x.shape[axis] if size == 0 else size for axis, size in enumerate(target)]
     return moving.reshape(op, x, target)
 
@@ -84,18 +84,22 @@ def _broadcast(op: Operation) -> Value:
     return moving.expand(op, op.data(0), op.sizes(1))
 
 
-def _slice(op: Operation) -> Value:
-    x, starts = op.data(0), op.sizes(1)
+def slices(op: Operation) -> list[slicing.Cut]:
+    starts = op.sizes(1)
     axes = op.integers(4) if op.has(4) else range(len(starts))
-    for axis, start, end, step in zip(axes, starts, op.sizes(2), op.sizes(3), strict=True):
+    return list(zip(axes, starts, op.sizes(2), op.sizes(3), strict=True))
+
+
+def _slice(op: Operation) -> Value:
+    x = op.data(0)
+    for axis, start, end, step in slices(op):
         x = slicing.cut(op, x, axis, start, slicing.slice_end(op, x, x.axis(axis), end), step)
     return x
 
 
-def _strided_slice(op: Operation) -> Value:
+def slice_masks(op: Operation) -> list[int]:
     names = "begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"
-    masks = [sum(bit << i for i, bit in enumerate(_numbers(op, name))) for name in names]
-    return slicing.strided_slice(op, masks)
+    return [sum(bit << i for i, bit in enumerate(_numbers(op, name))) for name in names]
 
 
 def _pad(op: Operation) -> Value:
@@ -108,7 +112,7 @@ def _gather(op: Operation) -> Value:
 
 
 def _matmul(op: Operation) -> Value:
-    flips = _flag(op, "transpose_a"), _flag(op, "transpose_b")
+    flips = flag(op, "transpose_a"), flag(op, "transpose_b")
     return combining.matmul(op, op.data(0), op.data(1), *flips)
 
 
@@ -152,14 +156,6 @@ def _recurrent(states: int) -> Rule:
         return [layers.around(batch, (), (directions, length, hidden)), state, state]
 
     return rule
-
-
-def _attention(op: Operation) -> Value:
-    scores = combining.matmul(op, op.data(0), op.data(1), False, True)
-    weights = combining.across(op, combining.broadcast(op, [scores, *op.all_data(3)]), [-1])
-    if _flag(op, "causal"):
-        combining.per_channel(op, weights, -2)
-    return combining.matmul(op, weights, op.data(2))
 
 
 def _fourier(op: Operation) -> Value:
@@ -210,7 +206,7 @@ _REDUCTIONS = (
     "ReduceL1 ReduceL2 ReduceLogicalAnd ReduceLogicalOr ReduceMax ReduceMean ReduceMin ReduceSum"
 )
 _SUPPRESSION = "NonMaxSuppression NMSRotated MatrixNms MulticlassNms DetectionOutput"
-_ARITHMETIC = {
+ARITHMETIC = {
     "Abs": "abs",
     "Add": "add",
     "Ceiling": "ceil",
@@ -236,14 +232,14 @@ _ARITHMETIC = {
 }
 
 RULES: dict[str, Rule] = {
-    **{kind: _by_numpy(arithmetic(name)) for kind, name in _ARITHMETIC.items()},
+    **{kind: _by_numpy(arithmetic(name)) for kind, name in ARITHMETIC.items()},
     **table(
         (_UNARY, combining.unary),
         (_ELEMENTWISE, _by_numpy(combining.elementwise)),
         ("PReLU", _parametric_relu),
         (
             "Convert",
-            lambda op: cast(op, _CAST_KINDS.get(op.attribute("destination_type"), "other")),
+            lambda op: cast(op, CAST_KINDS.get(op.attribute("destination_type"), "other")),
         ),
         ("ConvertLike", cast_like),
         ("Identity", moving.identity),
@@ -269,7 +265,7 @@ RULES: dict[str, Rule] = {
         ("Tile", lambda op: moving.tile(op, op.data(0), op.sizes(1))),
         ("Concat", lambda op: moving.concatenate(op, op.all_data(), _axis(op))),
         ("Slice", _slice),
-        ("StridedSlice", _strided_slice),
+        ("StridedSlice", lambda op: slicing.strided_slice(op, slice_masks(op))),
         ("Split", lambda op: slicing.split(op, op.data(0), op.integers(1)[0], None)),
         ("VariadicSplit", lambda op: slicing.split(op, op.data(0), op.integers(1)[0], op.sizes(2))),
         ("Pad", _pad),
@@ -299,7 +295,7 @@ RULES: dict[str, Rule] = {
         ("DepthToSpace SpaceToDepth", layers.of_unknown_sizes),
         ("GRUSequence RNNSequence", _recurrent(1)),
         ("LSTMSequence", _recurrent(2)),
-        ("ScaledDotProductAttention", _attention),
+        ("ScaledDotProductAttention", lambda op: combining.attention(op, flag(op, "causal"))),
         ("NonZero Unique", layers.sized_by_values),
         (_SUPPRESSION, layers.refuses("gives one list of boxes for all the rows")),
         ("ROIAlign ROIPooling", layers.refuses("picks among the rows")),

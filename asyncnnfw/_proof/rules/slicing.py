@@ -9,7 +9,9 @@ from asyncnnfw._proof.rules.moving import moved, spells_rows, squeeze, unsqueeze
 from asyncnnfw._proof.sizes import ROWS, Size, product, quotient
 from asyncnnfw._proof.values import Value
 
-WHOLE = 2**31 - 1  # A slice that ends here, or later, goes to the end of its axis.
+WHOLE = 10**9 - 1  # A slice that ends here, or later, goes to the end. tf2onnx writes 10**9.
+Cut = tuple[int, Size, Size, Size]
+"""The axis, start, end and step of a slice."""
 
 
 def cut(op: Operation, x: Value, axis: int, start: Size, end: Size, step: Size = 1) -> Value:

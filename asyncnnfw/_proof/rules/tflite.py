@@ -1,4 +1,8 @@
-"""The operators of TFLite and circle. Attributes have the names of the schema's option fields."""
+"""The operators of TFLite and circle. Attributes have the names of the schema's option fields.
+
+An operator that quantizes its input as it runs needs no rule of its own. Each engine finds a scale
+for each place on the first axis of a convolution, and for each vector of a matrix product.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,11 +19,6 @@ from asyncnnfw._proof.values import Value, objects
 _VALID = 1  # The other kind of padding keeps the size.
 
 
-def _note_hybrid(op: Operation) -> None:
-    if op.attribute("hybrid"):
-        op.doubts("quantizes its input as it runs, in a way that each engine chooses")
-
-
 def _layer(op: Operation, kernel: Sequence[Size], channels: Size) -> Value:
     x = op.data(0)
     padding = 0 if op.attribute("padding") == _VALID else None
@@ -34,7 +33,6 @@ def _layer(op: Operation, kernel: Sequence[Size], channels: Size) -> Value:
 
 def _convolution(kernel: slice, channels: int) -> Rule:
     def rule(op: Operation) -> Value:
-        _note_hybrid(op)
         shape = op.parameter(1).shape
         return _layer(op, shape[kernel], shape[channels])
 
@@ -48,7 +46,6 @@ def _pool(op: Operation) -> Value:
 
 def _transposed_convolution(op: Operation) -> Value:
     x, (batch, *rest) = op.data(2), op.sizes(0)
-    _note_hybrid(op)
     if batch != x.shape[0] and not isinstance(batch, int):
         raise UnfollowedError
     if x.rows and not moving.spells_rows(op, x.rows, batch, 0, 0):
@@ -57,7 +54,6 @@ def _transposed_convolution(op: Operation) -> Value:
 
 
 def _fully_connected(op: Operation) -> Value:
-    _note_hybrid(op)
     x, (units, width) = op.data(0), op.parameter(1).shape
     if not op.attribute("keepNumDims"):
         x = moving.reshape(op, x, [-1, width])
@@ -65,7 +61,6 @@ def _fully_connected(op: Operation) -> Value:
 
 
 def _batch_matmul(op: Operation) -> Value:
-    _note_hybrid(op)
     return combining.matmul(op, op.data(0), op.data(1), op.attribute("adjX"), op.attribute("adjY"))
 
 
@@ -73,7 +68,7 @@ def _recurrent(*states: int) -> Rule:
     """The reader makes each variable operand, at these positions, a further result."""
 
     def rule(op: Operation) -> list[Value]:
-        if op.attribute("hybrid") or len(op.node.outputs) != 1 + len(states):
+        if len(op.node.outputs) != 1 + len(states):
             raise UnfollowedError
         x, axis = op.data(0), int(op.attribute("timeMajor", False))
         batch = layers.batched(op, {0: axis} | dict.fromkeys(states, 0))
