@@ -20,6 +20,7 @@ from benchmarks import (
     latency,
     limits,
     opening,
+    proofs,
     protocols,
     pytorch,
     serving,
@@ -32,6 +33,7 @@ from benchmarks.harness import print_table
 TABLES = [
     throughput.headline,
     opening.opening,
+    proofs.proofs,
     throughput.sharing,
     throughput.onert,
     throughput.corpus,

@@ -29,7 +29,7 @@ class _Node(Node):
 def read(program: torch.export.ExportedProgram, rows: Sequence[int | None]) -> ModelGraph:
     """`rows` has the batch axis of each tensor that the program takes."""
     reader = Reader(program, rows)
-    if reader.is_incomplete:
+    if reader.is_incomplete and reader.may_decompose:
         # This takes seconds. It also turns writes to views into new tensors.
         with contextlib.suppress(Exception):
             table = torch.export.default_decompositions()
@@ -58,7 +58,7 @@ class Reader:
     """Writes the nodes for each step. It is the `Writer` of the translations in aten.py."""
 
     def __init__(self, program: torch.export.ExportedProgram, rows: Sequence[int | None]) -> None:
-        self.is_incomplete = False
+        self.is_incomplete, self.may_decompose = False, True
         self._nodes: list[Node] = []
         self._constants = {name: _constant(t) for name, t in stored_tensors(program).items()}
         self._inputs = input_fakes(program)
@@ -67,6 +67,7 @@ class Reader:
         self._sizes: dict[tuple[Any, ...], str] = {}
         self._sharing: dict[str, list[str]] = {}  # The tensors that may be in the same memory.
         self._outdated: set[str] = set()
+        self._dropped: set[str] = set()
         self._label = ""
         self._places = {
             size.node.expr: (i, axis)
@@ -148,7 +149,15 @@ class Reader:
             self._outdated.update(sharing)
             self._names[step.args[0]] = names[0]
         viewed = any(result.alias_info for result in getattr(schema, "returns", ()))
-        if viewed or _memory(step) == _memory(next(filter(_is_tensor, step.all_input_nodes))):
+        if (
+            "dropout" in self._label.partition(" ")[0]
+        ):  # It returns its operand, but traces as a copy.
+            self._dropped.update(names)
+        if (
+            viewed
+            or names[0] in self._dropped
+            or _memory(step) == _memory(next(filter(_is_tensor, step.all_input_nodes)))
+        ):
             sharing += names
             self._sharing.update(dict.fromkeys(names, sharing))
         return names
@@ -169,6 +178,7 @@ class Reader:
             if (name := self._names[value]) not in self._outdated:
                 return str(name)
             self.is_incomplete = True
+            self.may_decompose &= self._dropped.isdisjoint(self._sharing[name])
             return self.unknown("a write to a view", [name])
         if isinstance(value, Step):
             return str(self.emit("Squeeze", [self.sizes([value])], axes=[0]))

@@ -57,15 +57,18 @@ def first_runs(trials: TrialRunner, source: Samples, checks_late: bool) -> list[
 def run_alone(trials: TrialRunner, source: Samples, briefly: bool = False) -> list[list[Sample]]:
     """Returns groups of rows that the model accepts, smallest first, with their results.
 
-    With `briefly`, a slow model gets two rows in each. A missing operator is a ModelError.
+    With `briefly`, a slow model gets two rows in each, or one if `with_extremes` will add others.
+    A missing operator is a ModelError.
     """
+    floats = any(is_float(source.dtypes[i]) for i in trials.axes.with_rows)
+    least = 1 if briefly and floats else 2
     failure: Exception | None = None
 
     def accepted(rows: Sequence[Request]) -> list[Sample]:
         nonlocal failure
         samples: list[Sample] = []
         for row in rows:
-            if briefly and len(samples) >= 2 and len(samples) * trials.seconds > _BRIEF:
+            if briefly and len(samples) >= least and len(samples) * trials.seconds > _BRIEF:
                 break
             if not trials.may_share(row):
                 failure = failure or InputError("its graph does not hold for their sizes")
@@ -81,7 +84,7 @@ def run_alone(trials: TrialRunner, source: Samples, briefly: bool = False) -> li
         return samples
 
     for groups in source.attempts():
-        if usable := [samples for samples in map(accepted, groups) if len(samples) > 1]:
+        if usable := [samples for samples in map(accepted, groups) if len(samples) >= least]:
             return sorted(usable, key=lambda group: sum(array.size for array in group[0].inputs))
     raise Untestable(f"the model rejected trial inputs ({failure}); {ASK_FOR_EXAMPLES}")
 
@@ -116,10 +119,10 @@ def verify_rows(trials: TrialRunner, samples: Sequence[Sample], most: int, compa
 
     Returns the size of the batches that it ran.
     """
-    size = trials.axes.batch_size(min(len(samples), most))
+    size = trials.axes.batch_size(min(max(len(samples), 2), most))
     try:
         # The batches overlap, so that each row has a turn beside both of its neighbours.
-        for first in range(0, len(samples) - 1, max(size - 1, 1)):
+        for first in range(0, max(len(samples) - 1, 1), max(size - 1, 1)):
             run_together(trials, [*samples[first:], *samples[:first]], size, compare)
     except RUN_FAILURES as error:
         if len(valid := [sample for sample in samples if sample.outputs]) < len(samples):
@@ -155,6 +158,4 @@ def with_extremes(trials: TrialRunner, samples: Sequence[Sample]) -> list[Sample
     for row in filter(None, (filled(0, 0), filled(0.7, 100))):
         with suppress(*RUN_FAILURES):
             added.append(trials.alone(row))
-    if len(added) > 2 and first.seconds > _BRIEF:
-        others = []
     return [first, *added, *others]

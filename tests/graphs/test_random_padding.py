@@ -37,7 +37,7 @@ def changes(run, proof):
     ):
         if length not in proof.lengths or padded not in proof.lengths:
             continue
-        x = scale * random.standard_normal((2, length, 4), np.float32)
+        x = scale * random.standard_normal((2, length, 4), np.float32) + 0.0  # No -0.
         ids, mask = random.integers(0, 9, (2, length)), np.ones((2, length), int)
         ids[1], mask[1, 1:] = 5, random.integers(0, 2, length - 1)
         request = x, ids, mask
