@@ -53,6 +53,10 @@ def try_batching(
         except Unsafe as unsafe:
             doubt = model.analysis.doubt
             reason = f"{doubt}, and {unsafe}" if doubt else str(unsafe)
+    return unbatched(model, reason)
+
+
+def unbatched(model: Description, reason: str) -> DevicePlan:
     return DevicePlan(DevicePolicy(max_rows=1 if model.axes.row_by_row else None), reason=reason)
 
 

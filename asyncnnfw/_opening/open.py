@@ -16,7 +16,7 @@ from asyncnnfw._errors import Crash, ModelError, UnsupportedError
 from asyncnnfw._models.rewrites.adapting import adapt
 from asyncnnfw._models.rewrites.lifting import lift
 from asyncnnfw._models.source import ModelLike, ModelSource, read_model
-from asyncnnfw._opening.batching import TURN_ON, refusal, try_batching
+from asyncnnfw._opening.batching import TURN_ON, refusal, try_batching, unbatched
 from asyncnnfw._opening.code import CodeEngine, read_code
 from asyncnnfw._opening.compiled import Compiled
 from asyncnnfw._opening.description import Description
@@ -134,9 +134,9 @@ def make_plan(
             plans = {
                 p.device: _try(model, devices.on(p), devices, stored, reason) for p in placements
             }
-            unbatched = [plan.reason for plan in plans.values() if not plan.policy.merge]
-            if devices.source is not source and unbatched and not stored:
-                raise Unsafe(unbatched[0])
+            reasons = [plan.reason for plan in plans.values() if not plan.policy.merge]
+            if devices.source is not source and reasons and not stored:
+                raise Unsafe(reasons[0])
         except (Crash, ModelError, Unsafe, UnsupportedError) as error:
             opening = _without_a_rewrite(opening, error, devices)
         else:
@@ -237,6 +237,8 @@ def _try(
         plan = try_batching(trials, model, hosted.model.reshaping, reason)
         return plan if plan.policy.merge else replace(plan, warm_up=ran)
     # That plan came from the CPU, or from a release that proved less.
+    if plan.evidence and reason and not model.analysis.proves:
+        return replace(unbatched(model, reason), warm_up=plan.warm_up)
     if plan.evidence and reason:
         return replace(plan, policy=replace(plan.policy, max_rows=1), evidence=None, reason=reason)
     return plan

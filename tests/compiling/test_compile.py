@@ -31,6 +31,9 @@ from asyncnnfw import (
     quantize,
 )
 from asyncnnfw._cli import main
+from asyncnnfw._opening import batching as batching_module
+from asyncnnfw._proof.padding import operators as padding_operators
+from asyncnnfw._proof.rules import onnx as onnx_rules
 from asyncnnfw._runtime.jobs import watching
 from asyncnnfw.serve._sources import read_session
 from asyncnnfw.serve._specs import SessionSpec
@@ -91,6 +94,39 @@ async def test_it_opens_with_no_trial_and_compiles_nothing(npu, path, batch, mon
 
 
 @hexagon_only
+def as_an_earlier_release_wrote_it(path):
+    """By default, that release batched and padded whatever passed its trials."""
+    record = json.loads(members_of(path)["record.json"])
+    del record["release"]
+    record["batching"] |= {"verify": True, "pad": None}
+    with_members(path, {"record.json": json.dumps(record)})
+
+
+async def test_an_earlier_releases_plan_is_proved_again(npu, path, monkeypatch):
+    policy = BatchPolicy(max_size=4, pad=0, verify="test")
+    await compile_model(encoder(), path, batching=policy, **npu())
+    as_an_earlier_release_wrote_it(path)
+    for rules, grounds in (
+        ({}, ("proved", "proved")),
+        (padding_operators.ONNX, ("proved", None)),
+        (onnx_rules.RULES, (None, None)),
+    ):
+        monkeypatch.delitem(rules, "ReduceSum", raising=False)
+        async with open_session(path, **npu()) as session:
+            assert (session.batching.evidence, session.batching.padding) == grounds
+            assert grounds[1] or "ReduceSum" in session.batching.reason
+            assert_encoded(sentence(5), await session.run(sentence(5)))
+
+
+async def test_an_earlier_releases_trials_are_run_again_on_a_cpu(path, monkeypatch):
+    await compile_model(onnx_models.dense(), path, **on_cpu())
+    as_an_earlier_release_wrote_it(path)
+    tried = []
+    monkeypatch.setattr(batching_module, "verify_rows", lambda *_: tried.append(True) or 2)
+    async with open_session(path, **on_cpu()) as session:
+        assert tried and session.batching.evidence == "proved"
+
+
 async def test_closing_one_session_leaves_another_its_device(npu, path):
     await compile_model(onnx_models.dense(), path, **npu())
     first, second = [await open_session(path, **npu()) for _ in range(2)]

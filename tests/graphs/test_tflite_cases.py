@@ -2,10 +2,11 @@
 
 import itertools
 
+import numpy as np
 import pytest
 from support.proofs import analysis_of, count_apart
-from support.tflite_cases import CASES
-from support.tflite_models import hybrid
+from support.tflite_cases import CASES, normal
+from support.tflite_models import Graph, build, hybrid
 
 
 @pytest.mark.parametrize(
@@ -43,3 +44,15 @@ def test_an_operator_that_quantizes_as_it_runs_has_a_scale_for_each_row(target):
             cases += [((case.kind, i, *form), model, analysis, rows, None)] * analysis.proves
     ran = {kind for kind, *_ in count_apart(target, cases)}
     assert ran == kinds if target == "litert cpu" else "FULLY_CONNECTED" in ran
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_so_does_a_transposed_convolution(per_channel):
+    graph = Graph()
+    x, y = graph.input("x", (None, 4, 4, 4)), graph.output("y", (None, 4, 4, 4))
+    graph.op("SHAPE", [x], [shape := graph.tensor((4,), np.int32)], "ShapeOptions", outType=2)
+    operands = [shape, graph.constant(normal(4, 3, 3, 4)), x]
+    graph.op("TRANSPOSE_CONV", operands, [y], "TransposeConvOptions", strideW=1, strideH=1)
+    analysis = analysis_of(model := hybrid(build(graph), per_channel))
+    rows = [[normal(1, 4, 4, 4) * 30.0**k] for k in range(4)]
+    assert analysis.proves and count_apart("litert cpu", [("it", model, analysis, rows, None)])

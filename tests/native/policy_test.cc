@@ -17,7 +17,11 @@ struct Scene {
   Choice choice;
 
   Request& add(int64_t rows, int64_t length = 4, int64_t priority = 0, int32_t first = 1) {
-    RequestPtr request = callers.emplace_back(rows, length, first).request;
+    RequestPtr request = callers.emplace_back(rows, length).request;
+    if (layout.mask) {
+      std::ranges::fill(callers.back().data, 1);
+      callers.back().data[0] = first;
+    }
     CHECK(layout.measure(*request));
     request->priority = priority;
     request->turn = callers.size() - 1;
@@ -128,6 +132,16 @@ TEST(a_request_whose_mask_begins_with_zero_is_never_padded) {
   CHECK(scene.next() == Parts{{0, 1}, {1, 1}});
   CHECK(scene.next() == Parts{{2, 1}, {4, 1}});
   CHECK(scene.next() == Parts{{3, 1}});
+}
+
+TEST(a_request_of_a_length_that_the_proof_leaves_out_is_never_padded) {
+  Scene scene;
+  scene.policy.pad = true;
+  scene.policy.free_elements = 100;
+  scene.layout.paddable_lengths = {{{0, 1}, 3, 5}};
+  for (int length : {4, 2, 3, 6, 5}) scene.add(1, length);
+  CHECK(scene.next() == Parts{{0, 1}, {2, 1}, {4, 1}});
+  CHECK(scene.next() == Parts{{1, 1}});
 }
 
 TEST(higher_priority_goes_first_then_arrival) {

@@ -5,7 +5,7 @@ import pytest
 from support.needs import minilm
 from support.pools import outcomes
 
-from asyncnnfw import BatchPolicy, InferenceError, open_session
+from asyncnnfw import InferenceError, open_session
 
 pytestmark = pytest.mark.asyncio
 
@@ -20,7 +20,8 @@ def sentence(length, seed=0):
 )
 async def test_results_under_load_equal_lone_results(file, safe):
     requests = [sentence(length, seed) for seed, length in enumerate([3, 18, *range(10, 42)] * 2)]
-    async with open_session(minilm(file), batching=BatchPolicy(pad=0)) as session:
+    async with open_session(minilm(file)) as session:
+        assert session.batching.padding == ("proved" if safe else None)
         assert session.batching.enabled == safe == (session.batching.reason is None)
         results = await outcomes(session, requests)
         assert (session.stats().mean_batch_size > 1) == safe
@@ -32,6 +33,6 @@ async def test_too_many_tokens_or_an_unknown_id_fails_alone():
     requests = [sentence(12, seed) for seed in range(8)]
     requests[2] = sentence(513)
     requests[5][0][0, 3] = 10**6
-    async with open_session(minilm(), workers=1, batching=BatchPolicy(pad=0)) as session:
+    async with open_session(minilm(), workers=1) as session:
         results = await outcomes(session, requests)
     assert [i for i, result in enumerate(results) if isinstance(result, InferenceError)] == [2, 5]

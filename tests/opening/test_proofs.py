@@ -5,12 +5,14 @@ import onnx
 import pytest
 from onnx import helper
 from support import engines, onnx_models, tflite_models
-from support.needs import corpus, minilm
+from support.needs import corpus, minilm, package
 from support.onnx_models import build, graph, node
 from support.pools import gathering, outcomes
 from support.proofs import as_ir, as_ort, assert_stock_results
 
 from asyncnnfw import BatchPolicy, InferenceError, ModelError, open_session
+from asyncnnfw._proof.rules import combining
+from asyncnnfw._proof.rules.onnx import RULES
 
 pytestmark = pytest.mark.asyncio
 random = np.random.default_rng(0)
@@ -376,3 +378,38 @@ async def test_a_reload_may_not_stop_taking_a_flag_for_each_row():
     async with open_session(SWITCHED) as session:
         with pytest.raises(ModelError, match="'use_cache_branch' would need exactly 1"):
             await session.reload(mixing)
+
+
+async def test_a_slice_to_a_billion_takes_every_row():
+    model = build([node("Slice", "x zero far zero", "y")], X, Y, {"zero": [0], "far": [10**9]})
+    async with open_session(model) as session:
+        assert session.batching.evidence == "proved"
+
+
+@pytest.mark.parametrize("value", [0, 0.7])
+async def test_a_proved_model_is_also_tried_on_silence(value, monkeypatch):
+    """The false rule stands for an engine whose batch differs from its lone run on such a row."""
+    monkeypatch.setitem(RULES, "CumSum", combining.unary)
+    nodes = [
+        node("Equal", "x value", "silent"),
+        node("Exp", "x", "some"),
+        node("CumSum", "some nought", "sums"),
+        node("Where", "silent sums x", "y"),
+    ]
+    model = build(nodes, X, Y, {"value": np.float32(value), "nought": np.int64(0)})
+    async with open_session(model, examples=[rows(1, 4)]) as session:
+        assert "silence changes output 'y'" in session.batching.reason
+
+
+async def test_ir_whose_outputs_have_no_names_is_proved(tmp_path):
+    openvino, ops = package("openvino"), package("openvino.opset13")
+    x = ops.parameter([-1, 4], name="x")
+    turned = ops.transpose(ops.negative(x), [1, 0])
+    results = [ops.unsqueeze(turned, 0), ops.relu(x), turned]
+    openvino.save_model(openvino.Model(results, [x]), path := tmp_path / "model.xml")
+    async with open_session(path, **gathering(3)) as session:
+        assert session.batching.evidence == "proved"
+        requests = list(rows(3, 1, 4))
+        for row, outputs in zip(requests, await outcomes(session, requests), strict=True):
+            for got, wanted in zip(outputs, [-row.T[None], row.clip(0), -row.T], strict=True):
+                np.testing.assert_array_equal(got, wanted, strict=True)

@@ -52,12 +52,16 @@ def read(file: memoryview, weights: memoryview) -> ModelGraph:
 
 
 def in_order(model: ModelGraph, inputs: Sequence[str], outputs: Sequence[str]) -> ModelGraph:
+    """Puts them in the engine's order, which for those that have no names is the file's."""
 
     def ordered(tensors: Sequence[str], wanted: Sequence[str]) -> Sequence[str]:
         by_name = {name: tensor for tensor in tensors for name in model.names[tensor]}
-        if len(tensors) > 1 and not by_name.keys() >= set(wanted):
-            raise ModelError("its inputs or outputs have no names")
-        return [by_name[name] for name in wanted] if len(tensors) > 1 else tensors
+        named = [by_name[name] for name in wanted if name in by_name]
+        others = iter(tensor for tensor in tensors if tensor not in named)
+        found = [by_name.get(name) or next(others, "") for name in wanted]
+        if sorted(found) != sorted(tensors):
+            raise ModelError("the engine gives it other inputs or outputs")
+        return found
 
     main = model.main
     inputs, outputs = ordered(main.inputs, inputs), ordered(main.outputs, outputs)
