@@ -5,19 +5,24 @@ import sys
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from asyncnnfw._errors import ModelError
 from asyncnnfw._models.graph import ModelGraph
 from asyncnnfw._options import Device, Options
 from asyncnnfw._proof.analysis import Analysis, analyse
 from asyncnnfw._python.code import Code
+from asyncnnfw._python.examples import Request
 from asyncnnfw._python.results import cannot_export
 from asyncnnfw._runtime.jobs import Job
 from asyncnnfw._runtime.layout import MayShare
+from asyncnnfw._tensors.dtypes import Array, is_float
 from asyncnnfw._tensors.lists import list_tensors
 from asyncnnfw._trials.comparison import HALF_ROUNDING, ROUNDING, compare
 
 if TYPE_CHECKING:
     from asyncnnfw._python.modules import Module
+    from asyncnnfw._python.traced import Traced
 
 _USUAL_LIMIT = 64  # Rows, as in batching.py.
 _ROUTING = ("aten.argsort", "aten.nonzero", "aten.sort", "aten.topk")
@@ -66,10 +71,10 @@ def prove_code(code: Code, options: Options, job: Job) -> CodeProof:
     most = limit if is_fixed else max(traced.most_rows(each, limit) for each in seen)
     if most < 2 or traced.branches_on_one_row:
         return _doubt(f"the graph of {code.label} depends on the number of rows")
-    code.traced = traced
-    if problem := _difference(code, analysis, options.devices[0]):
+    if problem := _difference(code, traced, analysis, options.devices[0]):
         code.traced = None
-        return _doubt(f"the graph of {code.label} {problem}")
+        advice = " (an nn.TransformerEncoder needs enable_nested_tensor=False)"
+        return _doubt(f"the graph of {code.label} {problem}{advice * code.has_nested_encoder}")
     axes = {code.output_names[i]: axis for i, axis in analysis.output_axes.items()}
     names = (spec.name for spec in code.inputs.specs)
     code.given = replace(code.given, axis=axes | dict(zip(names, code.rows, strict=True)))
@@ -81,33 +86,44 @@ def _doubt(text: str) -> CodeProof:
     return CodeProof(Analysis(doubt=text))
 
 
-def _difference(code: "Module", analysis: Analysis, device: Device) -> str | None:
-    """Compares the graph's answers to the examples with the module's own.
+def _difference(code: "Module", traced: "Traced", analysis: Analysis, device: Device) -> str | None:
+    """Puts the graph in the module's place, and says how its answers differ from the module's.
 
-    An example of one row is given twice over if the graph holds only for more.
+    A request of one row is given twice over if the graph holds only for more.
     """
-    assert code.traced is not None
-    forward, wanted, got = code.trial_forward(device), [], []
-    answers = code.answers(forward)
-    for example, answer in zip(
-        code.inputs.examples, zip(*answers.values(), strict=True), strict=True
-    ):
-        for times in 1, 2:
-            pairs = zip(example, code.rows, strict=True)
-            request = [x if axis is None else x.repeat(times, axis) for x, axis in pairs]
-            if code.traced.holds(tuple(array.shape for array in request)):
-                wanted.append(
-                    [y.repeat(times, analysis.output_axes[i]) for i, y in enumerate(answer)]
-                )
-                try:
+    answers, wanted, got = code.answers(code.trial_forward(device)), [], []
+    examples = code.inputs.examples
+    cases: list[tuple[Request, Request]] = [
+        *zip(examples, zip(*answers.values(), strict=True), strict=True)
+    ]
+    masked = list(map(_with_last_place_masked, examples[0]))
+    try:
+        if code.has_nested_encoder or not all(map(np.array_equal, masked, examples[0])):
+            cases += code.own_answers(device, [masked, *examples[: 4 * code.has_nested_encoder]])
+        code.traced = traced
+        forward = code.trial_forward(device)
+        for given, answer in cases:
+            for times in 1, 2:
+                pairs = zip(given, code.rows, strict=True)
+                request = [x if axis is None else x.repeat(times, axis) for x, axis in pairs]
+                if traced.holds(tuple(array.shape for array in request)):
+                    axes = analysis.output_axes
+                    wanted.append([y.repeat(times, axes[i]) for i, y in enumerate(answer)])
                     got.append(list(code.answer(forward, request, "an example").values()))
-                except ModelError as error:
-                    return f"fails: {error}"
-                break
+                    break
+    except ModelError as error:
+        return f"cannot stand for it: {error}"
     if not got:
         return "holds for none of the examples"
-    infos = list_tensors(
-        "output", [code.inputs.output(*x, code.given) for x in answers.items()]
-    ).infos
-    problem = compare(wanted, got, infos, HALF_ROUNDING if code.computes_in_half else ROUNDING)
+    specs = [code.inputs.output(*each, code.given) for each in answers.items()]
+    tolerance = HALF_ROUNDING if code.computes_in_half else ROUNDING
+    problem = compare(wanted, got, list_tensors("output", specs).infos, tolerance)
     return problem and f"disagrees with it on {problem}"
+
+
+def _with_last_place_masked(array: Array) -> Array:
+    """A module may take a shorter way when nothing is masked, as in most examples."""
+    changed = array.copy()
+    if array.ndim == 2 and array.shape[1] > 1 and not is_float(array.dtype):
+        changed[:, -1] = ~array[:, 0] if array.dtype.kind == "b" else 0
+    return changed

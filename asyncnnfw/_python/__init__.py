@@ -1,4 +1,4 @@
 """Models that are Python code: functions, and PyTorch's modules and programs.
 
-`modules`, `programs` and `export` need PyTorch, so they are imported only for a model that does.
+The files that import PyTorch are themselves imported only for a model that needs it.
 """

@@ -156,6 +156,8 @@ def _dropout(c: Call) -> Any:
 
 def _reshape(c: Call) -> Any:
     _require(c.value.dtype == c[0].meta["val"].dtype)
+    if c.name == "squeeze":  # With a size of 1, a dynamic axis would be dropped too.
+        _require(all(isinstance(c.shape()[axis], int) for axis in _listed("dim")(c) if c.rank))
     return c.shaped("Reshape", c[0])
 
 
@@ -206,6 +208,14 @@ def _index(c: Call) -> Any:
     shape = c.sizes(c.value.shape[: c.value.dim() - c.rank + len(axes)])
     columns = [c.on("Unsqueeze", c.on("Expand", each, shape), axes=[-1]) for each in given]
     return c.on("GatherND", c[0], c.on("Concat", *columns, axis=-1))
+
+
+def _put(c: Call) -> Any:
+    """Follows x[mask] = number."""
+    (mask, *others), number = c[1], c[2].meta["val"]
+    _require(mask and not (others or c[3] or number.dim()) and mask.meta["val"].dtype == torch.bool)
+    spread = c.on("Unsqueeze", mask, axes=list(range(mask.meta["val"].dim(), c.rank)))
+    return c.cast(c.on("Where", spread, c[2], c[0]))
 
 
 def _replace_slice(c: Call) -> Any:
@@ -356,6 +366,7 @@ _TRANSLATIONS: dict[str, Translation] = {
         ("div floor_divide true_divide", _divide),
         ("ne", lambda c: c.on("Not", c.on("Equal", c[0], c[1]))),
         ("rsqrt", lambda c: c.on("Reciprocal", c.on("Sqrt", c[0]))),
+        ("log1p", lambda c: c.on("Log", c.on("Add", c[0], 1.0))),
         ("square", lambda c: c.on("Pow", c[0], 2)),
         ("celu elu gelu hardswish leaky_relu mish selu silu", lambda c: _pointwise(c, "Gelu")),
         ("hardsigmoid relu6 softplus", lambda c: _pointwise(c, "Softplus")),
@@ -393,6 +404,7 @@ _TRANSLATIONS: dict[str, Translation] = {
         ("index_select", lambda c: c.on("Gather", c[0], c["index"], axis=c["dim"])),
         ("gather", lambda c: c.on("GatherElements", c[0], c["index"], axis=c["dim"])),
         ("index", _index),
+        ("index_put", _put),
         ("tril triu", lambda c: c.on("Trilu", c[0], c[1], upper=int(c.name == "triu"))),
         ("addmm baddbmm", _product),
         ("linear", _linear),
@@ -408,7 +420,8 @@ _TRANSLATIONS: dict[str, Translation] = {
         ("amax", _reduction("ReduceMax")),
         ("amin", _reduction("ReduceMin")),
         ("logsumexp", _reduction("ReduceLogSumExp")),
-        ("prod std var", _reduction("Reduce")),
+        ("prod", _reduction("Reduce")),
+        ("std var", _reduction("Spread")),
         ("linalg_vector_norm norm", _norm),
         ("max min", _extreme),
         ("argmax", lambda c: _find_extreme("ArgMax", c)),

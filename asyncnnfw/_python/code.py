@@ -1,5 +1,6 @@
 """Loads a model that is Python code for a device."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -11,12 +12,14 @@ from asyncnnfw._models.rewrites.adapting.options import chosen_outputs
 from asyncnnfw._options import Device, Options
 from asyncnnfw._python.examples import Declarations, Inputs, Request
 from asyncnnfw._python.results import (
+    Join,
     WrongResult,
     as_output,
     conforming,
     has_half_precision,
     joined,
     named,
+    plain_array,
     summary,
     way_to_join,
 )
@@ -41,7 +44,8 @@ class Code:
         if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
             raise InputError(f"{self.label} is async, but it runs on a worker; give a plain one")
         self._function, self.given = function, given
-        self._has_run, self._join = False, way_to_join(None, None)
+        self._has_run = False
+        self._join: Join | None = None
         inputs = Inputs.of(function, required(examples, self.label), given)
         self.inputs = inputs.read_as(inputs.specs, given)
 
@@ -65,10 +69,23 @@ class Code:
     def _call(self, arrays: Request) -> dict[str, Any]:
         result = self.inputs.call(self._function, arrays)
         if not self._has_run:
-            pairs = zip(arrays, self.rows, strict=True)
-            rows = next((array.shape[axis] for array, axis in pairs if axis is not None), None)
-            self._join, self._has_run = way_to_join(result, rows), True
+            self._has_run = True
+            result, self._join = self._with_way_to_join(result)
         return named(joined(result, self._join) if self._join else result)
+
+    def _with_way_to_join(self, result: Any) -> tuple[Any, Join | None]:
+        """Tells a list of rows from one of outputs, by its length for another number of rows."""
+        pairs = list(zip(self.inputs.examples[0], self.rows, strict=True))
+        rows = next((array.shape[axis] for array, axis in pairs if axis is not None), None)
+        if not way_to_join(result, rows):
+            return result, None
+        result = [plain_array(each).copy() for each in result]  # The next call may reuse them.
+        picks = [0, 0] if rows == 1 else [0]
+        other = [x.copy() if axis is None else x.take(picks, axis) for x, axis in pairs]
+        with contextlib.suppress(Exception):
+            if way_to_join(self.inputs.call(self._function, other), len(picks)):
+                return result, way_to_join(result, rows)
+        return result, None
 
     @property
     def rows(self) -> list[int | None]:

@@ -7,7 +7,6 @@ import torch
 
 from asyncnnfw._errors import ModelError
 from asyncnnfw._python.code import Code
-from asyncnnfw._python.copies import private_copy
 from asyncnnfw._python.modules import Flat, Module, to_tensor
 from asyncnnfw._python.results import cannot_export
 from asyncnnfw._python.tracing import TRACING
@@ -26,7 +25,7 @@ def export(code: Code, names: Sequence[str], path: Path) -> dict[TensorAxis, ran
     try:
         with TRACING.alone(), torch.no_grad():
             program = torch.onnx.export(
-                Flat(code, private_copy(code.placed(torch.device("cpu"))), names),
+                Flat(code, code.copy_of(code.placed(torch.device("cpu"))), names),
                 tuple(map(to_tensor, request)),
                 input_names=[spec.name for spec in inputs.specs],
                 output_names=list(names),

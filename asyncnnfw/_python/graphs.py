@@ -14,10 +14,14 @@ from torch.fx import Node as Step
 from asyncnnfw._models.graph import Constant, Declared, Graph, ModelGraph, Node
 from asyncnnfw._proof import sizes
 from asyncnnfw._python import aten
+from asyncnnfw._python.copies import memory_of
 
 BATCH = "batch"
 # Each wraps a graph, which is its last argument before the operands.
 _WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+_OF_SHAPES = ("_assert_tensor_metadata", "sym_numel", "sym_size")
+# These may return their operand itself in a run, and yet a copy in the trace.
+_MAYBE_COPIES = ("alpha_dropout", "contiguous", "dropout", "feature_dropout", "flatten", "reshape")
 _ONNX_VERSION = 21
 
 
@@ -67,8 +71,8 @@ class Reader:
         self._sizes: dict[tuple[Any, ...], str] = {}
         self._sharing: dict[str, list[str]] = {}  # The tensors that may be in the same memory.
         self._outdated: set[str] = set()
-        self._dropped: set[str] = set()
-        self._label = ""
+        self._maybe_copies: set[str] = set()
+        self._label = self._unfollowed = ""
         self._places = {
             size.node.expr: (i, axis)
             for i, fake in reversed(list(enumerate(self._inputs.values())))
@@ -91,7 +95,9 @@ class Reader:
             name for name, s in zip(results, specs, strict=True) if name and s.target is None
         ]
         if any(spec.kind.name.startswith(("BUFFER", "PARAMETER")) for spec in specs):
-            outputs = [self.unknown("a write to the module's state", [name]) for name in outputs]
+            self._unfollowed = "a write to the module's state"
+        if self._unfollowed:
+            outputs = [self.unknown(self._unfollowed, [name]) for name in outputs]
         self.graph = Graph(list(self._inputs), outputs, self._nodes, self._constants, declared)
 
     def _read(self, module: torch.fx.GraphModule, arguments: Sequence[str]) -> list[Any]:
@@ -106,7 +112,7 @@ class Reader:
         raise ValueError("the graph has no output")
 
     def _call(self, module: torch.fx.GraphModule, step: Step) -> Any:
-        name, value = getattr(step.target, "__name__", "").partition(".")[0], step.meta.get("val")
+        name, value = _name(step), step.meta.get("val")
         path = next(reversed(step.meta.get("nn_module_stack", {}).values()), ("",))[0]
         path = path.removeprefix("module").strip(".")
         self._label = f"aten.{name}" + (f" (in {path[-80:]!r})" if path else "")
@@ -117,7 +123,9 @@ class Reader:
             return self._read(getattr(module, body.target), [self.tensor(x) for x in operands])
         fakes = list(value) if isinstance(value, list | tuple) else [value]
         if not any(isinstance(fake, torch.Tensor) for fake in fakes):
-            return None  # It checks something, or makes a size, which is read from its symbols.
+            if name not in _OF_SHAPES and any(map(_is_tensor, step.all_input_nodes)):
+                self._unfollowed = self._unfollowed or self._label  # It checks or writes values.
+            return None  # A size is read from its symbols.
         given = [self.tensor(x) for x in step.all_input_nodes if _is_tensor(x)]
         try:
             result = aten.translate(self, step)
@@ -149,13 +157,11 @@ class Reader:
             self._outdated.update(sharing)
             self._names[step.args[0]] = names[0]
         viewed = any(result.alias_info for result in getattr(schema, "returns", ()))
-        if (
-            "dropout" in self._label.partition(" ")[0]
-        ):  # It returns its operand, but traces as a copy.
-            self._dropped.update(names)
+        if _name(step) in _MAYBE_COPIES:
+            self._maybe_copies.update(names)
         if (
             viewed
-            or names[0] in self._dropped
+            or names[0] in self._maybe_copies
             or _memory(step) == _memory(next(filter(_is_tensor, step.all_input_nodes)))
         ):
             sharing += names
@@ -178,7 +184,7 @@ class Reader:
             if (name := self._names[value]) not in self._outdated:
                 return str(name)
             self.is_incomplete = True
-            self.may_decompose &= self._dropped.isdisjoint(self._sharing[name])
+            self.may_decompose &= self._maybe_copies.isdisjoint(self._sharing[name])
             return self.unknown("a write to a view", [name])
         if isinstance(value, Step):
             return str(self.emit("Squeeze", [self.sizes([value])], axes=[0]))
@@ -203,10 +209,13 @@ def _is_tensor(value: object) -> bool:
     return isinstance(value, Step) and isinstance(value.meta.get("val"), torch.Tensor)
 
 
+def _name(step: Step) -> str:
+    return str(getattr(step.target, "__name__", "")).partition(".")[0]
+
+
 def _memory(step: Step) -> object:
     fake = step.meta["val"]
-    fake = fake[0] if isinstance(fake, list | tuple) else fake
-    return fake.untyped_storage()._cdata if fake.layout == torch.strided else step
+    return memory_of(fake[0] if isinstance(fake, list | tuple) else fake)
 
 
 def _constant(tensor: Any) -> Constant:

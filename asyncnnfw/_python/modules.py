@@ -1,12 +1,10 @@
-"""Runs PyTorch's modules as they are."""
+"""Runs PyTorch's modules, as they are or by the graph that has been proved for them."""
 
 import contextlib
 import copy
-import os
-import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,21 +12,18 @@ import torch
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
 from asyncnnfw._options import CPU, Device, Options
 from asyncnnfw._python.code import Code, Forward, required
-from asyncnnfw._python.copies import has_hooks, is_changed_by, private_copy, replica
+from asyncnnfw._python.copies import UndoneWrites, has_hooks, is_changed_by, private_copy, replica
 from asyncnnfw._python.examples import Declarations, Inputs, Request
 from asyncnnfw._python.results import Untraceable, WrongResult, named
+from asyncnnfw._python.torch_threads import use_threads, usual_threads
 from asyncnnfw._python.traced import Traced
 from asyncnnfw._python.tracing import TRACING
-from asyncnnfw._runtime.threads import in_thread, without_loop
 from asyncnnfw._tensors.arrays import TensorSpec
 from asyncnnfw._tensors.dtypes import Array, dtype_named, is_bfloat16, is_text
 
 TRAINING = "is in training mode, where dropout is random and batch norm mixes rows"
 _SHORT_STEP = 1e-4  # Seconds for a layer. Passing the GIL to another thread costs about as much.
 _FIRST_RUN = 0.1  # Seconds by which a first run may be slower than the rest.
-T = TypeVar("T")
-
-_setting_threads = threading.Lock()
 
 
 class Module(Code):
@@ -38,6 +33,7 @@ class Module(Code):
     traced: Traced | None = None
     """Runs in the module's place wherever it holds. It is set only once it has been proved."""
     _changes_itself: bool | None = None
+    _writes_to_weights = False
     _example_seconds = 0.0
 
     @TRACING
@@ -101,7 +97,10 @@ class Module(Code):
         if self._changes_itself is None:
             copied = private_copy(self.placed(target := torch_device(device)))
             forward, start = self._forward([copied], target, 1), time.thread_time()
-            self._changes_itself = is_changed_by(copied, lambda: self.answers(forward))
+            with UndoneWrites(copied) as writes:
+                changed = is_changed_by(copied, lambda: self.answers(forward))
+            self._writes_to_weights = bool(writes.undone)
+            self._changes_itself = changed or self._writes_to_weights
             self._example_seconds = (time.thread_time() - start) / len(self.inputs.examples)
         if isinstance(self._module, torch.jit.ScriptModule):
             return "is TorchScript, which does not export"
@@ -117,6 +116,11 @@ class Module(Code):
         with contextlib.suppress(Exception):
             return not self.obstacle(CPU) and replica(self._module) is not None
         return False
+
+    @property
+    def has_nested_encoder(self) -> bool:
+        """Such an encoder gives 0 at masked places, but not while it is traced."""
+        return any(map(_is_nested_encoder, self._module.modules()))
 
     @property
     def output_names(self) -> list[str]:
@@ -164,7 +168,8 @@ class Module(Code):
     def forward(self, device: Device, threads: int, workers: int = 1) -> Forward:
         target = torch_device(device)
         module = self.placed(target)
-        idle = [private_copy(module)]
+        self.obstacle(device)
+        idle = [self.copy_of(module)]
 
         @TRACING
         def serve() -> None:
@@ -177,7 +182,35 @@ class Module(Code):
     @TRACING
     def trial_forward(self, device: Device) -> Forward:
         target = torch_device(device)
-        return self._forward([private_copy(self.placed(target))], target, 1)
+        return self._forward([self.copy_of(self.placed(target))], target, 1)
+
+    def copy_of(self, module: torch.nn.Module) -> torch.nn.Module:
+        return private_copy(module, shares_weights=not self._writes_to_weights)
+
+    @TRACING
+    def own_answers(
+        self, device: Device, requests: Sequence[Request]
+    ) -> Sequence[tuple[Request, Request]]:
+        """Runs a copy of the module, before `traced` is set, on those that it accepts.
+
+        Raises ModelError if they leave a nested encoder's mask untried.
+        """
+        copied, masks, cases = self.copy_of(self.placed(target := torch_device(device))), [], []
+
+        def note(_: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+            masks.extend([*args[2:3], kwargs.get("src_key_padding_mask")])
+
+        for part in copied.modules():
+            if _is_nested_encoder(part):
+                part.register_forward_pre_hook(note, with_kwargs=True)
+        forward = self._forward([copied], target, 1)
+        for request in requests:
+            with contextlib.suppress(ModelError):
+                cases.append((request, list(self.answer(forward, request, "a trial").values())))
+        given = [mask for mask in masks if mask is not None]
+        if given and not any(mask.any() for mask in given):
+            raise ModelError("no example has a masked place")
+        return cases
 
     def start_serving(self) -> None:
         for serve in self._before_serving:
@@ -244,6 +277,10 @@ def to_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def _is_nested_encoder(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.TransformerEncoder) and bool(module.use_nested_tensor)
+
+
 def _tensors(module: torch.nn.Module) -> list[torch.Tensor]:
     return [*module.parameters(), *module.buffers()]
 
@@ -280,30 +317,3 @@ def _for_weights(spec: TensorSpec, floats: set[torch.dtype]) -> TensorSpec:
     if spec.dtype == np.float64 and len(floats) == 1:
         return spec._replace(dtype=numpy_type(*floats))
     return spec
-
-
-def use_threads(count: int) -> None:
-    """Sets PyTorch's threads for the calling thread alone.
-
-    Its setter also changes what new threads start with, so another thread then puts that back.
-    """
-    with _setting_threads:
-        usual = _on_new_thread(torch.get_num_threads)
-        torch.set_num_threads(count)
-        _on_new_thread(lambda: torch.set_num_threads(usual))
-
-
-def usual_threads() -> int:
-    with _setting_threads:
-        return int(_on_new_thread(torch.get_num_threads))
-
-
-def _on_new_thread(function: Callable[[], T]) -> T:
-    return without_loop(in_thread(function))
-
-
-os.register_at_fork(
-    before=_setting_threads.acquire,
-    after_in_parent=_setting_threads.release,
-    after_in_child=_setting_threads.release,
-)

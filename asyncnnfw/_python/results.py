@@ -41,16 +41,11 @@ def named(result: object) -> dict[str, Any]:
 
 
 def way_to_join(result: object, rows: int | None) -> Join | None:
-    """Tells from an example's result whether a function returns an array for each row, in a list.
-
-    A list of arrays that each have the batch axis is several outputs instead.
-    """
-    if not (isinstance(result, list) and len(result) == rows):
+    """Says how to join a list that has as many arrays as there are rows."""
+    if not (isinstance(result, list) and len(result) == rows and _holds_outputs(result)):
         return None
     leading = {getattr(each, "shape", ())[:1] for each in result}
-    if leading == {(1,)}:
-        return np.concatenate
-    return None if leading == {(rows,)} or () in leading else np.stack
+    return None if () in leading else np.concatenate if leading == {(1,)} else np.stack
 
 
 def joined(result: Any, join: Join) -> Array:

@@ -212,6 +212,13 @@ async def test_it_may_return_a_list_with_an_array_for_each_row(policy, example, 
     np.testing.assert_array_equal(results, [[2 * x] for x in rows(8)])
 
 
+def test_a_list_of_outputs_stays_one_though_the_example_has_as_many_rows():
+    with sync.open_session(
+        lambda x: [x.min(0), x.max(0)], examples=[np.vstack(rows(2))]
+    ) as session:
+        np.testing.assert_array_equal(list(session.run(X)), [X[0], X[0]])
+
+
 async def test_the_rows_arrays_may_differ_in_size_if_each_request_has_one():
     async with open_session(lambda x: [row[row > 2] for row in x], examples=[X]) as session:
         assert [y.tolist() for (y,) in await outcomes(session, rows(2))] == [[[3, 4]], [[3, 4, 5]]]

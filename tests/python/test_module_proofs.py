@@ -110,6 +110,11 @@ UNPROVED = {
     "depends on the number of rows": lambda: module_of(
         lambda self, x: x.clamp(max=1e4) if x.shape[0] == 1 else x
     ),
+    "aten.squeeze has no rule": lambda: module_of(lambda self, x: x[:, None].squeeze()[None]),
+    "aten._assert_async": lambda: module_of(lambda self, x: torch._assert_async(x.any()) or x),
+    "a write to a view": lambda: module_of(
+        lambda self, x: [y := x + 1, nn.functional.dropout(y, training=False).mul_(x.sum(0))][0]
+    ),
     "has no rule": lambda: module_of(lambda self, x: x + 0 * torch.rand_like(x)),
 }
 
@@ -128,6 +133,104 @@ async def test_opening_leaves_the_module_as_it_was(batching):
     async with open_session(module, examples=[x + 1], batching=batching) as session:
         assert module.notes == {"seen": [0]} and not module.total.any()
         np.testing.assert_array_equal((await session.run(x))[0], 2 * x)
+
+
+class Taps(nn.Module):
+    """Its hook holds it in a closure, and it has attributes that a plain copy would spoil."""
+
+    UNSET = object()
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.found, self.scale, self.xp = nn.Linear(4, 4), {}, self.UNSET, np
+        self.layer.register_forward_hook(lambda _, __, y: self.found.update(y=y))
+
+    def forward(self, x):
+        self.layer(x)
+        return self.found["y"] if self.scale is self.UNSET else None
+
+
+class Rewrites(nn.Linear):
+    def forward(self, x):
+        self.weight.data *= 2
+        self.bias.data = self.bias + 1
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("batching", [True, False, TESTED], ids=repr)
+async def test_opening_leaves_weights_and_what_hooks_write_to_as_they_were(batching):
+    module = nn.Sequential(Rewrites(4, 4), Taps()).eval()
+    before = copy.deepcopy(module.state_dict())
+    async with open_session(module, examples=[rows(1, 4)], batching=batching):
+        assert all(torch.equal(before[name], t) for name, t in module.state_dict().items())
+        assert not module[1].found
+
+
+async def test_a_lazy_module_opens():
+    module = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()).eval()
+    async with open_session(module, examples=[rows(1, 4)]) as session:
+        assert module[0].has_uninitialized_params()
+        assert (await session.run(rows(2, 4)))[0].shape == (2, 3)
+
+
+class Classifier(nn.Module):
+    def __init__(self, nested, pad):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+        self.words, self.pad = nn.Embedding(9, 8), pad
+        self.encoder = nn.TransformerEncoder(layer, 1, enable_nested_tensor=nested)
+
+    def forward(self, ids):
+        return self.encoder(self.words(ids), src_key_padding_mask=ids == self.pad).mean(1)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize(("nested", "pad"), [(True, 0), (True, 7), (False, 0)])
+async def test_an_encoder_that_zeroes_masked_places_only_when_not_traced(nested, pad):
+    module = Classifier(nested, pad).eval()
+    async with open_session(module, examples=[np.array([[1, 2, 3, 4]])]) as session:
+        assert session.batching.enabled != nested
+        assert not nested or "enable_nested_tensor=False" in session.batching.reason
+        await assert_own_answers(session, module, [np.array([[1, 2, pad, pad]])] * 4)
+
+
+class Pools(nn.Module):
+    def __init__(self, pool):
+        super().__init__()
+        self.words, self.pool = nn.Embedding(9, 8), pool
+        self.register_buffer("band", torch.full((600, 600), -torch.inf).triu(300).T)
+
+    def forward(self, input_ids, attention_mask):
+        return self.pool(self, self.words(input_ids), attention_mask[..., None])
+
+
+def maximum(self, x, mask):
+    x[mask.expand_as(x) == 0] = -1e9
+    return x.max(1).values
+
+
+def in_a_window(self, x, mask):
+    """A place far into the padding sees no token, so its weights are NaN."""
+    length = x.shape[1]
+    for _ in range(2):
+        scores = (x @ x.mT).masked_fill(mask.mT == 0, -torch.inf)
+        x = (scores + self.band[None, :length, :length]).softmax(-1) @ x
+    return x
+
+
+@pytest.mark.parametrize(
+    ("pool", "padding"),
+    [
+        (maximum, "proved"),
+        (lambda self, x, mask: (x.relu().log1p() * mask).amax(1), "proved"),
+        (lambda self, x, mask: (x / (x.std(-1, keepdim=True) + 1e-6) * mask).sum(1), "proved"),
+        (in_a_window, None),
+    ],
+)
+async def test_padding_in_modules_written_by_hand(pool, padding):
+    example = {"input_ids": [[1, 2, 3, 4]], "attention_mask": [[1, 1, 1, 1]]}
+    async with open_session(Pools(pool).eval(), examples=[example]) as session:
+        assert (session.batching.evidence, session.batching.padding) == ("proved", padding)
 
 
 async def test_the_graph_follows_new_weights_and_buffers():

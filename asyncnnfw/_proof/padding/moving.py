@@ -1,6 +1,5 @@
 """Operators that move elements about, pick some, or make tensors of a given shape."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,7 +16,6 @@ from asyncnnfw._proof.sizes import Size
 from asyncnnfw._proof.values import Rows, Value
 
 _FEW = 64  # A slice that ends here or sooner reads fixed places. A longer one limits the length.
-_LARGEST_TABLE = 1 << 20
 _ANY_PLACE = "reads from the end of the padded axis, or at a place that is not fixed"
 
 
@@ -137,10 +135,11 @@ def _fixed_places(op: Step, x: Padded, axis: int, count: int) -> Padded:
 def _start_of_table(op: Step, x: Padded, axis: int, size: int) -> Padded:
     op.needs_length(most=size)
     folds, known = [*x.folds, Rows(axis)], x.bounds.map(lambda end: end[..., None])
-    readable = x.constant and math.prod(x.constant.shape) <= _LARGEST_TABLE
-    array = x.constant.read() if x.constant and readable else None
+    array = x.constant and x.constant.read()
     if array is not None:
         known = Bounds.of_array(array, [fold.axis for fold in folds])
+    elif x.folds and x.overall == bounds.ORDINARY:
+        known = bounds.ANY  # It may be a mask that is stored in another file.
     result = Padded.like(Value(x.with_size(axis, LENGTH), constant=x.constant), folds, known)
     return replace(result, is_bool=x.is_bool or (array is not None and array.dtype == bool))
 

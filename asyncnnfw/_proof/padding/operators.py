@@ -257,6 +257,7 @@ ATEN: dict[str, PaddingRule] = {
     **ONNX,
     "Across": _tame,
     "Pointwise": elementwise(lambda *_: bounds.ANY),
+    "Spread": with_parameters(lambda x: bounds.tame(x, result=Bounds.of(0, bounds.LARGE))),
     "SDPA": ONNX["Attention"],
     "Sizes": lambda op: Padded.like(op.shapes()[0], (), bounds.ORDINARY),
 }

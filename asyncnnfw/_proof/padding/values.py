@@ -70,7 +70,8 @@ class Padded(Value):
     def of_plain(cls, value: Value) -> Self:
         """Bounds a constant, or the numbers that the graph has worked out."""
         array, count = None, math.prod(n if isinstance(n, int) else 2 for n in value.shape)
-        if value.constant and count <= _MOST_READ:
+        is_square = value.rank > 1 and value.shape[-1] == value.shape[-2]  # As a stored mask is.
+        if value.constant and (count <= _MOST_READ or is_square):
             array = value.constant.read()
         elif value.numbers is not None and has_plain_numbers(value):
             array = np.array(value.numbers.tolist())

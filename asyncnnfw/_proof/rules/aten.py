@@ -37,5 +37,6 @@ RULES: dict[str, Rule] = {
     "Pointwise": combining.elementwise,
     "Recurrent": _recurrent,
     "Reduce": onnx.RULES["ReduceSum"],
+    "Spread": onnx.RULES["ReduceSum"],
     "SDPA": lambda op: combining.attention(op, op.attribute("is_causal")),
 }
