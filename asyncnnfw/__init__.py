@@ -27,6 +27,7 @@ from asyncnnfw._tensors.tensor import Tensor
 if _typing.TYPE_CHECKING:
     from asyncnnfw._compiling.compilation import Compilation
     from asyncnnfw._compiling.compile import compile_model
+    from asyncnnfw._compiling.export import export
     from asyncnnfw._compiling.quantizing.quantize import Quantization, quantize
     from asyncnnfw._engines.devices import DeviceInfo, devices
     from asyncnnfw._generation.generator import Generator, GeneratorOpener, open_generator
@@ -43,6 +44,7 @@ else:
         "_compiling.quantizing.quantize": ("Quantization", "quantize"),
         "_compiling.compilation": ("Compilation",),
         "_compiling.compile": ("compile_model",),
+        "_compiling.export": ("export",),
         "_engines.devices": ("DeviceInfo", "devices"),
         "_generation.generator": ("Generator", "GeneratorOpener", "open_generator"),
         "_generation.stream": ("TokenStream",),
@@ -101,6 +103,7 @@ __all__ = [
     "UnsupportedError",
     "compile_model",
     "devices",
+    "export",
     "open_generator",
     "open_session",
     "pipeline",

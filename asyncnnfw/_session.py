@@ -248,8 +248,9 @@ def open_session(
     Use it with `async with`, or await it and later await `session.aclose()`.
 
     Args:
-        model: The path or the bytes of a TFLite, ONNX, circle or OpenVINO model. Or a function or a
-            PyTorch module, which needs `examples`.
+        model: The path or the bytes of a TFLite, ONNX, circle or OpenVINO model. Or a name such
+            as "hf://owner/name", or a Hugging Face folder. Or a function or a PyTorch module, which
+            needs `examples`.
         engine: The library that runs it. "auto" takes the first that can.
         device: "cpu", "gpu", "npu", one such as "gpu:1", or a list of them that share one queue.
         workers: How many batches run at once on each device. By default, one for each CPU core, and

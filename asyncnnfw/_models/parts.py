@@ -49,12 +49,12 @@ def remove_parts(path: Path) -> None:
             parts_of(path).unlink()
 
 
-def _checksum(path: Path) -> int:
-    checksum = 0
+def checksum(path: Path) -> int:
+    total = 0
     with path.open("rb") as file:
         while piece := file.read(1 << 18):
-            checksum = zlib.crc32(piece, checksum)
-    return checksum
+            total = zlib.crc32(piece, total)
+    return total
 
 
 class PartsWriter(zipfile.ZipFile):
@@ -74,7 +74,7 @@ class PartsWriter(zipfile.ZipFile):
         for form in forms[1:]:
             self.write(form, f"{_FILES}{SHAPES}/{form.name}")
         forms[0].rename(self._path)
-        own = {"version": _VERSION, "first": int(forms[0].name), "checksum": _checksum(self._path)}
+        own = {"version": _VERSION, "first": int(forms[0].name), "checksum": checksum(self._path)}
         self.writestr(_RECORD, json.dumps({**record, **own}))
 
 
@@ -99,7 +99,7 @@ def unpack(path: Path, first: Path, folder: Path, label: str) -> tuple[Parts, by
             raise ModelError(f"{label} was compiled by a later asyncnnfw; compile it again")
         (folder / SHAPES).mkdir()
         shutil.copyfile(first, copy := folder / SHAPES / f"{record['first']:d}")
-        if _checksum(copy) != record["checksum"]:
+        if checksum(copy) != record["checksum"]:
             raise ModelError(
                 f"{label} is damaged, or is not the file that {str(path)!r} was written with; "
                 "compile it again, or if it is another model, delete that file"

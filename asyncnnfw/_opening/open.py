@@ -30,6 +30,7 @@ from asyncnnfw._opening.fixed_shapes import (
     try_fixed_shapes,
 )
 from asyncnnfw._opening.plan import DevicePlan, Plan
+from asyncnnfw._opening.repositories import resolved
 from asyncnnfw._options import Options
 from asyncnnfw._python.runner import RunningCode
 from asyncnnfw._python.selection import EXPORT_ENGINES, is_code
@@ -96,7 +97,7 @@ def read(model: ModelLike | Exportable, options: Options, job: Job, clean_up: Ex
         job.step(f"Exporting {code.label}")
         source, options = model.source(code, options)
     else:
-        source = read_model(model)
+        source = read_model(resolved(model, job))
     clean_up.enter_context(source)
     if compiled := source.parts and Compiled.read(source.parts):
         options = compiled.options_for(source.label, options)

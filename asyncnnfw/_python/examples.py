@@ -20,6 +20,7 @@ from asyncnnfw._tensors.lists import list_tensors
 from asyncnnfw._tensors.outputs import Outputs
 
 Request = Sequence[Array]
+NO_LIMIT = 2**31 - 2  # The end of an export's range of sizes, where it has none.
 
 _BY_COLUMN = "; or open `lambda **columns: function(pandas.DataFrame(columns))`"
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)

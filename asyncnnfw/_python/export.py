@@ -7,13 +7,13 @@ import torch
 
 from asyncnnfw._errors import ModelError
 from asyncnnfw._python.code import Code
+from asyncnnfw._python.examples import NO_LIMIT
 from asyncnnfw._python.modules import Flat, Module, to_tensor
 from asyncnnfw._python.results import cannot_export
 from asyncnnfw._python.tracing import TRACING
 from asyncnnfw._tensors.interface import TensorAxis
 
 INSTEAD = "engine='torch' runs it as it is"
-_NO_LIMIT = 2**31 - 2
 
 
 def export(code: Code, names: Sequence[str], path: Path) -> dict[TensorAxis, range]:
@@ -52,7 +52,7 @@ def _ranges(program: torch.export.ExportedProgram) -> dict[TensorAxis, range]:
             if known := program.range_constraints.get(size.node.expr):
                 # Every dynamic size is traced as if it were 2 or more.
                 low = int(known.lower) if known.lower > 2 else 0
-                high = int(min(known.upper, _NO_LIMIT))
-                if low or high < _NO_LIMIT:
+                high = int(min(known.upper, NO_LIMIT))
+                if low or high < NO_LIMIT:
                     ranges[i, axis] = range(low, high + 1)
     return ranges

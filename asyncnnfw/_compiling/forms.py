@@ -6,13 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from asyncnnfw._compiling.compilation import Compilation
+from asyncnnfw._compiling.export import model_file
 from asyncnnfw._compiling.files import atomic_write, refuse_weight_file
 from asyncnnfw._engines.base import Engine
 from asyncnnfw._engines.selection import first_that_loads
-from asyncnnfw._errors import InputError, ModelError, UnsupportedError
+from asyncnnfw._errors import ModelError, UnsupportedError
 from asyncnnfw._models.folders import PrivateFolder
 from asyncnnfw._models.parts import PartsWriter, parts_of
-from asyncnnfw._models.source import MODEL_FILE, ModelFile, mapped, read_model
+from asyncnnfw._models.source import ModelLike, mapped, read_model
 from asyncnnfw._opening.compiled import Compiled
 from asyncnnfw._opening.devices import place
 from asyncnnfw._opening.open import Opening, make_plan, rewrite
@@ -21,19 +22,16 @@ from asyncnnfw._runtime.jobs import Job
 from asyncnnfw._trials.samples import ASK_FOR_EXAMPLES
 
 
-def export(
-    model: ModelFile, path: str | os.PathLike[str], options: Options, job: Job
+def write_compiled(
+    model: ModelLike, path: str | os.PathLike[str], options: Options, job: Job
 ) -> Compilation:
     options.check()
     Device.parse(options.device)  # A list of devices will not do.
-    if not isinstance(model, MODEL_FILE):
-        raise InputError(
-            f"model must be a path or the file's bytes, got {type(model).__name__}; "
-            "export a PyTorch model to ONNX first"
-        )
     with atomic_write(path) as file, ExitStack() as clean_up:
         job.step("Reading the model")
-        source = clean_up.enter_context(read_model(model))
+        source = clean_up.enter_context(
+            read_model(model_file(model, options.examples, job, clean_up))
+        )
         if source.folder:
             clean_up.callback(source.folder.remove)
         refuse_weight_file(source, path)

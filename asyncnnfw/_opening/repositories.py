@@ -1,0 +1,97 @@
+"""Finds the model file of a Hugging Face repository, and exports one if it has none."""
+
+import contextlib
+import functools
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import TypeVar
+
+from asyncnnfw._errors import ModelError, UnsupportedError
+from asyncnnfw._models.cache import kept
+from asyncnnfw._models.hub import Repository
+from asyncnnfw._runtime.jobs import Job
+
+T = TypeVar("T")
+
+_USUAL = ("onnx/model.onnx", "model.onnx", "model.tflite")
+_WEIGHTS, _SHARDS = "model.safetensors", "model.safetensors.index.json"
+_EXPORTERS = ("torch", "transformers", "onnxscript")
+
+
+def resolved(model: T, job: Job) -> T | Path:
+    """Turns an `hf://` name or a Hugging Face folder into a file, and leaves any other model."""
+    repository = Repository.of(model)
+    return model_file(repository, job) if repository else model
+
+
+def model_file(repository: Repository, job: Job, headless: bool = False) -> Path:
+    """With `headless`, an export leaves out any head, and so gives `last_hidden_state`."""
+    job.step(f"Fetching {repository.label}")
+    names = repository.names
+    own = [name for name in names if name.endswith((".onnx", ".tflite"))]
+    usual = [name for name in _USUAL if name in own] or own * (len(own) == 1)
+    if chosen := repository.chosen or next(iter(usual), None):
+        for name in names:
+            is_weights = chosen.endswith(".xml") and name == f"{chosen[:-4]}.bin"
+            if is_weights or name.startswith((f"{chosen}_data", f"{chosen}.")):
+                repository.file(name)
+        if path := repository.file(chosen):
+            return path
+    if not chosen and "config.json" in names and {_WEIGHTS, _SHARDS} & {*names}:
+        return _exported(repository, job, headless)
+    lacking = (
+        f"no file {chosen!r}" if chosen else "no usual ONNX or TFLite file, and no safetensors"
+    )
+    advice = f"name one of {own[:20]}" if own else "load the module yourself, and open that"
+    raise ModelError(f"{repository.label} has {lacking}; {advice}")
+
+
+def _exported(repository: Repository, job: Job, headless: bool) -> Path:
+    names = ["config.json", "preprocessor_config.json", _WEIGHTS, _SHARDS]
+    if _WEIGHTS not in repository.names:
+        names += [name for name in repository.names if name.endswith(".safetensors")]
+    files = list(filter(None, map(repository.file, names)))
+    try:
+        saved = (json.loads(files[0].read_bytes()).get("architectures") or ["AutoModel"])[0]
+    except (ValueError, AttributeError, LookupError, TypeError) as error:
+        raise ModelError(f"the config.json of {repository.label} is not valid: {error}") from None
+    # sentence-transformers often keeps the name of a head whose weights it has dropped.
+    embeds = "modules.json" in repository.names and "ForSequenceClassification" not in str(saved)
+    kind = (
+        "AutoModel" if (headless or embeds) and not str(saved).endswith("EncoderModel") else saved
+    )
+    make = functools.partial(_export, repository.label, files[0].parent, str(kind), job)
+    return kept(files, f"export {kind}", make, job, _EXPORTERS)
+
+
+def _export(label: str, folder: Path, kind: str, job: Job, path: Path) -> None:
+    """Uses a process of its own, so that a service is not left holding PyTorch."""
+    if missing := [name for name in _EXPORTERS if not importlib.util.find_spec(name)]:
+        raise UnsupportedError(
+            f"{label} has no ONNX file, and exporting it needs {missing[0]}; "
+            "install asyncnnfw with its 'torch' extra"
+        )
+    job.step(f"Exporting {label}, which is done only once")
+    command = [sys.executable, "-P", "-m", f"{__package__}.exporter", str(folder), kind, str(path)]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    with tempfile.TemporaryFile("w+", errors="replace") as said:
+        with subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=said, stderr=said, env=environment
+        ) as child:
+            try:
+                while child.poll() is None:
+                    job.check()
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        child.wait(0.1)
+            finally:
+                child.kill()
+        if child.returncode:
+            said.seek(0)
+            cause = said.read().strip().rpartition("\n")[2][:600]
+            killed = f"the exporter was ended by signal {-child.returncode}"
+            raise ModelError(f"cannot export {label}: {cause if child.returncode > 0 else killed}")
