@@ -27,10 +27,11 @@ def integer_attribute(name: str, value: int) -> list[Part]:
 
 
 def node(
-    kind: str, inputs: Sequence[str], output: str, attribute: Sequence[Part] = ()
+    kind: str, inputs: Sequence[str], output: str, attribute: Sequence[Part] = (), domain: str = ""
 ) -> list[Part]:
     parts = [part for name in inputs for part in text(1, name)]
     parts += [*text(2, output), *text(3, output), *text(4, kind)]
+    parts += text(7, domain) if domain else []
     return field(GraphField.NODE, parts + (field(5, attribute) if attribute else []))
 
 

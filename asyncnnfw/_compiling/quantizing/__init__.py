@@ -1,1 +1,1 @@
-"""Quantizing with the makers' tools, which run in a child process."""
+"""Writes int8 models, by our own rewrite or the makers' tools, and measures what they lose."""

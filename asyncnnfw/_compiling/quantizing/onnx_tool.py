@@ -9,7 +9,12 @@ import onnx
 import onnxruntime
 from onnxruntime import quantization
 
-from asyncnnfw._compiling.quantizing.tasks import ALREADY_QUANTIZED, NOTHING_TO_QUANTIZE, Task
+from asyncnnfw._compiling.quantizing.tasks import (
+    ALREADY_QUANTIZED,
+    NOTHING_TO_QUANTIZE,
+    ONNX_QUANTIZED,
+    Task,
+)
 from asyncnnfw._errors import ModelError
 from asyncnnfw._models.rewrites.adapting.onnx import FROZEN_INPUTS
 from asyncnnfw._runtime.jobs import Watcher
@@ -20,13 +25,12 @@ _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
 _UINT8 = quantization.QuantType.QUInt8
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _NORMS = ("BatchNormalization", "InstanceNormalization", "LayerNormalization")
-_QUANTIZED = ("DequantizeLinear", "QLinear", "MatMulInteger", "ConvInteger", "MatMulNBits")
 
 
 def quantize(task: Task, step: Watcher) -> None:
     step("Preparing the graph", 0, None)
     model = onnx.load(task.source, format="protobuf")
-    if any(node.op_type.startswith(_QUANTIZED) for node in model.graph.node):
+    if any(node.op_type.startswith(ONNX_QUANTIZED) for node in model.graph.node):
         raise ModelError(ALREADY_QUANTIZED)
     outputs = list(model.graph.output)
     frozen, defaults = _take_initializers_off_inputs(model, task)
@@ -35,7 +39,7 @@ def quantize(task: Task, step: Watcher) -> None:
     if any(each.data_type == onnx.TensorProto.FLOAT16 for each in model.graph.initializer):
         model = _simplified(model, task)  # This folds the casts that the first pass put on weights.
     _flatten_biases(model.graph)
-    if task.scope == "layers":
+    if task.form == "static-layers":
         _even_out_columns(model.graph)
 
     given = {name: onnx.numpy_helper.to_array(tensor) for name, tensor in defaults.items()}
@@ -112,7 +116,7 @@ def _simplified(model: Any, task: Task) -> Any:
         options,
         ["CPUExecutionProvider"],
         # A MatMul can have a float result on Qualcomm's NPUs, and the Gemm that this makes cannot.
-        disabled_optimizers={"MatMulAddFusion"} if task.scope == "layers" else None,
+        disabled_optimizers={"MatMulAddFusion"} if task.form == "static-layers" else None,
     )
     model = onnx.load(task.target, format="protobuf")
     for number, node in enumerate(model.graph.node):  # The tool tells nodes apart by name.
@@ -159,7 +163,7 @@ def _choice(graph: Any, task: Task) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     options: dict[str, Any] = {"MinimumRealRange": 1e-4}  # Qualcomm's compiler needs that much.
     unsigned = {node.input[0] for node in lookups}
-    if task.scope == "operators":
+    if task.form == "static":
         # Qualcomm's compiler wants the scale of a normalization to have the type of its input.
         unsigned |= {node.input[1] for node in graph.node if node.op_type in _NORMS} & constants
     else:

@@ -10,9 +10,10 @@ Sample: TypeAlias = Mapping[str, Array]
 """A request that fits the file as it stands: its inputs in order, and then any optional ones."""
 Scheme: TypeAlias = Literal["int8", "uint8", "weights"]
 """"uint8" and "weights" are for onert, and so for TFLite alone. "weights" needs no samples."""
-Scope: TypeAlias = Literal["operators", "layers"]
-"""Whether to quantize every operator that the tool knows, or only those that have weights."""
+Form: TypeAlias = Literal["static", "static-layers", "per-row", "per-row-partial"]
+"""From the boldest to the gentlest. `Quantization.form` describes them."""
 
+ONNX_QUANTIZED = ("DequantizeLinear", "QLinear", "MatMulInteger", "ConvInteger", "MatMulNBits")
 ALREADY_QUANTIZED = "it is quantized already; give the float model that it was made from"
 NOTHING_TO_QUANTIZE = (
     "it has no float operator that the quantizer knows, outside any branches and loops; "
@@ -28,7 +29,7 @@ class Task:
     samples: Sequence[Sample]
     scheme: Scheme
     signature: str | None
-    scope: Scope = "operators"
+    form: Form
 
     def calibration(self, step: Watcher) -> Iterator[Sample]:
         for done, sample in enumerate(self.samples):

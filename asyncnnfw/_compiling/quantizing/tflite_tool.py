@@ -117,11 +117,15 @@ def _recipe(task: Task) -> Any:
     if task.scheme == "weights":
         # These are the forms for which onert has kernels with float inputs.
         recipe.add_dynamic_config("chosen", layers[0], 8, sizes.TENSORWISE)
-        for layer in layers[1:3] if task.scope == "operators" else ():
+        for layer in layers[1:3] if task.form == "per-row" else ():
+            recipe.add_dynamic_config("chosen", layer, 8, sizes.CHANNELWISE)
+        return recipe
+    if task.form.startswith("per-row"):
+        for layer in [*layers, _OPERATIONS.BATCH_MATMUL] if task.form == "per-row" else layers[:1]:
             recipe.add_dynamic_config("chosen", layer, 8, sizes.CHANNELWISE)
         return recipe
     size = sizes.TENSORWISE if task.scheme == "uint8" else sizes.CHANNELWISE
-    for operation in [_OPERATIONS.ALL_SUPPORTED] if task.scope == "operators" else layers:
+    for operation in [_OPERATIONS.ALL_SUPPORTED] if task.form == "static" else layers:
         recipe.add_static_config("chosen", operation, 8, 8, size)
     for edge in _OPERATIONS.INPUT, _OPERATIONS.OUTPUT:
         recipe.add_quantization_config("chosen", edge, algorithm_key="no_quantize")

@@ -1,0 +1,196 @@
+"""Rewrites an ONNX file so that products with constant matrices run in int8, with no calibration.
+
+Each row gets its own scale at run time, so nothing is clipped and no row affects another. The
+numbers are those of the fields in onnx.proto.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from asyncnnfw._compiling.quantizing.tasks import ALREADY_QUANTIZED, ONNX_QUANTIZED, Task
+from asyncnnfw._errors import ModelError
+from asyncnnfw._models import encoding
+from asyncnnfw._models.encoding import Part
+from asyncnnfw._models.graph import Constant, Graph, Node, reads
+from asyncnnfw._models.protobuf import Message
+from asyncnnfw._models.readers import onnx
+from asyncnnfw._models.readers.onnx import MODEL_GRAPH, AttributeType, GraphField
+from asyncnnfw._models.rewrites.adapting.onnx import FROZEN_INPUTS
+from asyncnnfw._runtime.jobs import Job
+from asyncnnfw._tensors.dtypes import Array
+
+_EXTENSIONS = "com.microsoft"
+_IMPORTS, _METADATA = 8, 14
+_HALF = 10
+_TYPES = {np.dtype(name): number for number, name in onnx.NUMBER_TYPES.items()}
+_STEPS = 63  # With weights of 8 full bits, sums saturate on an x86 CPU that lacks VNNI.
+_LEAST_SCALE = 1e-12
+# For each kind of message, the fields that may lead to a tensor.
+_HOLDS = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node", 11: "attribute"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+}
+
+
+def quantize(task: Task, job: Job) -> None:
+    file = memoryview(b"".join(_whole(Message(task.source.read_bytes()), "model", task.source)))
+    model, graph = Message(file), onnx.read(file).main
+    if any(node.kind.rpartition(":")[2].startswith(ONNX_QUANTIZED) for node in graph.nodes):
+        raise ModelError(ALREADY_QUANTIZED)
+    given = {name for sample in task.samples for name in sample}
+    products: dict[Node, Array] = {}
+    kept, used = [], set(graph.outputs)
+    for node in reversed(graph.order):
+        if used.intersection(node.outputs):
+            kept.append(node)
+            weights = _weights(graph, node, given)
+            # A product that narrows, as the second of a feed-forward layer does, loses the most.
+            if weights is not None and (task.form == "per-row" or len(weights) <= weights.shape[1]):
+                products[node] = weights
+            used.update([node.inputs[0], *node.inputs[2:]] if node in products else reads(node))
+    if not products:
+        raise ModelError(
+            "it has no product with a constant float matrix, outside any branches and loops; "
+            "give examples, so that other operators can be quantized"
+        )
+
+    old, writer, parts = model.child(MODEL_GRAPH), _Writer(), []
+    nodes = old.children(GraphField.NODE)
+    for done, node in enumerate(reversed(kept)):
+        if node in products:
+            job.step("Quantizing", done, len(kept))
+            parts += writer.product(node, products[node])
+        else:
+            parts += encoding.field(GraphField.NODE, [nodes[node.place].data])
+    before = {name for node in graph.nodes for name in reads(node)}
+    unused = before.intersection(graph.constants) - used - given
+    frozen = []
+    for key, inner, whole in old.fields():
+        if key == GraphField.INPUT and inner.text(1) in unused:
+            frozen.append(inner.text(1))
+        elif key != GraphField.NODE and not (
+            key == GraphField.INITIALIZER and inner.text(8) in unused
+        ):
+            parts.append(whole)
+    parts = encoding.changed(model, MODEL_GRAPH, lambda *_: parts)
+    if all(each.text(1) != _EXTENSIONS for each in model.children(_IMPORTS)):
+        parts += encoding.field(_IMPORTS, [*encoding.text(1, _EXTENSIONS), *encoding.number(2, 1)])
+    if frozen:
+        entry = [*encoding.text(1, FROZEN_INPUTS), *encoding.text(2, "\n".join(frozen))]
+        parts += encoding.field(_METADATA, entry)
+    with task.target.open("wb") as target:
+        target.writelines(parts)
+
+
+def _whole(message: Message, kind: str, file: Path) -> Iterator[Part]:
+    """Gives the message with the contents of any weight files inside it."""
+    if kind != "tensor":
+        for key, inner, whole in message.fields():
+            held = _HOLDS[kind].get(key)
+            yield from encoding.field(key, [*_whole(inner, held, file)]) if held else [whole]
+    elif message.number(14):
+        place = {each.text(1): each.text(2) for each in message.children(13)}
+        dtype = np.dtype(onnx.NUMBER_TYPES.get(message.number(2), "u1"))
+        length = int(place.get("length") or np.prod(message.numbers(1)) * dtype.itemsize)
+        with (file.parent / place["location"]).open("rb") as weights:
+            weights.seek(int(place.get("offset") or 0))
+            yield from encoding.field(9, [weights.read(length)])
+        yield from (whole for key, _, whole in message.fields() if key not in (9, 13, 14))
+    else:
+        yield message.data
+
+
+def _weights(graph: Graph, node: Node, given: set[str]) -> Array | None:
+    """Gives the constant matrix that a node multiplies its rows by, if it has one."""
+    if node.kind not in ("MatMul", "Gemm") or node.attributes.get("transA"):
+        return None
+    matrix = _value(graph, node.inputs[1], given)
+    if matrix is None or matrix.ndim != 2 or matrix.dtype not in (np.float16, np.float32):
+        return None
+    if not (matrix.size and np.isfinite(matrix).all()):
+        return None
+    return matrix.T if node.attributes.get("transB") else matrix
+
+
+def _value(graph: Graph, name: str, given: set[str]) -> Array | None:
+    """Follows the steps that exporters leave between a weight and its reader."""
+    if not (node := graph.makers.get(name)):
+        return graph.constants[name].read() if name in graph.constants.keys() - given else None
+    if node.kind == "Constant" and isinstance(held := node.attributes.get("value"), Constant):
+        return held.read()
+    if node.kind not in ("Cast", "Identity", "Transpose"):
+        return None
+    if (value := _value(graph, node.inputs[0], given)) is None or node.kind == "Identity":
+        return value
+    if node.kind == "Transpose":
+        return value.transpose(node.attributes.get("perm"))
+    dtype = onnx.NUMBER_TYPES.get(node.attributes["to"])
+    return value.astype(dtype) if dtype else None
+
+
+class _Writer:
+    """Writes the nodes that replace each product. They come in an order in which they can run."""
+
+    def __init__(self) -> None:
+        self._names = (f"asyncnnfw.int8.{number}" for number in itertools.count())
+        self._parts: list[Part] = []
+        self._rows: dict[str, tuple[str, str]] = {}
+
+    def product(self, node: Node, weights: Array) -> list[Part]:
+        self._parts, dtype = [], weights.dtype
+        if node.inputs[0] not in self._rows:
+            self._rows[node.inputs[0]] = self._quantized_rows(node, dtype == np.float16)
+        rows, row_scales = self._rows[node.inputs[0]]
+        weights = weights.astype(np.float32) * np.float32(node.attributes.get("alpha", 1))
+        scales = np.maximum(np.abs(weights).max(axis=0) / _STEPS, np.finfo(np.float32).tiny)
+        operands = np.rint(weights / scales).astype(np.int8), np.float32(1), scales, np.uint8(128)
+        y = self._add("MatMulIntegerToFloat", rows, *operands, domain=_EXTENSIONS)
+        y = self._add("Mul", y, row_scales)
+        if dtype == np.float16:
+            y = self._add("Cast", y, attribute=encoding.integer_attribute("to", _HALF))
+        for bias in filter(None, node.inputs[2:]):
+            beta = node.attributes.get("beta", 1)
+            y = self._add("Add", y, bias if beta == 1 else self._add("Mul", bias, dtype.type(beta)))
+        return self._parts + encoding.node("Identity", [y], node.outputs[0])
+
+    def _quantized_rows(self, node: Node, is_half: bool) -> tuple[str, str]:
+        x = node.inputs[0]
+        if is_half:
+            x = self._add("Cast", x, attribute=encoding.integer_attribute("to", encoding.FLOAT))
+        sizes = self._add("Abs", x)
+        if node.version >= 18:
+            peaks = self._add("ReduceMax", sizes, np.array([-1], np.int64))
+        else:
+            last = [*encoding.text(1, "axes"), *encoding.number(8, 2**64 - 1)]
+            last += encoding.number(20, AttributeType.INTS)
+            peaks = self._add("ReduceMax", sizes, attribute=last)
+        scales = self._add("Mul", peaks, np.float32(1 / 127))
+        scales = self._add("Add", scales, np.float32(_LEAST_SCALE))
+        operands = self._add("Div", x, scales), np.float32(1), np.uint8(128)
+        domain = _EXTENSIONS if node.version < 10 else ""
+        return self._add("QuantizeLinear", *operands, domain=domain), scales
+
+    def _add(
+        self,
+        kind: str,
+        *operands: str | Array | np.generic,
+        domain: str = "",
+        attribute: Sequence[Part] = (),
+    ) -> str:
+        inputs = [each if isinstance(each, str) else self._constant(each) for each in operands]
+        self._parts += encoding.node(kind, inputs, name := next(self._names), attribute, domain)
+        return name
+
+    def _constant(self, value: Array | np.generic) -> str:
+        tensor = [part for size in value.shape for part in encoding.number(1, size)]
+        tensor += [*encoding.number(2, _TYPES[value.dtype]), *encoding.field(9, [value.tobytes()])]
+        attribute = [*encoding.text(1, "value"), *encoding.field(5, tensor)]
+        attribute += encoding.number(20, AttributeType.TENSOR)
+        return self._add("Constant", attribute=attribute)
