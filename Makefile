@@ -78,5 +78,5 @@ $(VENV)/.quantizer: $(VENV)/.build
 
 $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.build
 	$(install) --group $*
-	$(editable) '.[generate,grpc,onnx,openvino,plot,serve]'
+	$(editable) '.[generate,grpc,onnx,openvino,plot,serve,text]'
 	touch $@

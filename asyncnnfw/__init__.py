@@ -34,6 +34,8 @@ if _typing.TYPE_CHECKING:
     from asyncnnfw._generation.stream import TokenStream
     from asyncnnfw._generation.values import Generation, GeneratorStats, Token
     from asyncnnfw._runtime.stats import DeviceStats, Histogram, Stats
+    from asyncnnfw._text.embedder import Embedder, EmbedderOpener, open_embedder
+    from asyncnnfw._text.reranker import Reranker, RerankerOpener, open_reranker
     from asyncnnfw._tuning.race import tune
     from asyncnnfw._tuning.results import Trial, Tuning
 
@@ -50,6 +52,8 @@ else:
         "_generation.stream": ("TokenStream",),
         "_generation.values": ("Generation", "GeneratorStats", "Token"),
         "_runtime.stats": ("DeviceStats", "Histogram", "Stats"),
+        "_text.embedder": ("Embedder", "EmbedderOpener", "open_embedder"),
+        "_text.reranker": ("Reranker", "RerankerOpener", "open_reranker"),
         "_tuning.race": ("tune",),
         "_tuning.results": ("Trial", "Tuning"),
     }
@@ -76,6 +80,8 @@ __all__ = [
     "DeadlineError",
     "DeviceInfo",
     "DeviceStats",
+    "Embedder",
+    "EmbedderOpener",
     "Error",
     "Generation",
     "Generator",
@@ -88,6 +94,8 @@ __all__ = [
     "Outputs",
     "Quantization",
     "QueueFullError",
+    "Reranker",
+    "RerankerOpener",
     "Sequence",
     "Session",
     "SessionOpener",
@@ -104,7 +112,9 @@ __all__ = [
     "compile_model",
     "devices",
     "export",
+    "open_embedder",
     "open_generator",
+    "open_reranker",
     "open_session",
     "pipeline",
     "quantize",

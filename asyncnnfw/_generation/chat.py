@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from asyncnnfw._errors import InputError, ModelError, needs_extra
 from asyncnnfw._generation.folder import ModelFolder, read_json
-from asyncnnfw._generation.tokenizer import Tokenizer
+from asyncnnfw._text.tokenizer import Tokenizer
 
 with needs_extra("generate"):
     import jinja2

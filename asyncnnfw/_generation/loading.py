@@ -21,7 +21,6 @@ from asyncnnfw._generation.layout import Layout
 from asyncnnfw._generation.options import GeneratorOptions
 from asyncnnfw._generation.prompts import PromptEncoder
 from asyncnnfw._generation.scheduler import Scheduler
-from asyncnnfw._generation.tokenizer import Tokenizer
 from asyncnnfw._models.source import ModelSource, read_model
 from asyncnnfw._opening.host import host
 from asyncnnfw._options import CPU, Batching, Device, Evidence, require
@@ -31,6 +30,7 @@ from asyncnnfw._runtime.cpus import usable_cpus
 from asyncnnfw._runtime.jobs import Job
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.lists import list_tensors
+from asyncnnfw._text.tokenizer import Tokenizer
 from asyncnnfw._trials.devices import ACCEPT
 
 

@@ -14,7 +14,7 @@ from asyncnnfw._runtime.conversions import Converter
 
 if TYPE_CHECKING:
     from asyncnnfw._generation.chat import ChatEncoder
-    from asyncnnfw._generation.tokenizer import Tokenizer
+    from asyncnnfw._text.tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray[Any, Any]
 

@@ -12,7 +12,7 @@ from asyncnnfw._generation.values import FinishReason, Token
 from asyncnnfw._streaming.tasks import TIME_SLICE
 
 if TYPE_CHECKING:
-    from asyncnnfw._generation.tokenizer import Tokenizer
+    from asyncnnfw._text.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"  # What a tokenizer gives for the bytes of an unfinished character.
 _CONTEXT = 6  # So many of the prompt's tokens decide, say, whether the first word has a space.

@@ -4,20 +4,21 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from asyncnnfw._models.graph import Declared
 from asyncnnfw._models.protobuf import Message
-from asyncnnfw._models.readers.onnx import AttributeType, GraphField
+from asyncnnfw._models.readers.onnx import NUMBER_TYPES, AttributeType, GraphField
 
 Part = bytes | memoryview
 
 FLOAT, INT64 = 1, 7  # ONNX's numbers for these types.
 
 
-def constant(name: str, values: int | Sequence[int]) -> list[Part]:
-    array = np.array(values, "<i8")
-    shape = number(1, array.size) if array.ndim else []
-    tensor = [*shape, *number(2, INT64), *field(9, [array.tobytes()])]
+def constant(name: str, values: ArrayLike, element: int = INT64) -> list[Part]:
+    array = np.array(values, NUMBER_TYPES[element])
+    shape = [part for size in array.shape for part in number(1, size)]
+    tensor = [*shape, *number(2, element), *field(9, [array.tobytes()])]
     value = [*text(1, "value"), *field(5, tensor), *number(20, AttributeType.TENSOR)]
     return node("Constant", [], name, value)
 

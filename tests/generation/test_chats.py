@@ -11,7 +11,7 @@ from support.decoders import tokenizer_json
 from support.needs import package
 
 from asyncnnfw._generation.chat import ChatEncoder, ChatTemplate
-from asyncnnfw._generation.tokenizer import Tokenizer
+from asyncnnfw._text.tokenizer import Tokenizer
 
 LETTERS = [chr(code) for code in range(32, 127)] + ["\n", "\uff1c"]
 # The last two are not special, and the last is no marker.

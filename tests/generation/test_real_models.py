@@ -10,7 +10,7 @@ from support import language_models
 from support.needs import ROOT, missing, package
 
 from asyncnnfw import open_generator
-from asyncnnfw._generation.tokenizer import Tokenizer
+from asyncnnfw._text.tokenizer import Tokenizer
 
 pytestmark = [pytest.mark.asyncio, pytest.mark.timeout(600)]
 

@@ -7,7 +7,7 @@ from support.decoders import END, byte_tokenizer, tokenizer_json, write_decoder
 
 from asyncnnfw import open_generator
 from asyncnnfw._generation.stream import Detokenizer
-from asyncnnfw._generation.tokenizer import Tokenizer
+from asyncnnfw._text.tokenizer import Tokenizer
 
 SAYS = "né 🙂! one, two. STOP three"
 

@@ -46,7 +46,7 @@ def adapt(file: memoryview, _: memoryview, options: Options) -> Adapted:
     # A ZipMap is slow, and its result cannot be split into rows. We make the dicts instead.
     keys = {name: _keys(node) for name, node in maps.items()}
     roots = [maps[n].inputs[0] if (n := each.text(1)) in maps else n for each in outputs]
-    nodes, used = _needed(graph, roots)
+    nodes, used = needed(graph, roots)
     # An initializer that is also an input stays, so that a request may still give it.
     used |= {each.text(1) for each in old.children(GraphField.INPUT)}
 
@@ -108,7 +108,7 @@ def _zip_map_behind(graph: Graph, name: str) -> Node | None:
     return None
 
 
-def _needed(graph: Graph, roots: Sequence[str]) -> tuple[set[int], set[str]]:
+def needed(graph: Graph, roots: Sequence[str]) -> tuple[set[int], set[str]]:
     """Finds the places of the nodes, and the names of the tensors, that these are made from."""
     nodes, tensors = set(), set(roots)
     for node in reversed(graph.order):

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from asyncnnfw._errors import ModelError, needs_extra
 
-with needs_extra("generate"):
+with needs_extra("text"):
     import tokenizers
 
 
@@ -30,12 +30,22 @@ class Tokenizer:
         except Exception as error:  # The library has no class of its own.
             raise ModelError(f"cannot read {label}: {error}") from None
         self._loaded = loaded
+        self.size: int = loaded.get_vocab_size()
         self.added: Mapping[int, str] = {token: each.content for token, each in added.items()}
         """The tokens that are looked for in a text before it is cut into words."""
         self.special = {token for token, each in added.items() if each.special}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._encode([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def encode_plain(self, texts: list[str]) -> list[list[int]]:
+        """Encodes several texts, on several threads, and adds no special tokens."""
+        return [each.ids for each in self._encode(texts, add_special_tokens=False)]
+
+    def encode_with_types(self, *texts: str) -> tuple[list[int], list[int]]:
+        """Returns the ids and the type ids of one text or a pair, with their special tokens."""
+        (encoded,) = self._encode([texts if len(texts) > 1 else texts[0]], add_special_tokens=True)
+        return list(encoded.ids), list(encoded.type_ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._loaded.decode(list(ids), skip_special_tokens=True)
