@@ -7,6 +7,12 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Tests leave the user's cache of exports alone."""
+    os.environ["ASYNCNNFW_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(
     params=[("asyncio", {}), ("asyncio", {"use_uvloop": True}), ("trio", {})],
     ids=["asyncio", "uvloop", "trio"],

@@ -64,9 +64,14 @@ def parse(argv: Sequence[str]) -> Namespace:
 
     _add_generation_arguments(command(commands.generate, session=False))
 
+    add = command(commands.export, session=False)
+    add("model", metavar="MODEL", help="an hf:// name or a Hugging Face folder")
+    add("-o", "--output", type=Path, metavar="FILE", help="by default, only the cache is filled")
+
     add = command(commands.quantize, session=False)
-    add("model", metavar="MODEL", help="a float ONNX or TFLite file")
-    add("examples", nargs="+", metavar="EXAMPLE", help="a real request, as a .npz or a lone .npy")
+    add("model", metavar="MODEL", help="a float ONNX or TFLite file, or an hf:// name")
+    add("examples", nargs="*", metavar="EXAMPLE", help="a real request, as a .npz or a lone .npy")
+    add("--max-error", type=float, default=0.25, metavar="SHARE", help="or inf (%(default)s)")
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="the model to write")
 
     add = command(commands.compile)

@@ -32,6 +32,7 @@ from asyncnnfw._errors import needs_extra
 from asyncnnfw._models.graph import Declared
 from asyncnnfw._models.readers import onnx, ort
 from asyncnnfw._models.source import is_ort
+from asyncnnfw._runtime.jobs import run_job
 from asyncnnfw._tensors.made_up import made_up_requests
 from asyncnnfw._tuning.measuring import measure
 
@@ -224,16 +225,34 @@ def _code(options: dict[str, Any]) -> str:
     return ", ".join(f"{name}={code(name, value)}" for name, value in options.items())
 
 
-def quantize(args: Namespace) -> None:
-    """Calibrate a model on example requests, and write it in int8."""
-    examples = [files.read_request([path]) for path in args.examples]
+def export(args: Namespace) -> None:
+    """Fetch a Hugging Face model, and export it to ONNX if it has no such file."""
+    from asyncnnfw._opening.repositories import resolved
+
     with showing_progress():
-        report = asyncio.run(asyncnnfw.quantize(args.model, args.output, examples=examples))
+        if path := args.output:
+            asyncio.run(asyncnnfw.export(args.model, path))
+        elif (path := asyncio.run(run_job(lambda job: resolved(args.model, job)))) is args.model:
+            raise asyncnnfw.InputError(f"{path!r} is no hf:// name or Hugging Face folder")
+    if args.json:
+        print_json({"path": str(path)})
+    else:
+        print_line(str(path))
+
+
+def quantize(args: Namespace) -> None:
+    """Write a model in int8, calibrated on example requests if there are any."""
+    examples = [files.read_request([path]) for path in args.examples] or None
+    with showing_progress():
+        report = asyncio.run(
+            asyncnnfw.quantize(args.model, args.output, examples=examples, max_error=args.max_error)
+        )
     if args.json:
         print_json(report)
         return
     share = report.size / report.original_size
     print_line(f"Wrote {args.output}: {report.size:,} bytes, {share:.0%} of the original")
+    print_line(f"Form: {report.form}")
     print()
     print_table(["Output", "Error"], ([name, f"{e:.2%}"] for name, e in report.errors.items()))
 

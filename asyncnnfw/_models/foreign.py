@@ -1,10 +1,6 @@
 """Recognizes models that a Python library must load, and says how. We never unpickle a file."""
 
-import contextlib
-import json
-import os
 import re
-from pathlib import Path
 
 _OPEN = "session = await asyncnnfw.open_session({}, examples=[x])"
 
@@ -60,25 +56,6 @@ def file_advice(head: bytes, path: str | None) -> str | None:
         if re.match(pattern, head, re.DOTALL):
             return _lines(problem, load.format(path=quoted), _OPEN.format(model))
     return None
-
-
-def folder_advice(path: str) -> str | None:
-    folder = Path(path)
-    if not os.path.lexists(folder / "config.json") or os.path.lexists(folder / "metadata"):
-        return None
-    exports = sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])
-    other = f", or else give the path {str(exports[0])!r}" if exports else ""
-    kind = "AutoModel"  # It would leave out a classifier's head, so the saved class is better.
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        config = folder / "config.json"
-        saved = json.loads(config.read_bytes())["architectures"][0] if config.is_file() else ""
-        kind = saved if saved.isidentifier() else kind
-    return _lines(
-        f"is a Hugging Face folder; load the model with transformers and open that{other}",
-        f"model = transformers.{kind}.from_pretrained({path!r})",
-        "session = await asyncnnfw.open_session("
-        "model, examples=[tokenizer(['Some text'], return_tensors='np')])",
-    )
 
 
 def _lines(problem: str, *code: str) -> str:

@@ -16,7 +16,7 @@ from typing import Any, Protocol, Self, TypeAlias
 from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._models.blob import Blob, weight_files
 from asyncnnfw._models.folders import PrivateFolder
-from asyncnnfw._models.foreign import file_advice, folder_advice
+from asyncnnfw._models.foreign import file_advice
 from asyncnnfw._models.graph import ModelGraph
 from asyncnnfw._models.parts import Parts, find_parts, unpack
 from asyncnnfw._tensors.interface import Interface
@@ -126,8 +126,6 @@ def read_model(model: ModelLike) -> ModelSource:
     # Links stay unresolved, because weight files sit beside the link and not beside its target.
     path, label = Path(name).absolute(), repr(name)
     if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises where it may not look)
-        if advice := folder_advice(name):
-            raise ModelError(f"{label} {advice}")
         return _read_package(path, label)
     with _reading(path, label), path.open("rb") as file:
         head = file.read(_HEAD)

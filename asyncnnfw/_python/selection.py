@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from asyncnnfw._errors import InputError, ModelError, UnsupportedError
-from asyncnnfw._models.foreign import file_advice, folder_advice, is_exported_program
+from asyncnnfw._models.foreign import file_advice, is_exported_program
+from asyncnnfw._models.hub import Repository
 from asyncnnfw._models.source import MODEL_FILE, read_file
 from asyncnnfw._python.code import Code
 from asyncnnfw._python.examples import Declarations
@@ -55,8 +56,8 @@ def code_from(model: Any, engine: str, examples: Sequence[object], given: Declar
 def _read_program(model: Any) -> tuple[bytes, str]:
     path = os.fsdecode(model) if isinstance(model, str | os.PathLike) else None
     label = "the model given as bytes" if path is None else repr(path)
-    if path is not None and (advice := folder_advice(path)):
-        raise ModelError(f"{label} {advice}")
+    if Repository.of(path):
+        raise InputError(f"{label} is a Hugging Face model, which is exported; leave engine= out")
     data = bytes(model) if path is None else read_file(Path(path), label)
     if not is_exported_program(data):
         usual = "is not a .pt2 file, as torch.export.save writes; leave engine= out for others"

@@ -15,9 +15,11 @@ from asyncnnfw._engines.selection import log
 from asyncnnfw._errors import Error, InferenceError, InputError
 from asyncnnfw._models.source import ModelLike, read_model
 from asyncnnfw._opening.exports import Exportable
+from asyncnnfw._opening.repositories import resolved
 from asyncnnfw._options import BatchPolicy, is_duration, require, whole
 from asyncnnfw._python.selection import EXPORT_ENGINES, is_code
 from asyncnnfw._runtime.cpus import usable_cpus
+from asyncnnfw._runtime.jobs import Job
 from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw._session import Session, open_session
 from asyncnnfw._tensors.made_up import made_up_requests
@@ -148,7 +150,7 @@ class Race:
                 gpus = range(torch.cuda.device_count())
                 places += [{"engine": usual, "device": f"gpu:{i}"} for i in gpus]
         else:
-            kind = read_model(self._model).format
+            kind = read_model(resolved(self._model, Job())).format
         for found in devices():
             if found.usable and kind in engine_named(found.engine).formats:
                 places.append({"engine": found.engine, "device": found.device})

@@ -175,14 +175,11 @@ def test_the_copy_of_a_package_goes_at_exit_but_not_with_a_forked_child(tmp_path
         (b"PK\x03\x04" + bytes(26) + b"archive/data.pkl", "torch.load('m')"),
         (b"PK\x03\x04" + bytes(26) + b"metadata.json", "keras.saving.load_model('m')"),
         (pickle.dumps({}), "joblib.load('m')"),
-        (None, "transformers.BertForMaskedLM.from_pretrained('m')"),
     ],
 )
 def test_a_librarys_own_file_gets_the_two_lines_that_load_it(tmp_path, monkeypatch, data, line):
     monkeypatch.chdir(tmp_path)
-    path = tmp_path / ("m" if data else "m/config.json")
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(data or b'{"architectures": ["BertForMaskedLM"]}')
+    (tmp_path / "m").write_bytes(data)
     with pytest.raises(ModelError) as caught:
         read_model("m")
     _, load, opening = str(caught.value).splitlines()

@@ -1,0 +1,113 @@
+"""`hf://` names and Hugging Face folders, against a hub of our own on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from support import onnx_models, tflite_models
+from support.needs import installed
+
+from asyncnnfw import InputError, ModelError, sync
+
+MAIN, OLD = "a" * 40, "b" * 40
+OPEN = """
+import sys, asyncnnfw.sync
+for name in sys.argv[1:]:
+    try:
+        with asyncnnfw.sync.open_session(name) as session:
+            print(session.inputs[0].shape[1])
+    except asyncnnfw.ModelError as error:
+        print(error)
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append((self.path, self.headers["Authorization"]))
+        commit = OLD if "/old" in self.path or OLD in self.path else MAIN
+        files, name = self.server.commits[commit], self.path.split("/", 5)[-1]
+        listing = {"id": "us/model", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+        body = json.dumps(listing).encode() if self.path.startswith("/api/") else files.get(name)
+        found = body is not None and "/us/model" in self.path
+        self.send_response(200 if found else 404)
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
+        self.send_header("Content-Length", str(len(body) if found else 0))
+        self.end_headers()
+        self.wfile.write(body if found and self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    installed("huggingface_hub")
+    apart = onnx_models.save_apart(onnx_models.dense(32), tmp_path / "apart").parent
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.asked, server.commits = [], {OLD: {"model.tflite": tflite_models.dense(8)}}
+    server.commits[MAIN] = {f"onnx/{file.name}": file.read_bytes() for file in apart.iterdir()}
+    server.commits[MAIN] |= {"onnx/small.onnx": onnx_models.dense(4), "other.bin": b"unwanted"}
+
+    def open_all(*names, **more):
+        environment = {key: value for key, value in os.environ.items() if "HF_" not in key}
+        environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", **more}
+        environment |= {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        command = [sys.executable, "-P", "-c", OPEN, *names]
+        return subprocess.check_output(command, env=environment, text=True).splitlines()
+
+    server.open = open_all
+    with server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_name_fetches_only_what_it_needs_and_only_once(hub):
+    names = "hf://us/model", "hf://us/model/onnx/small.onnx", "hf://us/model@old"
+    assert hub.open(*names, HF_TOKEN="secret") == ["32", "4", "8"]
+    assert not any("other.bin" in path for path, _ in hub.asked)
+    assert {token for path, token in hub.asked if "us/model" in path} == {"Bearer secret"}
+    hub.asked.clear()
+    assert hub.open(*names) == ["32", "4", "8"] and not hub.asked
+
+
+def test_offline_it_opens_what_the_hubs_cache_has(hub, tmp_path):
+    hub.open("hf://us/model")
+    hub.asked.clear()
+    offline = {"HF_HUB_OFFLINE": "1", "ASYNCNNFW_CACHE": str(tmp_path / "empty")}
+    found, lacking = hub.open("hf://us/model", "hf://us/model@old", **offline)
+    assert found == "32" and "cannot fetch 'hf://us/model@old'" in lacking and not hub.asked
+
+
+def test_what_the_hub_lacks_is_named(hub):
+    repository, file = hub.open("hf://us/nothing", "hf://us/model/large.onnx")
+    assert "cannot fetch 'hf://us/nothing'" in repository and "404" in repository
+    assert "no file 'large.onnx'" in file and "onnx/small.onnx" in file
+
+
+def test_a_bare_name_is_shown_its_hub_form(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ModelError, match=r"write 'hf://Qwen/Qwen2\.5-0\.5B'"):
+        sync.open_session("Qwen/Qwen2.5-0.5B")
+    with pytest.raises(ModelError, match=r"No such file or directory$"):
+        sync.open_session("models/mine.onnx")
+    with pytest.raises(InputError, match="hf://owner/name"):
+        sync.open_session("hf://name")
+
+
+def test_a_folder_opens_its_own_file(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "pytorch_model.bin").write_bytes(b"never unpickled")
+    with pytest.raises(ModelError, match="no safetensors; load the module yourself"):
+        sync.open_session(tmp_path)
+    (tmp_path / "only.onnx").write_bytes(onnx_models.dense(4))
+    with sync.open_session(tmp_path) as session:
+        assert session.inputs[0].shape == (None, 4)
