@@ -109,8 +109,8 @@ def _add_generation_arguments(add: Callable[..., object]) -> None:
 
 
 def _add_server_arguments(add: Callable[..., object]) -> None:
-    add("models", nargs="*", metavar="MODEL", help="PATH, named by its stem, or NAME=PATH")
-    add("--config", type=Path, metavar="FILE", help="TOML: models, generators and functions")
+    add("models", nargs="*", metavar="MODEL", help="a PATH or an hf:// name, or NAME=PATH")
+    add("--config", type=Path, metavar="FILE", help="TOML: models of any kind, and functions")
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
     add("--port", type=port, default=8000, help="0 picks a free one (%(default)s)")
     add("--grpc-port", type=port, metavar="PORT", help="serve gRPC too; 0 picks a free port")

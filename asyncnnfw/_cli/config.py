@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import inspect
 import json
 import re
@@ -18,10 +19,19 @@ from asyncnnfw import BatchPolicy, InputError, TensorInfo, open_generator, open_
 from asyncnnfw._cli.files import read_request, split_name
 from asyncnnfw._cli.options import size_of
 from asyncnnfw._generation.options import GeneratorOptions
-from asyncnnfw._options import Options
+from asyncnnfw._models.hub import is_hub_name
+from asyncnnfw._options import Options, require_one_of
 from asyncnnfw._tensors.dtypes import DATATYPES, OTHER_DATATYPES
-from asyncnnfw.serve._sources import hash_of, is_generator_folder
-from asyncnnfw.serve._specs import FunctionSpec, GeneratorSpec, SessionSpec, Spec
+from asyncnnfw._text.encoder import Precision
+from asyncnnfw.serve._sources import default_name, hash_of, is_generator_folder
+from asyncnnfw.serve._specs import (
+    EmbedderSpec,
+    FunctionSpec,
+    GeneratorSpec,
+    RerankerSpec,
+    SessionSpec,
+    Spec,
+)
 
 _Values = dict[str, Any]
 _Text = Annotated[str, Meta(min_length=1)]
@@ -45,25 +55,32 @@ class BatchingTable(_Table):
     verify: bool | str | None = None
 
 
-class ModelTable(_Table):
+class _SessionTable(_Table):
     path: _Text
     engine: str | None = None
     device: str | list[str] | None = None
     workers: int | None = None
     threads: int | None = None
     batching: bool | BatchingTable | None = None
-    examples: _Files | None = None
     max_queue: int | None = None
     overflow: str | None = None
     max_queue_bytes: int | None = None
-    signature: str | None = None
-    state: dict[str, str] | None = None
-    outputs: list[str] | None = None
     input_shapes: dict[str, list[int | str]] | None = None
-    float_io: bool | None = None
     engine_options: _Values | None = None
     isolation: str | None = None
     max_run_seconds: float | None = None
+
+
+class ModelTable(_SessionTable):
+    examples: _Files | None = None
+    signature: str | None = None
+    state: dict[str, str] | None = None
+    outputs: list[str] | None = None
+    float_io: bool | None = None
+
+
+class EncoderTable(_SessionTable):
+    precision: str | None = None
 
 
 class GeneratorTable(_Table):
@@ -96,6 +113,8 @@ class _FunctionTable(_Table):
 class _Document(_Table):
     models: _Values | None = None
     generators: _Values | None = None
+    embedders: _Values | None = None
+    rerankers: _Values | None = None
     functions: _Values | None = None
 
 
@@ -123,12 +142,11 @@ def read_specs(
             return
         raise InputError(f"{spec.where}: {fault}" if spec.where else fault)
 
-    for given, path in map(split_name, models):
+    for given, path in map(_named_model, models):
+        name = default_name(path) if given is None else given
         if is_generator_folder(path):
-            name = path.absolute().name if given is None else given  # Many have a dot: "1.5B".
-            add(name, GeneratorSpec("", {}, path, _for_generator(flags, {})))
+            add(name, GeneratorSpec("", {}, Path(path), _for_generator(flags, {})))
         else:
-            name = path.absolute().stem if given is None else given
             add(name, SessionSpec("", {}, path, flags))
     if config:
         for name, spec in _read_file(config, flags):
@@ -136,6 +154,14 @@ def read_specs(
     if not specs:
         raise InputError(f"{config} names nothing to serve; add a table such as [models.NAME]")
     return specs
+
+
+def _named_model(argument: str) -> tuple[str | None, Path | str]:
+    """Reads NAME=PATH or PATH. A hub name stays a str, because a Path would lose one slash."""
+    if is_hub_name(argument):
+        return None, argument
+    name, _, rest = argument.partition("=")
+    return (name, rest) if is_hub_name(rest) else split_name(argument)
 
 
 def _for_generator(flags: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,7 +175,13 @@ def _for_generator(flags: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str
 
 
 def _read_file(config: Path, flags: Mapping[str, Any]) -> Iterator[tuple[str, Spec]]:
-    readers = {"models": _session, "generators": _generator, "functions": _function}
+    readers: dict[str, Callable[..., Spec]] = {
+        "models": functools.partial(_session, SessionSpec),
+        "generators": _generator,
+        "embedders": functools.partial(_session, EmbedderSpec),
+        "rerankers": functools.partial(_session, RerankerSpec),
+        "functions": _function,
+    }
     with _at(f"{config}: "):
         document = _convert(tomllib.loads(config.read_text("utf-8-sig")), _Document)
     for kind, tables in document.given().items():
@@ -194,8 +226,13 @@ def _convert(table: _Values, kind: type[_Kind]) -> _Kind:
     raise InputError(f"{'.'.join(filter(None, [at, key]))}: {fault.replace(' | null', '')}")
 
 
-def _session(where: str, table: _Values, folder: Path, flags: Mapping[str, Any]) -> SessionSpec:
-    path, options = _path_and_options(table, ModelTable, folder)
+def _session(
+    kind: type[SessionSpec], where: str, table: _Values, folder: Path, flags: Mapping[str, Any]
+) -> SessionSpec:
+    keys = ModelTable if kind is SessionSpec else EncoderTable
+    path, options = _path_and_options(table, keys, folder)
+    flags = {key: value for key, value in flags.items() if key in keys.__struct_fields__}
+    require_one_of("precision", options.get("precision", "float32"), Precision)
     files = {"examples": options.pop("examples", [])}
     if isinstance(options.get("batching"), BatchingTable):
         policy = options["batching"].given()
@@ -206,23 +243,27 @@ def _session(where: str, table: _Values, folder: Path, flags: Mapping[str, Any])
             options["batching"] = BatchPolicy(**policy)
     for name, shape in options.get("input_shapes", {}).items():
         options["input_shapes"][name] = list(map(_size, shape))
-    _check(options, Options, open_session)
+    _check({k: v for k, v in options.items() if k != "precision"}, Options, open_session)
     examples = [] if files["examples"] else list(flags.get("examples", ()))
     for key, names in files.items():
         with _at(f"{key}: "):
             examples += [read_request([str(_path(name, folder))]) for name in names]
     options = {**flags, **options} | ({"examples": examples} if examples else {})
     paths = [_path(name, folder) for names in files.values() for name in names]
-    return SessionSpec(where, table, path, options, hash_of(paths))
+    return kind(where, table, path, options, hash_of(paths))
 
 
 def _generator(where: str, table: _Values, folder: Path, flags: Mapping[str, Any]) -> GeneratorSpec:
     path, options = _path_and_options(table, GeneratorTable, folder)
+    if isinstance(path, str):
+        raise InputError(f"path: a generator needs a local folder; download {path!r} into one")
     _check(options, GeneratorOptions, open_generator)
     return GeneratorSpec(where, table, path, _for_generator(flags, options))
 
 
-def _path_and_options(table: _Values, kind: type[_Table], folder: Path) -> tuple[Path, _Values]:
+def _path_and_options(
+    table: _Values, kind: type[_Table], folder: Path
+) -> tuple[Path | str, _Values]:
     options = _convert(table, kind).given()
     # A file from version 0.2.0 may have this key. The worker process has taken over its job.
     options.get("engine_options", {}).pop("preflight", None)
@@ -230,7 +271,8 @@ def _path_and_options(table: _Values, kind: type[_Table], folder: Path) -> tuple
         with _at("engine_options: "):
             paths = [_path(name, folder) for name in msgspec.convert(names, list[str])]
         options["engine_options"]["custom_op_libraries"] = paths
-    return _path(options.pop("path"), folder), options
+    path = options.pop("path")
+    return path if is_hub_name(path) else _path(path, folder), options
 
 
 def _check(options: _Values, kind: Any, opener: Callable[..., object]) -> None:

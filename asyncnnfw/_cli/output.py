@@ -17,7 +17,7 @@ from rich.markup import escape
 from rich.progress import Progress
 from rich.table import Column, Table
 
-from asyncnnfw import Generator, Session
+from asyncnnfw import Embedder, Generator, Reranker, Session
 from asyncnnfw._runtime.jobs import watching
 
 
@@ -37,7 +37,7 @@ def print_line(text: str, file: TextIO | None = None) -> None:
     print(_printable(text), file=file, flush=True)
 
 
-def batching_summary(session: Session | Generator) -> str:
+def batching_summary(session: Session | Generator | Embedder | Reranker) -> str:
     batching = session.batching
     work = f" or {batching.max_seconds:g} s of work" if batching.max_seconds else ""
     limit = f"up to {batching.max_size} rows{work}, {batching.evidence}"

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
-from asyncnnfw import Generator, Session
+from asyncnnfw import Embedder, Generator, Reranker
 from asyncnnfw._cli.output import batching_summary, print_error, print_json, print_line
+from asyncnnfw.serve._functions import Function
 from asyncnnfw.serve._loader import Change
 from asyncnnfw.serve._models import engine_of
 from asyncnnfw.serve._repository import Repository
@@ -25,14 +26,16 @@ def _if_anyone_reads(stream: Literal["stdout", "stderr"]) -> Iterator[None]:
 
 def _summary(repository: Repository, name: str) -> str:
     served = repository.served[name]
-    if not isinstance(served, Generator | Session):
+    if isinstance(served, Function):
         return "a function"
     place = "a worker process" if served.isolation == "process" else "this process"
     if isinstance(served, Generator):
         where = f"{engine_of(served)} on {served.device}, in {place}"
         return f"a generator, {where}; batching: {batching_summary(served)}"
     devices = ", ".join(served.stats().devices)
-    return f"{served.engine} on {devices}, in {place}; batching: {batching_summary(served)}"
+    kinds: dict[type, str] = {Embedder: "an embedder, ", Reranker: "a reranker, "}
+    kind = kinds.get(type(served), "")
+    return f"{kind}{served.engine} on {devices}, in {place}; batching: {batching_summary(served)}"
 
 
 @_if_anyone_reads("stdout")

@@ -2,21 +2,39 @@
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
 
-from asyncnnfw import Error, Generator, ModelError, Session, open_generator, open_session
+from asyncnnfw import (
+    Error,
+    ModelError,
+    Session,
+    open_embedder,
+    open_generator,
+    open_reranker,
+    open_session,
+)
+from asyncnnfw._runtime.jobs import run_job
 from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw._streaming.endpoint import served_model
+from asyncnnfw._text.encoder import files_of
 from asyncnnfw.serve import _sources
 from asyncnnfw.serve._functions import Function
-from asyncnnfw.serve._models import Servable
+from asyncnnfw.serve._models import Opened, Servable
 from asyncnnfw.serve._repository import Repository
 from asyncnnfw.serve._sources import Hashes, IsUnchanged, Modules
-from asyncnnfw.serve._specs import FunctionSpec, GeneratorSpec, SessionSpec, Spec
+from asyncnnfw.serve._specs import (
+    EmbedderSpec,
+    FunctionSpec,
+    GeneratorSpec,
+    RerankerSpec,
+    SessionSpec,
+    Spec,
+)
 
 
 class Change(NamedTuple):
@@ -33,7 +51,7 @@ class Loader:
         self._repository, self._served, self._tasks = repository, served, tasks
         self._specs: dict[str, Spec] = {}
         self._is_unchanged: dict[str, IsUnchanged] = {}
-        self._for_functions: dict[str, Session | Generator] = {}
+        self._for_functions: dict[str, Opened] = {}
         self._retiring: set[Servable] = set()
         self._modules = Modules()
 
@@ -86,6 +104,8 @@ class Loader:
                     return False
             if isinstance(spec, GeneratorSpec):
                 return await self._load_generator(name, spec)
+            if isinstance(spec, EmbedderSpec | RerankerSpec):
+                return await self._load_encoder(name, spec)
             assert isinstance(spec, SessionSpec)
             return await self._load_session(name, spec)
         except Error as error:
@@ -94,7 +114,7 @@ class Loader:
             raise spec.with_location(ModelError(f"cannot load {name!r}: {error!r}")) from None
 
     async def _load_session(self, name: str, spec: SessionSpec) -> bool:
-        source, hashes, is_unchanged = await in_thread(_sources.read_session, spec)
+        source, hashes, is_unchanged = await run_job(partial(_sources.read_session, spec))
         session, changed = self._served.get(name), not self._is_live(name, spec, hashes)
         if not isinstance(session, Session) or self._specs[name] != spec:
             self._put(name, spec, hashes, await open_session(source, **spec.options))
@@ -126,6 +146,20 @@ class Loader:
                 raise _sources.changed_while_loading(spec.path)
             on_failure.pop_all()
         self._put(name, spec, hashes, generator)
+        self._is_unchanged[name] = is_unchanged
+        return True
+
+    async def _load_encoder(self, name: str, spec: EmbedderSpec | RerankerSpec) -> bool:
+        version = await in_thread(_sources.encoder_version, spec.path)
+        opener = open_embedder if isinstance(spec, EmbedderSpec) else open_reranker
+        async with AsyncExitStack() as on_failure:
+            model = await opener(spec.path, **spec.options)
+            await on_failure.enter_async_context(model)
+            hashes, is_unchanged = await in_thread(
+                _sources.read_encoder, spec.path, version, files_of(model)
+            )
+            on_failure.pop_all()
+        self._put(name, spec, hashes, model)
         self._is_unchanged[name] = is_unchanged
         return True
 

@@ -1,4 +1,4 @@
-"""The statistics of sessions, of generators and of a server, as Prometheus metrics."""
+"""The statistics of open models and of a server, as Prometheus metrics."""
 
 import functools
 import itertools
@@ -10,7 +10,8 @@ from prometheus_client import Metric, registry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-from asyncnnfw import Batching, DeviceStats, Generator, GeneratorStats, Session, Stats
+from asyncnnfw import Batching, DeviceStats, Generator, GeneratorStats, Stats
+from asyncnnfw.serve._models import Opened
 from asyncnnfw.serve._responses import BOUNDS, ProtocolCounts
 
 # For each histogram of a device's statistics: the metric's name and its help text.
@@ -22,14 +23,14 @@ _HISTOGRAMS = {
 
 
 class Collector(registry.Collector):
-    """Reports sessions and generators, by their ``model`` label, to a Prometheus registry.
+    """Reports sessions, generators, embedders and rerankers to Prometheus, by a ``model`` label.
 
     The mapping and each ``stats()`` are read at each scrape, so requests pay nothing.
     """
 
     __module__ = "asyncnnfw.serve"
 
-    def __init__(self, sessions: Mapping[str, Session | Generator]) -> None:
+    def __init__(self, sessions: Mapping[str, Opened]) -> None:
         self._sessions = sessions
 
     def collect(self) -> Iterator[Metric]:

@@ -1,22 +1,30 @@
-"""Gives the protocols one interface to a session, a function or a generator."""
+"""Gives the protocols one interface to a session, a function or a model that takes text."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from asyncnnfw import Generator, InputError, Outputs, Session, TensorInfo
+from asyncnnfw import Embedder, Generator, InputError, Outputs, Reranker, Session, TensorInfo
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw.serve._functions import Function
 from asyncnnfw.serve._peers import Peer
 from asyncnnfw.serve._responses import ResponseCounts
 from asyncnnfw.serve._sequences import Sequences, SequenceStep
 
-Servable: TypeAlias = Session | Function | Generator
+TextModel: TypeAlias = Generator | Embedder | Reranker
+Opened: TypeAlias = Session | TextModel
+Servable: TypeAlias = Opened | Function
+# For each kind of model that takes text: what it does, its table in the config, and its routes.
+TEXT_KINDS: Mapping[type, tuple[str, str, str]] = {
+    Generator: ("generate", "generators", "/v1/completions or /v1/chat/completions"),
+    Embedder: ("embed", "embedders", "/v1/embeddings"),
+    Reranker: ("rerank", "rerankers", "/v1/rerank"),
+}
 _UNKNOWN = Peer()
 
 
 def engine_of(served: Servable) -> str:
-    if isinstance(served, Session):
+    if isinstance(served, Session | Embedder | Reranker):
         return served.engine
     return "onnxruntime" if isinstance(served, Generator) else "python"
 
@@ -40,7 +48,7 @@ class Model:
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        return () if isinstance(self.source, Generator) else self.source.inputs
+        return () if isinstance(self.source, TextModel) else self.source.inputs
 
     @property
     def optional_inputs(self) -> tuple[TensorInfo, ...]:
@@ -48,7 +56,7 @@ class Model:
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return () if isinstance(self.source, Generator) else self.source.outputs
+        return () if isinstance(self.source, TextModel) else self.source.outputs
 
     async def run(
         self,
@@ -58,10 +66,10 @@ class Model:
         step: SequenceStep | None = None,
         peer: Peer = _UNKNOWN,
     ) -> Outputs:
-        if isinstance(self.source, Generator):
+        if isinstance(self.source, TextModel):
+            verb, _, routes = TEXT_KINDS[type(self.source)]
             raise InputError(
-                f"model {self.name!r} generates text, and takes no tensors; "
-                "post to /v1/completions or /v1/chat/completions"
+                f"model {self.name!r} {verb}s text, and takes no tensors; post to {routes}"
             )
         if step:
             if self.sequences is None:

@@ -3,19 +3,22 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from types import UnionType
+from typing import NamedTuple, TypeVar
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 
-from asyncnnfw import Generator, InputError, Session
+from asyncnnfw import InputError, Session
 from asyncnnfw.serve import _metrics
 from asyncnnfw.serve._errors import NotFoundError, NotReadyError
 from asyncnnfw.serve._functions import Function
-from asyncnnfw.serve._models import Model, Servable
+from asyncnnfw.serve._models import TEXT_KINDS, Model, Servable, TextModel
 from asyncnnfw.serve._responses import ProtocolCounts
 from asyncnnfw.serve._sequences import IDLE_SECONDS, MAX_SEQUENCES, Sequences
 
 VERSION = "1"  # A name stands for one model, but many clients always ask for a version.
+
+_Kind = TypeVar("_Kind", bound=TextModel)
 
 
 class Entry(NamedTuple):
@@ -82,17 +85,24 @@ class Repository:
         model = self._models[name] = Model(name, served, sequences, describe, *responses)
         return model
 
-    def generator(self, name: str) -> Generator:
+    def of_kind(self, name: str, kind: type[_Kind]) -> _Kind:
         """As with `model`, a reload may replace the result."""
         served = self._find(name, None)
-        if not isinstance(served, Generator):
-            raise InputError(
-                f"model {name!r} does not generate text; the generators are {self.generators()}"
-            )
+        if not isinstance(served, kind):
+            verb, table, _ = TEXT_KINDS[kind]
+            names = self.names_of(kind)
+            others = f"the {table} are {names}" if names else f"serve one as [{table}.NAME]"
+            raise InputError(f"model {name!r} does not {verb} text; {others}")
         return served
 
-    def generators(self) -> list[str]:
-        return [name for name, each in list(self.served.items()) if isinstance(each, Generator)]
+    def text_model(self, name: str) -> TextModel:
+        served = self._find(name, None)
+        if not isinstance(served, TextModel):
+            raise InputError(f"model {name!r} takes tensors, so it is under /v2/models")
+        return served
+
+    def names_of(self, kind: type | UnionType) -> list[str]:
+        return [name for name, each in list(self.served.items()) if isinstance(each, kind)]
 
     def parameters(self, name: str) -> dict[str, str]:
         return self.hash_getters.get(name, dict)()

@@ -6,9 +6,10 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -18,22 +19,33 @@ from typing import Any
 from asyncnnfw import InputError, ModelError
 from asyncnnfw._generation.folder import ModelFolder, read_json
 from asyncnnfw._models.blob import Blob, weight_files
+from asyncnnfw._models.hub import Repository, is_hub_name
 from asyncnnfw._models.parts import find_parts
 from asyncnnfw._models.source import mapped, private_copy, read_file, read_model
+from asyncnnfw._opening.repositories import resolved
+from asyncnnfw._runtime.jobs import Job
 from asyncnnfw.serve._functions import Handler
 from asyncnnfw.serve._specs import FunctionSpec, SessionSpec
 
 _MANIFEST = "metadata/MANIFEST"
+_ENCODER = re.compile("(Classification|MaskedLM|QuestionAnswering|(?<!LMHead)Model)$")
+_USED = re.compile(r"\.(json|onnx|safetensors)")  # A log in a model's folder is no part of it.
 
 Hashes = dict[str, str]  # A model's metadata reports these.
 IsUnchanged = Callable[[], bool]
 """Hashes a model's files where they lie, and tells whether they are still those that were read."""
 
 
-def read_session(spec: SessionSpec) -> tuple[Any, Hashes, IsUnchanged]:
+def read_session(spec: SessionSpec, job: Job | None = None) -> tuple[Any, Hashes, IsUnchanged]:
+    """Reads the model's file, which for a Hugging Face repository may have to be made first."""
+    path = Path(resolved(spec.path, job or Job()))
+    source, hashes, is_unchanged = _read_session(path, spec.options.get("engine"))
+    return source, hashes, lambda: resolved(spec.path, Job()) == path and is_unchanged()
+
+
+def _read_session(path: Path, engine: str | None) -> tuple[Any, Hashes, IsUnchanged]:
     """Takes the one private copy that a session needs, and hashes that, as it cannot change."""
-    path = spec.path
-    if spec.options.get("engine") == "torch" and not path.is_dir():
+    if engine == "torch" and not path.is_dir():
         digest = hashlib.sha256(data := read_file(path, repr(str(path)))).hexdigest()
         return data, {"sha256": digest}, lambda: hash_of([path]) == digest
     package, parts = _hash_package(path), find_parts(path)
@@ -59,7 +71,7 @@ def read_session(spec: SessionSpec) -> tuple[Any, Hashes, IsUnchanged]:
     return source, hashes, is_unchanged
 
 
-def changed_while_loading(path: Path) -> ModelError:
+def changed_while_loading(path: Path | str) -> ModelError:
     return ModelError(f"{str(path)!r} changed while it was loading; try again")
 
 
@@ -86,7 +98,31 @@ def is_generator_folder(model: Any) -> bool:
     """Tells whether the path has a language model's files, and is not an nnpackage."""
     if not isinstance(model, str | os.PathLike) or os.path.lexists(Path(model, _MANIFEST)):
         return False
-    return any(os.path.lexists(Path(model, n)) for n in ("tokenizer.json", "genai_config.json"))
+    folder = Path(model)
+    if os.path.lexists(folder / "genai_config.json"):
+        return True
+    return os.path.lexists(folder / "tokenizer.json") and not _is_encoder(folder)
+
+
+def _is_encoder(folder: Path) -> bool:
+    """Tells whether a Hugging Face folder says that its model does not generate."""
+    if os.path.lexists(folder / "modules.json"):
+        return True
+    with suppress(ModelError, LookupError, TypeError):
+        (architecture, *_) = read_json(folder / "config.json")["architectures"]
+        if not os.path.lexists(folder / "generation_config.json"):
+            return bool(_ENCODER.search(architecture))
+    return False
+
+
+def default_name(model: str | os.PathLike[str]) -> str:
+    """Returns the name of a model that was given none."""
+    if is_hub_name(model):
+        return re.split("[/@]", str(model).removeprefix("hf://").partition("/")[2])[0]
+    path = Path(model).absolute()
+    # The names of many folders have a dot, as in "1.5B".
+    is_whole = is_generator_folder(path) or os.path.lexists(path / "config.json")
+    return path.name if is_whole else path.stem
 
 
 def read_generator(path: Path) -> tuple[Hashes, IsUnchanged, Callable[[], bool]]:
@@ -111,6 +147,27 @@ def read_generator(path: Path) -> tuple[Hashes, IsUnchanged, Callable[[], bool]]
         weights += (model.parent / name for name in weight_files(copy, "onnx"))
     stamped, hashed = stamps() | first_stamps, hashes()
     return hashed, lambda: hashes() == hashed, lambda: stamps() == stamped
+
+
+def encoder_version(model: Path | str) -> object:
+    """Returns what changes along with an embedder's or a reranker's files."""
+    if (repository := Repository.of(model)) is None:
+        return None  # Opening will say what is wrong.
+    if is_hub_name(model):  # The paths of its files name their commit.
+        return [repository.file(name) for name in ("config.json", "modules.json")]
+    return {name: _stamp(Path(model, name)) for name in filter(_USED.search, repository.names)}
+
+
+def read_encoder(
+    model: Path | str, version: object, files: Sequence[Path]
+) -> tuple[Hashes, IsUnchanged]:
+    """Hashes the files that were opened. `version` is what `encoder_version` gave before that."""
+    graph = [file for file in files if file.suffix not in (".json", ".safetensors")]
+    whole = hash_of(everything := sorted(set(files)))
+    hashes = {"sha256": hash_of(graph[:1]), "files_sha256": whole}
+    if encoder_version(model) != version:
+        raise changed_while_loading(model)
+    return hashes, lambda: encoder_version(model) == version and hash_of(everything) == whole
 
 
 def hash_of(paths: Iterable[Path]) -> str:

@@ -36,10 +36,21 @@ class Spec:
 
 @dataclass(frozen=True)
 class SessionSpec(Spec):
-    path: Path
+    path: Path | str
+    """A hub name is a str."""
     options: Mapping[str, Any] = field(compare=False)
     """These go to `open_session`. They follow from the table, the examples and the flags."""
     examples_hash: str = ""
+
+
+@dataclass(frozen=True)
+class EmbedderSpec(SessionSpec):
+    """Its options go to `open_embedder`."""
+
+
+@dataclass(frozen=True)
+class RerankerSpec(SessionSpec):
+    """Its options go to `open_reranker`."""
 
 
 @dataclass(frozen=True)

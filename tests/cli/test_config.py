@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -12,6 +13,8 @@ from support import onnx_models
 
 from asyncnnfw import BatchPolicy, TensorInfo, open_generator, open_session
 from asyncnnfw._cli import config, main
+from asyncnnfw._text.encoder import SessionOptions
+from asyncnnfw.serve._specs import EmbedderSpec, GeneratorSpec, RerankerSpec, SessionSpec
 
 WHOLE = """
 [models."sum.v2"]
@@ -40,6 +43,7 @@ outputs = [{ name = "vector", datatype = "FP32", shape = [-1, 384] }]
 """
 MODEL = '[models.m]\npath = "add.onnx"\n'
 GENERATOR = '[generators.g]\npath = "."\n'
+EMBEDDER = '[embedders.e]\npath = "add.onnx"\n'
 TENSOR = '[{ name = "x", datatype = "FP32", shape = [1] }]'
 FUNCTION = f'[functions.f]\ncall = "CALL"\ninputs = {TENSOR}\noutputs = {TENSOR}\n'
 
@@ -84,7 +88,47 @@ def test_a_folder_on_the_command_line_is_a_generator_if_it_has_a_tokenizer(tmp_p
     assert specs["package"].options == flags
 
 
+@pytest.mark.parametrize(
+    ("architecture", "beside", "kind"),
+    [
+        ("LlamaForCausalLM", "README.md", GeneratorSpec),
+        ("GPT2LMHeadModel", "README.md", GeneratorSpec),
+        ("BloomModel", "generation_config.json", GeneratorSpec),
+        ("BertModel", "README.md", SessionSpec),
+        ("BertForSequenceClassification", "README.md", SessionSpec),
+        ("Qwen3ForCausalLM", "modules.json", SessionSpec),
+    ],
+)
+def test_a_hugging_face_folder_is_a_generator_unless_it_shows_an_encoder(
+    tmp_path, architecture, beside, kind
+):
+    (folder := tmp_path / "small-v1.5").mkdir()
+    for name in "tokenizer.json", beside:
+        (folder / name).touch()
+    (folder / "config.json").write_text(json.dumps({"architectures": [architecture]}))
+    assert type(config.read_specs([str(folder)], None, {})["small-v1.5"]) is kind
+
+
+def test_hub_names_stay_as_written_and_text_models_take_the_flags_that_apply(tmp_path):
+    (file := tmp_path / "server.toml").write_text(
+        '[models.m]\npath = "hf://us/m"\n[rerankers.r]\npath = "local"\n'
+        '[embedders.e]\npath = "hf://us/e@v2"\nprecision = "int8"\nbatching.max_size = 4'
+    )
+    arguments = ["hf://us/one-1.5@a=b/onnx/model.onnx", "named=hf://us/two"]
+    specs = config.read_specs(arguments, file, {"threads": 2, "outputs": ["y"]})
+    assert {name: (type(spec), spec.path) for name, spec in specs.items()} == {
+        "one-1.5": (SessionSpec, arguments[0]),
+        "named": (SessionSpec, "hf://us/two"),
+        "m": (SessionSpec, "hf://us/m"),
+        "e": (EmbedderSpec, "hf://us/e@v2"),
+        "r": (RerankerSpec, tmp_path / "local"),
+    }
+    assert specs["e"].options == {"threads": 2, "precision": "int8", "batching": BatchPolicy(4)}
+
+
 def test_every_option_has_a_key():
+    keys = {*config.EncoderTable.__struct_fields__}
+    assert keys == {"path", "precision", *SessionOptions.__annotations__}
     for table, opener in (config.ModelTable, open_session), (config.GeneratorTable, open_generator):
         assert {*table.__struct_fields__[1:]} == {*[*inspect.signature(opener).parameters][1:]}
     policy = {field.name for field in dataclasses.fields(BatchPolicy)}
@@ -157,6 +201,11 @@ def test_a_table_stays_as_written_so_that_reloads_can_compare_it(tmp_path):
         (MODEL + "engine_options = { speed = 1 }", "[models.m] engine_options: unknown"),
         (MODEL + 'engine_options = { optimization = "x" }', "[models.m] engine_options: "),
         (GENERATOR, "[generators.g] path: "),
+        ('[generators.g]\npath = "hf://us/g"', "[generators.g] path: a generator needs a local"),
+        (EMBEDDER + 'precision = "int4"', "[embedders.e] precision must be"),
+        (EMBEDDER + 'outputs = ["y"]', "[embedders.e] outputs: there is no such key"),
+        (EMBEDDER + "workers = 0", "[embedders.e] workers must be"),
+        (EMBEDDER, "[embedders.e]: model must be a name such as 'hf://owner/name', or a"),
         (FUNCTION, '[functions.f] call: expected such as "service:search"'),
         (FUNCTION.replace("CALL", "a:b").replace("FP32", "F32"), "inputs[0].datatype: expected"),
         (FUNCTION.replace("CALL", "absent:f"), "[functions.f] call: call cannot import 'absent'"),

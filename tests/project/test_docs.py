@@ -1,11 +1,13 @@
 """The documents' Python snippets run, their links lead somewhere, and the reference is whole."""
 
+import os
 import re
 import shutil
 import subprocess
 import sys
 
 import pytest
+from huggingface_hub import try_to_load_from_cache
 from support.decoders import write_decoder
 from support.needs import ROOT, installed, minilm
 from support.npus import need_hexagon
@@ -32,6 +34,13 @@ def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def need_search_models():
+    """Only CI downloads the search guide's models; elsewhere they must be cached."""
+    for name in "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2":
+        if not (os.environ.get("CI") or try_to_load_from_cache(name, "onnx/model.onnx")):
+            pytest.skip(f"not cached: run `asyncnnfw export hf://{name}`")
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda p: p.name)
 def test_snippets_run(page, tmp_path):
@@ -44,6 +53,8 @@ def test_snippets_run(page, tmp_path):
         minilm("model.safetensors", "sentence-transformers")
         # PyTorch's exporter uses parts of PyTorch that are deprecated.
         script = f"import warnings; warnings.simplefilter('ignore', FutureWarning){script}"
+    if page.name == "search.md":
+        need_search_models()
     if page.name == "generation.md":
         write_decoder(tmp_path / "smollm2")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
@@ -67,6 +78,17 @@ def test_the_tutorial_ends_in_a_service_that_answers(tmp_path):
     printed = run_shell(commands, tmp_path)
     assert f"batches: {LABELS[:5]}" in printed and f'{{"digit":{LABELS[0]}}}' in printed
     assert re.search(r"'pixels' needs shape .*64", printed)
+
+
+@pytest.mark.timeout(600)
+def test_the_search_guide_ends_in_a_service_that_answers(tmp_path):
+    need_search_models()
+    page = (ROOT / "docs" / "search.md").read_text()
+    (tmp_path / "server.toml").write_text(re.search("```toml(.*?)```", page, re.S)[1])
+    steps = (c if kind == "sh" else f"python - <<'END'\n{c}END\n" for kind, c in fenced(page))
+    printed = run_shell("".join(steps), tmp_path)
+    assert re.search(r'"results":\[\{"index":1,[^]]*"Berlin covers[^]{]*\]', printed)
+    assert "2 vectors of 384\nLangChain got 384" in printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

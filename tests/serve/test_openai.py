@@ -102,7 +102,7 @@ def outcomes(http, outcome):
     return metric(http, f'asyncnnfw_requests_total{{model="one",outcome="{outcome}"}}')
 
 
-def test_only_generators_are_listed_and_each_has_its_hash(client, http, folder):
+def test_generators_are_listed_with_their_hashes_and_sessions_are_not(client, http, folder):
     assert [model.id for model in client.models.list()] == ["letters", "one", "scripted", "failing"]
     model = client.models.retrieve("scripted")
     digest = hashlib.sha256((folder / "scripted" / "model.onnx").read_bytes()).hexdigest()

@@ -19,7 +19,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from support import onnx_models
 from support.crashes import DEADLY, fragile, worker_processes
-from support.needs import ROOT, minilm
+from support.needs import ROOT
 from support.serving import DIGITS, fenced, held_out, reload, server, tensor, wait_until
 
 X = np.ones((1, 16), np.float32)
@@ -199,24 +199,6 @@ def test_a_crash_fails_one_request_by_default_and_metrics_count_every_status(tmp
     assert [found["batching_enabled", "cpu", name] for name in ("m", "digits")] == [0, 1]
     assert found["reloads_total", "m", "failed"] == found["reloads_total", "", "failed"] == 0
     assert found["process_resident_memory_bytes",] > 0 < found["process_cpu_seconds_total",]
-
-
-def test_the_example_embeds_text(tmp_path):
-    folder = shutil.copytree(ROOT / "examples" / "text_embeddings", tmp_path / "example")
-    (folder / "minilm" / "onnx").mkdir(parents=True)
-    for name in "onnx/model.onnx", "tokenizer.json":
-        (folder / "minilm" / name).symlink_to(minilm(name))
-
-    def embed(*texts):
-        text = {"name": "text", "datatype": "BYTES", "shape": [len(texts)], "data": texts}
-        return client.post("/v2/models/embed/infer", json={"inputs": [text]})
-
-    with server("--config", folder / "server.toml") as (_, client):
-        response = embed("A cat sleeps.", "The kitten is taking a nap", "Interest rates rose.")
-        cat, kitten, rates = np.reshape(response.json()["outputs"][0]["data"], (3, 384))
-        assert cat @ kitten > 0.5 > 0.2 > cat @ rates and cat @ cat == pytest.approx(1)
-        assert embed().json()["outputs"][0]["shape"] == [0, 384]
-        assert embed("word " * 300).status_code == 400
 
 
 def test_the_function_in_the_docs_names_the_digit_in_a_jpeg(tmp_path):

@@ -15,7 +15,7 @@ ISOLATED += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
 
 
 @pytest.mark.timeout(300)
-def test_replicas_serve_sessions_and_generators_and_refuse_a_gpu_that_is_not_theirs():
+def test_replicas_serve_every_kind_of_model_and_refuse_a_gpu_that_is_not_theirs():
     if not importlib.util.find_spec("ray"):
         missing("the ray extra is not installed")
     if subprocess.run(["env", *ISOLATED, "true"]).returncode:

@@ -19,6 +19,7 @@ from support import onnx_models
 from support.decoders import Reference, write_decoder
 from support.needs import ROOT
 from support.serving import fenced, held_out, metric, tensor, wait_until
+from support.text_models import embedder_folder, logit_of, reranker_folder, vector_of
 
 
 def check_answers(handle, client):
@@ -75,6 +76,26 @@ def check_generator(handle, client, folder):
     wait_until(lambda: 'outcome="cancelled"} 2' in client.get("/chat/metrics").text)
 
 
+def check_search(embedder, client):
+    wanted = [vector_of("the cat"), vector_of("a dog")]
+    got = embedder.embed.remote(["the cat", "a dog"]).result()
+    np.testing.assert_allclose(got, wanted, atol=1e-5)
+    answer = client.post("/embed/v1/embeddings", json={"model": "minilm", "input": "a dog"}).json()
+    np.testing.assert_allclose(answer["data"][0]["embedding"], wanted[1], atol=1e-5)
+    with pytest.raises(UnsupportedError, match="kind='reranker'"):
+        embedder.score.remote("the cat", ["a dog"]).result()
+
+    bound = Model.bind(reranker_folder("marco").resolve(), kind="reranker")
+    reranker = serve.run(bound, name="rerank", route_prefix="/rerank")
+    score = pytest.approx(1 / (1 + np.exp(-logit_of("the cat", "a dog"))), abs=1e-5)
+    assert reranker.score.remote("the cat", ["a dog"]).result().item() == score
+    request = {"model": "marco", "query": "the cat", "documents": ["a dog"]}
+    results = client.post("/rerank/v1/rerank", json=request).json()["results"]
+    assert results == [{"index": 0, "relevance_score": score}]
+    for name in "embed", "rerank":
+        serve.delete(name)
+
+
 def check_gpu_assignment():
     """Ray believes that the node has two GPUs, and WebGPU would take the first for any replica."""
     assigned = Model.options(ray_actor_options={"num_gpus": 1}, max_constructor_retry_count=1)
@@ -94,7 +115,9 @@ def main():
         object_store_memory=10**8,
         _temp_dir=sys.argv[1],
     )
-    (_, example), (_, chat_example) = fenced((ROOT / "docs" / "ray.md").read_text())
+    (_, example), (_, chat_example), (_, embed_example) = fenced(
+        (ROOT / "docs" / "ray.md").read_text()
+    )
     exec(example, names := {})
     handle = names["handle"]
 
@@ -116,6 +139,11 @@ def main():
         folder = write_decoder("smollm2", context=2**20)
         exec(chat_example, names)
         check_generator(names["chat"], client, folder)
+
+        serve.delete("chat")
+        embedder_folder("minilm")
+        exec(embed_example, names)
+        check_search(names["embedder"], client)
 
     check_backpressure()
     check_gpu_assignment()

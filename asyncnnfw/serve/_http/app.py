@@ -14,22 +14,23 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from asyncnnfw import Generator, InputError, Session
+from asyncnnfw import InputError
 from asyncnnfw.serve._codec import triton
 from asyncnnfw.serve._errors import NotFoundError
 from asyncnnfw.serve._http.bodies import CLAIM, LIMITS, RESPONSES, read_body
 from asyncnnfw.serve._http.errors import DISCONNECTED, error_response
 from asyncnnfw.serve._http.inference import INFERENCE_PATH, InferenceRoute
 from asyncnnfw.serve._limits import MAX_BODY_BYTES, SMALL_BYTES, Budget, Claim, Limits
-from asyncnnfw.serve._models import Model
+from asyncnnfw.serve._models import Model, Opened
 from asyncnnfw.serve._openai.routes import openai_routes
+from asyncnnfw.serve._openai.search import search_routes
 from asyncnnfw.serve._repository import Repository
 
 
 def create_app(
-    sessions: Mapping[str, Session | Generator], *, max_body_bytes: int = MAX_BODY_BYTES
+    sessions: Mapping[str, Opened], *, max_body_bytes: int = MAX_BODY_BYTES
 ) -> Starlette:
-    """Returns an ASGI app that serves each session or generator as the model of that name.
+    """Returns an ASGI app that serves each session, generator, embedder or reranker by its name.
 
     The caller opens and closes them. The mapping is read at each request, so a lifespan
     may fill it later. A body of more than ``max_body_bytes``, as sent or inflated, gets 413.
@@ -53,6 +54,7 @@ def build_app(repository: Repository, limits: Limits) -> Starlette:
             ("GET", "", endpoints.model_metadata),
         )
     ]
+    search = search_routes(repository)
     routes += [
         Route("/v2", endpoints.metadata),
         Route("/v2/health/live", endpoints.live),
@@ -60,13 +62,19 @@ def build_app(repository: Repository, limits: Limits) -> Starlette:
         Route("/v2/repository/index", endpoints.index, methods=["POST"]),
         Route("/metrics", endpoints.metrics),
         *openai_routes(repository),
+        *(Route(path, app, methods=["POST"]) for path, app in search.items()),
     ]
-    return _App(routes, inference, repository, limits)
+    return _App(routes, inference, search, repository, limits)
 
 
 class _App(Starlette):
     def __init__(
-        self, routes: list[Route], inference: ASGIApp, repository: Repository, limits: Limits
+        self,
+        routes: list[Route],
+        inference: ASGIApp,
+        by_path: Mapping[str, ASGIApp],
+        repository: Repository,
+        limits: Limits,
     ) -> None:
         settings = repository, limits, Budget(limits.max_held_bytes)
         for (
@@ -79,15 +87,19 @@ class _App(Starlette):
             exception_handlers={HTTPException: _handle_error},
         )
         self._inference = _LimitsMiddleware(inference, *settings)
+        self._by_path = {path: _LimitsMiddleware(app, *settings) for path, app in by_path.items()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Starlette's layers cost more than a small model, so an inference skips them.
 
         They are not skipped if the app's owner has added middleware or handlers of errors.
         """
-        if scope.get("method") == "POST":
-            match = INFERENCE_PATH.fullmatch(scope["path"].removeprefix(scope.get("root_path", "")))
-            if match and len(self.user_middleware) == len(self.exception_handlers) == 1:
+        is_plain = len(self.user_middleware) == len(self.exception_handlers) == 1
+        if is_plain and scope.get("method") == "POST":
+            path = scope["path"].removeprefix(scope.get("root_path", ""))
+            if app := self._by_path.get(path):
+                return await app(scope, receive, send)
+            if match := INFERENCE_PATH.fullmatch(path):
                 scope["path_params"] = match.groupdict()
                 return await self._inference(scope, receive, send)
         await super().__call__(scope, receive, send)

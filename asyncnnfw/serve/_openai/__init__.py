@@ -1,1 +1,1 @@
-"""Serves generators on the completion routes of OpenAI's API."""
+"""Serves generators, embedders and rerankers under /v1, in the manner of OpenAI's API."""

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 import msgspec
+from starlette.responses import Response
 
 from asyncnnfw import TokenStream
 from asyncnnfw.serve._errors import NotFoundError
@@ -66,6 +67,11 @@ def describe_error(error: Exception) -> tuple[int, bytes]:
         "code": "model_not_found" if isinstance(error, NotFoundError) else None,
     }
     return status, msgspec.json.encode({"error": fields})
+
+
+def error_response(error: Exception) -> Response:
+    status, body = describe_error(error)
+    return Response(body, status, media_type="application/json")
 
 
 def _choice(fields: dict[str, Any], finish_reason: str | None) -> object:

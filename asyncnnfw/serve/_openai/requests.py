@@ -14,7 +14,7 @@ from asyncnnfw.serve._limits import quoted
 # This fits half a million tokens of English, and keeps parsing, which never pauses, short.
 MAX_BODY_BYTES = 2 * 2**20
 
-_BAD_JSON = msgspec.MsgspecError, ValueError, RecursionError
+BAD_JSON = msgspec.MsgspecError, ValueError, RecursionError
 _MAX_PARAMETERS = 256
 _MAX_MESSAGES = 4096
 _MAX_NEUTRAL_BYTES = 256
@@ -105,7 +105,7 @@ def decode(body: bytes | bytearray) -> tuple[str, dict[str, Raw]]:
     """
     try:
         given = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, Raw])
-    except _BAD_JSON as error:
+    except BAD_JSON as error:
         raise InputError(f"the body is not a JSON object: {error}") from None
     if len(given) > _MAX_PARAMETERS:
         raise InputError(f"a request may have {_MAX_PARAMETERS} parameters, got {len(given)}")
@@ -118,7 +118,7 @@ def decode(body: bytes | bytearray) -> tuple[str, dict[str, Raw]]:
 def _parse(key: str, value: Raw, kind: Any) -> Any:
     try:
         return msgspec.json.decode(value, type=kind)
-    except _BAD_JSON as error:
+    except BAD_JSON as error:
         raise ParameterError(key, f"is wrong: {error}") from None
 
 
@@ -171,9 +171,9 @@ def _check_neutral(key: str, value: Raw) -> None:
 
 
 def _prompt(raw: Raw) -> Any:
-    with suppress(*_BAD_JSON):
+    with suppress(*BAD_JSON):
         return msgspec.json.decode(raw, type=str | list[int])
-    with suppress(*_BAD_JSON):  # Some clients always send a list of prompts.
+    with suppress(*BAD_JSON):  # Some clients always send a list of prompts.
         return msgspec.json.decode(raw, type=tuple[str | list[int]])[0]
     raise ParameterError(
         "prompt", "must be one text, or one list of token ids; send a request for each prompt"

@@ -1,4 +1,4 @@
-"""Answers the routes under /v1."""
+"""Answers the routes under /v1 that list models and generate text."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -10,9 +10,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from asyncnnfw import ClosedError, Error, TokenStream
+from asyncnnfw import ClosedError, Error, Generator, TokenStream
 from asyncnnfw.serve._http.bodies import RESPONSES, read_body
 from asyncnnfw.serve._http.disconnects import while_connected
+from asyncnnfw.serve._models import TextModel
 from asyncnnfw.serve._openai import replies, requests
 from asyncnnfw.serve._repository import Repository
 
@@ -28,19 +29,19 @@ def openai_routes(repository: Repository) -> list[Route]:
 
     def describe(name: str) -> dict[str, object]:
         fields = {"id": name, "object": "model", "created": created, "owned_by": "asyncnnfw"}
-        length = repository.generator(name).max_length
+        length = repository.text_model(name).max_length
         return fields | {"max_model_len": length, "parameters": repository.parameters(name)}
 
     async def models(request: Request) -> Response:
         return JSONResponse(
-            {"object": "list", "data": list(map(describe, repository.generators()))}
+            {"object": "list", "data": list(map(describe, repository.names_of(TextModel)))}
         )
 
     async def model(request: Request) -> Response:
         try:
             return JSONResponse(describe(request.path_params["model"]))
         except Exception as error:
-            return _error_response(error)
+            return replies.error_response(error)
 
     return [
         Route("/v1/models", models),
@@ -48,11 +49,6 @@ def openai_routes(repository: Repository) -> list[Route]:
         Route("/v1/completions", _Completions(repository, is_chat=False), methods=["POST"]),
         Route("/v1/chat/completions", _Completions(repository, is_chat=True), methods=["POST"]),
     ]
-
-
-def _error_response(error: Exception) -> Response:
-    status, body = replies.describe_error(error)
-    return Response(body, status, media_type="application/json")
 
 
 class _Completions:
@@ -65,7 +61,8 @@ class _Completions:
         try:
             body = await read_body(Request(scope, receive), requests.MAX_BODY_BYTES)
             name, given = requests.decode(body)
-            self._repository.generator(name)  # Only a known name may become a metric's label.
+            # Only a known name may become a metric's label.
+            self._repository.of_kind(name, Generator)
             scope[RESPONSES] = self._repository.http.models[name]
             asked = requests.read_completion(given, self._is_chat)
             del body, given
@@ -77,7 +74,7 @@ class _Completions:
         except ClientDisconnect:
             return
         except Exception as error:
-            await _error_response(error)(scope, receive, send)
+            await replies.error_response(error)(scope, receive, send)
 
     async def _generate(
         self,
@@ -87,14 +84,14 @@ class _Completions:
     ) -> None:
         async with AsyncExitStack() as stack:
             while True:
-                generator = self._repository.generator(name)
+                generator = self._repository.of_kind(name, Generator)
                 try:
                     stream = generator.stream(asked.prompt, **asked.options)
                     tokens = await stack.enter_async_context(stream)
                     break
                 except ClosedError:
                     # A reload may replace the generator while a long prompt is being tokenized.
-                    if self._repository.generator(name) is generator:
+                    if self._repository.of_kind(name, Generator) is generator:
                         raise
             await answer(tokens)
 
