@@ -13,6 +13,7 @@ export OPENVINO_TELEMETRY_OPTOUT := 1
 python := $(VENV)/bin/python
 install := $(python) -m pip install --quiet
 editable := $(install) --no-build-isolation --editable
+hub_files := config.json model.safetensors tokenizer.json tokenizer_config.json
 
 .PHONY: demo test language-models bench-generation corpus bench wheel
 
@@ -64,7 +65,8 @@ $(VENV)/.torch: $(VENV)/.build
 	$(install) --group torch
 	$(editable) '.[torch]'
 	$(VENV)/bin/hf download --quiet sentence-transformers/all-MiniLM-L6-v2 \
-	  config.json model.safetensors tokenizer.json tokenizer_config.json
+	  $(hub_files) modules.json 1_Pooling/config.json sentence_bert_config.json
+	$(VENV)/bin/hf download --quiet cross-encoder/ms-marco-MiniLM-L6-v2 $(hub_files)
 	touch $@
 
 $(VENV)/.wheel: $(VENV)/.build

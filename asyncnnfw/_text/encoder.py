@@ -96,8 +96,8 @@ class Encoder(Closable):
             raise InputError(
                 f"a text model has no option {min(unknown)!r}; it has precision, {', '.join(known)}"
             )
-        defaults: dict[str, Any] = open_session.__kwdefaults__ or {}
-        options = Options(**defaults | given)
+        settings: dict[str, Any] = {**(open_session.__kwdefaults__ or {}), **given}
+        options = Options(**settings)
 
         def load(job: Job) -> "Loaded":
             # Imported on this thread, because that is slow enough to hold up a loop.
@@ -251,7 +251,8 @@ def files_of(model: Encoder) -> Sequence[Path]:
 
 def listed(name: str, items: Any) -> list[Any]:
     """Copies a caller's list, which another thread may then read."""
-    if isinstance(items, str | bytes | Mapping | Set) or not isinstance(items, Collection):
+    ordered = isinstance(items, Collection) and not isinstance(items, str | bytes | Mapping | Set)
+    if not ordered or getattr(items, "ndim", 1) == 0:
         advice = "; put one text in a list" * isinstance(items, str)
         raise InputError(f"{name} must be a list of strings, got {type(items).__name__}{advice}")
     return list(items)

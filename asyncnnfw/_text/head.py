@@ -40,7 +40,7 @@ class Head:
 
     def __init__(self, source: ModelSource, files: ModelFiles) -> None:
         self._source, self._label = source, files.label
-        if source.file_kind != "onnx":
+        if source.file_kind != "onnx" or source.parts:
             raise ModelError(f"{files.label} needs an ONNX file or safetensors, got {source.label}")
         model = Message(mapped(source.blob))
         self._graph = onnx.read(model.data).main

@@ -1,9 +1,10 @@
 """Opens a text model: reads its files, appends its head, and opens that like any other model."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from asyncnnfw._errors import InputError
+from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._models.cache import kept
 from asyncnnfw._models.hub import Repository
 from asyncnnfw._models.source import read_model
@@ -31,6 +32,8 @@ class Loaded:
 def load(model: object, reranks: bool, precision: str, options: Options, job: Job) -> Loaded:
     options.check()
     if (repository := Repository.of(model)) is None:
+        if isinstance(model, str | os.PathLike) and not os.path.lexists(model):
+            raise ModelError(f"cannot read {os.fsdecode(model)!r}: No such file or directory")
         raise InputError(
             "model must be a name such as 'hf://owner/name', or a Hugging Face folder with a "
             f"config.json and a tokenizer.json, got {model!r:.200}"

@@ -15,7 +15,9 @@ from asyncnnfw import nnfw, sync
 
 # Users get these from a function or a method, and never call the class.
 NOT_CONSTRUCTED = (
+    asyncnnfw.Embedder,
     asyncnnfw.Generator,
+    asyncnnfw.Reranker,
     asyncnnfw.Sequence,
     asyncnnfw.Session,
     asyncnnfw.TokenStream,
