@@ -32,7 +32,7 @@ from asyncnnfw._errors import needs_extra
 from asyncnnfw._models.graph import Declared
 from asyncnnfw._models.readers import onnx, ort
 from asyncnnfw._models.source import is_ort
-from asyncnnfw._runtime.jobs import run_job
+from asyncnnfw._runtime.jobs import Job, run_job
 from asyncnnfw._tensors.made_up import made_up_requests
 from asyncnnfw._tuning.measuring import measure
 
@@ -320,8 +320,10 @@ async def _generate(args: Namespace) -> None:
 
 def _declared_shapes(path: str) -> Callable[[str], Declared | None]:
     """Finds the names that an ONNX file gives its dynamic axes."""
+    from asyncnnfw._opening.repositories import resolved
+
     # Any other file raises errors of a dozen unrelated types.
-    with contextlib.suppress(Exception), Path(path).open("rb") as file:
+    with contextlib.suppress(Exception), Path(resolved(path, Job())).open("rb") as file:
         data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
         read = ort.read if is_ort(data) else onnx.read
         return read(data).main.declared

@@ -14,6 +14,7 @@ from support import ml_models, onnx_models, tflite_models
 from support.decoders import write_decoder
 from support.needs import ROOT
 from support.serving import DIGITS, fenced, run_shell
+from support.text_models import embedder_folder
 
 import asyncnnfw
 from asyncnnfw._cli import main
@@ -295,3 +296,8 @@ def test_axis_says_where_the_rows_are(as_json):
     Path("columns.onnx").write_bytes(onnx_models.build(nodes, {"x": shape}, {"y": shape}))
     assert not as_json("inspect columns.onnx")["batching"]["enabled"]
     assert as_json("inspect columns.onnx --axis x=1")["batching"]["evidence"] == "proved"
+
+
+def test_inspect_names_the_axes_of_a_hugging_face_folder(tmp_path, capfd):
+    assert main(["inspect", str(embedder_folder(tmp_path))]) == 0
+    assert re.search(r"input_ids +int64 +\(batch, sequence\)", capfd.readouterr().out)

@@ -35,10 +35,11 @@ def snippets(page):
 
 
 def need_search_models():
-    """Only CI downloads the search guide's models; elsewhere they must be cached."""
+    """Outside CI, the search guide's models are used only if the user has begun to fetch them."""
     for name in "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2":
-        if not (os.environ.get("CI") or try_to_load_from_cache(name, "onnx/model.onnx")):
-            pytest.skip(f"not cached: run `asyncnnfw export hf://{name}`")
+        if not (os.environ.get("CI") or try_to_load_from_cache(name, "tokenizer.json")):
+            pytest.skip(f"not cached: run `hf download {name} tokenizer.json`")
+    installed("torch")  # A mirror of the hub may have only their safetensors.
 
 
 @pytest.mark.timeout(600)
