@@ -9,7 +9,7 @@ import psutil
 import pytest
 from support import ml_models, onnx_models, tflite_models
 from support.engines import require
-from support.needs import corpus, corpus_cases, installed
+from support.needs import corpus, corpus_cases, installed, package
 from support.onert_models import edited
 from support.onnx_models import build, node
 
@@ -123,6 +123,73 @@ async def test_operators_that_spoil_the_result_stay_in_float(tmp_path):
     assert report.error < 0.05 and report.size < len(model) / 2
 
 
+def onnx_detector():
+    nodes = [node("MatMul", "x wide", "boxes"), node("MatMul", "x w", "s")]
+    nodes += [node("Sigmoid", "s", "scores"), node("Concat", "boxes scores", "y", axis=1)]
+    constants = {"wide": WEIGHTS.T * 40, "w": WEIGHTS.T / 8}
+    return build(nodes, {"x": ["n", 64]}, {"y": ["n", 128]}, constants)
+
+
+def tflite_detector():
+    graph = tflite_models.Graph()
+    x, (boxes, s, scores) = graph.input("x", (None, 64)), map(graph.tensor, [(None, 64)] * 3)
+    for weights, y in (WEIGHTS * 40, boxes), (WEIGHTS / 8, s):
+        graph.op("FULLY_CONNECTED", [x, graph.constant(weights), -1], [y], "FullyConnectedOptions")
+    graph.op("LOGISTIC", [s], [scores])
+    y = graph.output("y", (None, 128))
+    graph.op("CONCATENATION", [boxes, scores], [y], "ConcatenationOptions", axis=1)
+    return tflite_models.build(graph)
+
+
+@pytest.mark.parametrize("detector", [onnx_detector, tflite_detector])
+async def test_scores_are_joined_to_boxes_in_float(tmp_path, detector):
+    report = await asyncnnfw.quantize(detector(), tmp_path / "q", examples=[X])
+    (before,), (after,), _ = await swapped(detector(), tmp_path / "q", X)
+    assert report.form == "static"
+    assert distance(after[:, 64:], before[:, 64:]) <= report.error * 1.001 < 0.05
+
+
+@pytest.mark.parametrize("row", [7, 9], ids=["calibrates", "held out"])
+async def test_a_marker_value_leads_to_a_scale_for_each_row(tmp_path, row):
+    model, x = onnx_models.dense(64), np.vstack([X, -X])
+    x[row, 3] = -9999
+    report = await asyncnnfw.quantize(model, tmp_path / "q", examples=[x])
+    (before,), (after,), _ = await swapped(model, tmp_path / "q", x)
+    assert report.form == "per-row"
+    assert max(map(distance, after, before)) < 0.05
+
+
+async def test_rows_that_did_not_calibrate_are_judged_apart(tmp_path):
+    model, x = onnx_models.dense(64), np.vstack([X, -X])
+    x[4::5] *= 2.5  # Every fifth row is held out, so these are clipped.
+    report = await asyncnnfw.quantize(model, tmp_path / "q", examples=[x], max_error=None)
+    (before,), (after,), _ = await swapped(model, tmp_path / "q", x[4::5])
+    assert 0.1 < report.error == pytest.approx(distance(after, before), rel=0.01)
+
+
+async def test_nothing_is_written_beyond_max_error(tmp_path):
+    (tmp_path / "q").write_text("old")
+    with pytest.raises(ModelError, match=r"off by \d\.\d% in output 'y'.* 0\.1%.*max_error"):
+        await asyncnnfw.quantize(
+            onnx_models.dense(64), tmp_path / "q", examples=[X], max_error=1e-3
+        )
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+async def test_a_module_is_exported_first(tmp_path):
+    torch = package("torch")
+    installed("onnxscript")
+    torch.manual_seed(0)
+    module = torch.nn.Linear(64, 64).eval()
+    await asyncnnfw.quantize(module, tmp_path / "q", examples=[X])
+    async with asyncnnfw.open_session(tmp_path / "q") as session:
+        (y,) = await session.run(X)
+    assert 0.001 < distance(y, module(torch.from_numpy(X)).detach().numpy()) < 0.05
+    with pytest.raises(InputError, match="examples"):
+        await asyncnnfw.quantize(module, tmp_path / "q")
+
+
 async def test_weight_files_are_read(tmp_path):
     model = onnx_models.save_apart(onnx_models.dense(64), tmp_path / "apart")
     report = await asyncnnfw.quantize(model, tmp_path / "q", examples=[X])
@@ -183,6 +250,9 @@ async def test_a_model_may_replace_its_own_file_but_only_once(tmp_path, models):
         ({"examples": [X, X * np.inf]}, InputError, "example 1 .* infinity"),
         ({"examples": [X[:0]]}, InputError, "every example is empty"),
         ({"precision": "int4"}, InputError, "precision must be 'int8'"),
+        ({"max_error": -1}, InputError, "max_error must be a share"),
+        ({"max_error": np.nan}, InputError, "max_error must be a share"),
+        ({"max_error": "5%"}, InputError, "max_error must be a share"),
         ({"model": np.negative}, InputError, "ONNX or TFLite"),
         ({"model": b"no model"}, ModelError, "is not a TFLite"),
         ({"model": b"<net >"}, UnsupportedError, "is ir"),
@@ -233,5 +303,5 @@ async def test_cancelling_stops_the_tool_and_leaves_the_old_file(tmp_path):
 async def test_a_tool_that_crashes_is_an_error(tmp_path):
     with watching(lambda step, *_: step == "Preparing the graph" and tools()[0].kill()):
         with pytest.raises(ModelError, match="quantizer crashed"):
-            await asyncnnfw.quantize(onnx_models.dense(64), tmp_path / "q", examples=[X])
+            await asyncnnfw.quantize(tflite_models.dense(64), tmp_path / "q", examples=[X])
     assert list(tmp_path.iterdir()) == []

@@ -45,7 +45,7 @@ def _size(low: Array, high: Array) -> Array:
 
 def _errors_of_parts(rows: Sequence[tuple[Array, Array]]) -> Iterator[float]:
     """A part is all the places along one axis whose values are of about the same size."""
-    yield _share(sum(row.sum() for _, row in rows), sum(np.vdot(row, row) for row, _ in rows))
+    yield _share(*np.sum([(squares.sum(), np.square(row).sum()) for row, squares in rows], axis=0))
     count = sum(values.size for values, _ in rows)
     for axis in range(min(values.ndim for values, _ in rows)):
         length, *others = {values.shape[axis] for values, _ in rows}
@@ -55,12 +55,23 @@ def _errors_of_parts(rows: Sequence[tuple[Array, Array]]) -> Iterator[float]:
             np.hstack([np.moveaxis(row, axis, 0).reshape(length, -1) for row in side])
             for side in zip(*rows, strict=True)
         )
-        sizes, peaks = _size(values.min(1), values.max(1)), np.abs(values).max(1)
-        left = peaks > _NEGLIGIBLE * min(peaks.max(), 1)
-        while left.any():
-            part = left & (sizes >= sizes[left].max() / _APART)
+        for part in _parts(values):
             yield _share(squares[part].sum(), np.square(values[part]).sum())
-            left &= ~part
+
+
+def _parts(values: Array) -> Iterator[Array]:
+    """Takes the values of each place, and yields which places make each part, largest first."""
+    sizes, spreads = _size(values.min(1), values.max(1)), np.ptp(values, axis=1)
+    peaks = np.abs(values).max(1)
+    left = peaks > _NEGLIGIBLE * min(peaks.max(), 1)
+    while left.any():
+        falling = np.sort(sizes[left])[::-1]
+        before_gap = falling[np.append(falling[:-1] > falling[1:] * _APART, True)][0]
+        large = left & (sizes * _APART >= falling[0])
+        # A place that varies as much as the large ones only happens to lie near zero.
+        alike = (spreads * _APART >= np.median(spreads[large])) & (sizes >= before_gap)
+        yield (part := large | (left & alike))
+        left = left & ~part
 
 
 def _share(squared_error: float, squared_size: float) -> float:

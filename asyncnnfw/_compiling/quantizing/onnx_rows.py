@@ -125,12 +125,15 @@ def _value(graph: Graph, name: str, given: set[str]) -> Array | None:
         return graph.constants[name].read() if name in graph.constants.keys() - given else None
     if node.kind == "Constant" and isinstance(held := node.attributes.get("value"), Constant):
         return held.read()
-    if node.kind not in ("Cast", "Identity", "Transpose"):
+    if node.kind not in ("Cast", "Identity", "Reshape", "Transpose"):
         return None
     if (value := _value(graph, node.inputs[0], given)) is None or node.kind == "Identity":
         return value
     if node.kind == "Transpose":
         return value.transpose(node.attributes.get("perm"))
+    if node.kind == "Reshape":
+        shape = _value(graph, node.inputs[1], given)
+        return value.reshape(shape) if shape is not None and shape.all() else None
     dtype = onnx.NUMBER_TYPES.get(node.attributes["to"])
     return value.astype(dtype) if dtype else None
 

@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 from onnxruntime import quantization
 
+from asyncnnfw._compiling.quantizing.float_steps import JOINS, float_steps
 from asyncnnfw._compiling.quantizing.tasks import (
     ALREADY_QUANTIZED,
     NOTHING_TO_QUANTIZE,
@@ -16,6 +17,7 @@ from asyncnnfw._compiling.quantizing.tasks import (
     Task,
 )
 from asyncnnfw._errors import ModelError
+from asyncnnfw._models.readers.onnx import read
 from asyncnnfw._models.rewrites.adapting.onnx import FROZEN_INPUTS
 from asyncnnfw._runtime.jobs import Watcher
 
@@ -43,6 +45,7 @@ def quantize(task: Task, step: Watcher) -> None:
         _even_out_columns(model.graph)
 
     given = {name: onnx.numpy_helper.to_array(tensor) for name, tensor in defaults.items()}
+    in_float = _float_steps(model, task, (given | dict(each) for each in task.calibration(step)))
     quantization.quantize_static(
         model,
         task.target,
@@ -53,7 +56,7 @@ def quantize(task: Task, step: Watcher) -> None:
         per_channel=True,
         # With weights of 8 full bits, sums saturate on an x86 CPU that lacks VNNI.
         reduce_range=True,
-        **_choice(model.graph, task),
+        **_choice(model.graph, task, in_float),
     )
 
     model = onnx.load(task.target, format="protobuf")
@@ -156,16 +159,28 @@ def _even_out_columns(graph: Any) -> None:
             graph.node.insert(position + 1, scaling)
 
 
-def _choice(graph: Any, task: Task) -> dict[str, Any]:
+def _float_steps(model: Any, task: Task, samples: Iterator[dict[str, Any]]) -> set[str]:
+    task.target.write_bytes(file := model.SerializeToString())
+    ranges = {}
+    if any(node.op_type in JOINS for node in model.graph.node):
+        recorder = quantization.create_calibrator(task.target, JOINS, f"{task.target}.ranges")
+        recorder.collect_data(_Reader(samples))
+        for name, seen in recorder.compute_data().items():
+            ranges[name] = seen.lowest.item(), seen.highest.item()
+    return {node.name for node in float_steps(read(memoryview(file)).main, ranges)}
+
+
+def _choice(graph: Any, task: Task, in_float: set[str]) -> dict[str, Any]:
+    nodes = [node for node in graph.node if node.name not in in_float]
     constants = {each.name for each in graph.initializer if each.data_type in _FLOATS}
-    layers = [node for node in graph.node if node.op_type in _LAYERS and node.input[1] in constants]
-    lookups = [n for n in graph.node if n.op_type == "Gather" and n.input[0] in constants]
-    arguments: dict[str, Any] = {}
+    layers = [node for node in nodes if node.op_type in _LAYERS and node.input[1] in constants]
+    lookups = [n for n in nodes if n.op_type == "Gather" and n.input[0] in constants]
+    arguments: dict[str, Any] = {"nodes_to_exclude": sorted(in_float)}
     options: dict[str, Any] = {"MinimumRealRange": 1e-4}  # Qualcomm's compiler needs that much.
     unsigned = {node.input[0] for node in lookups}
     if task.form == "static":
         # Qualcomm's compiler wants the scale of a normalization to have the type of its input.
-        unsigned |= {node.input[1] for node in graph.node if node.op_type in _NORMS} & constants
+        unsigned |= {node.input[1] for node in nodes if node.op_type in _NORMS} & constants
     else:
         if not (layers or lookups):
             raise ModelError(NOTHING_TO_QUANTIZE)

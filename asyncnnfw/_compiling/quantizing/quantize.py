@@ -10,6 +10,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from asyncnnfw._compiling.export import model_file
 from asyncnnfw._compiling.files import atomic_write, refuse_weight_file
 from asyncnnfw._compiling.quantizing import onnx_rows
 from asyncnnfw._compiling.quantizing.baseline import Baseline
@@ -17,8 +18,9 @@ from asyncnnfw._compiling.quantizing.child import require_tool, run_tool
 from asyncnnfw._compiling.quantizing.tasks import Form, Scheme, Task
 from asyncnnfw._errors import ModelError, UnsupportedError
 from asyncnnfw._models.folders import PrivateFolder
-from asyncnnfw._models.source import MODEL_FILE, ModelFile, ModelSource, mapped, read_model
+from asyncnnfw._models.source import MODEL_FILE, ModelLike, ModelSource, mapped, read_model
 from asyncnnfw._options import require
+from asyncnnfw._python.selection import is_torch
 from asyncnnfw._runtime.jobs import Job, run_job
 
 MAX_ERROR = 0.25
@@ -54,7 +56,7 @@ class Quantization:
 
 
 async def quantize(
-    model: ModelFile,
+    model: ModelLike,
     path: str | os.PathLike[str],
     *,
     examples: Sequence[Any] | None = None,
@@ -82,14 +84,12 @@ async def quantize(
     limit = math.inf if max_error is None else max_error
     is_share = isinstance(limit, Real) and not isinstance(limit, bool) and limit >= 0
     require(is_share, "max_error", max_error, "a share such as 0.25, or None for no limit")
-    expected = "an ONNX or TFLite file's path or bytes; export it"
-    require(isinstance(model, MODEL_FILE), "model", type(model), expected)
     requests = None if examples is None else list(examples)
     return await run_job(lambda job: write_quantized(model, path, requests, job, "int8", limit))
 
 
 def write_quantized(
-    model: ModelFile,
+    model: ModelLike,
     path: str | os.PathLike[str],
     examples: Sequence[Any] | None,
     job: Job,
@@ -98,7 +98,10 @@ def write_quantized(
     **options: Any,
 ) -> Quantization:
     """Writes only a model that has run in a session with these options. It blocks."""
+    expected = "an ONNX or TFLite file's path or bytes, an hf:// name or a PyTorch module"
+    require(isinstance(model, MODEL_FILE) or is_torch(model), "model", type(model), expected)
     with atomic_write(path) as file, ExitStack() as stack:
+        model = model_file(model, examples, job, stack)
         source, folder = read_model(model), PrivateFolder()
         stack.callback(folder.remove)
         stack.callback(source.release)

@@ -9,8 +9,11 @@ from ai_edge_litert import schema_py_generated as schema
 from litert_quantizer import calibrator, qtyping, quantizer, recipe_manager
 from litert_quantizer.utils import qsv_utils
 
+from asyncnnfw._compiling.quantizing.float_steps import float_steps
 from asyncnnfw._compiling.quantizing.tasks import ALREADY_QUANTIZED, NOTHING_TO_QUANTIZE, Task
 from asyncnnfw._errors import ModelError
+from asyncnnfw._models.graph import Graph
+from asyncnnfw._models.readers import read_tflite
 from asyncnnfw._models.rewrites.adapting.tflite_file import KINDS, EditedGraph, Port, kind_of
 from asyncnnfw._runtime.cpus import usable_cpus
 from asyncnnfw._runtime.jobs import Watcher
@@ -44,6 +47,7 @@ def quantize(task: Task, step: Watcher) -> None:
             recorder.calibrate({key: [arguments]}, recipe)
         if not (ranges := recorder.get_model_qsvs()):
             raise ModelError(NOTHING_TO_QUANTIZE)
+        _spare_float_steps(recipe, read_tflite(memoryview(prepared), key).main, ranges)
     tool = quantizer.Quantizer(prepared, recipe.get_quantization_recipe())
     result = _read(bytes(tool.quantize(ranges, enable_progress_report=False).quantized_model), key)
 
@@ -130,6 +134,19 @@ def _recipe(task: Task) -> Any:
     for edge in _OPERATIONS.INPUT, _OPERATIONS.OUTPUT:
         recipe.add_quantization_config("chosen", edge, algorithm_key="no_quantize")
     return recipe
+
+
+def _spare_float_steps(recipe: Any, graph: Graph, seen: dict[str, Any]) -> None:
+    """The graph names a tensor by its position, which its stand-in name holds too."""
+    ranges = {
+        name.split("_")[1]: (float(np.min(ends["min"])), float(np.max(ends["max"])))
+        for name, ends in seen.items()
+        if name.startswith("chosen") and "min" in ends
+    }
+    for node in float_steps(graph, ranges):
+        recipe.add_quantization_config(
+            node.name, _OPERATIONS.ALL_SUPPORTED, algorithm_key="no_quantize"
+        )
 
 
 def _restore_tensors(result: EditedGraph, originals: dict[bytes, Any]) -> None:
