@@ -66,6 +66,8 @@ class Server:
         if self.request.headers["Content-Type"] != "application/json":
             return np.frombuffer(body[json_size:], np.float32)
         message = json.loads(body)
+        if "data" in message:  # An embedding, as OpenAI gives it.
+            return np.float32(message["data"][0]["embedding"])
         return np.float32(message if isinstance(message, list) else message["outputs"][0]["data"])
 
     def cpu_seconds(self) -> float:

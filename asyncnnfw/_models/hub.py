@@ -100,7 +100,9 @@ class _Remote(Repository):
             if not (cached := self._cached):
                 raise
             log = logging.getLogger("asyncnnfw")
-            log.warning("%s is taken to hold only the files in the cache: %r", self.label, error)
+            log.warning(
+                "%s is taken to hold only the files in the cache: %r", self.label, str(error)
+            )
             return _files_in(cached)
         names = [each.rfilename for each in info.siblings]
         with contextlib.suppress(OSError):  # A torn file is not JSON, and is written again.

@@ -49,7 +49,7 @@ _TEXTS_ON_LOOP, _CHARACTERS_ON_LOOP = 16, 2000
 _PORTION_CHARACTERS = 20_000  # A cancelled list stops tokenizing after this many.
 # For each worker, a list keeps so many tokens in flight. That fills one batch while another runs,
 # and is all that another caller waits behind.
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 512, 32_768
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 256, 32_768
 
 
 class SessionOptions(TypedDict, total=False):
@@ -238,10 +238,6 @@ class Encoder(Closable):
                     array[0] = row.types
             arrays.append(array)
         return arrays
-
-
-def session_of(model: Encoder) -> Session:
-    return model._session
 
 
 def files_of(model: Encoder) -> Sequence[Path]:

@@ -28,7 +28,7 @@ from support.text_models import (
 
 from asyncnnfw import InputError, ModelError, open_embedder
 from asyncnnfw._text.embedder import embed_counted
-from asyncnnfw._text.encoder import files_of, session_of
+from asyncnnfw._text.encoder import files_of
 
 installed("tokenizers")
 pytestmark = pytest.mark.asyncio
@@ -69,7 +69,7 @@ async def test_it_describes_itself_and_only_the_vector_leaves_the_engine(tmp_pat
         assert (await embedder.embed([])).shape == (0, SIZE)
         assert (embedder.size, embedder.max_length, embedder.normalizes) == (SIZE, MAX_LENGTH, True)
         assert (embedder.engine, embedder.isolation) == ("onnxruntime", "process")
-        assert [info.shape for info in session_of(embedder).outputs] == [(None, SIZE)]
+        assert [info.shape for info in embedder._session.outputs] == [(None, SIZE)]
         assert embedder.stats().completed == len(TEXTS)
         read = {str(path.relative_to(tmp_path)) for path in files_of(embedder)}
         assert read == {str(p.relative_to(tmp_path)) for p in tmp_path.rglob("*") if p.is_file()}
