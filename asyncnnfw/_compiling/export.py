@@ -1,5 +1,6 @@
 """Writes a PyTorch module, or a Hugging Face repository's model, as a file of its own."""
 
+import filecmp
 import os
 import shutil
 from collections.abc import Sequence
@@ -50,8 +51,17 @@ def _export(
         else:
             assert isinstance(found, Path)
             with read_model(found) as source:
-                for companion in source.companions:
-                    shutil.copyfile(companion, file.with_name(companion.name))
+                for weights in source.companions:
+                    # IR finds its weights by its own name, and ONNX by the name that it holds.
+                    own = source.format == "ir"
+                    copy = file.with_suffix(".bin") if own else file.with_name(weights.name)
+                    taken = Path(os.path.realpath(path)).with_name(copy.name)
+                    if not own and taken.exists() and not filecmp.cmp(taken, weights, False):
+                        raise InputError(
+                            f"the model keeps its weights in {copy.name!r}, and {str(taken)!r} "
+                            "holds others; write it to a folder of its own"
+                        )
+                    shutil.copyfile(weights, copy)
             shutil.copyfile(found, file)
         job.check()
 

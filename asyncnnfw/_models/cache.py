@@ -17,6 +17,7 @@ from asyncnnfw._models.folders import PrivateFolder
 from asyncnnfw._models.parts import checksum
 
 _MODEL, _CHECKSUMS = "model.onnx", "checksums.json"
+_SMALL = 8 << 20
 _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
@@ -85,9 +86,10 @@ def _is_whole(entry: Path) -> bool:
 
 def _identity(file: Path) -> str:
     """Hashes a file, unless it is in the hub's cache or in ours, where its name is a hash."""
-    real = file.resolve()
-    if real.parent.name == "blobs" and _HASH.fullmatch(real.name):
-        return real.name
+    real, size = file.resolve(), file.stat().st_size
+    # The name of a small one, such as a config, would hide an edit that was made in place.
+    if real.parent.name == "blobs" and _HASH.fullmatch(real.name) and size > _SMALL:
+        return f"{real.name} {size}"
     if real.is_relative_to(models := cache_folder().resolve() / "models"):
         return str(real.relative_to(models))
     with real.open("rb") as opened:

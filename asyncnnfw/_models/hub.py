@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import logging
 import os
 import re
 from collections.abc import Iterator
@@ -71,6 +70,9 @@ class Repository:
 class _Remote(Repository):
     """It keeps to the commit that the hub's cache has, so a second start needs no network."""
 
+    _unlisted: str | None = None
+    """Why only the files in the cache are known."""
+
     def __init__(self, name: str, revision: str | None, chosen: str | None, label: str) -> None:
         try:
             with needs_extra("text"):
@@ -93,22 +95,30 @@ class _Remote(Repository):
     def names(self) -> list[str]:
         with contextlib.suppress(OSError, ValueError):
             return list(json.loads(self._listing().read_bytes()))
+        with contextlib.suppress(OSError, ValueError, KeyError):  # `hf download` may have left one.
+            tree = self._snapshots.with_name("trees") / f"{self._commit}.json"
+            return list(json.loads(tree.read_bytes())["files"])
         try:
             with self._asking():
                 info = self._hub.model_info(self._name, revision=self._wanted(), timeout=20)
         except ModelError as error:
             if not (cached := self._cached):
                 raise
-            log = logging.getLogger("asyncnnfw")
-            log.warning(
-                "%s is taken to hold only the files in the cache: %r", self.label, str(error)
-            )
+            self._unlisted = str(error)
             return _files_in(cached)
         names = [each.rfilename for each in info.siblings]
         with contextlib.suppress(OSError):  # A torn file is not JSON, and is written again.
             (path := self._listing(info.sha)).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(names))
         return names
+
+    def file(self, name: str) -> Path | None:
+        path = super().file(name)
+        lacks = self._snapshots.with_name(".no_exist") / self._commit / name
+        # Without this file a model would still run, but might be pooled in the wrong way.
+        if not path and self._unlisted and name == "modules.json" and not lacks.exists():
+            raise ModelError(f"the cache does not say whether it has {name}, and {self._unlisted}")
+        return path
 
     def _listing(self, commit: str | None = None) -> Path:
         name = f"{self._name}/{commit or self._commit}".replace("/", "--")
@@ -136,5 +146,5 @@ class _Remote(Repository):
 
 def _files_in(folder: Path) -> list[str]:
     paths = (path for pattern in ("*", "*/*", "*/*/*") for path in folder.glob(pattern))
-    names = (str(path.relative_to(folder)) for path in paths if path.is_file())
+    names = (str(path.relative_to(folder)) for path in paths if not path.is_dir())
     return sorted(name for name in names if not name.startswith("."))

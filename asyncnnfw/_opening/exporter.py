@@ -6,7 +6,9 @@ The last line that it prints says why it failed.
 import importlib
 import inspect
 import json
+import os
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +76,13 @@ def _image_size(config: Any, folder: Path) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
+def _end_with_parent() -> None:
+    os.read(0, 1)  # Nothing is ever written, so this returns when the parent has gone.
+    os._exit(1)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         main(Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3]))
     except Exception as error:

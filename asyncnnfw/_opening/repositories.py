@@ -34,15 +34,18 @@ def model_file(repository: Repository, job: Job, headless: bool = False) -> Path
     job.step(f"Fetching {repository.label}")
     names = repository.names
     own = [name for name in names if name.endswith((".onnx", ".tflite"))]
-    usual = [name for name in _USUAL if name in own] or own * (len(own) == 1)
+    exports = "config.json" in names and not {_WEIGHTS, _SHARDS}.isdisjoint(names)
+    # A file of another name, beside the weights, may be a quantized or an older form of them.
+    usual = [name for name in _USUAL if name in own] or own * (len(own) == 1 and not exports)
     if chosen := repository.chosen or next(iter(usual), None):
         for name in names:
             is_weights = chosen.endswith(".xml") and name == f"{chosen[:-4]}.bin"
             if is_weights or name.startswith((f"{chosen}_data", f"{chosen}.")):
+                job.check()
                 repository.file(name)
         if path := repository.file(chosen):
             return path
-    if not chosen and "config.json" in names and {_WEIGHTS, _SHARDS} & {*names}:
+    if exports and not chosen:
         return _exported(repository, job, headless)
     lacking = (
         f"no file {chosen!r}" if chosen else "no usual ONNX or TFLite file, and no safetensors"
@@ -55,7 +58,10 @@ def _exported(repository: Repository, job: Job, headless: bool) -> Path:
     names = ["config.json", "preprocessor_config.json", _WEIGHTS, _SHARDS]
     if _WEIGHTS not in repository.names:
         names += [name for name in repository.names if name.endswith(".safetensors")]
-    files = list(filter(None, map(repository.file, names)))
+    files: list[Path] = []
+    for name in names:
+        job.check()
+        files += filter(None, [repository.file(name)])
     try:
         saved = (json.loads(files[0].read_bytes()).get("architectures") or ["AutoModel"])[0]
     except (ValueError, AttributeError, LookupError, TypeError) as error:
@@ -81,7 +87,7 @@ def _export(label: str, folder: Path, kind: str, job: Job, path: Path) -> None:
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.TemporaryFile("w+", errors="replace") as said:
         with subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=said, stderr=said, env=environment
+            command, stdin=subprocess.PIPE, stdout=said, stderr=said, env=environment
         ) as child:
             try:
                 while child.poll() is None:

@@ -183,7 +183,7 @@ class Encoder(Closable):
             else:
                 with anyio.move_on_after(_left(due)) as scope:
                     rows, order = await run_job(
-                        lambda job: _tokenized(items, tokenize, shared, job)
+                        lambda job: _tokenized(items, tokenize, shared, job, self._session)
                     )
                 if scope.cancelled_caught:
                     raise DeadlineError("the request timed out while its texts were tokenized")
@@ -272,7 +272,7 @@ def _longest_first(rows: Sequence["Tokens"]) -> Iterable[int]:
 
 
 def _tokenized(
-    items: Sequence[Any], tokenize: Tokenize, shared: int, job: Job
+    items: Sequence[Any], tokenize: Tokenize, shared: int, job: Job, session: Session
 ) -> tuple[list["Tokens"], Iterable[int]]:
     rows: list[Tokens] = []
     characters = 0
@@ -280,6 +280,8 @@ def _tokenized(
         characters += _characters(item) + shared + 20  # Even an empty text takes some time.
         if characters >= _PORTION_CHARACTERS or end == len(items):
             job.check()
+            if session.closed:
+                raise ClosedError("the model was closed before these texts had started")
             rows += tokenize(len(rows), items[len(rows) : end])
             characters = 0
     return rows, _longest_first(rows)

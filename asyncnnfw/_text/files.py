@@ -22,6 +22,12 @@ Config = dict[str, Any]
 
 _FAMILIES = "bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
+_GENERIC_TOKENIZERS = "PreTrainedTokenizerFast", "TokenizersBackend"  # They give no token types.
+_BERT_SETTINGS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 _NO_LIMIT = 1 << 31  # A tokenizer that has no limit gives 1e30.
 _AFTER_THE_TRANSFORMER = "Pooling", "Dense", "LayerNorm", "Normalize", "Dropout"
 
@@ -100,12 +106,11 @@ class ModelFiles:
                 "AutoTokenizer.from_pretrained(model).save_pretrained(folder)"
             )
         text, own = data.decode(), self._transformer
-        if own.get("do_lower_case"):
-            file = json.loads(text)
-            steps = [{"type": "Lowercase"}, *filter(None, [file.get("normalizer")])]
-            text = json.dumps(file | {"normalizer": {"type": "Sequence", "normalizers": steps}})
         given = own.get("tokenizer_args") or own.get("processor_kwargs") or {}
         stored = self._json(self._folder, "tokenizer_config.json") | given
+        is_generic = stored.get("tokenizer_class") in _GENERIC_TOKENIZERS
+        text = _normalizing(text, {} if is_generic else stored, own.get("do_lower_case"))
+        names = stored.get("model_input_names") or ["token_type_ids"] * (not is_generic)
         positions = self.config.get("max_position_embeddings") or self.config.get("n_positions")
         limits = stored.get("model_max_length"), positions, _NO_LIMIT
         max_length = (
@@ -119,6 +124,7 @@ class ModelFiles:
             2 if self.reranks else 1,
             int(max_length),
             stored.get("truncation_side") == "left",
+            "token_type_ids" in names,
             self.label,
         )
 
@@ -206,3 +212,19 @@ def understanding(what: str) -> Iterator[None]:
         raise
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise ModelError(f"cannot read {what}: {type(error).__name__}: {error}") from error
+
+
+def _normalizing(text: str, stored: Config, lowers: object) -> str:
+    """Applies the settings that overrule a tokenizer.json. Parsing a large one takes long."""
+    changes = {own: stored[key] for key, own in _BERT_SETTINGS.items() if key in stored}
+    if not (lowers or (changes and '"BertNormalizer"' in text)):
+        return text
+    file = json.loads(text)
+    if (file.get("normalizer") or {}).get("type") == "BertNormalizer":
+        if not lowers and changes.items() <= file["normalizer"].items():
+            return text
+        file["normalizer"] |= changes
+    if lowers:
+        steps = [{"type": "Lowercase"}, *filter(None, [file.get("normalizer")])]
+        file["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    return json.dumps(file)

@@ -27,7 +27,13 @@ class Template:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, texts: int, max_length: int, keeps_end: bool, label: str
+        self,
+        tokenizer: Tokenizer,
+        texts: int,
+        max_length: int,
+        keeps_end: bool,
+        typed: bool,
+        label: str,
     ) -> None:
         self.tokenizer, self.max_length, self._keeps_end = tokenizer, max_length, keeps_end
         ids, types = tokenizer.encode_with_types(*[_PROBE] * texts)
@@ -46,7 +52,7 @@ class Template:
             ids, types = ids[at + len(probe) :], types[at + len(probe) :]
         self._specials.append(ids)
         self._special_types.append(types)
-        self._has_types = any(self._text_types) or any(map(any, self._special_types))
+        self._has_types = typed and (any(self._text_types) or any(map(any, self._special_types)))
         self._room = max_length - sum(map(len, self._specials))
         if self._room < texts:
             raise ModelError(f"{label} takes {max_length} tokens, which leaves no room for a text")
@@ -92,7 +98,12 @@ class Template:
                 f"{name} needs token ids from 0 to {self.tokenizer.size - 1}, got {min(item)} to "
                 f"{max(item)}; send text, or the ids of this model's own tokenizer"
             )
-        ids = np.array(item, np.int32)
+        ids, (first, *_, last) = np.array(item, np.int32), self._specials
+        if ids[: len(first)].tolist() != first or ids[len(ids) - len(last) :].tolist() != last:
+            raise InputError(
+                f"{name} must begin with {first} and end with {last}, as this model's own ids "
+                "do; send text, which LangChain does with check_embedding_ctx_length=False"
+            )
         if (extra := len(ids) - self.max_length) > 0:
             at = len(self._specials[0]) + (0 if self._keeps_end else self._room)
             ids = np.delete(ids, slice(at, at + extra))

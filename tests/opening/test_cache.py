@@ -74,3 +74,12 @@ def test_a_folder_that_cannot_be_written_is_named(source, monkeypatch):
     monkeypatch.setenv("ASYNCNNFW_CACHE", str(source))
     with pytest.raises(ModelError, match="set ASYNCNNFW_CACHE"):
         kept([source], "export", Maker(), Job())
+
+
+def test_a_config_that_is_edited_in_the_hubs_cache_counts(source):
+    (blob := source.parent / "blobs" / ("a" * 40)).parent.mkdir()
+    make = Maker()
+    for text in "one", "two":
+        blob.write_text(text)
+        kept([blob], "export", make, Job())
+    assert len(make) == 2

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -12,15 +13,19 @@ import pytest
 from support import onnx_models, tflite_models
 from support.needs import installed
 
-from asyncnnfw import InputError, ModelError, sync
+from asyncnnfw import InputError, ModelError, export, sync
 
 MAIN, OLD = "a" * 40, "b" * 40
 OPEN = """
-import sys, asyncnnfw.sync
+import asyncio, os, sys, asyncnnfw
+
+async def show(name):
+    async with getattr(asyncnnfw, os.environ.get("OPENER", "open_session"))(name) as session:
+        print(session.inputs[0].shape[1])
+
 for name in sys.argv[1:]:
     try:
-        with asyncnnfw.sync.open_session(name) as session:
-            print(session.inputs[0].shape[1])
+        asyncio.run(show(name))
     except asyncnnfw.ModelError as error:
         print(error)
 """
@@ -103,7 +108,7 @@ def test_a_bare_name_is_shown_its_hub_form(tmp_path, monkeypatch):
         sync.open_session("hf://name")
 
 
-def test_a_folder_opens_its_own_file(tmp_path):
+def test_a_folder_opens_its_own_file_unless_that_may_be_another_form(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "pytorch_model.bin").write_bytes(b"never unpickled")
     with pytest.raises(ModelError, match="no safetensors; load the module yourself"):
@@ -111,3 +116,28 @@ def test_a_folder_opens_its_own_file(tmp_path):
     (tmp_path / "only.onnx").write_bytes(onnx_models.dense(4))
     with sync.open_session(tmp_path) as session:
         assert session.inputs[0].shape == (None, 4)
+    (tmp_path / "model.safetensors").write_bytes(b"newer weights")
+    monkeypatch.setattr(
+        "asyncnnfw._opening.repositories._exported", lambda *_: onnx_models.dense(8)
+    )
+    with sync.open_session(tmp_path) as session:
+        assert session.inputs[0].shape == (None, 8)
+
+
+def test_offline_an_embedder_does_not_guess_that_it_has_no_modules(hub, tmp_path):
+    hub.open("hf://us/model")
+    offline = {"HF_HUB_OFFLINE": "1", "ASYNCNNFW_CACHE": str(tmp_path / "empty")}
+    shutil.rmtree(tmp_path / "hub/hub/models--us--model/trees", ignore_errors=True)
+    (said,) = hub.open("hf://us/model", OPENER="open_embedder", **offline)
+    assert "does not say whether it has modules.json" in said
+
+
+@pytest.mark.asyncio
+async def test_one_export_never_replaces_anothers_weights(tmp_path):
+    for seed in 0, 1:
+        onnx_models.save_apart(onnx_models.dense(32, seed=seed), tmp_path / f"{seed}")
+        (tmp_path / f"{seed}/config.json").write_text("{}")
+    for name in "a.onnx", "b.onnx":
+        await export(tmp_path / "0", tmp_path / name)
+    with pytest.raises(InputError, match="a folder of its own"):
+        await export(tmp_path / "1", tmp_path / "c.onnx")

@@ -14,7 +14,7 @@ import pytest
 from fastapi import FastAPI
 from langchain_openai import OpenAIEmbeddings
 from support.serving import DIGITS, metric, reload, server
-from support.text_models import embedder_folder, reranker_folder
+from support.text_models import CLS, SEP, embedder_folder, reranker_folder
 
 from asyncnnfw import BatchPolicy, open_embedder, open_reranker
 from asyncnnfw._text.embedder import embed_counted
@@ -86,7 +86,7 @@ def expected(folder):
         async with open_embedder(folder / "embedder") as e, open_reranker(folder / "reranker") as r:
             return {
                 "texts": await embed_counted(e, TEXTS),
-                "ids": await embed_counted(e, [[5, 6, 7], [8]]),
+                "ids": await embed_counted(e, [[CLS, 5, 6, SEP], [CLS, 8, SEP]]),
                 "long": await embed_counted(e, [LONG], truncate=True),
                 "scores": await score_counted(r, QUERY, TEXTS),
                 "long score": await score_counted(r, QUERY, [LONG], truncate=True),
@@ -122,7 +122,7 @@ def test_openais_client_gets_the_embedders_vectors(address, expected, options):
         assert (reply.model, reply.usage.prompt_tokens) == ("e", reply.usage.total_tokens)
         return [item.embedding for item in reply.data], reply.usage.total_tokens
 
-    for given, key in (TEXTS, "texts"), ([[5, 6, 7], [8]], "ids"):
+    for given, key in (TEXTS, "texts"), ([[CLS, 5, 6, SEP], [CLS, 8, SEP]], "ids"):
         (vectors, tokens), (wanted, wanted_tokens) = embed(given), expected[key]
         same(vectors, wanted)
         assert tokens == wanted_tokens

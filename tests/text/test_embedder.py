@@ -213,6 +213,7 @@ async def test_bad_requests_name_their_fault(tmp_path):
             ([[]], {}, "has no tokens"),
             ([[CLS, len(VOCABULARY)]], {}, f"ids from 0 to {len(VOCABULARY) - 1}"),
             ([[-1]], {}, "ids from 0"),
+            ([[5, 6, 7]], {}, "must begin with .* check_embedding_ctx_length=False"),
             (["a"] * 30 + ["\ud800"], {}, r"texts\[30\] is not valid Unicode"),
             (["a"], {"truncate": "no"}, "truncate must be True or False"),
             (["a"], {"timeout": "1"}, "timeout must be seconds"),

@@ -103,6 +103,28 @@ async def test_a_pair_is_cut_as_the_tokenizer_would_cut_it(tmp_path, max_length)
             assert_allclose(score, [logit_of(*kept)], atol=1e-5, err_msg=f"{query}|{passage}")
 
 
+@pytest.mark.parametrize(
+    "stored",
+    [{"tokenizer_class": "PreTrainedTokenizerFast"}, {"model_input_names": ["input_ids"]}],
+)
+async def test_token_types_are_sent_only_if_transformers_would_send_them(tmp_path, stored):
+    reranker_folder(tmp_path, sbert_ce_default_activation_function=IDENTITY)
+    write_json(tmp_path / "tokenizer_config.json", stored)
+    async with open_reranker(tmp_path) as reranker:
+        template = reranker._template
+        assert template.fill([[5], [6]], False, "a pair", 0).types is None
+        assert not np.allclose(await reranker.score(QUERY, PASSAGES), LOGITS, atol=1e-3)
+
+
+@pytest.mark.parametrize("lowers", [True, False])
+async def test_the_tokenizers_config_overrules_its_file(tmp_path, lowers):
+    reranker_folder(tmp_path, lowercase=not lowers, sbert_ce_default_activation_function=IDENTITY)
+    write_json(tmp_path / "tokenizer_config.json", {"do_lower_case": lowers})
+    async with open_reranker(tmp_path) as reranker:
+        scores = await reranker.score(QUERY, [passage.upper() for passage in PASSAGES])
+    assert np.allclose(scores, LOGITS, atol=1e-5) == lowers
+
+
 async def test_bad_requests_name_their_fault(tmp_path):
     async with open_reranker(reranker_folder(tmp_path)) as reranker:
         for query, passages, message in [
