@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from asyncnnfw._errors import InputError
+from asyncnnfw._options import require
 from asyncnnfw._runtime.jobs import Job, run_job
 
 if TYPE_CHECKING:
@@ -73,9 +74,11 @@ def model_file(
     from asyncnnfw._models.folders import PrivateFolder
     from asyncnnfw._models.source import MODEL_FILE
     from asyncnnfw._opening.repositories import resolved
+    from asyncnnfw._python.selection import is_torch
 
     if isinstance(model, MODEL_FILE):
         return resolved(model, job)
+    require(is_torch(model), "model", type(model), "a path or the file's bytes, or a PyTorch model")
     clean_up.callback((folder := PrivateFolder()).remove)
     _export(model, path := folder.path / "model.onnx", examples, job)
     return path
