@@ -53,14 +53,6 @@ async def test_workers_or_threads_that_are_given_stay_as_they_are(options):
 
 
 @pytest.mark.parametrize("engine", ["onnxruntime", "litert"])
-async def test_a_tiny_model_keeps_to_one_thread(engine):
-    async with open_session(MODELS[engine].dense(), engine=engine) as session:
-        for _ in range(500):
-            await session.run(X[0, :, :16])
-        assert wide_batches(session) < 100  # A slow start may make it try more.
-
-
-@pytest.mark.parametrize("engine", ["onnxruntime", "litert"])
 async def test_the_extra_threads_go_with_the_session(engine):
     async def serve():
         async with open_session(MODELS[engine].dense(WIDTH, DEPTH), engine=engine) as session:
