@@ -75,7 +75,8 @@ async def test_only_the_requests_that_kill_the_engine_fail():
         else:
             assert result[0] == request
     stats = session.stats()
-    assert (stats.completed, stats.failed) == (97, 3) and stats.crashes >= 3
+    # A request that is known to crash the engine is refused without a run, so one crash may do.
+    assert (stats.completed, stats.failed) == (97, 3) and stats.crashes >= 1
 
 
 @pytest.mark.asyncio
