@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Literal
 
 from asyncnnfw._errors import ClosedError
-from asyncnnfw._generation.options import GeneratorOptions, StreamSettings
+from asyncnnfw._generation.options import GeneratorOptions, Precision, StreamSettings
 from asyncnnfw._generation.prompts import Prompt
 from asyncnnfw._generation.stream import Detokenizer, TokenStream
 from asyncnnfw._generation.values import Generation, GeneratorStats
@@ -51,7 +51,7 @@ class Generator(Closable):
     @property
     def has_chat_template(self) -> bool:
         """Whether a prompt may be a list of chat messages."""
-        return self._loaded.has_template
+        return bool(self._loaded.template.source)
 
     @property
     def batching(self) -> Batching:
@@ -184,6 +184,7 @@ def open_generator(
     folder: str | os.PathLike[str],
     *,
     device: str = "cpu",
+    precision: Precision = "float32",
     threads: int | None = None,
     max_streams: int = 16,
     max_length: int | None = None,
@@ -202,6 +203,7 @@ def open_generator(
     Args:
         folder: Holds a decoder-only model, exported to ONNX with its cache, and `tokenizer.json`.
         device: "cpu" or "gpu".
+        precision: "float32" or "int8", for a model that has to be exported.
         threads: The threads of each step. By default, the cores that sessions are not using.
         max_streams: How many streams run at once.
         max_length: The most tokens in a prompt and its answer. By default, the model's context.

@@ -39,7 +39,9 @@ class Loaded:
     scheduler: Scheduler
     tokenizer: Tokenizer
     prompts: PromptEncoder
-    has_template: bool
+    template: ChatTemplate
+    end_tokens: list[int]
+    vocabulary: int
     device: str
     isolation: Literal["process", "thread"]
     batching: Batching
@@ -117,11 +119,10 @@ class _Opening:
         log.info("%s on %s: %r, %r", self.source.label, self.device, result.method, batching)
 
         ends = self.folder.end_tokens() | {tokenizer.id_of(template.variables.get("eos_token", ""))}
+        end_tokens = [end for end in ends if end is not None and 0 <= end < result.vocabulary]
         scheduler = Scheduler(
             decoder,
-            end_tokens=[
-                token for token in ends if token is not None and 0 <= token < result.vocabulary
-            ],
+            end_tokens=end_tokens,
             max_streams=options.max_streams,
             reuse_bytes=options.max_reuse_bytes if result.method.pieces else 0,
             share_cache=options.share_cache,
@@ -138,7 +139,9 @@ class _Opening:
             scheduler,
             tokenizer,
             prompts,
-            bool(template.source),
+            template,
+            end_tokens,
+            result.vocabulary,
             str(self.device),
             model.isolation,
             batching,

@@ -5,10 +5,12 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any, TypeGuard
+from typing import Any, Literal, TypeGuard
 
 from asyncnnfw._errors import InputError
 from asyncnnfw._options import Isolation, Overflow, check_hosting, require, require_one_of, whole
+
+Precision = Literal["float32", "int8"]
 
 MOST_STREAMS = 1024
 MOST_STOPS = 256
@@ -18,6 +20,7 @@ LONGEST_STOP = 1024  # Characters.
 @dataclass(frozen=True)
 class GeneratorOptions:
     device: str
+    precision: Precision
     threads: int | None
     max_streams: int
     max_length: int | None
@@ -30,6 +33,7 @@ class GeneratorOptions:
     max_run_seconds: float | None
 
     def check(self) -> None:
+        require_one_of("precision", self.precision, Precision)
         whole("max_queue", self.max_queue)
         few = whole("max_streams", self.max_streams) <= MOST_STREAMS
         require(few, "max_streams", self.max_streams, f"at most {MOST_STREAMS}")

@@ -15,7 +15,8 @@ class Tokenizer:
     """It neither pads nor truncates, whatever its file says. Any thread may use it."""
 
     def __init__(self, text: str, label: str) -> None:
-        self._text, self._label = text, label
+        self.source, self._label = text, label
+        """The text of its tokenizer.json."""
         self._encode: Callable[..., Any]  # Only the functions for batches release the GIL.
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(text)
@@ -63,7 +64,7 @@ class Tokenizer:
 
     def respelled(self, spellings: Mapping[str, str]) -> Self:
         """Returns a copy in which added tokens have new spellings, and the old are plain text."""
-        file = json.loads(self._text) | {"post_processor": None}
+        file = json.loads(self.source) | {"post_processor": None}
         model = file["model"]
         for token in file["added_tokens"]:
             if new := spellings.get(token["content"]):
