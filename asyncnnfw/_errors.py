@@ -1,5 +1,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal, TypeAlias
+
+Progress: TypeAlias = Literal["waiting", "queued", "running"]
 
 
 class Error(Exception):
@@ -30,7 +33,16 @@ class QueueFullError(Error):
 
 
 class DeadlineError(Error, TimeoutError):
-    """The request's timeout passed before its result was ready."""
+    """The request's timeout passed before its result was ready.
+
+    Attributes:
+        state: Where the request was then: "waiting" for room in the queue, "queued" for a worker,
+            or "running".
+    """
+
+    def __init__(self, *args: object, state: Progress | None = None) -> None:
+        super().__init__(*args)
+        self.state = state
 
 
 class ClosedError(Error):
@@ -70,6 +82,18 @@ class NotStarted(Crash):
 
 class CrashOnExample(ModelError):
     """The user's own request crashed the engine. Trying another engine would hide that."""
+
+
+PROGRESS: tuple[Progress, ...] = "waiting", "queued", "running"  # In csrc's order.
+_DOING = {
+    "waiting": "waiting for room in the queue",
+    "queued": "queued for a worker",
+    "running": "running",
+}
+
+
+def timed_out(state: Progress, what: str = "the request") -> DeadlineError:
+    return DeadlineError(f"{what} timed out while it was {_DOING[state]}", state=state)
 
 
 def error_from(name: bytes, message: bytes) -> Exception:

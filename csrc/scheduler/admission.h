@@ -29,6 +29,12 @@ class Admission {
     }
   }
 
+  // Ask before the request is taken out of its queue.
+  Progress progress(const Request& request) const {
+    if (request.queue == &waiting) return Progress::waiting;
+    return request.queue && request.rows_taken == 0 ? Progress::queued : Progress::running;
+  }
+
   size_t size() const { return waiting.size() + invited.size() + ready.size(); }
 
   const Limits limits;

@@ -24,6 +24,17 @@ struct ListEntry {
   ListEntry* next = nullptr;
 };
 
+// How far a request has come. PROGRESS in asyncnnfw/_errors.py has the same order.
+enum class Progress { waiting, queued, running };
+
+// Where a request's time went. Of one whose rows ran apart, `computed` is the sum over those runs,
+// and the rest is of the last.
+struct Timing {
+  double queued = 0, computed = 0;  // Seconds.
+  int64_t batch_size = 0;
+  size_t device = 0;
+};
+
 struct Request {
   // Set by the caller before it submits.
 
@@ -66,9 +77,11 @@ struct Request {
   // A deferred request goes to its port twice, and may end while it is on its way the first time.
   ListEntry invitation, ending;
 
-  // The outcome. `error`, or else `outputs`, may be read once `ended` is true.
+  // The outcome, which may be read once `ended` is true. With an `error`, `outputs` may not.
   std::vector<Tensor> outputs;
   std::optional<Error> error;
+  Progress progress = Progress::waiting;  // At its end.
+  Timing timing;
   std::atomic<bool> ended{false};
   std::mutex rejoin_mutex;  // Guards `outputs` while several workers each hold some of the rows.
 
