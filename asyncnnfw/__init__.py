@@ -23,6 +23,7 @@ from asyncnnfw._streaming.stage import Stage
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.outputs import Outputs
 from asyncnnfw._tensors.tensor import Tensor
+from asyncnnfw._tensors.timing import Timing
 
 if _typing.TYPE_CHECKING:
     from asyncnnfw._compiling.compilation import Compilation
@@ -104,6 +105,7 @@ __all__ = [
     "Stats",
     "Tensor",
     "TensorInfo",
+    "Timing",
     "Token",
     "TokenStream",
     "Trial",

@@ -19,7 +19,7 @@ from asyncnnfw._options import (
     WantedShape,
 )
 from asyncnnfw._runtime.jobs import Job
-from asyncnnfw._runtime.opener import Closable, Opener, load_in_thread
+from asyncnnfw._runtime.opener import Closable, Opener, load_in_thread, name_of
 from asyncnnfw._runtime.threads import NoThreadError, in_thread
 from asyncnnfw._streaming import sequence
 from asyncnnfw._streaming.endpoint import Endpoint
@@ -206,7 +206,9 @@ async def _load(model: "ModelLike", options: Options) -> "ServedModel":
 
         return open_model(model, options, job)
 
-    return await load_in_thread(load)
+    served = await load_in_thread(load, model)
+    served.pool.model_name = name_of(model)
+    return served
 
 
 class SessionOpener(Opener[Session]):

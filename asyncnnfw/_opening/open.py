@@ -276,7 +276,7 @@ def start(plan: Plan, devices: Devices) -> ServedModel:
     reader = model.reader(plan.layout.splittable)
     state = carried_state(options.state or {}, reader, model.visible.outputs)
     devices.job.step("Starting the workers")
-    workers, setups = [], {}
+    workers, setups = {}, {}
     for placement in devices.placements:
         hosted, own = devices.on(placement), plan.devices[placement.device]
         others = [hosted.model.runner() for _ in range(placement.workers - 1)]
@@ -285,8 +285,8 @@ def start(plan: Plan, devices: Devices) -> ServedModel:
                 for request in own.warm_up:
                     devices.job.check()
                     runner.run(request)
-        workers.append((replace(own.policy, threads=placement.threads), [hosted.runner, *others]))
         name, count = str(placement.device), placement.workers
+        workers[name] = replace(own.policy, threads=placement.threads), [hosted.runner, *others]
         setups[name] = DeviceSetup(count, int(options.threads or 1), own.batching)
         where = source.label, devices.engine.name, name
         log.info("%s on %s %s: %d workers, %r", *where, count, own.batching)

@@ -12,7 +12,7 @@ cdef class PoolHandle:
     cdef object reader
     cdef object present  # Makes the outputs and the hidden state, or None if that takes nothing.
     cdef Names names
-    cdef tuple dtypes
+    cdef tuple dtypes, device_names
     cdef bint is_plain  # Whether its inputs are all numbers that a request gives.
 
     cdef tuple convert(self, tuple arrays)
@@ -38,11 +38,12 @@ cdef class Call:
     cdef PoolHandle handle
     cdef CompletionPort port
     cdef tuple arrays
-    cdef object timer, waiter, error, result, conversion
+    cdef object timer, waiter, error, result, conversion, span
     cdef readonly bint done
     cdef readonly tuple state  # The hidden state after the request, once `outputs` has returned.
     cdef bint cancelled, expired
     cdef public object on_done
+    cdef public double waited  # The seconds that it had queued before it was submitted.
 
     cdef begin(self, timeout)
     cdef supply(self)
@@ -52,10 +53,13 @@ cdef class Call:
     cdef arrive(self)
     cdef bint withdraw(self, scheduler.Ending ending) except -1
     cdef finish(self)
+    cdef end_span(self)
     cpdef cancel(self)
+    cdef failure(self)
 
 
 cpdef running_loop()
+cdef bint is_traced() except -1
 cdef CompletionPort current_port()
 cdef exception_for(native.Error& error)
 cdef int lend(scheduler.Request* request, tuple arrays) except -1

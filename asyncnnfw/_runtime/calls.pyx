@@ -22,7 +22,7 @@ import sys
 import weakref
 from time import monotonic
 
-from asyncnnfw._errors import DeadlineError, StateError, error_from
+from asyncnnfw._errors import PROGRESS, DeadlineError, StateError, error_from, timed_out
 from asyncnnfw._runtime import loops
 from asyncnnfw._runtime.conversions import Conversion, Converter
 
@@ -55,6 +55,12 @@ cdef bint is_trio() except -1:
         return False
     name = state.name
     return name is not None and name == "trio"
+
+
+cdef bint is_traced() except -1:
+    """This is `tracing.enabled`, without the cost of a Python call."""
+    trace = modules.get("opentelemetry.trace")
+    return trace is not None and getattr(trace, "_TRACER_PROVIDER", None) is not None
 
 
 cdef extern from *:
@@ -142,7 +148,10 @@ cdef extern from *:
 
 
 cdef exception_for(native.Error& error):
-    exception = error_from(native.exception_name(error.kind()), error.what())
+    return with_cause(error_from(native.exception_name(error.kind()), error.what()), error)
+
+
+cdef with_cause(exception, native.Error& error):
     if (cause := take_cause(error)) is not None:
         exception.__cause__ = cause
     return exception
@@ -351,8 +360,12 @@ cdef class Call:
         try:
             if self.conversion is not None:
                 stop_conversion(self)
-            if on_done is not None and not self.cancelled:
-                on_done(self)
+            try:
+                if self.span is not None:
+                    self.end_span()
+            finally:  # The application's span processor may have raised.
+                if on_done is not None and not self.cancelled:
+                    on_done(self)
             if timer is not None:
                 timer.cancel()
         except BaseException:  # Ctrl-C, which may be raised in any Python code.
@@ -363,6 +376,15 @@ cdef class Call:
                 (<Waiter>waiter).resume(direct)
             elif waiter is not None:
                 waiter()
+
+    cdef end_span(self):
+        cdef scheduler.Request* request = self.request.get()
+        span, self.span = self.span, None
+        span.set(queued=self.waited + request.timing.queued, computed=request.timing.computed)
+        if request.timing.batch_size:
+            device = self.handle.device_names[request.timing.device]
+            span.set(batch_size=request.timing.batch_size, device=device)
+        span.end(GeneratorExit() if self.cancelled else self.failure())
 
     def expire(self):
         if not self.done and self.withdraw(scheduler.Ending.expired):
@@ -381,20 +403,34 @@ cdef class Call:
         self.cancelled = True
         self.finish()
 
+    cdef failure(self):
+        """Makes the exception of a request that has ended, or returns None if it has a result.
+
+        An exception that the call kept would keep the caller's frame, and so its inputs.
+        """
+        cdef scheduler.Request* request = self.request.get()
+        if self.error is not None:
+            return copy.copy(self.error)
+        if not self.expired:
+            if not request.error.has_value():
+                return None
+            name = native.exception_name(request.error.value().kind())
+            error = error_from(name, request.error.value().what())
+            if type(error) is not DeadlineError:
+                return error
+        return timed_out(PROGRESS[<int>request.progress])
+
     def outputs(self):
         """Returns the Outputs, or raises the request's error."""
         if self.result is not None:
             return self.result
         if self.cancelled or not self.done:
             raise StateError("the request has no result: it was cancelled, or has not ended")
-        # An exception that the call kept would keep the caller's frame, and so its inputs.
-        if self.expired:
-            raise DeadlineError("the request timed out before its result was ready")
-        if self.error is not None:
-            raise copy.copy(self.error)
         cdef scheduler.Request* request = self.request.get()
         if request.error.has_value():
-            raise exception_for(request.error.value())
+            raise with_cause(self.failure(), request.error.value())
+        if self.expired or self.error is not None:
+            raise self.failure()
         arrays = PyTuple_New(request.outputs.size())
         for i in range(request.outputs.size()):
             array = take_array(request.outputs[i])
@@ -405,6 +441,10 @@ cdef class Call:
         cdef Outputs outputs = Outputs.__new__(Outputs)
         outputs.arrays = arrays
         outputs.names = self.handle.names
+        outputs.queued = self.waited + request.timing.queued
+        outputs.computed = request.timing.computed
+        outputs.batch_size = request.timing.batch_size
+        outputs.device = <str>self.handle.device_names[request.timing.device]
         self.result = outputs
         return outputs
 

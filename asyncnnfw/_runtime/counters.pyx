@@ -8,8 +8,10 @@ from asyncnnfw._runtime.stats import DeviceStats, Histogram, Stats
 
 
 cdef histogram(scheduler.Histogram& values):
-    bounds = [values.unit * 2**k for k in range(<object>values.counts.size() - 1)]
-    return Histogram((*bounds, math.inf), tuple(values.counts), values.total)
+    bounds = [values.unit * 2**k for k in range(<object>values.buckets.size() - 1)]
+    counts = [bucket.count for bucket in values.buckets]
+    ranges = [(bucket.least, bucket.most) if bucket.count else None for bucket in values.buckets]
+    return Histogram((*bounds, math.inf), tuple(counts), values.total, tuple(ranges))
 
 
 cdef dict work(scheduler.DeviceStats& device):

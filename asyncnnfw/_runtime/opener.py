@@ -1,21 +1,34 @@
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from asyncnnfw._errors import ModelError
+from asyncnnfw._runtime import tracing
 from asyncnnfw._runtime.jobs import Job, run_job
 
 Loaded = TypeVar("Loaded")
 T = TypeVar("T", bound=AbstractAsyncContextManager[Any])
 
 
-async def load_in_thread(load: Callable[[Job], Loaded]) -> Loaded:
-    try:
-        return await run_job(load)
-    except (MemoryError, OSError) as error:
-        cause = "out of memory" if isinstance(error, MemoryError) else error
-        raise ModelError(f"cannot load the model: {cause}") from error
+async def load_in_thread(load: Callable[[Job], Loaded], model: object = None) -> Loaded:
+    with tracing.span("open", model=name_of(model)):
+        try:
+            return await run_job(load)
+        except (MemoryError, OSError) as error:
+            cause = "out of memory" if isinstance(error, MemoryError) else error
+            raise ModelError(f"cannot load the model: {cause}") from error
+
+
+def name_of(model: object) -> str | None:
+    """Names a model in spans. It leaves out folders, which may be named after a person."""
+    if isinstance(model, str | os.PathLike):
+        path = os.fsdecode(model)
+        name = path if path.startswith("hf://") else PurePath(path).name
+        return name.encode(errors="replace").decode()
+    return str(getattr(model, "__name__", type(model).__name__)) if callable(model) else None
 
 
 class _AsyncOnly:

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from asyncnnfw._engines.model import Runner
 from asyncnnfw._models.folders import PrivateFolder
@@ -10,12 +10,13 @@ from asyncnnfw._tensors.requests import RequestReader
 
 class Pool:
     successor: Pool | None
+    model_name: str | None
     def __init__(
         self,
         reader: RequestReader,
         outputs: TensorList,
         layout: BatchLayout,
-        devices: Sequence[tuple[DevicePolicy, Sequence[Runner]]],
+        devices: Mapping[str, tuple[DevicePolicy, Sequence[Runner]]],
         *,
         max_queue: int,
         max_queue_bytes: int,
@@ -26,6 +27,9 @@ class Pool:
     def inherited(self) -> bool: ...
     def check_process(self) -> None: ...
     def submit(self, inputs: object, timeout: float | None, priority: int, copy: bool) -> Call: ...
+    def submit_untraced(
+        self, inputs: object, timeout: float | None, priority: int, copy: bool
+    ) -> Call: ...
     def close(self, drain: bool) -> None: ...
     def join(self) -> None: ...
     @property

@@ -11,7 +11,9 @@ from libcpp.vector cimport vector
 
 from asyncnnfw cimport _native as native
 from asyncnnfw._runtime cimport scheduler
-from asyncnnfw._runtime.calls cimport Call, CompletionPort, PoolHandle, current_port, lend
+from asyncnnfw._runtime.calls cimport (
+    Call, CompletionPort, PoolHandle, current_port, is_traced, lend
+)
 from asyncnnfw._engines.model cimport Runner
 from asyncnnfw._runtime.batches cimport bounds_of, set_layout
 from asyncnnfw._runtime.counters cimport Counters
@@ -24,6 +26,7 @@ import functools
 import operator
 
 from asyncnnfw._errors import ClosedError, InputError, QueueFullError, StateError
+from asyncnnfw._runtime import tracing
 from asyncnnfw._tensors.interface import present
 
 cnp.import_array()
@@ -68,12 +71,13 @@ cdef class Pool(PoolHandle):
     cdef scheduler.Limits limits
     cdef object folder, may_share
     cdef public Pool successor  # Set before closing, to send latecomers on to another model.
+    cdef public object model_name  # For spans.
 
     def __init__(
         self, reader, outputs, layout, devices, *,
         max_queue, max_queue_bytes, reject, cpus, folder,
     ):
-        """`devices` has the DevicePolicy and the runners of each. `join` removes `folder`."""
+        """`devices` has each one's DevicePolicy and runners, by name. `join` removes `folder`."""
         cdef scheduler.PoolConfig config
         self.reader = reader
         self.folder = folder
@@ -94,8 +98,9 @@ cdef class Pool(PoolHandle):
             self.blank_inputs[i].dtype = config.layout.inputs[i].dtype
             self.blank_inputs[i].shape = config.layout.inputs[i].shape
         config.devices.resize(len(devices))
-        for i in range(config.devices.size()):
-            set_device(config.devices[i], devices[i][0], devices[i][1])
+        self.device_names = tuple(devices)
+        for i, (policy, runners) in enumerate(devices.values()):
+            set_device(config.devices[i], policy, runners)
         self.limits.requests = max_queue
         self.limits.bytes = max_queue_bytes
         self.limits.reject = reject
@@ -161,6 +166,21 @@ cdef class Pool(PoolHandle):
 
     cpdef Call submit(self, inputs, timeout, priority, bint copy, CompletionPort port=None):
         """Checks a request and queues it. Its inputs are borrowed until it ends, unless `copy`."""
+        if not is_traced():
+            return self.submit_untraced(inputs, timeout, priority, copy, port)
+        cdef Call call
+        span = tracing.span("run", model=self.model_name)
+        try:
+            call = self.submit_untraced(inputs, timeout, priority, copy, port)
+        except BaseException as error:
+            span.end(error)
+            raise
+        call.span = span
+        return call
+
+    cpdef Call submit_untraced(
+        self, inputs, timeout, priority, bint copy, CompletionPort port=None
+    ):
         self.check_process()
         if port is None:  # A stream knows its own, which saves asyncio's getpid call.
             port = current_port()
@@ -224,7 +244,7 @@ cdef class Pool(PoolHandle):
         cdef bint in_burst = port.draining or (copy and len(port.pending) > 0)
         cdef SubmitResult result = self.pool.get().submit(call.request, seconds, in_burst)
         if result == SubmitResult.closed and self.successor is not None:
-            return self.successor.submit(inputs, timeout, priority, copy, port)
+            return self.successor.submit_untraced(inputs, timeout, priority, copy, port)
         if result in (
             SubmitResult.wrong_shape, SubmitResult.too_large, SubmitResult.full, SubmitResult.closed
         ):

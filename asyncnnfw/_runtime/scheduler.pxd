@@ -13,6 +13,14 @@ from asyncnnfw._native cimport (
 
 
 cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
+    cdef enum class Progress:
+        pass
+
+    cdef cppclass Timing:
+        double queued, computed
+        int64_t batch_size
+        size_t device
+
     cdef cppclass Request:
         vector[TensorView] inputs
         vector[Tensor] texts
@@ -25,6 +33,8 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         size_t bytes
         vector[Tensor] outputs
         optional[Error] error
+        Progress progress
+        Timing timing
         atomic[bool] ended
         void wait_for_readers()
 
@@ -114,8 +124,12 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         Limits limits
         int cpus
 
+    cdef cppclass Bucket "asyncnnfw::Histogram::Bucket":
+        uint64_t count
+        double least, most
+
     cdef cppclass Histogram:
-        vector[uint64_t] counts
+        vector[Bucket] buckets
         double unit, total
 
     cdef cppclass DeviceStats:

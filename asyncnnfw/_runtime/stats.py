@@ -1,8 +1,10 @@
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import NamedTuple
 
-from asyncnnfw._options import Batching
+from asyncnnfw._options import Batching, require
 
 
 class DeviceSetup(NamedTuple):
@@ -19,6 +21,7 @@ class Histogram:
         bounds: The upper end of each bucket, which is included in it.
         counts: How many values fell in each bucket.
         total: The sum of the values.
+        ranges: The least and the greatest value in each bucket, or None for an empty one.
     """
 
     __module__ = "asyncnnfw"
@@ -26,6 +29,7 @@ class Histogram:
     bounds: tuple[float, ...]
     counts: tuple[int, ...]
     total: float
+    ranges: tuple[tuple[float, float] | None, ...] = ()
 
     @property
     def count(self) -> int:
@@ -35,8 +39,30 @@ class Histogram:
     def mean(self) -> float:
         return self.total / self.count if self.count else 0.0
 
+    def quantile(self, q: float) -> float:
+        """Estimates the value that the share `q` of the values do not exceed, or 0 with no values.
+
+        The estimate lies in the same bucket as the true value. It is exact for 0 and 1, and where
+        that bucket's values are all the same.
+        """
+        require(isinstance(q, Real) and 0 <= q <= 1, "q", q, "a number from 0 to 1, such as 0.99")
+        before = max(math.ceil(round(q * self.count, 6)) - 1, 0)  # So many values come first.
+        for k, count in enumerate(self.counts):
+            if before < count:
+                least, most = self._range(k)
+                share = before / (count - 1) if count > 1 else 1
+                return least * (1 - share) + most * share if least < most else most
+            before -= count
+        return 0.0
+
     def __repr__(self) -> str:
         return f"<Histogram of {self.count} values with mean {self.mean:.3g}>"
+
+    def _range(self, k: int) -> tuple[float, float]:
+        if self.ranges and (known := self.ranges[k]):
+            return known
+        below = self.bounds[k - 1] if k else 0.0
+        return below, self.bounds[k] if self.bounds[k] < math.inf else below
 
 
 @dataclass(frozen=True)

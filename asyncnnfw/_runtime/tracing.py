@@ -9,12 +9,18 @@ import functools
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+from asyncnnfw._errors import DeadlineError
 
 if TYPE_CHECKING:
     from opentelemetry import trace
 
 Value: TypeAlias = str | bool | int | float | None
+
+reported: ContextVar[dict[str, Value] | None] = ContextVar("reported", default=None)
+"""A server sets this to a dict, to learn where the time of a task's request went."""
 
 
 def enabled() -> bool:
@@ -38,6 +44,12 @@ class Span:
         if self._span is not None and not self._ended:
             self._span.set_attributes(_prefixed(attributes))
 
+    def report(self, **figures: Value) -> None:
+        """Sets attributes, and gives them to a server that listens, even with no provider."""
+        self.set(**figures)
+        if (listener := reported.get()) is not None:
+            listener.update(figures)
+
     def current(self) -> AbstractContextManager[object]:
         """Makes it the parent of the spans that begin in a block. Do not `yield` in that block."""
         return nullcontext() if self._span is None else _as_current(self._span)
@@ -51,6 +63,7 @@ class Span:
 
             self._span.set_attribute("error.type", type(error).__qualname__)
             self._span.set_status(StatusCode.ERROR)
+            self.set(state=error.state if isinstance(error, DeadlineError) else None)
         elif error is not None:
             self.set(cancelled=True)
         self._ended = True

@@ -8,6 +8,7 @@ import numpy as np
 
 from asyncnnfw._errors import ClosedError, DeadlineError, InputError, StateError
 from asyncnnfw._options import whole
+from asyncnnfw._runtime import tracing
 from asyncnnfw._streaming.endpoint import Endpoint, served_model
 from asyncnnfw._streaming.entering import StreamBlock
 from asyncnnfw._tensors.dtypes import Array, is_text
@@ -137,10 +138,12 @@ class Sequence:
     async def _step(
         self, request: list[Any], timeout: float | None = None, priority: int = 0
     ) -> Outputs:
+        waited = 0.0
         if self._turn.value:
             self._turn.acquire_nowait()
         else:
-            timeout = await self._wait_for_turn(timeout)
+            waited = await self._wait_for_turn(timeout)
+            timeout = None if timeout is None else timeout - waited
         try:
             if not self._open:
                 raise ClosedError(_NOT_OPEN)
@@ -151,6 +154,7 @@ class Sequence:
                 request = request if isinstance(request, Values) else Values(request)
                 request.state = self._hidden
             call = served_model(self._endpoint).pool.submit(request, timeout, priority, False)
+            call.waited = waited
             await call
             outputs = call.outputs()
             if self._state is before:
@@ -160,15 +164,18 @@ class Sequence:
         finally:
             self._turn.release()
 
-    async def _wait_for_turn(self, timeout: float | None) -> float | None:
-        """Returns what is left of the timeout."""
+    async def _wait_for_turn(self, timeout: float | None) -> float:
+        """Returns the seconds that it waited."""
         import anyio
 
         start = monotonic()
         with anyio.move_on_after(timeout):
             await self._turn.acquire()
-            return None if timeout is None else timeout - (monotonic() - start)
-        raise DeadlineError("the step timed out while earlier steps of its sequence were running")
+            return monotonic() - start
+        with tracing.span("run", model=served_model(self._endpoint).pool.model_name) as span:
+            span.set(queued=monotonic() - start)
+            message = "the step timed out while it was queued behind earlier steps of its sequence"
+            raise DeadlineError(message, state="queued")
 
 
 def _initial_state(served: "ServedModel", initial: object) -> dict[int, Array]:

@@ -1,7 +1,8 @@
 from collections.abc import Iterable, Iterator, Mapping
-from typing import SupportsIndex, final, overload
+from typing import Any, SupportsIndex, final, overload
 
 from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.timing import Timing
 
 class Names:
     def __init__(self, names: Iterable[str], positions: Mapping[str, int]) -> None: ...
@@ -9,6 +10,9 @@ class Names:
 @final
 class Outputs:
     def __init__(self, arrays: Mapping[str, Array]) -> None: ...
+    # Any stands for None, which a session's outputs never have, so callers need not check for it.
+    @property
+    def timing(self) -> Timing | Any: ...
     def __len__(self) -> int: ...
     def __iter__(self) -> Iterator[Array]: ...
     def __contains__(self, name: object) -> bool: ...

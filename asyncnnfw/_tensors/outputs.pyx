@@ -1,6 +1,8 @@
 cimport cython
 from cpython.object cimport PyTypeObject
 
+from asyncnnfw._tensors.timing import Timing
+
 
 @cython.auto_pickle(False)
 cdef class Names:
@@ -22,6 +24,13 @@ cdef class Outputs:
     def __init__(self, arrays):
         self.arrays = tuple(arrays.values())
         self.names = Names(arrays, {name: position for position, name in enumerate(arrays)})
+
+    @property
+    def timing(self):
+        """Where the request's time went. It is None if no session made these outputs."""
+        if self.device is None:
+            return None
+        return Timing(self.queued, self.computed, self.batch_size, self.device)
 
     def __len__(self):
         return len(self.arrays)
@@ -49,11 +58,14 @@ cdef class Outputs:
         return tuple(zip(self.names.names, self.arrays))
 
     def __reduce__(self):
-        return Outputs, ({},), (self.arrays, (self.names.names, self.names.positions))
+        names = self.names.names, self.names.positions
+        timing = self.queued, self.computed, self.batch_size, self.device
+        return Outputs, ({},), (self.arrays, names, timing)
 
     def __setstate__(self, state):
-        self.arrays, names = state
-        self.names = Names(*names)
+        self.arrays, self.names = state[0], Names(*state[1])
+        if len(state) > 2:  # Earlier releases stored no timing.
+            self.queued, self.computed, self.batch_size, self.device = state[2]
 
     def __repr__(self):
         parts = [f"{name!r}: {array.dtype}{list(array.shape)}" for name, array in self.items()]

@@ -26,12 +26,14 @@ from asyncnnfw._options import (
     require,
     require_one_of,
 )
+from asyncnnfw._runtime import tracing
 from asyncnnfw._runtime.jobs import Job, run_job
-from asyncnnfw._runtime.opener import Closable, load_in_thread
+from asyncnnfw._runtime.opener import Closable, load_in_thread, name_of
 from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw._session import Session, open_session
 from asyncnnfw._streaming.endpoint import served_model
 from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._tensors.timing import Timing
 
 if TYPE_CHECKING:
     from asyncnnfw._runtime.calls import Call
@@ -105,7 +107,9 @@ class Encoder(Closable):
 
             return loading.load(model, cls._RERANKS, precision, options, job)
 
-        return cls(await load_in_thread(load), options)
+        loaded = await load_in_thread(load, model)
+        loaded.served.pool.model_name = name_of(model)
+        return cls(loaded, options)
 
     @property
     def max_length(self) -> int:
@@ -168,6 +172,19 @@ class Encoder(Closable):
         `shared` counts the characters that `tokenize` adds to each item. The whole list is
         tokenized first, so that nothing runs if any of it is wrong.
         """
+        name = served_model(self._session).pool.model_name
+        with tracing.span("score" if self._RERANKS else "embed", model=name) as span:
+            return await self._tokenize_and_feed(items, tokenize, shared, timeout, priority, span)
+
+    async def _tokenize_and_feed(
+        self,
+        items: Sequence[Any],
+        tokenize: Tokenize,
+        shared: int,
+        timeout: float | None,
+        priority: int,
+        span: tracing.Span,
+    ) -> tuple[Array, int]:
         timed = timeout is None or (isinstance(timeout, numbers.Real) and not math.isnan(timeout))
         require(timed, "timeout", timeout, "seconds or None")
         due = None if timeout is None else time.monotonic() + timeout
@@ -186,8 +203,9 @@ class Encoder(Closable):
                         lambda job: _tokenized(items, tokenize, shared, job, self._session)
                     )
                 if scope.cancelled_caught:
-                    raise DeadlineError("the request timed out while its texts were tokenized")
-            return await self._feed(rows, order, due, priority)
+                    message = "the request timed out while it was running the tokenizer"
+                    raise DeadlineError(message, state="running")
+            return await self._feed(rows, order, due, priority, span)
         finally:
             with self._lock:
                 self._lists -= 1
@@ -195,26 +213,44 @@ class Encoder(Closable):
                 self._close(drain=True)
 
     async def _feed(
-        self, rows: Sequence["Tokens"], order: Iterable[int], due: float | None, priority: int
+        self,
+        rows: Sequence["Tokens"],
+        order: Iterable[int],
+        due: float | None,
+        priority: int,
+        span: tracing.Span,
     ) -> tuple[Array, int]:
         results = np.empty((len(rows), self._loaded.size), np.float32)
         flying: deque[tuple[int, Call]] = deque()
         sent = received = 0  # In tokens.
+        timings: list[Timing] = []
+        began = time.monotonic()
         try:
             for i in itertools.chain(order, [None]):
                 while flying and (i is None or self._is_enough(len(flying), sent - received)):
                     place, call = flying[0]
                     await call
-                    results[place] = call.outputs()[0][0]
+                    outputs = call.outputs()
+                    results[place] = outputs[0][0]
+                    timings.append(outputs.timing)
                     received += len(rows[place].ids)
                     flying.popleft()
                 if i is not None:
                     pool, request = served_model(self._session).pool, self._request(rows[i])
-                    flying.append((i, pool.submit(request, _left(due), priority, False)))
+                    # The list has one span, as thousands would crowd out the rest of a trace.
+                    flying.append((i, pool.submit_untraced(request, _left(due), priority, False)))
                     sent += len(rows[i].ids)
         finally:
             for _, call in flying:
                 call.cancel()
+        if timings:
+            queued, largest = timings[0].queued, max(timings, key=lambda each: each.batch_size)
+            span.report(
+                queued=queued,
+                computed=time.monotonic() - began - queued,
+                batch_size=largest.batch_size,
+                device=largest.device,
+            )
         return results, sent
 
     def _is_enough(self, requests: int, tokens: int) -> bool:

@@ -80,7 +80,8 @@ class Function:
         try:
             with anyio.move_on_after(timeout):
                 return self._outputs(await self._call(arrays))
-            raise DeadlineError(f"function {self._name!r} gave no result within {timeout:g} s")
+            message = f"function {self._name!r} was still running after {timeout:g} s"
+            raise DeadlineError(message, state="running")
         finally:
             self._calls.remove(ended)
             ended.set()

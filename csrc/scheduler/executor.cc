@@ -137,6 +137,7 @@ bool Executor::attempt(std::span<Slice> slices, Method method, const std::stop_t
     throw Error(ErrorKind::inference, "a request that holds NaN must run alone");
   }
   runs.push_back(record);
+  for (Slice& slice : slices) slice.batch_size = record.rows;
   Time start = Clock::now();
   {
     EngineUse use;

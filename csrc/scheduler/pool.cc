@@ -153,7 +153,7 @@ void Pool::supply(Request& request) {
 bool Pool::withdraw(Request& request, Ending ending) {
   Section section(mutex_);
   if (request.ended) return false;
-  if (request.queue) request.queue->remove(request);
+  take_out(request, Clock::now());
   request.ended = true;
   if (ending == Ending::cancelled) ++stats_.cancelled;
   if (ending == Ending::expired) ++stats_.failed, ++stats_.expired;
@@ -171,7 +171,7 @@ void Pool::close(bool drain) {
     for (RequestQueue* queue : {&admission_.waiting, &admission_.invited, &admission_.ready}) {
       for (Request *request = queue->first(), *next; request; request = next) {
         next = queue->next(*request);
-        if (request->rows_taken == 0) end(section, request->queued_self, error);
+        if (request->rows_taken == 0) end(section, request->queued_self, error, Clock::now());
       }
     }
   }
@@ -199,8 +199,8 @@ bool Pool::is_at_rest() {
   return wakeups_.count(asleep) + wakeups_.count(standing_by) == workers_.size();
 }
 
-void Pool::end(Section& section, RequestPtr request, std::optional<Error> error) {
-  if (request->queue) request->queue->remove(*request);
+void Pool::end(Section& section, RequestPtr request, std::optional<Error> error, Time now) {
+  take_out(*request, now);
   if (error) {
     ++stats_.failed;
     if (error->kind() == ErrorKind::deadline) ++stats_.expired;
@@ -208,6 +208,15 @@ void Pool::end(Section& section, RequestPtr request, std::optional<Error> error)
   }
   request->ended = true;
   section.outbox.add(std::move(request), &Request::ending);
+}
+
+// Notes how far a request that is ending has come, and takes it out of any queue.
+void Pool::take_out(Request& request, Time now) {
+  Time taken = request.rows_taken > 0 ? request.first_taken : now;
+  request.timing.queued = seconds_between(request.arrival, taken);
+  request.timing.computed = seconds_between(taken, now);
+  request.progress = admission_.progress(request);
+  if (request.queue) request.queue->remove(request);
 }
 
 void Pool::stop_unwanted_runs(Section& section) {

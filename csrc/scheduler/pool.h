@@ -104,7 +104,8 @@ class Pool {
   };
 
   // Requests, in pool.cc.
-  void end(Section& section, RequestPtr request, std::optional<Error> error);
+  void end(Section& section, RequestPtr request, std::optional<Error> error, Time now);
+  void take_out(Request& request, Time now);
   void stop_unwanted_runs(Section& section);
   void after_change(Section& section);
 
@@ -113,8 +114,8 @@ class Pool {
   bool plan(Section& section, Worker& worker, Time now, Choice& choice, Batch& batch);
   void take(Section& section, Worker& worker, const Choice& choice, Time now, Batch& batch);
   void take_threads(Worker& worker, const Batch& batch);
-  void learn_from(Worker& worker, const Batch& batch, Time began);
-  void settle(Section& section, Worker& worker, Batch& batch);
+  void learn_from(Worker& worker, const Batch& batch, double seconds);
+  void settle(Section& section, Worker& worker, Batch& batch, Time now);
   void rest(Section& section, Worker& worker, Time until);
   void announce(Section& section);
   void rouse(Section& section, size_t worker);

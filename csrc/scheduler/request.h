@@ -27,10 +27,9 @@ struct ListEntry {
 // How far a request has come. PROGRESS in asyncnnfw/_errors.py has the same order.
 enum class Progress { waiting, queued, running };
 
-// Where a request's time went. Of one whose rows ran apart, `computed` is the sum over those runs,
-// and the rest is of the last.
+// Where a request's time went. If its rows ran apart, the batch is the largest of theirs.
 struct Timing {
-  double queued = 0, computed = 0;  // Seconds.
+  double queued = 0, computed = 0;  // The seconds before a worker took it, and after.
   int64_t batch_size = 0;
   size_t device = 0;
 };
@@ -66,9 +65,9 @@ struct Request {
 
   // Guarded by the pool's mutex.
   Time arrival, deadline = kNever;
-  uint64_t turn = 0;       // Order of arrival.
-  int64_t rows_taken = 0;  // By workers, from the front.
-  Time last_taken;         // When they last took some. The clock's start, until then.
+  uint64_t turn = 0;             // Order of arrival.
+  int64_t rows_taken = 0;        // By workers, from the front.
+  Time first_taken, last_taken;  // When they took some. The clock's start, until then.
   int64_t rows_done = 0;
   RequestQueue* queue = nullptr;
   Request *previous = nullptr, *next = nullptr;
@@ -118,6 +117,7 @@ struct Slice {
   RequestPtr request;
   int64_t first_row = 0, rows = 0;
   std::optional<Error> error = {};
+  int64_t batch_size = 0;  // The callers' rows in the last run that had these.
 
   bool whole() const { return rows == request->rows; }
 };

@@ -4,24 +4,37 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 namespace asyncnnfw {
 
 // Bucket k counts the values up to `unit` * 2^k, and the last bucket all the rest.
 struct Histogram {
+  struct Bucket {
+    uint64_t count = 0;
+    // These make a quantile much closer than the bucket's bounds would.
+    double least = std::numeric_limits<double>::infinity(), most = 0;
+
+    void operator+=(const Bucket& other) {
+      count += other.count;
+      least = std::min(least, other.least);
+      most = std::max(most, other.most);
+    }
+  };
+
   double unit = 1;
-  std::vector<uint64_t> counts;
+  std::vector<Bucket> buckets;
   double total = 0;
 
   void add(double value) {
     auto units = static_cast<uint64_t>(std::max(std::ceil(value / unit), 1.0));
-    ++counts[std::min<size_t>(std::bit_width(units - 1), counts.size() - 1)];
+    buckets[std::min<size_t>(std::bit_width(units - 1), buckets.size() - 1)] += {1, value, value};
     total += value;
   }
 
   void operator+=(const Histogram& other) {
-    for (size_t k = 0; k < counts.size(); ++k) counts[k] += other.counts[k];
+    for (size_t k = 0; k < buckets.size(); ++k) buckets[k] += other.buckets[k];
     total += other.total;
   }
 };
@@ -35,9 +48,9 @@ struct RunRecord {
 
 struct DeviceStats {
   uint64_t completed = 0, elements = 0, padding = 0, wide_batches = 0;
-  Histogram batch_size{1, std::vector<uint64_t>(12)};
-  Histogram queue_time{1e-6, std::vector<uint64_t>(27)};
-  Histogram compute_time{1e-6, std::vector<uint64_t>(27)};
+  Histogram batch_size{1, std::vector<Histogram::Bucket>(12)};
+  Histogram queue_time{1e-6, std::vector<Histogram::Bucket>(27)};
+  Histogram compute_time{1e-6, std::vector<Histogram::Bucket>(27)};
 
   void add(const RunRecord& run) {
     elements += run.elements;

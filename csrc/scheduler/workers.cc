@@ -24,8 +24,9 @@ void Pool::work(Worker& worker) noexcept {
         worker.executor->execute(batch, stop);
         section.enter();
         add_cpu_use({-1, -worker.threads});
-        learn_from(worker, batch, now);
-        settle(section, worker, batch);
+        Time done = Clock::now();
+        learn_from(worker, batch, seconds_between(now, done));
+        settle(section, worker, batch, done);
       } else if (choice.expired.empty()) {
         rest(section, worker, choice.ready_at);
       }
@@ -51,7 +52,7 @@ bool Pool::plan(Section& section, Worker& worker, Time now, Choice& choice, Batc
     return true;
   } catch (const std::bad_alloc&) {
     // Nothing above allocates for an empty queue.
-    end(section, admission_.ready.first()->queued_self, out_of_memory(ErrorKind::inference));
+    end(section, admission_.ready.first()->queued_self, out_of_memory(ErrorKind::inference), now);
     stop_unwanted_runs(section);
     after_change(section);
     return false;
@@ -61,14 +62,14 @@ bool Pool::plan(Section& section, Worker& worker, Time now, Choice& choice, Batc
 void Pool::take(Section& section, Worker& worker, const Choice& choice, Time now, Batch& batch) {
   if (choice.parts.empty() && choice.expired.empty()) return;
   for (Request* request : choice.expired) {
-    const char* message = request->rows_taken == 0
-                              ? "the request timed out before a worker was free"
-                              : "the request timed out before all of its rows had run";
-    end(section, request->queued_self, make_error(ErrorKind::deadline, message));
+    end(section, request->queued_self, make_error(ErrorKind::deadline, "timed out"), now);
   }
   Histogram& queue_time = stats_.devices[worker.device].queue_time;
   for (auto [request, rows] : choice.parts) {
-    if (request->rows_taken == 0) queue_time.add(seconds_between(request->arrival, now));
+    if (request->rows_taken == 0) {
+      request->first_taken = now;
+      queue_time.add(seconds_between(request->arrival, now));
+    }
     request->last_taken = now;
     worker.running.push_back(request);
     batch.push_back(admission_.ready.take(*request, rows));
@@ -96,7 +97,7 @@ void Pool::take_threads(Worker& worker, const Batch& batch) {
   add_cpu_use({1, worker.threads});
 }
 
-void Pool::learn_from(Worker& worker, const Batch& batch, Time began) {
+void Pool::learn_from(Worker& worker, const Batch& batch, double seconds) {
   const std::vector<RunRecord>& runs = worker.executor->runs;
   bool failed = std::ranges::any_of(batch, [](auto& slice) { return slice.error.has_value(); });
   if (runs.empty() || failed || worker.stopped) return;
@@ -105,7 +106,7 @@ void Pool::learn_from(Worker& worker, const Batch& batch, Time began) {
     thread_choosers_[worker.device].record(worker.bytes, worker.spare_threads, worker.threads,
                                            run.seconds);
   } else {  // The batch failed and no request did, so its size may be to blame for all that time.
-    run.seconds = seconds_between(began, Clock::now());
+    run.seconds = seconds;
   }
   DevicePolicy& policy = policies_[worker.device];
   if (worker.threads != policy.threads[0]) return;  // Under load, a batch would not have those.
@@ -113,7 +114,7 @@ void Pool::learn_from(Worker& worker, const Batch& batch, Time began) {
   policy.max_rows = size_choosers_[worker.device].limit();
 }
 
-void Pool::settle(Section& section, Worker& worker, Batch& batch) {
+void Pool::settle(Section& section, Worker& worker, Batch& batch, Time now) {
   wakeups_.end_batch(worker.index);
   worker.running.clear();
 
@@ -132,6 +133,10 @@ void Pool::settle(Section& section, Worker& worker, Batch& batch) {
     Request& request = *slice.request;
     if (request.ended) continue;
     request.rows_done += slice.rows;
+    if (slice.batch_size > request.timing.batch_size) {
+      request.timing.batch_size = slice.batch_size;
+      request.timing.device = worker.device;
+    }
     if (slice.error) {
       part_failed |= !slice.whole();
     } else if (request.rows_done == request.rows) {
@@ -139,7 +144,7 @@ void Pool::settle(Section& section, Worker& worker, Batch& batch) {
     } else {
       continue;
     }
-    end(section, std::move(slice.request), std::move(slice.error));
+    end(section, std::move(slice.request), std::move(slice.error), now);
   }
   batch.clear();
   if (part_failed) {
