@@ -122,6 +122,13 @@ def _add_server_arguments(add: Callable[..., object]) -> None:
         default="reject",
         help="with a full queue, answer 503 or hold the request (%(default)s)",
     )
+    add(
+        "--log-level",
+        type=str.lower,
+        choices=["debug", "info", "warning", "error", "critical"],
+        default="warning",
+        help="info adds an access log; error leaves out the requests that get 4xx (%(default)s)",
+    )
     for flag, default, text in (
         ("--max-body-bytes", None, "answer 413 to a larger body (64 MiB)"),
         ("--max-reply-bytes", None, "answer 413 in place of a larger reply (256 MiB)"),

@@ -281,8 +281,10 @@ def serve(args: Namespace) -> None:
     with needs_extra("serve"):
         import uvloop
 
+        from asyncnnfw._cli.log import logging_to_stderr
         from asyncnnfw._cli.server import run_server
-    uvloop.run(run_server(args))
+    with logging_to_stderr(args.log_level):
+        uvloop.run(run_server(args))
 
 
 def generate(args: Namespace) -> None:

@@ -27,10 +27,10 @@ def _printable(value: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
-def print_error(message: str) -> None:
+def print_error(message: str, file: TextIO | None = None) -> None:
     """Keeps indented lines, such as each engine's reason, on lines of their own."""
     lines = "\n  ".join(map(_printable, message.split("\n  ")))
-    print(f"asyncnnfw: error: {lines}", file=sys.stderr, flush=True)
+    print(f"asyncnnfw: error: {lines}", file=file or sys.stderr, flush=True)
 
 
 def print_line(text: str, file: TextIO | None = None) -> None:

@@ -3,9 +3,9 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
 
 from asyncnnfw import Embedder, Generator, Reranker
+from asyncnnfw._cli.log import stderr
 from asyncnnfw._cli.output import batching_summary, print_error, print_json, print_line
 from asyncnnfw.serve._functions import Function
 from asyncnnfw.serve._loader import Change
@@ -14,14 +14,14 @@ from asyncnnfw.serve._repository import Repository
 
 
 @contextmanager
-def _if_anyone_reads(stream: Literal["stdout", "stderr"]) -> Iterator[None]:
+def _if_anyone_reads() -> Iterator[None]:
     """A server outlives its terminal, and a script that reads only its first line."""
     try:
         yield
     except OSError:
         # What is left in the buffer would fail again at exit, and so would a function's `print`.
         with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), getattr(sys, stream).fileno())
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 def _summary(repository: Repository, name: str) -> str:
@@ -38,7 +38,7 @@ def _summary(repository: Repository, name: str) -> str:
     return f"{kind}{served.engine} on {devices}, in {place}; batching: {batching_summary(served)}"
 
 
-@_if_anyone_reads("stdout")
+@_if_anyone_reads()
 def report_start(addresses: Mapping[str, str], repository: Repository, as_json: bool) -> None:
     summaries = {name: _summary(repository, name) for name in repository.served}
     if as_json:
@@ -52,25 +52,23 @@ def report_start(addresses: Mapping[str, str], repository: Repository, as_json: 
         print_line(f"{name}: {summary}")
 
 
-@_if_anyone_reads("stderr")
 def report_bad_config(error: Exception) -> None:
-    print_error(f"nothing was reloaded: {error}")
+    print_error(f"nothing was reloaded: {error}", stderr)
 
 
-@_if_anyone_reads("stderr")
 def report_change(repository: Repository, change: Change) -> None:
     name, kind, error = change
     if error:
         print_error(
-            f"{name} {'is not added' if kind == 'Added' else 'keeps its old model'}: {error}"
+            f"{name} {'is not added' if kind == 'Added' else 'keeps its old model'}: {error}",
+            stderr,
         )
         return
-    print_line(f"{kind} {name}", sys.stderr)
+    print_line(f"{kind} {name}", stderr)
     if kind != "Removed":
-        print_line(f"{name}: {_summary(repository, name)}", sys.stderr)
+        print_line(f"{name}: {_summary(repository, name)}", stderr)
 
 
-@_if_anyone_reads("stderr")
 def report_reload(changes: Sequence[Change]) -> None:
     failed = sum(change.error is not None for change in changes)
-    print_line(f"The reload is over: {len(changes) - failed} changed, {failed} failed", sys.stderr)
+    print_line(f"The reload is over: {len(changes) - failed} changed, {failed} failed", stderr)

@@ -5,6 +5,7 @@ cimport numpy as cnp
 from cpython.contextvars cimport PyContext_Enter, PyContext_Exit
 from cpython.dict cimport PyDict_GetItem
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.module cimport PyModule_Check, PyModule_GetDict
 from cpython.ref cimport Py_INCREF, PyObject
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.math cimport INFINITY
@@ -60,7 +61,9 @@ cdef bint is_trio() except -1:
 cdef bint is_traced() except -1:
     """This is `tracing.enabled`, without the cost of a Python call."""
     trace = modules.get("opentelemetry.trace")
-    return trace is not None and getattr(trace, "_TRACER_PROVIDER", None) is not None
+    if not PyModule_Check(trace):
+        return False
+    return (<dict>PyModule_GetDict(trace)).get("_TRACER_PROVIDER") is not None
 
 
 cdef extern from *:

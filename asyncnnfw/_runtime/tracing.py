@@ -7,6 +7,7 @@ only the class is kept.
 
 import functools
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -54,16 +55,24 @@ class Span:
         """Makes it the parent of the spans that begin in a block. Do not `yield` in that block."""
         return nullcontext() if self._span is None else _as_current(self._span)
 
-    def end(self, error: BaseException | None = None) -> None:
-        """Only the first call counts. What is not an Exception is taken for a cancellation."""
-        if self._span is None or self._ended:
-            return
-        if isinstance(error, Exception):
+    @property
+    def trace_id(self) -> str | None:
+        return None if self._span is None else f"{self._span.get_span_context().trace_id:032x}"
+
+    def fail(self, error: Exception) -> None:
+        if self._span is not None and not self._ended:
             from opentelemetry.trace import StatusCode
 
             self._span.set_attribute("error.type", type(error).__qualname__)
             self._span.set_status(StatusCode.ERROR)
             self.set(state=error.state if isinstance(error, DeadlineError) else None)
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Only the first call counts. What is not an Exception is taken for a cancellation."""
+        if self._span is None or self._ended:
+            return
+        if isinstance(error, Exception):
+            self.fail(error)
         elif error is not None:
             self.set(cancelled=True)
         self._ended = True
@@ -88,10 +97,25 @@ def span(name: str, /, **attributes: Value) -> Span:
     """Begins the span "asyncnnfw.<name>", under the current one."""
     if not enabled():
         return NO_SPAN
-    return Span(tracer().start_span(f"asyncnnfw.{name}", attributes=_prefixed(attributes)))
+    return Span(_tracer().start_span(f"asyncnnfw.{name}", attributes=_prefixed(attributes)))
 
 
-def tracer() -> "trace.Tracer":
+def server_span(name: str, headers: Mapping[str, str], age: float, is_hosted: bool) -> Span:
+    """Makes a span, `age` seconds old, under the one that the headers name. It needs a provider.
+
+    If `is_hosted`, the current span may be a host's own for this request, and is then the parent.
+    """
+    from opentelemetry import context, propagate, trace
+
+    remote = propagate.extract(headers, context.Context())
+    theirs, hosts = (trace.get_current_span(each).get_span_context() for each in (remote, None))
+    if is_hosted and hosts.is_valid and (hosts.trace_id == theirs.trace_id or not theirs.is_valid):
+        return span(name)
+    kind, start = trace.SpanKind.SERVER, time.time_ns() - round(age * 1e9)
+    return Span(_tracer().start_span(f"asyncnnfw.{name}", remote, kind, start_time=start))
+
+
+def _tracer() -> "trace.Tracer":
     from opentelemetry import trace
 
     return _tracer_of(trace.get_tracer_provider())

@@ -1,15 +1,13 @@
 """Names the kinds of refusal. Each protocol maps them to statuses of its own."""
 
-import logging
 from collections.abc import Mapping
 from typing import TypeVar
 
 from asyncnnfw import ClosedError, Error
+from asyncnnfw.serve._log import logger
 
 _Status = TypeVar("_Status")
 _MAX_MESSAGE = 4096  # An engine's message may quote an input.
-
-logger = logging.getLogger("asyncnnfw.serve")
 
 
 class Refusal(Exception):

@@ -1,7 +1,6 @@
 """Serves the user's own async functions as models."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,12 +19,11 @@ from asyncnnfw import (
 from asyncnnfw._tensors.dtypes import Array, is_text
 from asyncnnfw._tensors.inputs import InputReader
 from asyncnnfw._tensors.lists import TensorList
+from asyncnnfw.serve._log import logger
 
 MAX_CALLS = 1024
 
 Handler = Callable[[dict[str, Array], Mapping[str, Any]], Awaitable[Any]]
-
-log = logging.getLogger("asyncnnfw")
 
 
 def _reader(kind: str, infos: Sequence[TensorInfo]) -> InputReader:
@@ -102,7 +100,7 @@ class Function:
             if isinstance(error, Error):
                 raise error from None
             # The message may hold what clients should not see, so only the log gets it.
-            log.error("function %r failed", self._name, exc_info=raised)
+            logger.error("function %r failed", self._name, exc_info=raised)
             raise InferenceError(
                 f"function {self._name!r} raised {type(error).__name__}; see the server's log"
             ) from None

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from asyncnnfw import Embedder, Generator, InputError, Outputs, Reranker, Session, TensorInfo
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw.serve._functions import Function
+from asyncnnfw.serve._observing import current_observation
 from asyncnnfw.serve._peers import Peer
 from asyncnnfw.serve._responses import ResponseCounts
 from asyncnnfw.serve._sequences import Sequences, SequenceStep
@@ -77,7 +78,11 @@ class Model:
                     f"model {self.name!r} carries no state, so it takes no sequences; "
                     "leave sequence_id out, or open the model with the state option"
                 )
-            return await self.sequences.run(step, peer, inputs, timeout, priority)
-        if self.session:
-            return await self.session.run(inputs, timeout=timeout, priority=priority)
-        return await self.source.run(inputs, timeout=timeout)
+            outputs = await self.sequences.run(step, peer, inputs, timeout, priority)
+        elif self.session:
+            outputs = await self.session.run(inputs, timeout=timeout, priority=priority)
+        else:
+            return await self.source.run(inputs, timeout=timeout)
+        if observation := current_observation.get():
+            observation.note(outputs)
+        return outputs

@@ -11,9 +11,10 @@ BOUNDS = (*(float(f"{n}e{power}") for power in range(-4, 2) for n in (1, 2.5, 5)
 class ResponseCounts:
     """Counts one model's responses. Every request passes through here, so it takes no lock."""
 
-    __slots__ = ("buckets", "last", "seconds", "statuses")
+    __slots__ = ("buckets", "last", "model", "seconds", "statuses")
 
-    def __init__(self) -> None:
+    def __init__(self, model: str | None = None) -> None:
+        self.model = model
         self.statuses: defaultdict[int | str, int] = defaultdict(int)
         self.buckets = [0] * (len(BOUNDS) + 1)
         self.seconds = 0.0
@@ -30,9 +31,14 @@ class ResponseCounts:
         return self.statuses.get(200, 0) + self.statuses.get("OK", 0)
 
 
+class _ByModel(dict[str, ResponseCounts]):
+    def __missing__(self, model: str) -> ResponseCounts:
+        return self.setdefault(model, ResponseCounts(model))
+
+
 class ProtocolCounts:
     def __init__(self) -> None:
-        self.models: defaultdict[str, ResponseCounts] = defaultdict(ResponseCounts)
+        self.models = _ByModel()
         """Only the repository adds a name, so no client's text becomes a label."""
         self.other = ResponseCounts()
         """This counts every response that is not an inference of a known model."""

@@ -19,6 +19,10 @@ from asyncnnfw._tensors.dtypes import DATATYPES
 from support.needs import ROOT
 
 DIGITS = ROOT / "examples" / "digits" / "digits.tflite"
+NO_REQUEST_LINES = """
+import logging
+logging.getLogger("asyncnnfw.serve.requests").addFilter(lambda record: not record.getMessage())
+"""
 
 
 def held_out():
@@ -50,9 +54,13 @@ def wait_until(condition):
 
 
 @contextmanager
-def server(*arguments, under=()):
-    """`asyncnnfw serve` on a free port. Yields the process, with its `grpc` port, and a client."""
-    command = [sys.executable, "-P", "-m", "asyncnnfw", "serve", "--port=0", "--json", *arguments]
+def server(*arguments, under=(), first=NO_REQUEST_LINES):
+    """`asyncnnfw serve` on a free port. Yields the process, with its `grpc` port, and a client.
+
+    The process runs the code `first`. By default that leaves only surprises on standard error.
+    """
+    program = f"{first}\nimport runpy; runpy.run_module('asyncnnfw', run_name='__main__')"
+    command = [sys.executable, "-Pc", program, "serve", "--port=0", "--json", *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*under, *command], **pipes) as process:
         try:

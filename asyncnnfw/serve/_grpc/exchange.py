@@ -9,6 +9,7 @@ from grpc import StatusCode
 
 from asyncnnfw import ClosedError, DeadlineError, Error, InputError, QueueFullError
 from asyncnnfw._models.encoding import Part
+from asyncnnfw._runtime import tracing
 from asyncnnfw._tensors.dtypes import Array
 from asyncnnfw.serve import _errors
 from asyncnnfw.serve._codec import replies
@@ -18,6 +19,7 @@ from asyncnnfw.serve._grpc import inference
 from asyncnnfw.serve._grpc.messages import MESSAGES
 from asyncnnfw.serve._grpc.sizes import MAX_OUTLINE_BYTES
 from asyncnnfw.serve._limits import Budget, Claim, Limits
+from asyncnnfw.serve._observing import TIMING, Observation
 from asyncnnfw.serve._peers import Peer
 from asyncnnfw.serve._repository import Repository
 
@@ -31,6 +33,8 @@ _CODES: dict[type, StatusCode] = {
     **dict.fromkeys([_errors.TooSlowError, DeadlineError], StatusCode.DEADLINE_EXCEEDED),
     **dict.fromkeys([Error, Exception], StatusCode.INTERNAL),
 }
+_OUR_FAULTS = StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED, StatusCode.INTERNAL
+_INFERENCES = "ModelInfer", "ModelStreamInfer"
 # A message travels percent-encoded in the trailers, of which clients take 8 KiB.
 _MAX_MESSAGE_BYTES = 2048
 # A client's deadline reaches us late by the time in transit, so its cancellation comes first.
@@ -40,7 +44,9 @@ _DEADLINE_SLACK = 0.02
 class Exchange:
     """Holds one request's state. Its creator must call `finish` exactly once."""
 
-    def __init__(self, repository: Repository, limits: Limits, budget: Budget, context: Any):
+    def __init__(
+        self, repository: Repository, limits: Limits, budget: Budget, method: str, context: Any
+    ) -> None:
         self._repository, self._limits, self._budget = repository, limits, budget
         self._claim = Claim(budget)
         self._began = monotonic()
@@ -51,6 +57,12 @@ class Exchange:
         self._inputs: dict[str, Array] = {}
         self._options = RequestOptions()
         self.peer = Peer()
+        self.observation = Observation("gRPC", method, None, self._began)
+        metadata = dict(context.invocation_metadata())
+        self.observation.wants_timing = TIMING in metadata
+        if tracing.enabled() and (method in _INFERENCES or "traceparent" in metadata):
+            text = {key: value for key, value in metadata.items() if isinstance(value, str)}
+            self.observation.trace("grpc", text)
         self.code: StatusCode | None = None
         """This is None until the outcome is known."""
         self.head = MESSAGES.ModelInferResponse()
@@ -74,7 +86,10 @@ class Exchange:
         replies.check_expected_size(model, self._inputs, self._limits.max_reply_bytes)
         left = min(options.timeout or math.inf, max(0, self._deadline - monotonic()))
         timeout = None if left == math.inf else left
-        outputs = await model.run(self._inputs, timeout, options.priority, options.step, self.peer)
+        with self.observation:
+            outputs = await model.run(
+                self._inputs, timeout, options.priority, options.step, self.peer
+            )
         self._inputs = {}
         self._claim.release()
         limit, charge = self._limits.max_reply_bytes, self._claim.charge
@@ -83,6 +98,9 @@ class Exchange:
     def fail(self, error: Exception) -> str:
         """Sets the code, and returns what the client is told."""
         self.code, message = _errors.explain(error, _CODES)
+        if self.code is not StatusCode.CANCELLED:
+            is_ours = self.code in _OUR_FAULTS and not isinstance(error, _errors.TooSlowError)
+            self.observation.fail(error, message, is_clients_fault=not is_ours)
         return message.encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
 
     def give_up_claim(self) -> Claim:
@@ -93,6 +111,9 @@ class Exchange:
     def finish(self) -> None:
         self._claim.release()
         now = monotonic()
-        late = now > self._deadline - _DEADLINE_SLACK
-        code = self.code or (StatusCode.DEADLINE_EXCEEDED if late else StatusCode.CANCELLED)
-        self._responses.record(code.name, now - self._began)
+        if self.code is None and now > self._deadline - _DEADLINE_SLACK:
+            self.fail(DeadlineError("the call's deadline passed"))
+        status = (self.code or StatusCode.CANCELLED).name
+        self._responses.record(status, now - self._began)
+        self.observation.client = self.peer.client
+        self.observation.end(status, self._responses.model)

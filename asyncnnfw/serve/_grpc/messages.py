@@ -9,6 +9,8 @@ from types import SimpleNamespace
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
+SERVICE = "inference.GRPCInferenceService"
+
 _NAME_AND_VERSION = """
   field { name: "name" number: 1 type: TYPE_STRING }
   field { name: "version" number: 2 type: TYPE_STRING }
@@ -176,6 +178,17 @@ message_type { name: "IndexEntry" $name_and_version
   field { name: "reason" number: 4 type: TYPE_STRING }
 }
 """).substitute(name_and_version=_NAME_AND_VERSION, parameters_entry=_PARAMETERS_ENTRY)
+# In grpc.health.v1 the status is an enum, which is sent as this is.
+_HEALTH_SCHEMA = """
+name: "health.proto" syntax: "proto3"
+message_type { name: "HealthCheckRequest" field { name: "service" number: 1 type: TYPE_STRING } }
+message_type { name: "HealthCheckResponse" field { name: "status" number: 1 type: TYPE_INT32 } }
+"""
 
-_FILE = text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())
-MESSAGES = SimpleNamespace(**message_factory.GetMessages([_FILE], descriptor_pool.DescriptorPool()))
+
+def _messages(schema: str) -> SimpleNamespace:
+    file = text_format.Parse(schema, descriptor_pb2.FileDescriptorProto())
+    return SimpleNamespace(**message_factory.GetMessages([file], descriptor_pool.DescriptorPool()))
+
+
+MESSAGES, HEALTH = _messages(_SCHEMA), _messages(_HEALTH_SCHEMA)

@@ -5,6 +5,7 @@ import functools
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, NamedTuple
@@ -18,23 +19,26 @@ from asyncnnfw._models import encoding
 from asyncnnfw.serve._codec.pacing import paced
 from asyncnnfw.serve._errors import BusyError, Refusal, TooLargeError, UnauthenticatedError
 from asyncnnfw.serve._grpc.exchange import Exchange
+from asyncnnfw.serve._grpc.health import HEALTH_SERVICE, Health
 from asyncnnfw.serve._grpc.inference import decode, join
-from asyncnnfw.serve._grpc.messages import MESSAGES
+from asyncnnfw.serve._grpc.messages import HEALTH, MESSAGES, SERVICE
 from asyncnnfw.serve._grpc.queries import HEALTH_CHECKS, Query, queries
 from asyncnnfw.serve._grpc.relay import Relay
 from asyncnnfw.serve._grpc.uploads import Upload
-from asyncnnfw.serve._limits import SMALL_BYTES, Limits, token_matches
+from asyncnnfw.serve._limits import MAX_NAME, SMALL_BYTES, Limits, token_matches
+from asyncnnfw.serve._observing import TIMING
 from asyncnnfw.serve._peers import Peer
 from asyncnnfw.serve._repository import Repository
 
 _MAX_CALLS = 1024  # One connection may have this many calls open.
 MAX_IN_FLIGHT = 256  # A stream is not read while it has this many requests unanswered.
 
-_SERVICE = "inference.GRPCInferenceService"
 _INFER_RESPONSE = 2  # This is a field's number in ModelStreamInferResponse.
 _MAX_OPTION = 2**31 - 1
 _KEEPALIVE_SECONDS = 120  # A ping finds a client that has vanished with calls open.
 _STOPPING = "the server is stopping"
+_STREAM = "ModelStreamInfer"
+_NEED_NO_TOKEN = HEALTH_CHECKS | {"Check"}
 
 _Answer = Callable[[Exchange, bytes], Awaitable[bytes]]
 
@@ -81,19 +85,24 @@ class GrpcServer:
         self._drain = anyio.CancelScope()
         self._streams: set[_Stream] = set()
         self._max_streams = max_streams
+        self._health = Health(repository)
         # Each method is declared to take a stream, which looks the same to clients. A handler then
         # runs before its message is read, so it can check the token and set a time limit first.
-        unary = {
-            name: functools.partial(self._call, name in HEALTH_CHECKS, _query_handler(name, query))
+        methods = {
+            name: self._unary(name, _query_handler(name, query))
             for name, query in queries(repository).items()
         }
-        unary["ModelInfer"] = functools.partial(self._call, False, _infer)
-        methods: dict[str, Any] = {
-            name: grpc.stream_unary_rpc_method_handler(handler) for name, handler in unary.items()
+        methods["ModelInfer"] = self._unary("ModelInfer", _infer)
+        methods[_STREAM] = grpc.stream_stream_rpc_method_handler(self._stream)
+        health = {
+            "Check": self._unary("Check", self._check_health),
+            "Watch": grpc.stream_stream_rpc_method_handler(self._watch),
         }
-        methods["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream)
-        handler = grpc.method_handlers_generic_handler(_SERVICE, methods)
-        self._server = grpc.aio.server(handlers=[handler], options=_options(limits))
+        handlers = [
+            grpc.method_handlers_generic_handler(SERVICE, methods),
+            grpc.method_handlers_generic_handler(HEALTH_SERVICE, health),
+        ]
+        self._server = grpc.aio.server(handlers=handlers, options=_options(limits))
         self._server.add_insecure_port(f"unix-abstract:{self._relay.inner_address}")
 
     async def serve(self) -> None:
@@ -103,6 +112,7 @@ class GrpcServer:
                 await self._server.start()
             async with anyio.create_task_group() as accepting:
                 accepting.start_soon(relay.accept)
+                accepting.start_soon(self._health.poll)
                 await self._stopping.wait()
                 accepting.cancel_scope.cancel()
             for stream in self._streams:  # An idle stream would otherwise stay open.
@@ -122,6 +132,7 @@ class GrpcServer:
         if self._stopping.is_set():
             self._drain.cancel()
         self._stopping.set()
+        self._health.stop()
 
     def _check_token(self, context: Any) -> None:
         if self._token is not None:
@@ -129,11 +140,14 @@ class GrpcServer:
             if not token_matches(given.encode(), self._token):
                 raise UnauthenticatedError("this needs the metadata `authorization: Bearer TOKEN`")
 
-    async def _call(self, is_open: bool, answer: _Answer, _: object, context: Any) -> bytes:
-        exchange = self._new_exchange(context)
+    def _unary(self, method: str, answer: _Answer) -> Any:
+        return grpc.stream_unary_rpc_method_handler(functools.partial(self._call, method, answer))
+
+    async def _call(self, method: str, answer: _Answer, _: object, context: Any) -> bytes:
+        exchange = self._new_exchange(method, context)
         try:
             exchange.peer, upload = self._relay.call_of(context)
-            if not is_open:
+            if method not in _NEED_NO_TOKEN:
                 self._check_token(context)
             response = await answer(exchange, await self._only_message(context, upload))
             exchange.code = grpc.StatusCode.OK
@@ -147,7 +161,31 @@ class GrpcServer:
             context.set_code(exchange.code)
             return b""
         finally:
+            if exchange.code and exchange.observation.wants_timing:
+                context.set_trailing_metadata([(TIMING, exchange.observation.server_timing())])
             exchange.finish()
+
+    async def _check_health(self, exchange: Exchange, data: bytes) -> bytes:
+        return _health_response(self._health.check(_service_in(data)))
+
+    async def _watch(self, _: object, context: Any) -> None:
+        exchange = self._new_exchange("Watch", context)
+        with ExitStack() as watching:
+            try:
+                exchange.peer, upload = self._relay.call_of(context)
+                watching.enter_context(self._health.room_to_watch(exchange.peer))
+                service = _service_in(await self._only_message(context, upload))
+                exchange.code = grpc.StatusCode.OK
+            except Exception as error:
+                context.set_details(exchange.fail(error))
+                context.set_code(exchange.code)
+                return
+            finally:
+                exchange.finish()  # Otherwise a watch of a day would count as a slow response.
+            async for status in self._health.watch(service):
+                await context.write(_health_response(status))
+        context.set_details(_STOPPING)
+        context.set_code(grpc.StatusCode.UNAVAILABLE)
 
     async def _only_message(self, context: Any, upload: Upload) -> bytes:
         async with upload.handled(is_stream=False):
@@ -158,6 +196,7 @@ class GrpcServer:
         return data
 
     async def _stream(self, _: object, context: Any) -> None:
+        peer = Peer()
         try:
             peer, upload = self._relay.call_of(context)
             self._check_token(context)
@@ -165,7 +204,7 @@ class GrpcServer:
             async with upload.handled(is_stream=True):
                 await self._answer_stream(context, peer, upload)
         except Refusal as error:
-            self._refuse(context, error)
+            self._refuse(context, peer, error)
 
     async def _answer_stream(self, context: Any, peer: Peer, upload: Upload) -> None:
         """Runs a stream's requests together and answers in order. A failure does not end it."""
@@ -185,7 +224,7 @@ class GrpcServer:
                 stream.active = monotonic()
                 del item
             if stream.reader.cancelled():
-                self._refuse(context, ClosedError(stream.why_ended))
+                self._refuse(context, peer, ClosedError(stream.why_ended))
         finally:
             self._streams.discard(stream)
             stream.reader.cancel()
@@ -215,7 +254,7 @@ class GrpcServer:
     ) -> None:
         while await room.acquire() and isinstance(data := await stream.upload.read(context), bytes):
             stream.unanswered += 1
-            exchange = self._new_exchange(context)
+            exchange = self._new_exchange(_STREAM, context)
             exchange.peer = stream.peer
             exchange.head.parameters["triton_final_response"].bool_param = True
             try:
@@ -231,8 +270,9 @@ class GrpcServer:
                 put(_Pending(exchange, asyncio.create_task(exchange.infer())))
             del data, exchange
 
-    def _refuse(self, context: Any, error: Exception) -> None:
-        exchange = self._new_exchange(context)
+    def _refuse(self, context: Any, peer: Peer, error: Exception) -> None:
+        exchange = self._new_exchange(_STREAM, context)
+        exchange.peer = peer
         context.set_details(exchange.fail(error))
         context.set_code(exchange.code)
         exchange.finish()
@@ -242,6 +282,16 @@ async def _infer(exchange: Exchange, data: bytes) -> bytes:
     await exchange.read(data)
     del data
     return await paced(join(await exchange.infer()))
+
+
+def _service_in(data: bytes) -> str:
+    if len(data) > MAX_NAME:
+        raise TooLargeError(f"a health check may have {MAX_NAME} bytes")
+    return str(decode(HEALTH.HealthCheckRequest, data).service)
+
+
+def _health_response(status: int) -> bytes:
+    return bytes(HEALTH.HealthCheckResponse(status=status).SerializeToString())
 
 
 def _query_handler(name: str, query: Query) -> _Answer:

@@ -1,6 +1,6 @@
 """Builds the ASGI app, with the routes of the Open Inference Protocol and Triton's extensions."""
 
-from collections.abc import Awaitable, Mapping
+from collections.abc import Mapping
 from importlib.metadata import version
 from time import monotonic
 
@@ -12,14 +12,15 @@ from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from asyncnnfw import InputError
 from asyncnnfw.serve._codec import triton
 from asyncnnfw.serve._errors import NotFoundError
-from asyncnnfw.serve._http.bodies import CLAIM, LIMITS, RESPONSES, read_body
-from asyncnnfw.serve._http.errors import DISCONNECTED, error_response
+from asyncnnfw.serve._http.bodies import CLAIM, LIMITS, OBSERVATION, RESPONSES, read_body
+from asyncnnfw.serve._http.errors import error_response
 from asyncnnfw.serve._http.inference import INFERENCE_PATH, InferenceRoute
+from asyncnnfw.serve._http.observing import ObservedSend, observe
 from asyncnnfw.serve._limits import MAX_BODY_BYTES, SMALL_BYTES, Budget, Claim, Limits
 from asyncnnfw.serve._models import Model, Opened
 from asyncnnfw.serve._openai.routes import openai_routes
@@ -96,7 +97,7 @@ class _App(Starlette):
         """
         is_plain = len(self.user_middleware) == len(self.exception_handlers) == 1
         if is_plain and scope.get("method") == "POST":
-            path = scope["path"].removeprefix(scope.get("root_path", ""))
+            path = _path(scope)
             if app := self._by_path.get(path):
                 return await app(scope, receive, send)
             if match := INFERENCE_PATH.fullmatch(path):
@@ -105,12 +106,17 @@ class _App(Starlette):
         await super().__call__(scope, receive, send)
 
 
+def _path(scope: Scope) -> str:
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
+
+
 async def _handle_error(request: Request, error: Exception) -> Response:
-    return error_response(error)
+    return error_response(error, _path(request.scope))
 
 
 class _LimitsMiddleware:
-    """Gives each request its limits, answers its error, and counts its response."""
+    """Gives each request its limits, answers its error, and counts and logs its response."""
 
     def __init__(
         self, app: ASGIApp, repository: Repository, limits: Limits, budget: Budget
@@ -120,25 +126,22 @@ class _LimitsMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or LIMITS in scope:
             return await self._app(scope, receive, send)
-        began, status = monotonic(), 0
-
-        def send_and_note(message: Message) -> Awaitable[None]:
-            nonlocal status
-            status = message.get("status", status)
-            return send(message)
-
+        observation = scope.get(OBSERVATION) or observe(
+            scope["method"], scope["path"], scope["headers"], scope.get("client"), monotonic(), True
+        )
+        send = ObservedSend(send, observation)
         scope[LIMITS] = self._limits
         claim = scope.setdefault(CLAIM, Claim(self._budget))
-        try:
-            await self._app(scope, receive, send_and_note)
-        except Exception as error:
-            if status:
-                raise
-            await error_response(error)(scope, receive, send_and_note)
-        finally:
-            claim.release()
-            responses = scope.get(RESPONSES, self._repository.http.other)
-            responses.record(status or DISCONNECTED, monotonic() - began)
+        with observation:
+            try:
+                await self._app(scope, receive, send)
+            except Exception as error:
+                if send.status:
+                    raise
+                await error_response(error, _path(scope))(scope, receive, send)
+            finally:
+                claim.release()
+                send.end(scope.get(RESPONSES, self._repository.http.other))
 
 
 class _IndexRequest(msgspec.Struct):

@@ -2,18 +2,18 @@
 
 import asyncio
 import re
-from time import monotonic
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from asyncnnfw.serve._codec.pacing import Steps, paced
 from asyncnnfw.serve._codec.replies import Reply
-from asyncnnfw.serve._errors import logger
-from asyncnnfw.serve._http.bodies import BUFFERED, CLAIM
+from asyncnnfw.serve._http.bodies import BUFFERED, CLAIM, OBSERVATION
 from asyncnnfw.serve._http.connections import Connection
 from asyncnnfw.serve._http.errors import error_response
 from asyncnnfw.serve._http.inference import send_reply
+from asyncnnfw.serve._http.observing import ObservedSend
 from asyncnnfw.serve._http.reader import Exchange
+from asyncnnfw.serve._log import logger
 from asyncnnfw.serve._responses import ResponseCounts
 
 _LINE_BREAK = re.compile(b"[\0\r\n]")
@@ -43,6 +43,7 @@ class AsgiCall:
             "headers": exchange.headers(),
             CLAIM: exchange.claim(),
             BUFFERED: True,
+            OBSERVATION: exchange.observation,
         }
         try:
             await app(scope, self.receive, self.send)
@@ -101,19 +102,18 @@ class AsgiCall:
 async def send_large_reply(
     steps: Steps[Reply],
     responses: ResponseCounts,
-    began: float,
     scope: Scope,
     receive: Receive,
     send: Send,
 ) -> None:
-    """Sends a large reply for the fast path. Bind three arguments to make it an ASGI app."""
-    status = 200
-    try:
-        reply = await paced(steps)
-    except Exception as error:
-        response = error_response(error)
-        status = response.status_code
-        await response(scope, receive, send)
-    else:
-        await send_reply(*reply, send)
-    responses.record(status, monotonic() - began)
+    """Sends a large reply for the fast path. Bind two arguments to make it an ASGI app."""
+    send = ObservedSend(send, scope[OBSERVATION])
+    with scope[OBSERVATION]:
+        try:
+            reply = await paced(steps)
+        except Exception as error:
+            await error_response(error, scope["path"])(scope, receive, send)
+        else:
+            await send_reply(*reply, send)
+        finally:
+            send.end(responses)

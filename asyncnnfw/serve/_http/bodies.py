@@ -13,9 +13,10 @@ from asyncnnfw.serve._errors import TooLargeError
 from asyncnnfw.serve._http.errors import HttpError
 from asyncnnfw.serve._limits import SMALL_BYTES, Claim, Limits, next_deadline, quoted, too_slow
 
-# These are keys of the ASGI scope. Our own server sets CLAIM, already charged for the body.
-LIMITS, CLAIM, RESPONSES, BUFFERED = (
-    f"asyncnnfw.{key}" for key in ("limits", "claim", "responses", "buffered")
+# These are keys of the ASGI scope. Our own server sets CLAIM, already charged for the body,
+# and OBSERVATION.
+LIMITS, CLAIM, RESPONSES, BUFFERED, OBSERVATION = (
+    f"asyncnnfw.{key}" for key in ("limits", "claim", "responses", "buffered", "observation")
 )
 _INFLATED_IN_A_STEP = 2**18
 

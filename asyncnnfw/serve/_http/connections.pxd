@@ -13,7 +13,7 @@ cdef class Connection:
     cdef ServerState shared
     cdef Reader reader
     cdef Exchange current
-    cdef object socket, loop, transport, unread, can_write
+    cdef object socket, loop, transport, unread, can_write, client
     cdef bint is_open, lost, paused, blocked, ending
     cdef double deadline  # It limits each wait for the client, except that for a request's rest.
 

@@ -53,6 +53,7 @@ cdef class Connection:
 
     def connection_made(self, transport):
         self.transport = transport
+        self.client = (transport.get_extra_info("peername") or ())[:2] or None
         self.is_open = not self.lost
 
     def eof_received(self):
@@ -199,7 +200,7 @@ cdef class Connection:
         info = self.transport.get_extra_info
         return {
             "scheme": "https" if info("sslcontext") else "http",
-            "client": (info("peername") or ())[:2] or None,
+            "client": self.client,
             "server": (info("sockname") or ())[:2] or None,
         }
 

@@ -13,9 +13,11 @@ from asyncnnfw.serve._http.reader cimport Exchange
 import asyncio
 import contextlib
 import functools
+import logging
 from time import monotonic
 
 from asyncnnfw import Error
+from asyncnnfw._runtime import tracing
 from asyncnnfw._streaming.endpoint import served_model
 from asyncnnfw.serve._codec import small
 from asyncnnfw.serve._codec.pacing import run_steps
@@ -24,7 +26,9 @@ from asyncnnfw.serve._errors import BusyError
 from asyncnnfw.serve._http.asgi import AsgiCall, send_large_reply
 from asyncnnfw.serve._http.errors import DISCONNECTED, describe_error
 from asyncnnfw.serve._http.inference import JSON_SIZE, read_inference
+from asyncnnfw.serve._http.observing import observe
 from asyncnnfw.serve._limits import SMALL_BYTES
+from asyncnnfw.serve._log import request_logger
 
 cdef Py_ssize_t SMALL = SMALL_BYTES
 # Requests that arrive in one turn of the loop are queued together, up to this many. Queued one by
@@ -36,11 +40,38 @@ cdef bytes BINARY = (
 )
 
 
+cdef str path_of(Exchange exchange):
+    if exchange.target is None:
+        return exchange.url.partition(b"?")[0].decode("latin-1")
+    return exchange.target.path
+
+
+cdef observed(Connection connection, Exchange exchange):
+    """Returns the exchange's Observation, which it begins if need be."""
+    if exchange.observation is None:
+        method, client = (exchange.method or b"-").decode(), connection.client
+        exchange.observation = observe(
+            method, path_of(exchange), exchange.headers(), client, exchange.began, False
+        )
+    return exchange.observation
+
+
+cdef bytes timing_header(Exchange exchange):
+    return b"server-timing: %b\r\n" % exchange.observation.server_timing().encode()
+
+
+cdef conclude(Exchange exchange, responses, int status):
+    responses.record(status, monotonic() - exchange.began)
+    if exchange.observation is not None:
+        exchange.observation.end(status, responses.model)
+
+
 @cython.final
 cdef class Dispatcher:
     cdef readonly set tasks
     cdef object repository, app, loop, max_reply_bytes, check
     cdef Py_ssize_t max_busy
+    cdef bint logs_all
     cdef list arrived
     cdef Py_ssize_t size, json_size  # `headers` were made for a reply of these sizes.
     cdef bytes headers
@@ -52,6 +83,7 @@ cdef class Dispatcher:
         self.max_reply_bytes = limits.max_reply_bytes
         self.check = RequestChecker(limits.max_reply_bytes).check
         self.loop = asyncio.get_running_loop()
+        self.logs_all = request_logger.isEnabledFor(logging.INFO)
 
     def answer(self, Connection connection, Exchange exchange):
         cdef Py_ssize_t busy = len(connection.shared.connections) - len(connection.shared.waiting)
@@ -68,14 +100,20 @@ cdef class Dispatcher:
             or len(exchange.body) > SMALL
             or exchange.is_encoded
         ):
-            self.start(AsgiCall(connection, exchange).run(self.app))
+            self.hand_over(connection, exchange, self.app)
         else:
+            if self.logs_all or exchange.wants_timing or tracing.enabled():
+                observed(connection, exchange)
             self.gather(connection, exchange)
 
     def start(self, work):
         task = self.loop.create_task(work)
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
+
+    cdef hand_over(self, Connection connection, Exchange exchange, app):
+        observed(connection, exchange)
+        self.start(AsgiCall(connection, exchange).run(app))
 
     cdef gather(self, Connection connection, Exchange exchange):
         cdef Inference inference = Inference.__new__(Inference)
@@ -100,15 +138,18 @@ cdef class Dispatcher:
         return self.headers
 
     cdef fail(self, Connection connection, Exchange exchange, error):
-        status, body = describe_error(error)
+        with observed(connection, exchange):
+            status, body = describe_error(error, path_of(exchange))
         headers = JSON % len(body) + b"www-authenticate: Bearer\r\n" * (status == 401)
+        if exchange.wants_timing:
+            headers += timing_header(exchange)
         connection.write_head(status, headers, [] if exchange.method == b"HEAD" else [body])
         exchange.release()
         responses = self.repository.http.other
         if exchange.target is not None and exchange.target.model is not None and status != 401:
             with contextlib.suppress(Error):
                 responses = self.repository.model(*exchange.target.model).http
-        responses.record(status, monotonic() - exchange.began)
+        conclude(exchange, responses, status)
         connection.finish()
 
 
@@ -126,7 +167,7 @@ cdef class Inference:
         """Returns false if the request has been dealt with in another way."""
         cdef Exchange exchange = self.exchange
         if self.connection.lost:
-            self.dispatcher.repository.http.other.record(DISCONNECTED, monotonic() - exchange.began)
+            conclude(exchange, self.dispatcher.repository.http.other, DISCONNECTED)
             return False
         try:
             model = self.model = self.dispatcher.repository.model(*exchange.target.model)
@@ -141,13 +182,18 @@ cdef class Inference:
         except Exception as error:
             self.dispatcher.fail(self.connection, exchange, error)
         else:
-            self.dispatcher.start(AsgiCall(self.connection, exchange).run(self.dispatcher.app))
+            self.dispatcher.hand_over(self.connection, exchange, self.dispatcher.app)
         return False
 
     cdef submit(self):
         try:
             pool = served_model(self.model.session).pool
-            self.call = pool.submit(self.inputs, self.options.timeout, self.options.priority, False)
+            timeout, priority = self.options.timeout, self.options.priority
+            if self.exchange.observation is None:
+                self.call = pool.submit(self.inputs, timeout, priority, False)
+            else:
+                with self.exchange.observation.span.current():
+                    self.call = pool.submit(self.inputs, timeout, priority, False)
         except Exception as error:
             self.dispatcher.fail(self.connection, self.exchange, error)
         else:
@@ -159,7 +205,7 @@ cdef class Inference:
         self.call.cancel()
         self.exchange.on_disconnect = None
         self.exchange.release()
-        self.model.http.record(DISCONNECTED, monotonic() - self.exchange.began)
+        conclude(self.exchange, self.model.http, DISCONNECTED)
 
     def reply(self, call):
         cdef Exchange exchange = self.exchange
@@ -167,6 +213,8 @@ cdef class Inference:
         name, limit = self.model.name, self.dispatcher.max_reply_bytes
         try:
             outputs = call.outputs()
+            if exchange.observation is not None:
+                exchange.observation.note(outputs)
             reply = small.write(name, self.options, outputs, limit) or self.write(outputs)
         except Exception as error:
             self.dispatcher.fail(self.connection, exchange, error)
@@ -174,9 +222,11 @@ cdef class Inference:
         if reply is not None:
             pieces, size, json_size = reply
             headers = self.dispatcher.headers_for(size, json_size or 0)
+            if exchange.wants_timing:
+                headers += timing_header(exchange)
             self.connection.write_head(200, headers, pieces)
             exchange.release()
-            self.model.http.record(200, monotonic() - exchange.began)
+            conclude(exchange, self.model.http, 200)
             self.connection.finish()
 
     cdef write(self, outputs):
@@ -187,5 +237,5 @@ cdef class Inference:
             next(steps)
         except StopIteration as end:
             return end.value
-        rest = functools.partial(send_large_reply, steps, self.model.http, self.exchange.began)
-        self.dispatcher.start(AsgiCall(self.connection, self.exchange).run(rest))
+        rest = functools.partial(send_large_reply, steps, self.model.http)
+        self.dispatcher.hand_over(self.connection, self.exchange, rest)

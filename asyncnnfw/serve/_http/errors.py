@@ -7,6 +7,7 @@ from starlette.responses import Response
 
 import asyncnnfw
 from asyncnnfw.serve import _errors
+from asyncnnfw.serve._observing import current_observation
 
 DISCONNECTED = 499  # No client sees it, but the metrics do.
 
@@ -21,6 +22,10 @@ _STATUSES: dict[type, int] = {
     asyncnnfw.DeadlineError: 504,
     **dict.fromkeys([asyncnnfw.Error, Exception], 500),
 }
+_OPENAI_CODES = {
+    _errors.NotFoundError: "model_not_found",
+    _errors.UnauthenticatedError: "invalid_api_key",
+}
 
 
 class HttpError(Exception):
@@ -31,17 +36,31 @@ class HttpError(Exception):
 
 
 def status_and_message(error: Exception) -> tuple[int, str]:
+    """Also tells the request's Observation, which will log it."""
     if isinstance(error, HTTPException | HttpError):
-        return error.status_code, error.detail
-    return _errors.explain(error, _STATUSES)
+        status, message = error.status_code, error.detail
+    else:
+        status, message = _errors.explain(error, _STATUSES)
+    if status != DISCONNECTED and (observation := current_observation.get()):
+        observation.fail(error, message, is_clients_fault=status < 500)
+    return status, message
 
 
-def describe_error(error: Exception) -> tuple[int, bytes]:
+def describe_error(error: Exception, path: str) -> tuple[int, bytes]:
+    """Under /v1, the body has the form that OpenAI's clients read."""
     status, message = status_and_message(error)
-    return status, orjson.dumps({"error": message})
+    if not f"{path}/".startswith("/v1/"):
+        return status, orjson.dumps({"error": message})
+    fields = {
+        "message": message,
+        "type": "invalid_request_error" if status < 500 else "server_error",
+        "param": getattr(error, "parameter", None) if status == 400 else None,
+        "code": _OPENAI_CODES.get(type(error)),
+    }
+    return status, orjson.dumps({"error": fields})
 
 
-def error_response(error: Exception) -> Response:
-    status, body = describe_error(error)
+def error_response(error: Exception, path: str) -> Response:
+    status, body = describe_error(error, path)
     headers = error.headers if isinstance(error, HTTPException) else None
     return Response(body, status, headers, "application/json")

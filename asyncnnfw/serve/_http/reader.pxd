@@ -12,7 +12,9 @@ cdef class Exchange:
     cdef readonly Target target
     cdef list fields  # Headers' names and values alternate here, as they came.
     cdef bytes json_size  # This is the value of Inference-Header-Content-Length.
-    cdef bint is_encoded
+    cdef bint is_encoded, wants_timing
+    cdef bytes url  # One that was refused before it had a target has what had come of its URL.
+    cdef readonly object observation  # A small inference has none, unless something asks for it.
     cdef public object body
     cdef bint keep_alive
     cdef object error  # This is set if it was refused while being read. It may lack its head.

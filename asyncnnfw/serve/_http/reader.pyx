@@ -48,6 +48,8 @@ cdef class Exchange:
 
     def headers(self):
         """Returns the headers as an ASGI scope has them."""
+        if self.fields is None:
+            return []
         pairs = zip(self.fields[::2], self.fields[1::2])
         return [(name.lower(), value.rstrip()) for name, value in pairs]
 
@@ -111,6 +113,7 @@ cdef class Reader:
         if self.stopped:
             return
         cdef Exchange exchange = self.partial or new_exchange(self.budget)
+        exchange.url = b"" if self.partial is None else self.url
         exchange.release()
         exchange.body, exchange.keep_alive = b"", False
         exchange.error = error.with_traceback(None)
@@ -179,6 +182,8 @@ cdef class Reader:
                 exchange.json_size = value
             elif is_named(name, b"content-encoding"):
                 exchange.is_encoded = True
+            elif is_named(name, b"server-timing"):
+                exchange.wants_timing = True
             elif is_named(name, b"authorization"):
                 authorization = value
             elif is_named(name, b"expect"):
