@@ -105,6 +105,7 @@ def _add_generation_arguments(add: Callable[..., object]) -> None:
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     add("--isolation", choices=get_args(Isolation), default="auto", help="where the engine runs")
     add("--device", default="cpu", help="cpu or gpu (%(default)s)")
+    add("--precision", default="float32", help="of a model that is exported (%(default)s)")
     add("--threads", type=count, metavar="N", help="all the CPUs by default")
 
 

@@ -298,7 +298,9 @@ async def _generate(args: Namespace) -> None:
         text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
     names = "max_tokens", "temperature", "top_k", "top_p", "seed", "stop"
     settings = {name: value for name in names if (value := getattr(args, name)) is not None}
-    options = {name: getattr(args, name) for name in ("device", "threads", "isolation")}
+    options = {
+        name: getattr(args, name) for name in ("device", "precision", "threads", "isolation")
+    }
     with showing_progress():
         generator = await asyncnnfw.open_generator(
             args.folder, max_streams=1, max_reuse_bytes=0, **options

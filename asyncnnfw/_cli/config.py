@@ -86,6 +86,7 @@ class EncoderTable(_SessionTable):
 class GeneratorTable(_Table):
     path: _Text
     device: str | None = None
+    precision: str | None = None
     threads: int | None = None
     max_streams: int | None = None
     max_length: int | None = None

@@ -5,7 +5,6 @@ cimport numpy as cnp
 from cpython.contextvars cimport PyContext_Enter, PyContext_Exit
 from cpython.dict cimport PyDict_GetItem
 from cpython.exc cimport PyErr_CheckSignals
-from cpython.module cimport PyModule_Check, PyModule_GetDict
 from cpython.ref cimport Py_INCREF, PyObject
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.math cimport INFINITY
@@ -34,6 +33,7 @@ cnp.import_array()
 cdef dict ports = {}
 cdef dict modules = sys.modules
 cdef object asyncio_loop = None
+cdef dict trace_globals = None  # Those of `opentelemetry.trace`, once something has imported it.
 # Converting fewer elements takes less time than handing them to another thread.
 cdef Py_ssize_t LARGE_CONVERSION = 1 << 17
 cdef atomic[int] blocked_threads
@@ -60,10 +60,12 @@ cdef bint is_trio() except -1:
 
 cdef bint is_traced() except -1:
     """This is `tracing.enabled`, without the cost of a Python call."""
-    trace = modules.get("opentelemetry.trace")
-    if not PyModule_Check(trace):
-        return False
-    return (<dict>PyModule_GetDict(trace)).get("_TRACER_PROVIDER") is not None
+    global trace_globals
+    if trace_globals is None:
+        if (trace := modules.get("opentelemetry.trace")) is None:
+            return False
+        trace_globals = vars(trace)
+    return trace_globals.get("_TRACER_PROVIDER") is not None
 
 
 cdef extern from *:

@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import ExitStack
 from contextvars import ContextVar
 from time import monotonic
-from typing import Self
 
 from asyncnnfw import Outputs
 from asyncnnfw._runtime import tracing
@@ -20,35 +20,44 @@ current_observation: ContextVar["Observation | None"] = ContextVar("observation"
 
 
 class Observation:
-    """Watches one request. Its work must run in a `with` block of this, and then `end` it."""
+    """Watches one request. Its work must run in a `with` block of this, and then `end` it.
 
-    def __init__(self, method: str, path: str, client: Address | None, began: float) -> None:
-        self.client, self.began = client, began
-        self.wants_timing = False
-        self.span = tracing.NO_SPAN
-        self.figures: dict[str, tracing.Value] = {}
+    Most requests succeed with nothing that asks about them, so that case does as little as it can.
+    """
+
+    span = tracing.NO_SPAN
+    _level, _message = logging.INFO, ""
+
+    def __init__(
+        self, method: str, path: str, client: Address | None, began: float, wants_timing: bool
+    ) -> None:
+        self.client, self.began, self.wants_timing = client, began, wants_timing
         self._method, self._path = method, path
-        self._level, self._message = logging.INFO, ""
+        self._figures: dict[str, tracing.Value] = {}
+        self._is_wanted = wants_timing or request_logger.isEnabledFor(logging.INFO)
+        self._block: ExitStack | None = None
 
     def trace(self, protocol: str, headers: Mapping[str, str], is_hosted: bool = False) -> None:
         """`is_hosted` says that another server called us, and may have made a span of its own."""
+        self._is_wanted = True
         self.span = tracing.server_span("request", headers, monotonic() - self.began, is_hosted)
         self.span.set(protocol=protocol)
 
-    def __enter__(self) -> Self:
-        self._tokens = current_observation.set(self), tracing.reported.set(self.figures)
-        self._block = self.span.current()
-        self._block.__enter__()
-        return self
+    def __enter__(self) -> None:
+        self._token = current_observation.set(self)
+        if self._is_wanted:
+            self._block = ExitStack()
+            self._block.callback(tracing.reported.reset, tracing.reported.set(self._figures))
+            self._block.enter_context(self.span.current())
 
     def __exit__(self, *_: object) -> None:
-        self._block.__exit__(None, None, None)
-        current_observation.reset(self._tokens[0])
-        tracing.reported.reset(self._tokens[1])
+        if self._block:
+            self._block.close()
+        current_observation.reset(self._token)
 
     def note(self, outputs: Outputs) -> None:
-        if self.wants_timing or request_logger.isEnabledFor(logging.INFO):
-            self.figures.update(vars(outputs.timing))
+        if self._is_wanted:
+            self._figures.update(vars(outputs.timing))
 
     def fail(self, error: Exception, message: str, is_clients_fault: bool) -> None:
         self._level = logging.WARNING if is_clients_fault else logging.ERROR
@@ -57,7 +66,7 @@ class Observation:
             self.span.fail(error)
 
     def server_timing(self) -> str:
-        figures = self.figures | {"total": monotonic() - self.began}
+        figures = self._figures | {"total": monotonic() - self.began}
         return ", ".join(
             f"{name};dur={1000 * value:.3f}" if type(value) is float else f'{name};desc="{value}"'
             for name, value in figures.items()
@@ -66,16 +75,17 @@ class Observation:
 
     def end(self, status: int | str, model: str | None) -> None:
         """`model` must be a name that the repository knows, and never just a client's text."""
-        trace = self.span.trace_id
+        if not self._is_wanted and self._level == logging.INFO:
+            return
         self.span.set(status=status, model=model)
         self.span.end()
         if not request_logger.isEnabledFor(self._level):
             return
         figures = {
             "model": model,
-            **self.figures,
+            **self._figures,
             "total": monotonic() - self.began,
-            "trace": trace,
+            "trace": self.span.trace_id,
         }
         shown = " ".join(
             f"{name}={1000 * value:.3f}ms" if type(value) is float else f"{name}={value}"

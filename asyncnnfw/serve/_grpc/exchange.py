@@ -57,9 +57,8 @@ class Exchange:
         self._inputs: dict[str, Array] = {}
         self._options = RequestOptions()
         self.peer = Peer()
-        self.observation = Observation("gRPC", method, None, self._began)
         metadata = dict(context.invocation_metadata())
-        self.observation.wants_timing = TIMING in metadata
+        self.observation = Observation("gRPC", method, None, self._began, TIMING in metadata)
         if tracing.enabled() and (method in _INFERENCES or "traceparent" in metadata):
             text = {key: value for key, value in metadata.items() if isinstance(value, str)}
             self.observation.trace("grpc", text)

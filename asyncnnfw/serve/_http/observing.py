@@ -22,8 +22,8 @@ def observe(
     began: float,
     is_hosted: bool,
 ) -> Observation:
-    observation, given = Observation(method, path, client, began), dict(headers)
-    observation.wants_timing = _TIMING in given
+    given = dict(headers)
+    observation = Observation(method, path, client, began, _TIMING in given)
     # Probes and scrapes would fill the traces, so a GET has a span only if its client asks.
     if tracing.enabled() and (method == "POST" or b"traceparent" in given):
         text = {_ascii(name): _ascii(value) for name, value in given.items()}
