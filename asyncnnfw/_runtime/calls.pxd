@@ -59,7 +59,7 @@ cdef class Call:
 
 
 cpdef running_loop()
-cdef bint is_traced() except -1
+cpdef bint is_traced() except -1
 cdef CompletionPort current_port()
 cdef exception_for(native.Error& error)
 cdef int lend(scheduler.Request* request, tuple arrays) except -1

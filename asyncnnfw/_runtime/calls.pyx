@@ -34,6 +34,7 @@ cdef dict ports = {}
 cdef dict modules = sys.modules
 cdef object asyncio_loop = None
 cdef dict trace_globals = None  # Those of `opentelemetry.trace`, once something has imported it.
+cdef Py_ssize_t modules_seen = 0
 # Converting fewer elements takes less time than handing them to another thread.
 cdef Py_ssize_t LARGE_CONVERSION = 1 << 17
 cdef atomic[int] blocked_threads
@@ -58,10 +59,13 @@ cdef bint is_trio() except -1:
     return name is not None and name == "trio"
 
 
-cdef bint is_traced() except -1:
+cpdef bint is_traced() except -1:
     """This is `tracing.enabled`, without the cost of a Python call."""
-    global trace_globals
+    global trace_globals, modules_seen
     if trace_globals is None:
+        if len(modules) == modules_seen:  # Even a look-up is 1% of a small request.
+            return False
+        modules_seen = len(modules)
         if (trace := modules.get("opentelemetry.trace")) is None:
             return False
         trace_globals = vars(trace)

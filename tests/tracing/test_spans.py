@@ -137,13 +137,20 @@ async def test_a_list_of_texts_is_one_span(spans, tmp_path, kind):
     assert figures["queued"] > 0 and figures["computed"] > 0 and figures["batch_size"] == largest
 
 
-def test_opentelemetry_is_not_imported_for_an_application_that_does_not_use_it(tmp_path):
+def test_opentelemetry_is_imported_only_by_the_application_and_at_any_time(tmp_path):
     installed("opentelemetry")
     (path := tmp_path / "same.onnx").write_bytes(onnx_models.identity())
     program = f"""
 import sys, numpy, asyncnnfw.sync
 with asyncnnfw.sync.open_session({str(path)!r}) as session:
     session.run(numpy.ones((1, 4), "float32"))
-print([name for name in sys.modules if "opentelemetry" in name])
+    print([name for name in sys.modules if "opentelemetry" in name])
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import TracerProvider, export
+    session.run(numpy.ones((1, 4), "float32"))
+    trace.set_tracer_provider(provider := TracerProvider())
+    names = export.ConsoleSpanExporter(formatter=lambda span: span.name)
+    provider.add_span_processor(export.SimpleSpanProcessor(names))
+    session.run(numpy.ones((1, 4), "float32"))
 """
-    assert subprocess.check_output([sys.executable, "-Pc", program], text=True) == "[]\n"
+    assert subprocess.check_output([sys.executable, "-Pc", program], text=True) == f"[]\n{RUN}"

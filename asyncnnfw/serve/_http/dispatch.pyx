@@ -17,7 +17,7 @@ import logging
 from time import monotonic
 
 from asyncnnfw import Error
-from asyncnnfw._runtime import tracing
+from asyncnnfw._runtime.calls import is_traced
 from asyncnnfw._streaming.endpoint import served_model
 from asyncnnfw.serve._codec import small
 from asyncnnfw.serve._codec.pacing import run_steps
@@ -102,7 +102,7 @@ cdef class Dispatcher:
         ):
             self.hand_over(connection, exchange, self.app)
         else:
-            if self.logs_all or exchange.wants_timing or tracing.enabled():
+            if self.logs_all or exchange.wants_timing or is_traced():
                 observed(connection, exchange)
             self.gather(connection, exchange)
 
