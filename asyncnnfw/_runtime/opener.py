@@ -2,6 +2,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
@@ -11,6 +12,9 @@ from asyncnnfw._runtime.jobs import Job, run_job
 
 Loaded = TypeVar("Loaded")
 T = TypeVar("T", bound=AbstractAsyncContextManager[Any])
+
+served_as: ContextVar[str | None] = ContextVar("served_as", default=None)
+"""While a server opens a model, this is the name that its clients will know it by."""
 
 
 async def load_in_thread(load: Callable[[Job], Loaded], model: object = None) -> Loaded:
@@ -24,6 +28,8 @@ async def load_in_thread(load: Callable[[Job], Loaded], model: object = None) ->
 
 def name_of(model: object) -> str | None:
     """Names a model in spans. It leaves out folders, which may be named after a person."""
+    if name := served_as.get():
+        return name
     if isinstance(model, str | os.PathLike):
         path = os.fsdecode(model)
         name = path if path.startswith("hf://") else PurePath(path).name

@@ -172,19 +172,6 @@ class Encoder(Closable):
         `shared` counts the characters that `tokenize` adds to each item. The whole list is
         tokenized first, so that nothing runs if any of it is wrong.
         """
-        name = served_model(self._session).pool.model_name
-        with tracing.span("score" if self._RERANKS else "embed", model=name) as span:
-            return await self._tokenize_and_feed(items, tokenize, shared, timeout, priority, span)
-
-    async def _tokenize_and_feed(
-        self,
-        items: Sequence[Any],
-        tokenize: Tokenize,
-        shared: int,
-        timeout: float | None,
-        priority: int,
-        span: tracing.Span,
-    ) -> tuple[Array, int]:
         timed = timeout is None or (isinstance(timeout, numbers.Real) and not math.isnan(timeout))
         require(timed, "timeout", timeout, "seconds or None")
         due = None if timeout is None else time.monotonic() + timeout
@@ -193,24 +180,29 @@ class Encoder(Closable):
                 raise ClosedError(f"the {type(self).__name__.lower()} is closed")
             self._lists += 1
         try:
-            if len(items) <= _TEXTS_ON_LOOP and _is_short(items, shared):
-                # One at a time, since a batch would wait for the tokenizer's own threads.
-                rows = [row for i, item in enumerate(items) for row in tokenize(i, [item])]
-                order = _longest_first(rows)
-            else:
-                with anyio.move_on_after(_left(due)) as scope:
-                    rows, order = await run_job(
-                        lambda job: _tokenized(items, tokenize, shared, job, self._session)
-                    )
-                if scope.cancelled_caught:
-                    message = "the request timed out while it was running the tokenizer"
-                    raise DeadlineError(message, state="running")
-            return await self._feed(rows, order, due, priority, span)
+            name = served_model(self._session).pool.model_name
+            with tracing.span("score" if self._RERANKS else "embed", model=name) as span:
+                rows, order = await self._tokenize(items, tokenize, shared, due)
+                return await self._feed(rows, order, due, priority, span)
         finally:
             with self._lock:
                 self._lists -= 1
             if self._closed:
                 self._close(drain=True)
+
+    async def _tokenize(
+        self, items: Sequence[Any], tokenize: Tokenize, shared: int, due: float | None
+    ) -> tuple[list["Tokens"], Iterable[int]]:
+        if len(items) <= _TEXTS_ON_LOOP and _is_short(items, shared):
+            # One at a time, since a batch would wait for the tokenizer's own threads.
+            rows = [row for i, item in enumerate(items) for row in tokenize(i, [item])]
+            return rows, _longest_first(rows)
+        with anyio.move_on_after(_left(due)):
+            return await run_job(
+                lambda job: _tokenized(items, tokenize, shared, job, self._session)
+            )
+        message = "the request timed out while it was running the tokenizer"
+        raise DeadlineError(message, state="running")
 
     async def _feed(
         self,

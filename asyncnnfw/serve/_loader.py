@@ -19,6 +19,7 @@ from asyncnnfw import (
     open_session,
 )
 from asyncnnfw._runtime.jobs import run_job
+from asyncnnfw._runtime.opener import served_as
 from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw._streaming.endpoint import served_model
 from asyncnnfw._text.encoder import files_of
@@ -96,6 +97,7 @@ class Loader:
 
     async def _load(self, name: str, spec: Spec) -> bool:
         """Loads the model unless it is already live, and returns whether it did."""
+        naming = served_as.set(name)
         try:
             if isinstance(spec, FunctionSpec):
                 return await self._load_function(name, spec)
@@ -112,6 +114,8 @@ class Loader:
             raise spec.with_location(error) from None
         except Exception as error:  # No file may end a server that is reloading.
             raise spec.with_location(ModelError(f"cannot load {name!r}: {error!r}")) from None
+        finally:
+            served_as.reset(naming)
 
     async def _load_session(self, name: str, spec: SessionSpec) -> bool:
         source, hashes, is_unchanged = await run_job(partial(_sources.read_session, spec))

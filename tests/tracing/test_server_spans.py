@@ -81,6 +81,7 @@ def check(work, request, name, attributes):
     assert request["attributes"] == {f"asyncnnfw.{k}": v for k, v in attributes.items()}
     assert (work["name"], work["parent_id"]) == (name, request["context"]["span_id"])
     assert work["attributes"]["asyncnnfw.computed"] > 0
+    assert work["attributes"]["asyncnnfw.model"] == attributes["model"]
 
 
 @pytest.mark.parametrize("count", [1, 3000, 9000], ids=["small", "large reply", "large"])
