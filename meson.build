@@ -41,6 +41,7 @@ foreach level, modules : {
     '_python/runner',
     '_runtime/batches',
     '_runtime/counters',
+    '_generation/constraints',
     '_generation/decoder',
     '_generation/scheduler',
     'nnfw/_binding',

@@ -33,7 +33,14 @@ if _typing.TYPE_CHECKING:
     from asyncnnfw._engines.devices import DeviceInfo, devices
     from asyncnnfw._generation.generator import Generator, GeneratorOpener, open_generator
     from asyncnnfw._generation.stream import TokenStream
-    from asyncnnfw._generation.values import Generation, GeneratorStats, Token
+    from asyncnnfw._generation.values import (
+        Generation,
+        GenerationTiming,
+        GeneratorStats,
+        Logprob,
+        Token,
+        ToolCall,
+    )
     from asyncnnfw._runtime.stats import DeviceStats, Histogram, Stats
     from asyncnnfw._text.embedder import Embedder, EmbedderOpener, open_embedder
     from asyncnnfw._text.reranker import Reranker, RerankerOpener, open_reranker
@@ -51,7 +58,14 @@ else:
         "_engines.devices": ("DeviceInfo", "devices"),
         "_generation.generator": ("Generator", "GeneratorOpener", "open_generator"),
         "_generation.stream": ("TokenStream",),
-        "_generation.values": ("Generation", "GeneratorStats", "Token"),
+        "_generation.values": (
+            "Generation",
+            "GenerationTiming",
+            "GeneratorStats",
+            "Logprob",
+            "Token",
+            "ToolCall",
+        ),
         "_runtime.stats": ("DeviceStats", "Histogram", "Stats"),
         "_text.embedder": ("Embedder", "EmbedderOpener", "open_embedder"),
         "_text.reranker": ("Reranker", "RerankerOpener", "open_reranker"),
@@ -85,12 +99,14 @@ __all__ = [
     "EmbedderOpener",
     "Error",
     "Generation",
+    "GenerationTiming",
     "Generator",
     "GeneratorOpener",
     "GeneratorStats",
     "Histogram",
     "InferenceError",
     "InputError",
+    "Logprob",
     "ModelError",
     "Outputs",
     "Quantization",
@@ -108,6 +124,7 @@ __all__ = [
     "Timing",
     "Token",
     "TokenStream",
+    "ToolCall",
     "Trial",
     "Tuning",
     "UnsupportedError",

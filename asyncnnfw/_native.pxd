@@ -13,7 +13,7 @@ cdef extern from "<cstddef>" namespace "std" nogil:
 
 cdef extern from "support/error.h" namespace "asyncnnfw" nogil:
     cdef enum class ErrorKind:
-        pass
+        deadline
 
     const char* exception_name(ErrorKind)
 

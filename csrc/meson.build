@@ -27,6 +27,7 @@ native_sources = files(
   'formats/weight_files.cc',
   'generation/cache.cc',
   'generation/decoder.cc',
+  'generation/grammar.cc',
   'generation/grid.cc',
   'generation/policy.cc',
   'generation/prefixes.cc',

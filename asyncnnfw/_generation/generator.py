@@ -1,3 +1,4 @@
+import functools
 import os
 import time
 import warnings
@@ -6,11 +7,17 @@ from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Literal
 
 from asyncnnfw._errors import ClosedError
-from asyncnnfw._generation.options import GeneratorOptions, Precision, StreamSettings
-from asyncnnfw._generation.prompts import Prompt
-from asyncnnfw._generation.stream import Detokenizer, TokenStream
+from asyncnnfw._generation.grammars import Compiler, needs_grammar
+from asyncnnfw._generation.options import GeneratorOptions, Precision
+from asyncnnfw._generation.prompts import Prompt, in_turn, is_chat
+from asyncnnfw._generation.replies import THINK, Reply, ReplyForm
+from asyncnnfw._generation.settings import StreamSettings
+from asyncnnfw._generation.stream import TokenStream
+from asyncnnfw._generation.text import Detokenizer
 from asyncnnfw._generation.values import Generation, GeneratorStats
 from asyncnnfw._options import Batching, Isolation, Overflow
+from asyncnnfw._runtime import tracing
+from asyncnnfw._runtime.conversions import Converter
 from asyncnnfw._runtime.jobs import Job
 from asyncnnfw._runtime.opener import Closable, Opener, load_in_thread
 from asyncnnfw._runtime.threads import in_thread
@@ -32,6 +39,8 @@ class Generator(Closable):
     def __init__(self, loaded: "Loaded") -> None:
         self._loaded = loaded
         self._scheduler = loaded.scheduler
+        self._form, self._compiler = ReplyForm(loaded), Compiler(loaded)
+        self._compiling = Converter(lambda finish: finish())
         self._closed = False
 
     @property
@@ -76,6 +85,17 @@ class Generator(Closable):
         timeout: float | None = None,
         priority: int = 0,
         cache_key: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        schema: Mapping[str, Any] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        presence_penalty: float = 0,
+        frequency_penalty: float = 0,
+        repetition_penalty: float = 1,
+        logit_bias: Mapping[int, float] | None = None,
+        logprobs: int | None = None,
+        stop_token_ids: Sequence[int] = (),
     ) -> AbstractAsyncContextManager[TokenStream]:
         """Continues text or token ids, or answers a list of chat messages. Use `async with`.
 
@@ -94,9 +114,22 @@ class Generator(Closable):
             priority: Higher priorities go first.
             cache_key: Streams with the same key, such as the turns of one chat, skip the beginning
                 that their prompts share.
+            tools: The functions that a chat's reply may call, described as in OpenAI's API.
+            tool_choice: "auto" leaves it to the model. "required", or {"type": "function",
+                "function": {"name": ...}}, makes it call one, with arguments that fit.
+            parallel_tool_calls: Whether a reply may have several calls.
+            schema: A JSON Schema. The answer fits it, or else ends with "length".
+            template_options: Variables for the chat template, such as `enable_thinking`.
+            presence_penalty: It comes off the logit of each token that the answer has already.
+            frequency_penalty: So does this, for each time that the token has come.
+            repetition_penalty: It divides the logits of the prompt's and the answer's tokens.
+            logit_bias: What to add to the logits of some token ids.
+            logprobs: Gives each token its `logprob`, with so many of the likeliest others.
+            stop_token_ids: More tokens that end the answer.
         """
-        given = max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos, timeout, priority
-        steps = self._stream(prompt, StreamSettings(*given, cache_key))
+        given = dict(locals())
+        del given["self"], given["prompt"]
+        steps = self._stream(prompt, StreamSettings(self._loaded.vocabulary, **given))
         return StreamBlock(steps, "generator.stream(...)")
 
     async def run(
@@ -113,6 +146,17 @@ class Generator(Closable):
         timeout: float | None = None,
         priority: int = 0,
         cache_key: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        schema: Mapping[str, Any] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        presence_penalty: float = 0,
+        frequency_penalty: float = 0,
+        repetition_penalty: float = 1,
+        logit_bias: Mapping[int, float] | None = None,
+        logprobs: int | None = None,
+        stop_token_ids: Sequence[int] = (),
     ) -> Generation:
         async with Generator.stream(**locals()) as stream:
             tokens = [token async for token in stream]
@@ -123,6 +167,10 @@ class Generator(Closable):
             stream.finish_reason,
             stream.prompt_tokens,
             stream.reused_tokens,
+            "".join(token.reasoning for token in tokens),
+            tuple(call for token in tokens for call in token.tool_calls),
+            tuple(token.logprob for token in tokens if token.logprob),
+            stream.timing,
         )
 
     run.__doc__ = (
@@ -130,20 +178,44 @@ class Generator(Closable):
     )
 
     async def _stream(self, prompt: Prompt, settings: StreamSettings) -> AsyncIterator[TokenStream]:
-        self._scheduler.check_process()
-        if self._closed:
-            raise ClosedError("the generator is closed")
-        start = time.monotonic()
-        ids = await self._loaded.prompts.ids(prompt)
-        text = Detokenizer(self._loaded.tokenizer, ids, settings.stop)
-        room = self.max_length - len(ids)
-        left = None if settings.timeout is None else settings.timeout - (time.monotonic() - start)
-        ticket = self._scheduler.submit(ids, settings, min(settings.max_tokens or room, room), left)
-        stream = TokenStream(ticket, text, len(ids))
+        span = tracing.span("generate", device=self.device)
+        try:
+            stream = await self._start(prompt, settings)
+        except BaseException as error:
+            span.end(error)
+            raise
         try:
             yield stream
         finally:
-            stream._leave()
+            outcome = stream._leave()
+            if span is not tracing.NO_SPAN and (timing := stream.timing):
+                counts = "prompt_tokens", "reused_tokens", "generated_tokens"
+                span.set(**vars(timing), **{name: getattr(stream, name) for name in counts})
+                span.set(state=getattr(outcome, "state", None))
+                span.end(None if isinstance(outcome, str) else outcome or GeneratorExit())
+
+    async def _start(self, prompt: Prompt, settings: StreamSettings) -> TokenStream:
+        self._scheduler.check_process()
+        if self._closed:
+            raise ClosedError("the generator is closed")
+        start, tokenizer = time.monotonic(), self._loaded.tokenizer
+        ids = await self._loaded.prompts.ids(prompt, settings)
+        form = self._form if is_chat(prompt) else None
+        think_marker = form.last_think_marker(ids) if form else None
+        constraint = None
+        if needs_grammar(settings, form):
+            make = functools.partial(self._compiler.constrain, settings, form, think_marker)
+            constraint = await in_turn(self._compiling, make)
+        # A reply is a text of its own, and does not go on from the prompt's last word.
+        context, marked = ((), form.special.values()) if form else (ids, ())
+        text = Detokenizer(tokenizer, context, settings.stop, marked)
+        tools = form.tools_for(settings) if form else {}
+        reply = Reply(form, think_marker == THINK, tools, settings.parallel_tool_calls)
+        room, spent = self.max_length - len(ids), time.monotonic() - start
+        left = None if settings.timeout is None else settings.timeout - spent
+        most = min(settings.max_tokens or room, room)
+        ticket = self._scheduler.submit(ids, settings, constraint, most, left)
+        return TokenStream(ticket, tokenizer, text, reply, len(ids), spent)
 
     def stats(self) -> GeneratorStats:
         return GeneratorStats(**self._scheduler.counts())

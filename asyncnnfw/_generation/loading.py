@@ -13,7 +13,7 @@ from asyncnnfw._engines.options import flag, own_options
 from asyncnnfw._engines.selection import first_that_loads, log
 from asyncnnfw._errors import Crash, InferenceError, InputError, ModelError, UnsupportedError
 from asyncnnfw._generation import trials
-from asyncnnfw._generation.chat import ChatEncoder, ChatTemplate
+from asyncnnfw._generation.chat import ChatEncoder
 from asyncnnfw._generation.decoder import Decoder
 from asyncnnfw._generation.folder import ModelFolder
 from asyncnnfw._generation.graph import GraphFacts, keep_last_logits, read_decoder
@@ -21,6 +21,7 @@ from asyncnnfw._generation.layout import Layout
 from asyncnnfw._generation.options import GeneratorOptions
 from asyncnnfw._generation.prompts import PromptEncoder
 from asyncnnfw._generation.scheduler import Scheduler
+from asyncnnfw._generation.template import ChatTemplate
 from asyncnnfw._models.source import ModelSource, read_model
 from asyncnnfw._opening.host import host
 from asyncnnfw._options import CPU, Batching, Device, Evidence, require

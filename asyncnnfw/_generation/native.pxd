@@ -1,10 +1,11 @@
 # Declarations of csrc/generation.
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from libcpp cimport bool
 from libcpp.atomic cimport atomic
 from libcpp.memory cimport shared_ptr, unique_ptr
 from libcpp.optional cimport optional
 from libcpp.string cimport string
+from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
 from asyncnnfw._native cimport DType, Runner, raise_native_error
@@ -55,6 +56,17 @@ cdef extern from "generation/scheduler.h" namespace "asyncnnfw::generation" nogi
         Method method
         Cache cache
 
+    cdef cppclass Adjustments:
+        double repetition_penalty, presence_penalty, frequency_penalty
+        vector[pair[int32_t, float]] bias
+
+    cdef cppclass Constraint:
+        pass
+
+    cdef cppclass Token:
+        int32_t id
+        vector[pair[int32_t, float]] logprobs
+
     cdef cppclass Sampling:
         double temperature, top_p
         int64_t top_k
@@ -66,11 +78,18 @@ cdef extern from "generation/scheduler.h" namespace "asyncnnfw::generation" nogi
     cdef cppclass Stream(Request):
         vector[int32_t] tokens
         int64_t max_tokens
+        Adjustments adjustments
+        unique_ptr[Constraint] constraint
         Sampling sampling
+        int top_logprobs
         bool ignore_eos
+        vector[int32_t] stop_tokens
         string cache_key
         atomic[int64_t] reused
         Finish finish
+        optional[int32_t] end_token
+        optional[double] first_token_seconds
+        double total_seconds
 
     cdef cppclass Config:
         unique_ptr[Decoder] decoder
@@ -92,7 +111,7 @@ cdef extern from "generation/scheduler.h" namespace "asyncnnfw::generation" nogi
         cancelled, expired, stopped
 
     cdef cppclass Reading "asyncnnfw::generation::Scheduler::Reading":
-        optional[int32_t] token
+        optional[Token] token
         bool is_last
 
     cdef cppclass Scheduler:
@@ -105,3 +124,9 @@ cdef extern from "generation/scheduler.h" namespace "asyncnnfw::generation" nogi
         void close(bool) except +
         void join() except +
         Counts counts() except +
+
+
+cdef extern from "generation/grammar.h" namespace "asyncnnfw::generation" nogil:
+    cdef cppclass Vocabulary:
+        Vocabulary(string, vector[string], vector[uint32_t]) except +raise_native_error
+        unique_ptr[Constraint] constrain(string) except +raise_native_error

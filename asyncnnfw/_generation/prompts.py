@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
 from asyncnnfw._errors import InputError
 from asyncnnfw._generation.options import brief, is_integer
+from asyncnnfw._generation.settings import StreamSettings
+from asyncnnfw._generation.values import ToolCall
 from asyncnnfw._runtime import loops
 from asyncnnfw._runtime.calls import running_loop
 from asyncnnfw._runtime.conversions import Converter
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from asyncnnfw._generation.chat import ChatEncoder
     from asyncnnfw._text.tokenizer import Tokenizer
 
+T = TypeVar("T")
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray[Any, Any]
 
 _SHORT = 2000  # Encoding so many characters takes about a millisecond.
@@ -33,7 +36,10 @@ class PromptEncoder:
         self._vocabulary = vocabulary
         self._converter = Converter(lambda finish: finish())
 
-    async def ids(self, prompt: Any) -> list[int]:
+    async def ids(self, prompt: Any, settings: StreamSettings) -> list[int]:
+        if not is_chat(prompt) and (settings.tools or settings.template_options):
+            name = "tools" if settings.tools else "template_options"
+            raise InputError(f"{name} go to the chat template, so the prompt must be messages")
         if isinstance(prompt, np.ndarray) and prompt.ndim == 1:
             self._check_length(len(prompt))
             prompt = prompt.tolist()
@@ -46,14 +52,15 @@ class PromptEncoder:
             raise InputError("the prompt is empty")
         if isinstance(prompt, str):
             size, make = len(prompt), functools.partial(self._encode, self._tokenizer, prompt, True)
-        elif isinstance(prompt[0], Mapping):
+        elif is_chat(prompt):
             self._check_length(len(prompt), "messages")
             messages = [_message(each, place) for place, each in enumerate(prompt)]
-            size = sum(len(each["content"]) + _FOR_EACH_MESSAGE for each in messages)
-            make = functools.partial(self._chat.encode, messages, self._encode)
+            size = settings.template_size + sum(map(_size, messages))
+            variables = {**settings.template_options, "tools": settings.tools}
+            make = functools.partial(self._chat.encode, messages, self._encode, variables)
         else:
             return self._checked(prompt)
-        return make() if size <= _SHORT else await _Encoding(make).on(self._converter)
+        return make() if size <= _SHORT else await in_turn(self._converter, make)
 
     def _encode(
         self, tokenizer: "Tokenizer", text: str, add_special_tokens: bool = False
@@ -93,17 +100,48 @@ class PromptEncoder:
             )
 
 
+def is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
 def _message(message: Any, place: int) -> dict[str, Any]:
     if isinstance(message, Mapping) and isinstance(message.get("role"), str):
-        content = message.get("content")
+        message, content = dict(message), message.get("content")
         if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
             content = "".join(part["text"] for part in content)
+        # Templates take a message that has this key for one that has calls.
+        if calls := message.pop("tool_calls", None):
+            listed = calls if isinstance(calls, list | tuple) else [calls]
+            message["tool_calls"] = [_call(call, place) for call in listed]
+            content = "" if content is None else content
         if isinstance(content, str):
             return {**message, "content": content}
     raise InputError(
         f"message {place} must be like {{'role': 'user', 'content': 'some text'}}, "
         f"got {brief(message)}"
     )
+
+
+def _call(call: Any, place: int) -> dict[str, Any]:
+    match call:
+        case ToolCall(id, name, arguments):
+            return {
+                "id": id,
+                "type": "function",
+                "function": {"name": name, "arguments": arguments},
+            }
+        case {"function": {"name": str(), "arguments": str() | dict()} as function, **rest}:
+            return {"type": "function", **rest, "function": function}
+    raise InputError(
+        f"a call in message {place} must be a ToolCall, or like "
+        f"{{'id': ..., 'function': {{'name': ..., 'arguments': ...}}}}, got {brief(call)}"
+    )
+
+
+def _size(message: Mapping[str, Any]) -> int:
+    """Estimates the work for a message, in characters. That for a call is not known yet."""
+    texts = (len(value) for value in message.values() if isinstance(value, str))
+    return sum(texts) + _FOR_EACH_MESSAGE + _SHORT * ("tool_calls" in message)
 
 
 def _is_text_part(part: object) -> bool:
@@ -114,32 +152,34 @@ def _is_text_part(part: object) -> bool:
     )
 
 
-class _Encoding:
-    """Encodes one prompt on the converter's thread, unless its caller has gone."""
+async def in_turn(converter: Converter, make: Callable[[], T]) -> T:
+    """Calls `make` on the converter's thread, unless the caller has gone by then."""
+    turn = _Turn(make)
+    try:
+        converter.add(turn)
+        await turn.done.wait()
+    finally:
+        turn.make = None
+    if turn.errors:
+        raise turn.errors.pop()
+    return turn.results.pop()
 
-    def __init__(self, make: Callable[[], list[int]]) -> None:
-        self._make: Callable[[], list[int]] | None = make
-        self._result: list[int] | BaseException = []
+
+class _Turn(Generic[T]):
+    def __init__(self, make: Callable[[], T]) -> None:
+        self.make: Callable[[], T] | None = make
+        self.results: list[T] = []
+        self.errors: list[BaseException] = []
         loop = running_loop()
-        self._done = loops.new_event(loop)
-        self._announce = functools.partial(loops.call_soon_from_any_thread(loop), self._done.set)
-
-    async def on(self, converter: Converter) -> list[int]:
-        try:
-            converter.add(self)
-            await self._done.wait()
-        finally:
-            self._make = None
-        if isinstance(self._result, BaseException):
-            raise self._result
-        return self._result
+        self.done = loops.new_event(loop)
+        self._announce = functools.partial(loops.call_soon_from_any_thread(loop), self.done.set)
 
     def run(self) -> None:
         try:
-            if make := self._make:
-                self._result = make()
+            if make := self.make:
+                self.results.append(make())
         except BaseException as error:  # A panic in the tokenizer is no Exception.
-            self._result = error.with_traceback(None)
+            self.errors.append(error.with_traceback(None))
 
     def finish(self) -> None:
         self._announce()

@@ -6,12 +6,13 @@ from libcpp.memory cimport make_shared, shared_ptr
 from libcpp.utility cimport move
 
 from asyncnnfw._generation cimport native
+from asyncnnfw._generation.constraints cimport Constraint
 from asyncnnfw._generation.decoder cimport Decoder
-from asyncnnfw._native cimport fork_generation
+from asyncnnfw._native cimport ErrorKind, fork_generation
 from asyncnnfw._runtime.calls cimport CompletionPort, current_port, exception_for
 from asyncnnfw._runtime.counters cimport work
 
-from asyncnnfw._errors import ClosedError, QueueFullError, StateError
+from asyncnnfw._errors import PROGRESS, ClosedError, QueueFullError, StateError, timed_out
 from asyncnnfw._runtime import loops
 
 
@@ -61,7 +62,7 @@ cdef class Scheduler:
                 "open a generator in each process, after forking"
             )
 
-    def submit(self, tokens, settings, max_tokens, timeout):
+    def submit(self, tokens, settings, Constraint constraint, max_tokens, timeout):
         """Queues a stream whose tokens and settings have been checked."""
         self.check_process()
         cdef Ticket ticket = Ticket.__new__(Ticket)
@@ -71,11 +72,19 @@ cdef class Scheduler:
         cdef native.Stream* stream = ticket.stream.get()
         stream.tokens = tokens
         stream.max_tokens = max_tokens
+        stream.adjustments.repetition_penalty = settings.repetition_penalty
+        stream.adjustments.presence_penalty = settings.presence_penalty
+        stream.adjustments.frequency_penalty = settings.frequency_penalty
+        stream.adjustments.bias = settings.logit_bias
+        if constraint is not None:
+            stream.constraint = move(constraint.constraint)
         stream.sampling.temperature = settings.temperature
         stream.sampling.top_k = settings.top_k
         stream.sampling.top_p = settings.top_p
         stream.sampling.seed = settings.seed
+        stream.top_logprobs = -1 if settings.logprobs is None else settings.logprobs
         stream.ignore_eos = settings.ignore_eos
+        stream.stop_tokens = settings.stop_token_ids
         stream.cache_key = b"shared" if self.share_cache else settings.cache_key or b""
         stream.priority = settings.priority
         stream.port = ticket.port.port
@@ -143,11 +152,12 @@ cdef class Ticket:
             self.withdraw(native.Ending.cancelled)
 
     def read(self):
-        """Returns the next id, or None if there is none now."""
+        """Returns the next id and its logprobs, or None if there is none now."""
         self.scheduler.check_process()
         cdef native.Reading reading = self.scheduler.scheduler.get().read(self.stream.get()[0])
         self.exhausted = reading.is_last
-        return reading.token.value() if reading.token.has_value() else None
+        if reading.token.has_value():
+            return reading.token.value().id, reading.token.value().logprobs
 
     def news(self):
         """Returns an event that is set when there may be more to read."""
@@ -159,10 +169,23 @@ cdef class Ticket:
         """Returns the finish reason or the error of a stream that is exhausted."""
         cdef native.Stream* stream = self.stream.get()
         if stream.error.has_value():
+            if stream.error.value().kind() == ErrorKind.deadline:
+                return timed_out(PROGRESS[<int>stream.progress], "the stream")
             return exception_for(stream.error.value())
         if stream.finish == native.Finish.none:
             return StateError("the stream ended with the event loop that it was entered on")
         return "length" if stream.finish == native.Finish.length else "stop"
+
+    def end_token(self):
+        """Returns the token that ended a stream that is exhausted, or None."""
+        cdef native.Stream* stream = self.stream.get()
+        return stream.end_token.value() if stream.end_token.has_value() else None
+
+    def seconds(self):
+        """Returns when a stream that has ended had a slot, a first token and its end."""
+        cdef native.Stream* stream = self.stream.get()
+        first = stream.first_token_seconds.value_or(stream.total_seconds)
+        return stream.timing.queued, first, stream.total_seconds
 
     @property
     def reused_tokens(self):

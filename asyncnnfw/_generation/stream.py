@@ -1,84 +1,20 @@
-import os
+import copy
 from collections import deque
-from collections.abc import Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Self
 
 from anyio.lowlevel import checkpoint
 
 from asyncnnfw._errors import StateError
+from asyncnnfw._generation.replies import Reply
 from asyncnnfw._generation.scheduler import Ticket
-from asyncnnfw._generation.values import FinishReason, Token
+from asyncnnfw._generation.text import Detokenizer
+from asyncnnfw._generation.values import FinishReason, GenerationTiming, Logprob, Token
 from asyncnnfw._streaming.tasks import TIME_SLICE
 
 if TYPE_CHECKING:
     from asyncnnfw._text.tokenizer import Tokenizer
-
-_BROKEN = "\ufffd"  # What a tokenizer gives for the bytes of an unfinished character.
-_CONTEXT = 6  # So many of the prompt's tokens decide, say, whether the first word has a space.
-_LONGEST_WAIT = 256  # Tokens. If none of so many ends a character, the model is not writing text.
-
-
-class Detokenizer:
-    """Turns ids into text that never holds half a character or part of a stop string."""
-
-    def __init__(self, tokenizer: "Tokenizer", prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self.stopped = False  # Whether a stop string has come.
-        self._decode, self._unprinted = tokenizer.decode, tokenizer.unprinted
-        self._stops = stops
-        # A token's text depends on its neighbours, so new ids are decoded after some old ones.
-        self._old = list(prompt[-_CONTEXT:])
-        # Some tokenizers spoil a whole run of bytes that begins within a character.
-        while (text := self._decode(self._old)).startswith(_BROKEN):
-            del self._old[0]
-        self._old_text = text
-        self._new: list[int] = []
-        self._unfinished = ""  # The text of `_new`, while that ends within a character.
-        self._held = ""  # It may be the start of a stop string.
-
-    @property
-    def is_holding(self) -> bool:
-        return bool(self._held or self._unfinished)
-
-    def add(self, token: int) -> str:
-        """Returns the text that has become certain."""
-        if (spelling := self._unprinted(token)) is not None:
-            self.stopped = spelling in self._stops
-            return self.finish() if self.stopped else ""
-        self._new.append(token)
-        text = self._decode(self._old + self._new)
-        fresh = text[len(os.path.commonprefix([self._old_text, text])) :]  # noqa: RUF071
-        if (not fresh or fresh.endswith(_BROKEN)) and len(self._new) < _LONGEST_WAIT:
-            self._unfinished = fresh.rstrip(_BROKEN)
-            # A stop string ends the stream at once, whatever follows it.
-            return self._release(self._unfinished) if self._has_stop(self._unfinished) else ""
-        self._old, self._new, self._unfinished = self._new, [], ""
-        self._old_text = self._decode(self._old)
-        return self._release(fresh)
-
-    def finish(self) -> str:
-        """Returns what was held back. The bytes of an unfinished character are dropped."""
-        text, self._held, self._unfinished = self._held + self._unfinished, "", ""
-        return text
-
-    def _has_stop(self, fresh: str) -> bool:
-        text = self._held + fresh
-        return any(stop in text for stop in self._stops)
-
-    def _release(self, fresh: str) -> str:
-        text = self._held + fresh
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped = True
-            self._held = self._unfinished = ""
-            return text[: min(starts)]
-        certain = 0
-        while certain < len(text) and not self._begins_stop(text[certain:]):
-            certain += 1
-        self._held = text[certain:]
-        return text[:certain]
-
-    def _begins_stop(self, text: str) -> bool:
-        return any(stop.startswith(text) for stop in self._stops)
 
 
 class TokenStream:
@@ -86,9 +22,17 @@ class TokenStream:
 
     __module__ = "asyncnnfw"
 
-    def __init__(self, ticket: Ticket, text: Detokenizer, prompt_tokens: int) -> None:
-        self._ticket = ticket
-        self._text = text
+    def __init__(
+        self,
+        ticket: Ticket,
+        tokenizer: "Tokenizer",
+        text: Detokenizer,
+        reply: Reply,
+        prompt_tokens: int,
+        preparing: float,
+    ) -> None:
+        self._ticket, self._tokenizer, self._text, self._reply = ticket, tokenizer, text, reply
+        self._preparing = preparing  # The seconds from the call until it was queued.
         self._prompt_tokens = prompt_tokens
         self._generated_tokens = 0
         self._ready: deque[Token] = deque()
@@ -116,6 +60,14 @@ class TokenStream:
         """How many tokens have been read so far."""
         return self._generated_tokens
 
+    @property
+    def timing(self) -> GenerationTiming | None:
+        """Where its time went, once it has ended."""
+        if self._outcome is None:
+            return None
+        queued, first_token, total = self._ticket.seconds()
+        return GenerationTiming(queued, self._preparing + first_token, self._preparing + total)
+
     def __aiter__(self) -> Self:
         return self
 
@@ -127,7 +79,7 @@ class TokenStream:
         while not self._ready:
             if isinstance(self._outcome, Exception):
                 # A new one each time, since one that is kept would keep its readers' frames.
-                raise type(self._outcome)(*self._outcome.args)
+                raise copy.copy(self._outcome)
             if self._outcome:
                 raise StopAsyncIteration
             if not self._take():
@@ -137,30 +89,48 @@ class TokenStream:
 
     def _take(self) -> bool:
         """Reads from the scheduler. Returns whether it had anything."""
-        token = self._ticket.read()
-        if token is not None:
-            self._pass_on("")
-            self._carrier = Token(token, self._text.add(token))
-            if not self._text.is_holding:
-                self._pass_on("")
-        if self._text.stopped:
-            self._end("stop")
+        if read := self._ticket.read():
+            token, logprobs = read
+            self._pass_on()
+            parts = self._reply.add(self._text.add(token))
+            self._carrier = Token(token, *parts, self._logprob(logprobs) if logprobs else None)
+            if not (self._text.is_holding or self._reply.is_holding):
+                self._pass_on()
+        if self._text.stopped or self._reply.is_over:
+            self._finish("stop", "")
         elif self._ticket.exhausted:
-            outcome = self._ticket.outcome()
-            # After a failure, nobody knows whether the held text was the start of a stop string.
-            self._pass_on(self._text.finish() if isinstance(outcome, str) else "")
-            self._end(outcome)
-        return token is not None or self._outcome is not None
+            if isinstance(outcome := self._ticket.outcome(), str):
+                self._finish(outcome, self._text.finish(self._ticket.end_token()))
+            else:
+                # Nobody knows whether the held text was the start of a stop string or a call.
+                self._pass_on()
+                self._end(outcome)
+        return bool(read) or self._outcome is not None
 
-    def _pass_on(self, more_text: str) -> None:
+    def _logprob(self, logprobs: list[tuple[int, float]]) -> Logprob:
+        chosen, *top = (Logprob(id, self._tokenizer.bytes_of(id), value) for id, value in logprobs)
+        return replace(chosen, top=tuple(top))
+
+    def _finish(self, reason: FinishReason, last_text: str) -> None:
+        text, reasoning, calls = self._reply.add(last_text, is_last=True)
+        if last := self._carrier:
+            more = last.text + text, last.reasoning + reasoning, last.tool_calls + calls
+            self._carrier = Token(last.id, *more, last.logprob)
+        self._pass_on()
+        self._end("tool_calls" if reason == "stop" and self._reply.has_calls else reason)
+
+    def _pass_on(self) -> None:
         if self._carrier:
-            self._ready.append(Token(self._carrier.id, self._carrier.text + more_text))
+            self._ready.append(self._carrier)
             self._carrier = None
 
     def _end(self, outcome: FinishReason | Exception) -> None:
         if self._outcome is None:
             self._outcome = outcome
-            self._ticket.leave(stopped=outcome == "stop")
+            self._ticket.leave(stopped=isinstance(outcome, str))
 
-    def _leave(self) -> None:
+    def _leave(self) -> FinishReason | Exception | None:
+        """Returns how it had ended, if it had."""
+        outcome = self._outcome
         self._end(StateError("the stream's block has been left; read its tokens inside the block"))
+        return outcome

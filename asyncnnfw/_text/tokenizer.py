@@ -2,13 +2,22 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 from asyncnnfw._errors import ModelError, needs_extra
 
 with needs_extra("text"):
     import tokenizers
+
+# GPT-2's vocabulary and its heirs spell each byte as a visible character.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_LEVEL = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
+}
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 class Tokenizer:
@@ -61,6 +70,22 @@ class Tokenizer:
         if token in self.special:
             return self.added[token]
         return "" if self._loaded.id_to_token(token) is None else None
+
+    def bytes_of(self, token: int) -> bytes:
+        """Returns the UTF-8 that a token adds to a text, or the spelling of a special one."""
+        spelling: str = self._loaded.id_to_token(token) or ""
+        if token in self.special:
+            return spelling.encode()
+        if self._is_byte_level:
+            with suppress(KeyError):  # An added token may be spelled as it is.
+                return bytes(map(_BYTE_LEVEL.__getitem__, spelling))
+        elif _BYTE_TOKEN.fullmatch(spelling) and self.decode([token]) != spelling:
+            return bytes.fromhex(spelling[3:5])
+        return (spelling if self._is_byte_level else spelling.replace("▁", " ")).encode()
+
+    @functools.cached_property
+    def _is_byte_level(self) -> bool:
+        return (space := self.id_of("Ġ")) is not None and self.decode([space]) == " "
 
     def respelled(self, spellings: Mapping[str, str]) -> Self:
         """Returns a copy in which added tokens have new spellings, and the old are plain text."""

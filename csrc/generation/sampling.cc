@@ -59,6 +59,39 @@ void keep_nucleus(std::vector<int32_t>& ids, const Scores& scores, double top_p)
 
 }  // namespace
 
+void adjust(std::span<float> logits, const Adjustments& adjustments,
+            std::span<const int32_t> tokens, int64_t prompt_length) {
+  if (double penalty = adjustments.repetition_penalty; penalty != 1) {
+    std::vector<bool> seen(logits.size());
+    for (int32_t id : tokens) {
+      if (!seen[id]) logits[id] *= logits[id] < 0 ? penalty : 1 / penalty;
+      seen[id] = true;
+    }
+  }
+  std::vector<bool> seen(logits.size());
+  for (int32_t id : tokens.subspan(prompt_length)) {
+    logits[id] -= adjustments.frequency_penalty + (seen[id] ? 0 : adjustments.presence_penalty);
+    seen[id] = true;
+  }
+  for (auto [id, bias] : adjustments.bias) logits[id] += bias;
+}
+
+Logprobs logprobs(std::span<const float> logits, int32_t chosen, int count) {
+  Scores scores{logits, std::ranges::max(logits), 1};
+  double total = 0;
+  std::vector<int32_t> best;
+  for (int32_t id = 0; id < std::ssize(logits); ++id) {
+    total += std::exp(static_cast<float>(scores[id]));
+    if (std::ssize(best) == count && (count == 0 || !scores(id, best.back()))) continue;
+    best.insert(std::ranges::upper_bound(best, id, scores), id);
+    if (std::ssize(best) > count) best.pop_back();
+  }
+  best.insert(best.begin(), chosen);
+  Logprobs result;
+  for (int32_t id : best) result.emplace_back(id, scores[id] - std::log(total));
+  return result;
+}
+
 std::optional<int32_t> sample(std::span<const float> logits, const Sampling& sampling,
                               int64_t position) {
   std::optional<int32_t> best = likeliest(logits);

@@ -74,7 +74,7 @@ Scheduler::Reading Scheduler::read(Stream& stream) {
   Section section(*this);
   Reading reading;
   if (!stream.unread.empty()) {
-    reading.token = stream.unread.front();
+    reading.token = std::move(stream.unread.front());
     stream.unread.pop_front();
   }
   if (stream.paused && stream.unread.size() <= kBacklog / 2) resume(stream);
@@ -131,7 +131,8 @@ void Scheduler::fill_slots(Section& section) {
     }
     admission_.ready.remove(*stream);
     if (!std::exchange(stream->started, true)) {
-      counts_.work.queue_time.add(seconds_between(stream->arrival, Clock::now()));
+      stream->timing.queued = seconds_between(stream->arrival, Clock::now());
+      counts_.work.queue_time.add(stream->timing.queued);
     }
     running_.push_back(std::move(stream));
     changed_ = true;
@@ -147,6 +148,9 @@ void Scheduler::resume(Stream& stream) {
 
 // Takes a stream out of the running for good, and returns the reference that was held to it.
 StreamPtr Scheduler::remove(Stream& stream) {
+  stream.progress = stream.started ? asyncnnfw::Progress::running : admission_.progress(stream);
+  stream.total_seconds = seconds_between(stream.arrival, Clock::now());
+  if (!stream.started) stream.timing.queued = stream.total_seconds;
   stream.ended = true;
   if (stream.queue) return std::static_pointer_cast<Stream>(stream.queue->remove(stream));
   auto place = std::ranges::find(running_, &stream, &StreamPtr::get);
@@ -167,8 +171,7 @@ void Scheduler::end(Section& section, StreamPtr stream, std::optional<Error> err
 
 void Scheduler::expire(Section& section, StreamPtr stream) {
   ++counts_.expired;
-  end(section, std::move(stream),
-      make_error(ErrorKind::deadline, "the stream timed out before its last token"));
+  end(section, std::move(stream), make_error(ErrorKind::deadline, "the stream timed out"));
 }
 
 void Scheduler::announce(Section& section, StreamPtr stream) {

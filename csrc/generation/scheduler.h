@@ -43,7 +43,7 @@ class Scheduler {
   // Call when the stream has come to its port, and before reading.
   void acknowledge(Stream& stream);
   struct Reading {
-    std::optional<int32_t> token;
+    std::optional<Token> token;
     bool is_last = false;  // The stream has ended, and has nothing more to read.
   };
   Reading read(Stream& stream);

@@ -1,5 +1,7 @@
 #include "generation/stepper.h"
 
+#include <cmath>
+
 namespace asyncnnfw::generation {
 namespace {
 
@@ -40,11 +42,25 @@ std::vector<Stepper::Outcome> Stepper::plan(std::span<const Running> running) {
       progress.pending = std::min(progress.pending, std::max<int64_t>(rest_of_prompt, 1));
     }
   }
+  rest_debtors();
   step_ = choose_step(progress_, decoder_->method);
   std::vector<Outcome> outcomes;
   for (int slot : step_.slots) outcomes.push_back({occupants_[slot]});
   if (!outcomes.empty()) move_line(progress_, step_);
   return outcomes;
+}
+
+void Stepper::rest_debtors() {
+  double least = INFINITY;
+  for (size_t slot = 0; slot < progress_.size(); ++slot) {
+    if (progress_[slot].pending) least = std::min(least, occupants_[slot]->debt);
+  }
+  for (size_t slot = 0; slot < progress_.size(); ++slot) {
+    // What held up nobody who owed less is forgiven.
+    if (progress_[slot].pending && (occupants_[slot]->debt -= least) > kMostDebt) {
+      progress_[slot].pending = 0;
+    }
+  }
 }
 
 void Stepper::vacate(int slot) {
@@ -95,6 +111,9 @@ void Stepper::run_together(std::span<const int> slots, std::span<Outcome> outcom
     Time start = Clock::now();
     decoder_->step(rows, stop);
     record.seconds = seconds_between(start, Clock::now());
+    for (const StreamPtr& stream : occupants_) {
+      if (stream) stream->debt = std::max(stream->debt - kChoosingShare * record.seconds, 0.0);
+    }
   } catch (...) {
     if (stop.stop_requested()) return;
     size_t half = slots.size() / 2;
@@ -113,9 +132,8 @@ void Stepper::conclude(int slot, std::span<const float> logits, Outcome& outcome
   Stream& stream = *outcome.stream;
   count_prompt(slot, false);
   bool caught_up = decoder_->cache.held(slot) == std::ssize(stream.tokens);
-  int64_t generated = std::ssize(stream.tokens) - stream.prompt_length;
-  std::optional<int32_t> token =
-      sample(logits, caught_up ? stream.sampling : Sampling{}, generated);
+  Time start = Clock::now();
+  std::optional<int32_t> token = caught_up ? choose(stream, logits) : sample(logits, {}, 0);
   if (!token) {
     decoder_->release(slot);  // So that no other stream reuses it.
     throw Error(ErrorKind::inference, "the model gave NaN or infinite logits for this stream");
@@ -124,15 +142,40 @@ void Stepper::conclude(int slot, std::span<const float> logits, Outcome& outcome
     prefixes_.remember(slot, scope_of(stream), stream.tokens);
   }
   if (!caught_up) return;
-  if (!stream.ignore_eos && std::ranges::find(end_tokens_, *token) != end_tokens_.end()) {
+  add(*token, logits, outcome);
+  if (stream.constraint) stream.debt += seconds_between(start, Clock::now());
+} catch (...) {
+  outcome.error = current_error(ErrorKind::inference);
+}
+
+std::optional<int32_t> Stepper::choose(Stream& stream, std::span<const float> logits) {
+  if (stream.adjustments.any() || stream.constraint) {
+    adjusted_.assign(logits.begin(), logits.end());
+    adjust(adjusted_, stream.adjustments, stream.tokens, stream.prompt_length);
+    if (stream.constraint) stream.constraint->restrict(adjusted_);
+    logits = adjusted_;
+  }
+  return sample(logits, stream.sampling, std::ssize(stream.tokens) - stream.prompt_length);
+}
+
+void Stepper::add(int32_t token, std::span<const float> logits, Outcome& outcome) const {
+  Stream& stream = *outcome.stream;
+  bool is_end = std::ranges::count(end_tokens_, token);
+  bool is_over =
+      stream.constraint ? stream.constraint->accept(token) : is_end && !stream.ignore_eos;
+  if ((is_over && is_end) || std::ranges::count(stream.stop_tokens, token)) {
+    outcome.end_token = token;
     outcome.finish = Finish::stop;
     return;
   }
-  stream.tokens.push_back(*token);
-  outcome.token = token;
-  if (generated + 1 == stream.max_tokens) outcome.finish = Finish::length;
-} catch (...) {
-  outcome.error = current_error(ErrorKind::inference);
+  stream.tokens.push_back(token);
+  outcome.token = {token};
+  if (stream.top_logprobs >= 0)
+    outcome.token->logprobs = logprobs(logits, token, stream.top_logprobs);
+  if (std::ssize(stream.tokens) - stream.prompt_length == stream.max_tokens) {
+    outcome.finish = Finish::length;
+  }
+  if (is_over) outcome.finish = Finish::stop;
 }
 
 }  // namespace asyncnnfw::generation

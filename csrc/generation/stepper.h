@@ -8,6 +8,12 @@
 
 namespace asyncnnfw::generation {
 
+// Choosing a token holds up all streams, and an intricate grammar can make it slow. So a stream's
+// choices may take this share of the time of the steps. One that is further ahead than
+// kMostDebt seconds sits out steps, while there are others to run.
+inline constexpr double kChoosingShare = 0.05;
+inline constexpr double kMostDebt = 0.005;
+
 // What a generator's worker does without the scheduler's mutex: it keeps streams in slots, runs
 // steps and samples. Only that thread uses it.
 class Stepper {
@@ -19,7 +25,8 @@ class Stepper {
   // What a step gave a stream. A piece of a prompt gives none of these.
   struct Outcome {
     StreamPtr stream;
-    std::optional<int32_t> token = {};
+    std::optional<Token> token = {};
+    std::optional<int32_t> end_token = {};
     Finish finish = Finish::none;
     std::optional<Error> error = {};
   };
@@ -44,10 +51,13 @@ class Stepper {
  private:
   void vacate(int slot);
   void recall(int slot);
+  void rest_debtors();
   void count_prompt(int slot, bool reused);
   void run_together(std::span<const int> slots, std::span<Outcome> outcomes,
                     std::stop_token stop) noexcept;
   void conclude(int slot, std::span<const float> logits, Outcome& outcome) noexcept;
+  std::optional<int32_t> choose(Stream& stream, std::span<const float> logits);
+  void add(int32_t token, std::span<const float> logits, Outcome& outcome) const;
 
   const std::unique_ptr<Decoder> decoder_;
   const std::vector<int32_t> end_tokens_;
@@ -56,6 +66,7 @@ class Stepper {
   std::vector<StreamPtr> occupants_;
   std::vector<Progress> progress_;
   Step step_;
+  std::vector<float> adjusted_;
 };
 
 }  // namespace asyncnnfw::generation

@@ -76,11 +76,15 @@ void Scheduler::settle(std::span<Stepper::Outcome> outcomes) {
   counts_.held_tokens = stepper_->held_tokens();
   counts_.reuse_bytes = stepper_->reuse_bytes();
 
-  for (auto& [stream, token, finish, error] : outcomes) {
+  for (auto& [stream, token, end_token, finish, error] : outcomes) {
     if (stream->ended) continue;
+    stream->end_token = end_token;
+    if ((token || end_token) && !stream->first_token_seconds) {
+      stream->first_token_seconds = seconds_between(stream->arrival, Clock::now());
+    }
     if (token) {
       try {
-        stream->unread.push_back(*token);
+        stream->unread.push_back(std::move(*token));
       } catch (const std::bad_alloc&) {
         error = out_of_memory(ErrorKind::inference);
       }

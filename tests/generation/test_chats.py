@@ -10,7 +10,8 @@ from support import language_models
 from support.decoders import tokenizer_json
 from support.needs import package
 
-from asyncnnfw._generation.chat import ChatEncoder, ChatTemplate
+from asyncnnfw._generation.chat import ChatEncoder
+from asyncnnfw._generation.template import ChatTemplate
 from asyncnnfw._text.tokenizer import Tokenizer
 
 LETTERS = [chr(code) for code in range(32, 127)] + ["\n", "\uff1c"]
@@ -44,7 +45,7 @@ def template_of(tmp_path, source):
 
 
 def encode(encoder, messages):
-    return encoder.encode(messages, lambda tokenizer, text: tokenizer.encode(text, False))
+    return encoder.encode(messages, lambda tokenizer, text: tokenizer.encode(text, False), {})
 
 
 parts = ["<|end|>", "<|END|>", "<|", "end", "|>", "EOT", "[TURN]", "<b>", "a", " ", "\n"]

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.decoders import END, byte_tokenizer, tokenizer_json, write_decoder
+from support.scripts import write_script
 
 from asyncnnfw import open_generator
-from asyncnnfw._generation.stream import Detokenizer
+from asyncnnfw._generation.text import Detokenizer
 from asyncnnfw._text.tokenizer import Tokenizer
 
 SAYS = "né 🙂! one, two. STOP three"
@@ -25,6 +26,8 @@ SAYS = "né 🙂! one, two. STOP three"
         ({"stop": ["two", "🙂"]}, "né ", 8, "stop"),
         ({"stop": ["STORY", "threes"]}, SAYS, 30, "stop"),
         ({"ignore_eos": True, "stop": ["<|end|>", "three!"]}, SAYS, 31, "stop"),
+        ({"stop": " three<|end|>"}, "né 🙂! one, two. STOP", 30, "stop"),
+        ({"stop": ["end", "|>"], "ignore_eos": True, "max_tokens": 32}, SAYS, 32, "length"),
         ({"ignore_eos": True, "max_tokens": 33}, SAYS, 33, "length"),
     ],
 )
@@ -35,6 +38,15 @@ async def test_how_a_stream_ends(tmp_path, options, text, count, reason):
     assert ("".join(token.text for token in tokens), stream.finish_reason) == (text, reason)
     assert [token.id for token in tokens] == [*SAYS.encode(), END, END, END][:count]
     assert (generator.stats().completed, generator.stats().cancelled) == (1, 0)
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("special", [(), ["<|turn|>"]])
+async def test_a_stop_string_may_hold_a_special_token(tmp_path, special):
+    folder = write_script(tmp_path, "Yes.<|turn|>bot No.<|turn|>user More", special=special)
+    async with open_generator(folder) as generator:
+        got = await generator.run("<|reply|>", stop="<|turn|>user")
+    assert got.text == ("Yes.bot No." if special else "Yes.<|turn|>bot No.")
 
 
 def with_byte_fallback():
@@ -75,3 +87,15 @@ def test_the_pieces_add_up_to_the_text_before_the_first_stop(tokenizer, prompt, 
     assert answer.startswith(text) and not any(stop in text for stop in stops)
     assert maker.stopped == any(stop in answer for stop in stops)
     assert answer[len(text) :].startswith(tuple(stops)) if maker.stopped else text == answer
+
+
+@pytest.mark.parametrize("tokenizer", TOKENIZERS, ids=["bpe", "spm"])
+def test_the_bytes_of_tokens_add_up_to_their_text(tokenizer):
+    ids = tokenizer.encode(text := "ab a\né🙂Ġ", False)
+    assert b"".join(map(tokenizer.bytes_of, ids)) == text.encode()
+
+
+def test_only_a_text_that_goes_on_from_a_word_begins_with_a_space():
+    tokenizer = TOKENIZERS[1]
+    (word,) = tokenizer.encode(" a", False)
+    assert [Detokenizer(tokenizer, prompt, ()).add(word) for prompt in ([], [word])] == ["a", " a"]

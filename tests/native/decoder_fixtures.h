@@ -79,14 +79,21 @@ class FakeDecoder : public Runner {
   Method method_;
 };
 
-inline std::shared_ptr<Scheduler> start_scheduler(Method method, size_t max_streams,
-                                                  size_t reuse_bytes = 0) {
+inline std::unique_ptr<Decoder> fake_decoder(Method method, int slots) {
   Layout layout{{{Role::ids}, {Role::mask}, {Role::positions}, {Role::past, DType::i32, 4}},
                 {{DType::i32, 2, 2}}};
-  Config config{.max_streams = max_streams, .reuse_bytes = reuse_bytes, .limits = {.requests = 4}};
-  config.decoder = std::make_unique<Decoder>(std::make_unique<FakeDecoder>(method), layout,
-                                             max_streams, kContext);
-  config.decoder->method = method;
+  auto decoder =
+      std::make_unique<Decoder>(std::make_unique<FakeDecoder>(method), layout, slots, kContext);
+  decoder->method = method;
+  return decoder;
+}
+
+inline std::shared_ptr<Scheduler> start_scheduler(Method method, size_t max_streams,
+                                                  size_t reuse_bytes = 0) {
+  Config config{.decoder = fake_decoder(method, max_streams),
+                .max_streams = max_streams,
+                .reuse_bytes = reuse_bytes,
+                .limits = {.requests = 4}};
   return Scheduler::start(config);
 }
 
@@ -112,7 +119,7 @@ struct Reader {
   void read(Scheduler& scheduler) {
     for (bool more = true; more && !done;) {
       Scheduler::Reading reading = scheduler.read(*stream);
-      if ((more = reading.token.has_value())) text.push_back(*reading.token);
+      if ((more = reading.token.has_value())) text.push_back(reading.token->id);
       done = reading.is_last;
     }
     CHECK(text.size() <= expected.size() && std::equal(text.begin(), text.end(), expected.begin()));

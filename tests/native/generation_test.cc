@@ -85,6 +85,34 @@ TEST(closing_ends_streams_that_nobody_reads) {
   }
 }
 
+TEST(a_stream_whose_choices_are_slow_sits_out_steps) {
+  struct Slow : Constraint {
+    void restrict(std::span<float>) override {
+      std::this_thread::sleep_for(std::chrono::duration<double>(2 * kMostDebt));
+    }
+    bool accept(int32_t) override { return false; }
+  };
+  Stepper stepper(fake_decoder(kMethods[0], 2), {}, 0);
+  std::vector<Stepper::Running> running(2);
+  for (auto& [stream, paused] : running) {
+    stream = std::make_shared<Stream>();
+    stream->tokens = {1};
+    stream->prompt_length = 1;
+  }
+  Stream& slow = *running[0].stream;
+  slow.constraint = std::make_unique<Slow>();
+  auto step = [&] {
+    std::vector<Stepper::Outcome> outcomes = stepper.plan(running);
+    stepper.run(outcomes, 1, {});
+    return outcomes.size();
+  };
+  CHECK(step() == 1 && slow.debt > kMostDebt);
+  slow.debt = 1000;  // No step of the other stream takes long enough to pay this.
+  CHECK(step() == 1 && step() == 1 && slow.tokens.size() == 2);
+  running[1].paused = true;  // With nobody to hold up, it goes on, and is forgiven.
+  CHECK(step() == 1 && slow.tokens.size() == 3 && slow.debt < 1000);
+}
+
 TEST(lining_up_moves_few_rows_and_loses_nothing) {
   SharedHeap heap;
   Cache cache(heap, {{DType::i32, 1, 1}}, 6, 5000);

@@ -185,6 +185,7 @@ def test_sampling_is_on_by_default_and_follows_the_seed(client):
 
 def test_parameters_that_ask_for_nothing_are_accepted(http):
     neutral = {"n": 1, "frequency_penalty": 0.0, "logprobs": False, "tools": [], "logit_bias": {}}
+    neutral |= {"keep_alive": "5m", "reasoning_effort": "low", "min_p": 0, "verbosity": "low"}
     neutral |= {"response_format": {"type": "text"}, "user": "me", "stop": [], "unheard_of": None}
     body = json.dumps({"model": "letters", "messages": HELLO, "max_tokens": 1} | neutral, indent=1)
     assert http.post("/v1/chat/completions", content=body.encode("utf-8-sig")).is_success
@@ -193,24 +194,31 @@ def test_parameters_that_ask_for_nothing_are_accepted(http):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("n", 2),
-        ("presence_penalty", 0.5),
-        ("logprobs", True),
+        ("n", 129),
+        ("presence_penalty", 2.5),
         ("logprobs", 0),
-        ("logit_bias", {"1": 5}),
-        ("tools", [{"type": "function", "function": {"name": "f"}}]),
+        ("top_logprobs", 2),
+        ("logit_bias", {"260": 5}),
+        ("logit_bias", {"a": 5}),
+        ("stop_token_ids", [260]),
+        ("tools", [{"type": "custom", "custom": {"name": "f"}}]),
+        ("tools", [[]] * 300_000),
         ("tool_choice", "required"),
-        ("response_format", {"type": "json_object"}),
-        ("reasoning_effort", "low"),
+        ("response_format", {"type": "json_schema"}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}),
+        ("chat_template_kwargs", {"tools": []}),
+        ("min_p", 0.5),
+        ("unheard_of", 1),
         ("prompt", "text"),
         ("max_tokens", 0),
         ("temperature", "hot"),
         ("stop", ["x"] * 65),
         ("messages", []),
-        ("messages", [{"role": "tool", "content": "4"}]),
+        ("messages", [{"role": "function", "content": "4"}]),
         ("messages", [{"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}]),
         ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_parameter_that_is_not_honoured_is_named_in_a_400(client, key, value):
     with pytest.raises(openai.BadRequestError, match=key) as caught:
@@ -226,9 +234,11 @@ def test_a_parameter_that_is_not_honoured_is_named_in_a_400(client, key, value):
         ({"prompt": "a" * 300}, 400, "context holds 256"),
         ({"prompt": "a" * 2 * 10**6}, 400, "context holds 256"),
         ({"prompt": [260]}, 400, "vocabulary"),
-        ({"prompt": ["a", "b"]}, 400, "a request for each prompt"),
+        ({"prompt": ["a", ""]}, 400, "empty"),
+        ({"prompt": ["a"] * 65, "n": 2}, 400, "128 choices"),
+        ({"prompt": []}, 400, "empty"),
         ({"echo": True}, 400, "'echo' is not supported"),
-        ({"temperature": -1}, 400, "temperature must be"),
+        ({"temperature": -1}, 400, "must be a number"),
         ({"model": "other"}, 404, "no model is named"),
         ({"prompt": "a" * 2**21}, 413, "over the limit"),
         ({"prompt": [FAILS]}, 500, "Gather"),
@@ -296,6 +306,8 @@ def test_no_random_request_is_a_500(http):
     source, statuses = random.Random(0), set()
     keys = "model", "prompt", "messages", "max_tokens", "temperature", "top_p", "top_k", "seed"
     keys += "stop", "stream", "stream_options", "ignore_eos", "n", "logit_bias", "\ud800"
+    keys += "tools", "tool_choice", "response_format", "logprobs", "top_logprobs"
+    keys += "chat_template_kwargs", "stop_token_ids", "presence_penalty", "repetition_penalty"
     atoms = [None, True, 0, 1, -1, 0.5, 1e308, 1e-320, 2**64, -(10**40), float("nan")]
     atoms += ["", "a", "user", "text", "\0", "\ud800", "é" * 2000]
 

@@ -1,20 +1,23 @@
 """Answers the routes under /v1 that list models and generate text."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack
-from functools import partial
+from typing import Any
 
+import anyio
+from anyio.lowlevel import checkpoint
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from asyncnnfw import ClosedError, Error, Generator, TokenStream
+from asyncnnfw import ClosedError, Error, Generator, InputError, TokenStream
 from asyncnnfw.serve._http.bodies import RESPONSES, read_body
 from asyncnnfw.serve._http.disconnects import while_connected
 from asyncnnfw.serve._models import TextModel
 from asyncnnfw.serve._openai import replies, requests
+from asyncnnfw.serve._openai.completions import Completion, read_completion, with_parameter
 from asyncnnfw.serve._repository import Repository
 
 _EVENT_HEADERS = [
@@ -64,59 +67,87 @@ class _Completions:
             # Only a known name may become a metric's label.
             self._repository.of_kind(name, Generator)
             scope[RESPONSES] = self._repository.http.models[name]
-            asked = requests.read_completion(given, self._is_chat)
+            asked = read_completion(given, self._is_chat)
             del body, given
-            reply = replies.Reply(name, self._is_chat, asked.streams_usage)
-            answer = _stream if asked.streams else _whole
-            await while_connected(
-                self._generate(name, asked, partial(answer, reply, send)), receive
-            )
+            await while_connected(self._answer(name, asked, send), receive)
         except ClientDisconnect:
             return
         except Exception as error:
             await replies.error_response(error)(scope, receive, send)
 
-    async def _generate(
-        self,
-        name: str,
-        asked: requests.Completion,
-        answer: Callable[[TokenStream], Awaitable[None]],
-    ) -> None:
+    async def _answer(self, name: str, asked: Completion, send: Send) -> None:
         async with AsyncExitStack() as stack:
-            while True:
-                generator = self._repository.of_kind(name, Generator)
-                try:
-                    stream = generator.stream(asked.prompt, **asked.options)
-                    tokens = await stack.enter_async_context(stream)
-                    break
-                except ClosedError:
-                    # A reload may replace the generator while a long prompt is being tokenized.
-                    if self._repository.of_kind(name, Generator) is generator:
-                        raise
-            await answer(tokens)
+            streams: list[TokenStream] = []
+            for prompt, settings in asked.choices:
+                if streams:
+                    await checkpoint()
+                streams.append(await self._enter(stack, name, prompt, settings))
+            reply = replies.Reply(name, self._is_chat, asked, streams)
+            await (_stream if asked.streams else _whole)(reply, streams, send)
+
+    async def _enter(
+        self, stack: AsyncExitStack, name: str, prompt: Any, settings: dict[str, Any]
+    ) -> TokenStream:
+        while True:
+            generator = self._repository.of_kind(name, Generator)
+            try:
+                return await stack.enter_async_context(generator.stream(prompt, **settings))
+            except InputError as error:
+                raise with_parameter(error) from None
+            except ClosedError:
+                # A reload may replace the generator while a long prompt is being tokenized.
+                if self._repository.of_kind(name, Generator) is generator:
+                    raise
 
 
-async def _whole(reply: replies.Reply, send: Send, tokens: TokenStream) -> None:
-    body = reply.whole("".join([token.text async for token in tokens]), tokens)
+async def _whole(reply: replies.Reply, streams: Sequence[TokenStream], send: Send) -> None:
+    async def keep(index: int) -> None:
+        async for token in streams[index]:
+            reply.keep(index, token)
+
+    await _for_each(keep, len(streams))
+    body = reply.whole()
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     await _start(send, headers)
     await _write(send, body, more=False)
 
 
-async def _stream(reply: replies.Reply, send: Send, tokens: TokenStream) -> None:
-    # Until the first token has come, an error can still have its status.
-    token = await anext(tokens, None)
-    await _start(send, _EVENT_HEADERS[:])
-    await _write(send, reply.opening())
+async def _stream(reply: replies.Reply, streams: Sequence[TokenStream], send: Send) -> None:
+    sending, has_begun = anyio.Lock(fast_acquire=True), False
+
+    async def write(chunk: bytes) -> None:
+        nonlocal has_begun
+        async with sending:
+            if not has_begun:
+                has_begun, chunk = True, reply.opening() + chunk
+                await _start(send, _EVENT_HEADERS[:])
+            if chunk:
+                await _write(send, chunk)
+
+    async def pass_on(index: int) -> None:
+        async for token in streams[index]:
+            await write(reply.token(index, token))
+        await write(reply.token(index, None))
+
     try:
-        while token:
-            if token.text:
-                await _write(send, reply.text(token.text))
-            token = await anext(tokens, None)
-        ending = reply.ending(tokens)
+        await _for_each(pass_on, len(streams))
+        ending = reply.ending()
     except Error as error:
+        if not has_begun:  # Until the first token has come, an error can still have its status.
+            raise
         ending = replies.event(replies.describe_error(error)[1])
     await _write(send, ending, more=False)
+
+
+async def _for_each(read: Callable[[int], Coroutine[Any, Any, None]], count: int) -> None:
+    """Reads the streams at once, since one that is not read pauses. The first error ends all."""
+    try:
+        async with anyio.create_task_group() as tasks:
+            for index in range(1, count):
+                tasks.start_soon(read, index)
+            await read(0)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
 
 
 async def _start(send: Send, headers: list[tuple[bytes, bytes]]) -> None:

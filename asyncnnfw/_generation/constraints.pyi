@@ -1,0 +1,9 @@
+from collections.abc import Sequence
+
+class Constraint: ...
+
+class Vocabulary:
+    def __init__(
+        self, library: bytes, tokens: Sequence[bytes], end_tokens: Sequence[int]
+    ) -> None: ...
+    def constrain(self, grammar: bytes) -> Constraint: ...
