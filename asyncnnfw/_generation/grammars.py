@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from asyncnnfw._errors import InputError, UnsupportedError, needs_extra
 from asyncnnfw._generation import replies
+from asyncnnfw._generation.calls import CALL, END_CALL
 from asyncnnfw._generation.constraints import Constraint, Vocabulary
-from asyncnnfw._generation.replies import CALL, CHANNEL, END_THINK, MESSAGE, THINK, ReplyForm
+from asyncnnfw._generation.replies import CHANNEL, END_THINK, MESSAGE, THINK, ReplyForm
 from asyncnnfw._generation.settings import StreamSettings, Tool, levels
 
 if TYPE_CHECKING:
@@ -103,7 +104,7 @@ class _Writer:
                 calls.append(f'{name} {self._arguments(tool)} "}}"')
             call = self._rule(" | ".join(calls))
             if form.tags_calls:
-                rest = f"GAP? {call} GAP? {marker(replies.END_CALL)}"
+                rest = f"GAP? {call} GAP? {marker(END_CALL)}"
                 first = self._text_until(CALL) if is_free else marker(CALL)
                 more = f"(GAP? {marker(CALL)} {rest})*" * settings.parallel_tool_calls
                 answers.append(f"{first} {rest} {more}")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -122,7 +122,7 @@ def _message(message: Any, place: int) -> dict[str, Any]:
     )
 
 
-def _call(call: Any, place: int) -> dict[str, Any]:
+def _call(call: object, place: int) -> dict[str, Any]:
     match call:
         case ToolCall(id, name, arguments):
             return {
@@ -130,8 +130,8 @@ def _call(call: Any, place: int) -> dict[str, Any]:
                 "type": "function",
                 "function": {"name": name, "arguments": arguments},
             }
-        case {"function": {"name": str(), "arguments": str() | dict()} as function, **rest}:
-            return {"type": "function", **rest, "function": function}
+        case {"function": {"name": str(), "arguments": str() | dict()}}:
+            return {"type": "function", **cast(Mapping[str, Any], call)}
     raise InputError(
         f"a call in message {place} must be a ToolCall, or like "
         f"{{'id': ..., 'function': {{'name': ..., 'arguments': ...}}}}, got {brief(call)}"

@@ -1,12 +1,11 @@
 """Takes a chat's reply apart, as it comes, into reasoning, answer and calls of tools."""
 
-import json
 import re
-import secrets
-import sys
-from collections.abc import Collection, Generator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
+from asyncnnfw._generation.calls import CALL, END_CALL, Unfinished, read_calls
 from asyncnnfw._generation.settings import StreamSettings, Tool
 from asyncnnfw._generation.text import MARKS, mark
 from asyncnnfw._generation.values import ToolCall
@@ -18,7 +17,6 @@ T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]  # It yields to wait for more text.
 
 THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
 # These calls last to the end of the reply: Llama 3's, and Mistral's.
 PYTHON_TAG, CALLS = "<|python_tag|>", "[TOOL_CALLS]"
 # gpt-oss writes messages, whose headers name a channel and perhaps a tool.
@@ -28,9 +26,7 @@ START, CHANNEL, CONSTRAIN, MESSAGE, END = (
 _MARKERS = THINK, END_THINK, CALL, END_CALL, PYTHON_TAG, CALLS
 _CHANNEL_MARKERS = START, CHANNEL, CONSTRAIN, MESSAGE, END, "<|call|>", "<|return|>"
 _RECIPIENT = re.compile("to=functions\\.([^\\s<\ud800-\udfff]+)")
-_BETWEEN_CALLS = re.compile(r"[\s;,]*")
 _FIRST_SPACE = re.compile(r"^\s*(?:(\{)\s*)?")
-_LARGEST = sys.float_info.max
 
 
 class ReplyForm:
@@ -72,9 +68,9 @@ class Reply:
     def __init__(
         self,
         form: ReplyForm | None,
-        is_thinking: bool = False,
-        tools: Collection[str] = (),
-        many_calls: bool = True,
+        is_thinking: bool,
+        tools: Mapping[str, Tool],
+        many_calls: bool,
     ) -> None:
         self.has_calls = False
         self._tools, self._many_calls = tools, many_calls
@@ -127,9 +123,9 @@ class Reply:
         while True:
             end = yield from self._find([closer] if closer else [], end)
             try:
-                calls = _parse_calls(MARKS.sub("", self._held[start:end]), is_marked=bool(opener))
-            except (ValueError, RecursionError) as error:
-                if end < len(self._held) and str(error).startswith("Unterminated string"):
+                calls = read_calls(MARKS.sub("", self._held[start:end]), self._tools, bool(opener))
+            except Unfinished:
+                if end < len(self._held):
                     end += len(closer)  # An argument spells the closer.
                     continue
                 calls = []
@@ -142,10 +138,9 @@ class Reply:
             header, start = self._held[:at], at + len(message)
             if recipient := _RECIPIENT.search(header):
                 body = self._cut((yield from self._find(ends, start)))[start:]
-                try:
-                    calls = [_call({"name": recipient[1], "arguments": _DECODER.decode(body)})]
-                except (ValueError, RecursionError):
-                    calls = []
+                calls = []
+                with suppress(Unfinished):
+                    calls = read_calls(recipient[1] + body.strip(), self._tools, is_marked=True)
                 self._accept(calls, body)
                 continue
             self._cut(start)
@@ -156,7 +151,7 @@ class Reply:
             yield from self._pass(part, *ends)
 
     def _accept(self, calls: list[ToolCall], text: str) -> None:
-        if calls and all(call.name in self._tools for call in calls):
+        if calls:
             self._calls += calls if self._many_calls else calls[:1]
             self.has_calls = True
         else:
@@ -210,37 +205,6 @@ class Reply:
     def _cut_after(self, marker: str) -> None:
         self._cut(self._held.find(marker) + len(marker))
 
-    def _printed(self, part: list[str]) -> str:
+    @staticmethod
+    def _printed(part: list[str]) -> str:
         return MARKS.sub("", "".join(part))
-
-
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is not JSON")
-
-
-# JSON can spell a number that no float holds, and cannot spell infinity.
-_DECODER = json.JSONDecoder(
-    parse_constant=_refuse, parse_float=lambda text: max(-_LARGEST, min(float(text), _LARGEST))
-)
-
-
-def _parse_calls(text: str, is_marked: bool) -> list[ToolCall]:
-    """Reads objects, or lists of them. With no marker before them, they need their arguments."""
-    calls, at = [], len(text) - len(text.lstrip())
-    while at < len(text):
-        value, at = _DECODER.raw_decode(text, at)
-        for each in value if isinstance(value, list) else [value]:
-            calls.append(_call(each, {} if is_marked else None))
-        at += len(next(_BETWEEN_CALLS.finditer(text, at))[0])
-    return calls
-
-
-def _call(value: Any, no_arguments: object = None) -> ToolCall:
-    if isinstance(value, dict) and isinstance(value.get("name"), str):
-        arguments = value.get("arguments", value.get("parameters", no_arguments))
-        arguments = _DECODER.decode(arguments) if isinstance(arguments, str) else arguments
-        json.dumps(arguments, ensure_ascii=False).encode()  # An escape may be half a character.
-        if isinstance(arguments, dict):
-            # Mistral's template insists on ids of nine letters and digits.
-            return ToolCall(secrets.token_hex(5)[:9], value["name"], arguments)
-    raise ValueError("this is not a call")

@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any, NoReturn, TypeAlias
 
 from asyncnnfw._errors import Error, InputError, ModelError, needs_extra
+from asyncnnfw._generation.calls import CALL, END_CALL
 from asyncnnfw._generation.folder import ModelFolder, read_json
 from asyncnnfw._generation.settings import LONGEST_JSON, checked_json
 
@@ -69,7 +70,9 @@ class ChatTemplate:
                 if self._shows_calls:
                     message["tool_calls"] = calls
                 else:
-                    lines = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
+                    line = f"{CALL}{{}}{END_CALL}" if CALL in self.source else "{}"
+                    texts = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
+                    lines = map(line.format, texts)
                     message["content"] = "\n".join(filter(None, [message["content"], *lines]))
             is_result = message.get("role") == "tool" and not self._shows_results
             # Such templates may insist that the user and the assistant take turns.

@@ -66,6 +66,12 @@ async def test_only_the_start_of_a_chats_reply_can_be_reasoning(tmp_path):
         (f"<tool_call>{call(*OSLO)}", "", [OSLO]),
         ('<tool_call>{"name": "now"}</tool_call>', "", [NOW]),
         (tagged("weather", '{"city": "Oslo"}'), "", [OSLO]),
+        (
+            "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>",
+            "",
+            [OSLO],
+        ),
+        ("<tool_call>now\n</tool_call>", "", [NOW]),
         ("No tool. \n", "No tool. \n", []),
         (call(*OSLO), call(*OSLO), []),
     ],
@@ -86,12 +92,25 @@ async def test_calls_between_tags(tmp_path, special, says, text, calls):
         tagged("now", {"x": "\ud800"}),
         "<tool_call>" + "[" * 2000,
         "<tool_call></tool_call> <tool_",
+        "<tool_call><function=now><parameter=x>1</function></tool_call>",
     ],
-    ids=range(8),
+    ids=range(9),
 )
 async def test_what_is_no_call_stays_in_the_text(tmp_path, says):
     got = await reply(write_script(tmp_path, says, TAGGED), tools=TOOLS, max_tokens=None)
     assert got == ("", says, [], "stop")
+
+
+async def test_arguments_between_tags_get_their_types_from_the_schema(tmp_path):
+    maybe = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    tool = function("f", a={"type": "string"}, b={"type": "integer"}, c=maybe, d=maybe, e={}, f={})
+    given = {"a": "1\n 2", "b": "1", "c": "1", "d": "None", "e": "True", "f": "[1]"}
+    body = "".join(f"<parameter={name}>\n{text}\n</parameter>\n" for name, text in given.items())
+    folder = write_script(
+        tmp_path, f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>", TAGGED
+    )
+    expected = {"a": "1\n 2", "b": 1, "c": "1", "d": None, "e": True, "f": [1]}
+    assert (await reply(folder, tools=[tool]))[2] == [("f", expected)]
 
 
 async def test_an_argument_may_spell_the_closing_tag(tmp_path):
@@ -107,6 +126,7 @@ async def test_an_argument_may_spell_the_closing_tag(tmp_path):
         (f"<|python_tag|>{call(*OSLO, 'parameters')}; {call(*NOW, 'parameters')}", [OSLO, NOW]),
         ('{\n "type": "function", "name": "now", "parameters": {}}', [NOW]),
         (f"[TOOL_CALLS] [{call(*OSLO)}, {call(*NOW)}]", [OSLO, NOW]),
+        ('[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}[TOOL_CALLS]now[ARGS]{}', [OSLO, NOW]),
         ('{"name": "now"}', []),
         ('{"name": "Ada", "parameters": {}}', []),
         (f"{call(*NOW)} is a call.", []),
