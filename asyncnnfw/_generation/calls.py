@@ -33,14 +33,17 @@ class Unfinished(Exception):
     """The text ends within a string."""
 
 
-def read_calls(text: str, tools: Mapping[str, Tool], is_marked: bool) -> list[ToolCall]:
+def read_calls(
+    text: str, tools: Mapping[str, Tool], is_marked: bool, is_closed: bool = False
+) -> list[ToolCall]:
     """Returns none, unless the whole text is calls of these tools.
 
-    With no marker before it, only JSON with a name and arguments is a call.
+    With no marker before it, only JSON with a name and arguments is a call. With none after it,
+    only JSON shows that it has not been cut short.
     """
     text = text.strip()
     try:
-        found = (is_marked and _tagged(text, tools)) or [*_in_json(text, is_marked)]
+        found = (is_closed and _tagged(text, tools)) or [*_in_json(text, is_marked)]
         # An escape in JSON may stand for half a character.
         json.dumps(found, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
@@ -81,20 +84,27 @@ def _tagged(text: str, tools: Mapping[str, Tool]) -> list[tuple[Any, Any]]:
 def _typed(text: str, name: str, tool: Tool) -> Any:
     """Between tags, a string has no quotes. So only the schema tells "1" from 1."""
     properties = tool.parameters.get("properties")
-    schema = properties.get(name) if isinstance(properties, dict) else None
-    match schema:
-        case {"type": "string"}:
-            return text
-        case {"type": list(kinds)} | {"anyOf": list(kinds)} if text not in ("null", "None"):
-            if any(_is_string(kind) for kind in kinds):
-                return text
-    with suppress(ValueError):
-        return _JSON.decode({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    pending, seen = [properties.get(name) if isinstance(properties, dict) else None], set()
+    kinds, values = [], []
+    while pending:
+        if isinstance(schema := pending.pop(), dict) and id(schema) not in seen:
+            seen.add(id(schema))
+            kinds += _listed(schema.get("type"))
+            values += [schema.get("const"), *_listed(schema.get("enum"))]
+            pending += (s for key in ("anyOf", "oneOf", "allOf") for s in _listed(schema.get(key)))
+            target: Any = tool.parameters if "$ref" in schema else None
+            for key in str(schema.get("$ref")).split("/")[1:]:
+                target = target.get(key) if isinstance(target, dict) else None
+            pending.append(target)
+    is_null = "null" in kinds and text in ("null", "None")
+    if is_null or not ("string" in kinds or text in values):
+        with suppress(ValueError):
+            return _JSON.decode({"True": "true", "False": "false", "None": "null"}.get(text, text))
     return text
 
 
-def _is_string(kind: object) -> bool:
-    return (kind.get("type") if isinstance(kind, dict) else kind) == "string"
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _refuse(constant: str) -> None:

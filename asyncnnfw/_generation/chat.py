@@ -6,6 +6,7 @@ in which the characters that markers begin and end with are masked. The markers 
 """
 
 import functools
+import itertools
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,8 @@ from typing import Any
 from asyncnnfw._generation.template import ChatTemplate, Messages
 from asyncnnfw._text.tokenizer import Tokenizer
 
-_FIRST_MASK = 0xD800  # Masks are lone surrogates, which no valid text holds.
+# Masks are rare ideographs that the chat does not hold. Unlike a surrogate, one survives `repr`.
+_FIRST_MASK = 0x20000
 _BRACKETED = re.compile(r"[^\w\s].*\w.*[^\w\s]")
 
 
@@ -33,10 +35,7 @@ class ChatEncoder:
         }
         spellings = sorted(self._markers.values(), key=len, reverse=True)
         self._any_marker = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
-        edges = {edge for text in spellings for edge in (text.strip()[0], text.strip()[-1])}
-        self._masks = {ord(edge): _FIRST_MASK + i for i, edge in enumerate(edges)}
-        # Templates read words, such as the roles. So a letter is masked only in a whole marker.
-        self._symbol_masks = {c: mask for c, mask in self._masks.items() if not chr(c).isalnum()}
+        self._edges = {ord(text.strip()[end]) for text in spellings for end in (0, -1)}
         self._aliases = {text: secrets.token_hex(16) for text in spellings}
 
     def encode(
@@ -50,15 +49,20 @@ class ChatEncoder:
         text = self._template.render(*given)
         ids = encode(self._tokenizer, text)
         own = found = self._markers_in(ids)
-        if (masked := self._masked(given)) != given:
+        used = set(text)
+        unused = (code for code in itertools.count(_FIRST_MASK) if chr(code) not in used)
+        masks = dict(zip(self._edges, unused, strict=False))
+        # Templates read words, such as the roles. So a letter is masked only in a whole marker.
+        symbols = {code: mask for code, mask in masks.items() if not chr(code).isalnum()}
+        if (masked := self._masked(given, masks, symbols)) != given:
             text = self._template.render(*masked)
-            blanked = text.translate(dict.fromkeys(self._masks.values(), "."))
+            blanked = text.translate(dict.fromkeys(masks.values(), "."))
             own = self._markers_in(self._tokenizer.encode(blanked, False))
         # A tokenizer may also normalize other text into a marker.
         if found == own and len(found) <= len(self._any_marker.findall(text)):
             return ids
         text = self._any_marker.sub(lambda marker: self._aliases[marker[0]], text)
-        return encode(self._by_aliases, text.translate({m: c for c, m in self._masks.items()}))
+        return encode(self._by_aliases, text.translate({m: c for c, m in masks.items()}))
 
     def _markers_in(self, ids: Sequence[int]) -> list[int]:
         return [token for token in ids if token in self._markers]
@@ -68,10 +72,13 @@ class ChatEncoder:
         """This tokenizer knows the markers only by unguessable spellings. Few chats need it."""
         return self._tokenizer.respelled(self._aliases)
 
-    def _masked(self, value: Any) -> Any:
-        if isinstance(value, str):
-            value = value.translate(self._symbol_masks)
-            return self._any_marker.sub(lambda marker: marker[0].translate(self._masks), value)
-        if isinstance(value, Mapping):
-            return {self._masked(key): self._masked(each) for key, each in value.items()}
-        return list(map(self._masked, value)) if isinstance(value, list | tuple) else value
+    def _masked(self, given: Any, masks: Mapping[int, int], symbols: Mapping[int, int]) -> Any:
+        def mask(value: Any) -> Any:
+            if isinstance(value, str):
+                value = value.translate(symbols)
+                return self._any_marker.sub(lambda marker: marker[0].translate(masks), value)
+            if isinstance(value, Mapping):
+                return {mask(key): mask(each) for key, each in value.items()}
+            return list(map(mask, value)) if isinstance(value, list | tuple) else value
+
+        return mask(given)

@@ -6,8 +6,10 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Literal
 
-from asyncnnfw._errors import ClosedError
-from asyncnnfw._generation.grammars import Compiler, needs_grammar
+import anyio
+
+from asyncnnfw._errors import ClosedError, DeadlineError
+from asyncnnfw._generation.grammars import Compiler
 from asyncnnfw._generation.options import GeneratorOptions, Precision
 from asyncnnfw._generation.prompts import Prompt, in_turn, is_chat
 from asyncnnfw._generation.replies import THINK, Reply, ReplyForm
@@ -199,18 +201,21 @@ class Generator(Closable):
         if self._closed:
             raise ClosedError("the generator is closed")
         start, tokenizer = time.monotonic(), self._loaded.tokenizer
-        ids = await self._loaded.prompts.ids(prompt, settings)
-        form = self._form if is_chat(prompt) else None
-        think_marker = form.last_think_marker(ids) if form else None
-        constraint = None
-        if needs_grammar(settings, form):
-            make = functools.partial(self._compiler.constrain, settings, form, think_marker)
-            constraint = await in_turn(self._compiling, make)
+        form, constraint = self._form if is_chat(prompt) else None, None
+        with anyio.move_on_after(settings.timeout) as preparing:
+            ids = await self._loaded.prompts.ids(prompt, settings)
+            think_marker = form.last_think_marker(ids) if form else None
+            if settings.is_constrained:
+                make = functools.partial(self._compiler.constrain, settings, form, think_marker)
+                constraint = await in_turn(self._compiling, make)
+        if preparing.cancelled_caught:
+            raise DeadlineError("the stream timed out before it was queued", state="waiting")
         # A reply is a text of its own, and does not go on from the prompt's last word.
         context, marked = ((), form.special.values()) if form else (ids, ())
         text = Detokenizer(tokenizer, context, settings.stop, marked)
         tools = form.tools_for(settings) if form else {}
-        reply = Reply(form, think_marker == THINK, tools, settings.parallel_tool_calls)
+        many_calls, has_schema = settings.parallel_tool_calls, settings.schema is not None
+        reply = Reply(form, think_marker == THINK, tools, many_calls, has_schema)
         room, spent = self.max_length - len(ids), time.monotonic() - start
         left = None if settings.timeout is None else settings.timeout - spent
         most = min(settings.max_tokens or room, room)

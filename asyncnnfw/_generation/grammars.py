@@ -19,18 +19,16 @@ if TYPE_CHECKING:
 # on a chain of a few thousand references.
 MOST_PARTS = 1000
 # Left to write any amount of white space, a small model may write nothing else.
-_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,24}"}
+_SPACE = r" |\n[ \t]{0,24}"
+# With the escape \u, it could give a property twice, and the second time with any value.
+_JSON_OPTIONS = {"whitespace_pattern": _SPACE, "json_allowed_escapes": 'nrbtf\\"'}
+_EXACT = 2**53  # llguidance reads a schema's numbers as floats.
+_BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
 _TERMINALS = r"""
 TEXT: /(?s:.*)/
-PROSE: /\s*[^\s{](?s:.*)/
 GAP: /[ \n]{1,2}/
 """
 _PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
-
-
-def needs_grammar(settings: StreamSettings, form: ReplyForm | None) -> bool:
-    is_strict = bool(form and any(tool.strict for tool in form.tools_for(settings).values()))
-    return settings.schema is not None or settings.tool_choice == "required" or is_strict
 
 
 class Compiler:
@@ -93,7 +91,6 @@ class _Writer:
 
     def _answers(self, form: ReplyForm) -> list[str]:
         settings, marker = self._settings, self._marker
-        is_free = settings.schema is None and settings.tool_choice != "required"
         answers = []
         if tools := form.tools_for(settings).values():
             calls = []
@@ -105,15 +102,12 @@ class _Writer:
             call = self._rule(" | ".join(calls))
             if form.tags_calls:
                 rest = f"GAP? {call} GAP? {marker(END_CALL)}"
-                first = self._text_until(CALL) if is_free else marker(CALL)
                 more = f"(GAP? {marker(CALL)} {rest})*" * settings.parallel_tool_calls
-                answers.append(f"{first} {rest} {more}")
+                answers.append(f"{marker(CALL)} {rest} {more}")
             else:
                 tag = replies.PYTHON_TAG
                 answers.append(f"{marker(tag)}? {call}" if tag in form.special else call)
-        if is_free:
-            answers.append("TEXT" if form.tags_calls else "PROSE")
-        elif settings.tool_choice != "required":
+        if settings.tool_choice != "required":
             answers.append(self._json("schema", settings.schema))
         return answers
 
@@ -126,14 +120,12 @@ class _Writer:
             for tool in form.tools_for(settings).values()
         ]
         if settings.tool_choice != "required":
-            body = "TEXT" if settings.schema is None else self._json("schema", settings.schema)
-            answers.append(f'"final" {kind} {body}')
+            answers.append(f'"final" {kind} {self._json("schema", settings.schema)}')
         reasoning = f'"analysis" {message} {self._text_until(replies.END)} {marker(replies.START)}'
         return f'{channel} ({reasoning} "assistant" {channel})? ({" | ".join(answers)})'
 
     def _arguments(self, tool: Tool) -> str:
-        is_enforced = tool.strict or self._settings.tool_choice == "required"
-        schema = {**tool.parameters} if is_enforced else {}
+        schema = {**tool.parameters} if self._settings.tool_choice == "required" else {}
         if schema.setdefault("type", "object") != "object":
             raise InputError(f"tools must take objects, and {tool.name!r:.100} does not")
         # A function cannot take arguments that it does not have.
@@ -145,17 +137,7 @@ class _Writer:
         return self._json("tools", schema)
 
     def _json(self, name: str, schema: Any) -> str:
-        parts = 0
-        for part in (each for level in levels(schema) for each in level if isinstance(each, dict)):
-            required = part["required"] if isinstance(part.get("required"), list) else ()
-            parts += 1 + len(required)
-            # llguidance would let one key come again and again.
-            if type(least := part.get("minProperties")) is int and least > len(required) + 1:
-                raise InputError(f"{name} cannot be enforced: minProperties is not supported")
-        if parts > MOST_PARTS:
-            raise InputError(
-                f"{name} may have {MOST_PARTS} objects and required names in a schema, got {parts}"
-            )
+        _make_enforceable(name, schema)
         # A caller's own options could turn checks off.
         return self._rule(f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS})}")
 
@@ -172,6 +154,27 @@ class _Writer:
         name = f"{kind}_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name
+
+
+def _make_enforceable(name: str, schema: object) -> None:
+    """Refuses what llguidance would get wrong or be slow on, and narrows huge ranges of numbers."""
+    size = 0
+    for part in (each for level in levels(schema) for each in level if isinstance(each, dict)):
+        required = part["required"] if isinstance(part.get("required"), list) else ()
+        size += 1 + len(required) + sum(isinstance(value, bool) for value in part.values())
+        if size > MOST_PARTS:
+            raise InputError(f"{name} may have {MOST_PARTS} parts in a schema, and has more")
+        # llguidance would let one key come again and again.
+        if type(least := part.get("minProperties")) is int and least > len(required) + 1:
+            raise InputError(f"{name} cannot be enforced: minProperties is not supported")
+        lists = (each for level in levels([part.get("const"), part.get("enum")]) for each in level)
+        numbers = [n for each in lists for n in (each.values() if type(each) is dict else each)]
+        for key, sign in _BOUNDS.items():
+            if type(bound := part.get(key)) is int:
+                numbers.append(narrowed := sign * min(sign * bound, _EXACT))
+                part[key] = narrowed
+        if any(type(number) is int and abs(number) > _EXACT for number in numbers):
+            raise InputError(f"{name} cannot be enforced: it needs an integer beyond 2**53")
 
 
 def _quoted(text: str) -> str:

@@ -71,9 +71,11 @@ class Reply:
         is_thinking: bool,
         tools: Mapping[str, Tool],
         many_calls: bool,
+        has_schema: bool,
     ) -> None:
         self.has_calls = False
         self._tools, self._many_calls = tools, many_calls
+        self._has_schema = has_schema
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._calls: list[ToolCall] = []
@@ -108,12 +110,13 @@ class Reply:
             yield from self._drop_space()
             self._cut_after((yield from self._pass(self._reasoning, spell(END_THINK))))
             yield from self._drop_space()
-        if not self._tools:
-            yield from self._pass(self._text)
-            return
-        if not form.tags_calls and (yield from self._begins('{"name"', '{"type"')):
+        if self._tools and not form.tags_calls and (yield from self._begins('{"name"', '{"type"')):
             yield from self._read_calls("", "")
         closers = {spell(CALL): spell(END_CALL), spell(PYTHON_TAG): "", spell(CALLS): ""}
+        # An answer that fits a schema may spell a call within a string.
+        if not self._tools or (self._has_schema and not (yield from self._begins(*closers))):
+            yield from self._pass(self._text)
+            return
         while not self.is_over and (opener := (yield from self._pass(self._text, *closers))):
             yield from self._read_calls(opener, closers[opener])
         self._text += [] if self.has_calls else [self._held]  # It is white space.
@@ -122,10 +125,11 @@ class Reply:
         start = end = self._held.index(opener) + len(opener)
         while True:
             end = yield from self._find([closer] if closer else [], end)
+            text, is_closed = MARKS.sub("", self._held[start:end]), end < len(self._held)
             try:
-                calls = read_calls(MARKS.sub("", self._held[start:end]), self._tools, bool(opener))
+                calls = read_calls(text, self._tools, bool(opener), is_closed)
             except Unfinished:
-                if end < len(self._held):
+                if is_closed:
                     end += len(closer)  # An argument spells the closer.
                     continue
                 calls = []

@@ -26,7 +26,6 @@ _NAME = re.compile(r"[\w.:/-]{1,256}")
 class Tool(NamedTuple):
     name: str
     parameters: dict[str, Any]
-    strict: bool
 
 
 @dataclass
@@ -70,12 +69,13 @@ class StreamSettings:
         self._read_tools()
         if self.schema is not None:
             self._check(isinstance(self.schema, Mapping), "schema", "a JSON Schema, as a dict")
-            self.schema = checked_json("schema", self.schema)[0]
+            self.schema = checked_json("schema", dict(self.schema))[0]
         options: Any = {} if self.template_options is None else self.template_options
         fits = isinstance(options, Mapping) and options.keys().isdisjoint(["messages", "tools"])
         self._check(fits, "template_options", "a dict without 'messages' or 'tools'")
-        self.template_options = self._for_template("template_options", options)
-        if self.schema is not None or self.tool_choice == "required":
+        self.template_options = self._for_template("template_options", dict(options))
+        self.is_constrained = self.schema is not None or self.tool_choice == "required"
+        if self.is_constrained:
             # Only the schema may end the text, which would otherwise not fit it.
             self.stop, self.stop_token_ids = (), []
 
@@ -210,7 +210,7 @@ def _tool(given: object) -> Tool:
         case {"type": "function", "function": {"name": str(name), **rest}}:
             parameters = rest.get("parameters") or {"properties": {}}
             if _NAME.fullmatch(name) and isinstance(parameters, dict):
-                return Tool(name, parameters, rest.get("strict") is True)
+                return Tool(name, parameters)
     example = "{'type': 'function', 'function': {'name': 'a_name', 'parameters': a_schema}}"
     raise InputError(f"tools must each be like {example}, got {brief(given)}")
 

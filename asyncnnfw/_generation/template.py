@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn, TypeAlias
@@ -54,17 +54,19 @@ class ChatTemplate:
             except jinja2.TemplateError as error:
                 fault = f"the chat template in {str(folder.path)!r} is wrong: {error}"
                 self._compiled[name] = fault
-        self.shows_tools = "probed_tool" in self._probe(1)
-        after_call = self._probe(2) or self._probe(3)
+        self.shows_tools = "probed_tool" in self._probe(_PROBE[:1])
+        after_call = self._probe(_PROBE[:2]) or self._probe(_PROBE)
         self._shows_calls = "probed_call" in after_call
-        self._shows_results = "probed_result" in self._probe(3)
+        self._shows_results = "probed_result" in self._probe(_PROBE)
+        two_calls = [_PROBE[0], {**_PROBE[1], "tool_calls": [_CALL] * 2}, _PROBE[2], _PROBE[2]]
+        self._takes_one_call = self._shows_calls and self._probe(two_calls).count("probed_call") < 2
         self.arguments_key = "parameters" if '"parameters": {"word"' in after_call else "arguments"
 
     def adapt(self, messages: Messages) -> Messages:
         """Gives calls the form that templates take, and makes text of what this one would lose."""
         adapted: list[dict[str, Any]] = []
         after_result = False
-        for message in map(dict, messages):
+        for message in map(dict, _one_call_a_turn(messages) if self._takes_one_call else messages):
             if calls := message.pop("tool_calls", None):
                 calls = [{**call, "function": _parsed(call["function"])} for call in calls]
                 if self._shows_calls:
@@ -100,11 +102,27 @@ class ChatTemplate:
         except Exception as error:  # A template is code, and may raise anything.
             raise InputError(f"the chat template refuses these messages: {error!s:.300}") from None
 
-    def _probe(self, length: int) -> str:
+    def _probe(self, messages: Messages) -> str:
         with suppress(Error):
             tools = [{"type": "function", "function": _FUNCTION}]
-            return self.render(_PROBE[:length], {"tools": tools})
+            return self.render(messages, {"tools": tools})
         return ""
+
+
+def _one_call_a_turn(messages: Messages) -> Iterator[Mapping[str, Any]]:
+    """Gives each call a message of its own, just before its result."""
+    turn: Mapping[str, Any] = {}
+    calls: list[Any] = []
+    for message in (*messages, {}):
+        is_result = message.get("role") == "tool"
+        calls.sort(key=lambda call: call.get("id") != message.get("tool_call_id"))
+        for _ in calls[: 1 if is_result else None]:
+            yield {**turn, "tool_calls": [calls.pop(0)]}
+            turn = {"role": turn["role"], "content": ""}
+        if message.get("tool_calls"):
+            turn, calls = message, [*message["tool_calls"]]
+        elif message:
+            yield message
 
 
 def _parsed(function: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ class ToolCall:
     Attributes:
         id: What the tool's answer gives as its "tool_call_id".
         name: The name of one of the tools.
-        arguments: They fit the tool's schema if the tool was required, named or strict.
+        arguments: They fit the tool's schema if the tool was required or named.
     """
 
     __module__ = "asyncnnfw"

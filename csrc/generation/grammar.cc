@@ -29,6 +29,8 @@ struct TokenizerInit {
 struct MatcherInit {
   const void* tokenizer;
   uint32_t buffer_log_level, stderr_log_level;
+  bool may_skip_ahead, may_go_back;
+  size_t most_items_in_a_row;
   uint64_t rest[128];
 };
 
@@ -127,6 +129,7 @@ std::unique_ptr<Constraint> Vocabulary::constrain(const std::string& grammar) co
   MatcherInit init{};
   api_->set_defaults(&init, tokenizer_.get());
   init.buffer_log_level = init.stderr_log_level = 0;
+  init.most_items_in_a_row = 10'000;  // Each optional property of an object takes four.
   return std::make_unique<Matcher>(api_, api_->new_matcher(&init, "lark", grammar.c_str()));
 }
 

@@ -64,6 +64,7 @@ contents = st.lists(
         ("m.content | replace(' ', '')", lambda text: text.replace(" ", "")),
         ("m.content | tojson", lambda text: json.dumps(text, ensure_ascii=False)),
         ("m.extra.notes[0]", str),
+        ("m.extra.notes", lambda text: repr([text])),
     ],
 )
 def test_only_the_template_writes_markers(tmp_path, kind, body, change):

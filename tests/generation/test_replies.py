@@ -93,8 +93,10 @@ async def test_calls_between_tags(tmp_path, special, says, text, calls):
         "<tool_call>" + "[" * 2000,
         "<tool_call></tool_call> <tool_",
         "<tool_call><function=now><parameter=x>1</function></tool_call>",
+        "<tool_call>now",
+        "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value>",
     ],
-    ids=range(9),
+    ids=range(11),
 )
 async def test_what_is_no_call_stays_in_the_text(tmp_path, says):
     got = await reply(write_script(tmp_path, says, TAGGED), tools=TOOLS, max_tokens=None)
@@ -103,14 +105,24 @@ async def test_what_is_no_call_stays_in_the_text(tmp_path, says):
 
 async def test_arguments_between_tags_get_their_types_from_the_schema(tmp_path):
     maybe = {"anyOf": [{"type": "string"}, {"type": "null"}]}
-    tool = function("f", a={"type": "string"}, b={"type": "integer"}, c=maybe, d=maybe, e={}, f={})
-    given = {"a": "1\n 2", "b": "1", "c": "1", "d": "None", "e": "True", "f": "[1]"}
+    tool = function(
+        "f",
+        a={"type": "string"},
+        b={"type": "integer"},
+        c=maybe,
+        d=maybe,
+        e={},
+        f={},
+        g={"$ref": "#/$defs/G"},
+    )
+    tool["function"]["parameters"]["$defs"] = {"G": {"enum": ["1.10"]}}
+    given = {"g": "1.10", "a": "1\n 2", "b": "1", "c": "1", "d": "None", "e": "True", "f": "[1]"}
     body = "".join(f"<parameter={name}>\n{text}\n</parameter>\n" for name, text in given.items())
     folder = write_script(
         tmp_path, f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>", TAGGED
     )
-    expected = {"a": "1\n 2", "b": 1, "c": "1", "d": None, "e": True, "f": [1]}
-    assert (await reply(folder, tools=[tool]))[2] == [("f", expected)]
+    expected = {"g": "1.10", "a": "1\n 2", "b": 1, "c": "1", "d": None, "e": True, "f": [1]}
+    assert (await reply(folder, tools=[tool], max_tokens=None))[2] == [("f", expected)]
 
 
 async def test_an_argument_may_spell_the_closing_tag(tmp_path):
@@ -215,6 +227,20 @@ async def test_earlier_calls_and_their_results_reach_any_template(
     whole = f"<|start|>user:Hello<|end|><|start|>assistant:{shown}<|reply|>"
     async with open_generator(write_script(tmp_path, "a", template)) as generator:
         assert await prompt_of(generator, chat) == await prompt_of(generator, whole)
+
+
+async def test_a_template_that_shows_one_call_a_turn_gets_a_turn_for_each(tmp_path):
+    def called(*ids):
+        return {"role": "assistant", "tool_calls": [ToolCall(i, "now", {"n": i}) for i in ids]}
+
+    one, two = ({"role": "tool", "tool_call_id": i, "content": f"result {i}"} for i in "12")
+    template = TAGGED.replace("m.tool_calls", "(m.tool_calls or [])[:1]")
+    async with open_generator(write_script(tmp_path, "a", template)) as generator:
+        got = await prompt_of(generator, [*HELLO, called("1", "2", "3"), two, one, *HELLO])
+        turns = [*HELLO, called("2"), two, called("1"), one, called("3"), *HELLO]
+        assert got == await prompt_of(generator, turns) and b'"n": "3"' in bytes(
+            i % 256 for i in got
+        )
 
 
 async def prompt_of(generator, prompt, **settings):

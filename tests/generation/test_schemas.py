@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from random import Random
 
 import pytest
@@ -9,7 +10,7 @@ from support.needs import package
 from support.random_schemas import random_schema
 from support.scripts import CHANNELS, LLAMA, PLAIN, TAGGED, function, write_script
 
-from asyncnnfw import InputError, open_generator
+from asyncnnfw import DeadlineError, InputError, open_generator
 
 pytestmark = pytest.mark.asyncio
 
@@ -55,17 +56,37 @@ async def test_a_model_may_reason_before_it_fits_a_schema(tmp_path, special, opt
     assert (got.reasoning, got.text, got.finish_reason) == ("Hm {.", '{"a": 1}', "stop")
 
 
-@pytest.mark.parametrize("special", [(), TAGS], ids=["text", "special"])
-async def test_a_strict_tool_is_enforced_only_if_the_model_calls_it(tmp_path, special):
-    tools = [function("roll", strict=True, sides={"const": 6})]
-    call = '<tool_call>{"name": "roll", "arguments": {"sides": 7}}</tool_call>'
-    for says, text, count in ("No. {", "No. {", 0), (f"So. {call}\n{call}", "So.", 2):
-        async with open_generator(write_script(tmp_path, says, TAGGED, special)) as generator:
-            got = await generator.run(HELLO, tools=tools, logit_bias={10: -1, 32: -1})
-        assert (got.text, [each.arguments for each in got.tool_calls]) == (
-            text,
-            [{"sides": 6}] * count,
-        )
+async def test_with_tools_and_a_schema_a_reply_is_a_call_or_else_fits(tmp_path):
+    settings = {"tools": [function("now")], "schema": {"type": "object"}}
+    call = '<tool_call>{"name": "now", "arguments": {}}</tool_call>'
+    for says, count in (call, 1), ('{"a": "<tool_call>now</tool_call>"}', 0):
+        async with open_generator(write_script(tmp_path, says, TAGGED)) as generator:
+            got = await generator.run(HELLO, **settings)
+        assert (got.text, len(got.tool_calls)) == ("" if count else says, count)
+
+
+@pytest.mark.parametrize(
+    ("says", "schema"),
+    [
+        ('{"a":1,"\\u0061":"x"}', {"properties": {"a": {"type": "integer"}}}),
+        (str(2**63), {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}),
+        ('{"p1":1,"p989":"x"}', {"properties": {f"p{i}": {"type": "integer"} for i in range(990)}}),
+    ],
+    ids=range(3),
+)
+async def test_a_model_cannot_slip_past_its_schema(tmp_path, says, schema):
+    async with open_generator(write_script(tmp_path, says)) as generator:
+        got = await generator.run(HELLO, schema=schema, logit_bias={10: -1, 32: -1, 34: 1, 125: 2})
+    validate(json.loads(got.text), schema)
+
+
+async def test_a_timeout_counts_the_wait_for_a_schema(tmp_path, monkeypatch):
+    async with open_generator(write_script(tmp_path)) as generator:
+        resume = threading.Event()
+        monkeypatch.setattr(generator._compiler, "constrain", lambda *_: resume.wait())
+        with pytest.raises(DeadlineError, match="before it was queued"):
+            await generator.run(HELLO, schema={}, timeout=0.01)
+        resume.set()
 
 
 async def test_a_schema_ends_its_answer_and_leaves_other_streams_alone(tmp_path):
@@ -97,10 +118,13 @@ def chain(length):
         ({"$ref": "#"}, "cannot be enforced"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
         ({"enum": [*range(100_000)]}, "262144 characters"),
-        ({"required": [*map(str, range(2000))]}, "1000 objects"),
-        (chain(4000), "1000 objects"),
+        ({"required": [*map(str, range(2000))]}, "1000 parts"),
+        (chain(4000), "1000 parts"),
+        ({"properties": dict.fromkeys(map(str, range(15_000)), True)}, "1000 parts"),
+        ({"enum": [1234567890123456789]}, "an integer beyond"),
+        ({"minimum": 2**53 + 1}, "an integer beyond"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 async def test_a_schema_that_cannot_be_enforced_is_refused(tmp_path, schema, message):
     async with open_generator(write_script(tmp_path), isolation="thread") as generator:

@@ -56,8 +56,8 @@ def test_snippets_run(page, tmp_path):
         script = f"import warnings; warnings.simplefilter('ignore', FutureWarning){script}"
     if page.name == "search.md":
         need_search_models()
-    if page.name == "generation.md":
-        write_decoder(tmp_path / "smollm2")
+    if page.name in ("generation.md", "chat.md"):
+        write_decoder(tmp_path / "smollm2", context=4096)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     command = [sys.executable, "-W", "error::ResourceWarning", "-c", script, *snippets(page)]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -32,9 +32,9 @@ TAGGED = (
 LLAMA = _TOOLS + _TURNS.replace("CALLS", _EACH_CALL).replace("BODY", _LLAMA_CALL) + REPLY
 
 
-def function(name, strict=False, **properties):
+def function(name, **properties):
     parameters = {"type": "object", "properties": properties, "required": [*properties]}
-    described = {"name": name, "parameters": parameters, "strict": strict}
+    described = {"name": name, "parameters": parameters}
     return {"type": "function", "function": described}
 
 
