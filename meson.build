@@ -30,6 +30,8 @@ foreach level, modules : {
     '_models/protobuf',
     '_streaming/buffers',
     '_streaming/ends',
+    '_streaming/meters',
+    '_streaming/slots',
     'serve/_http/dispatch',
     'serve/_http/reader',
     'serve/_codec/small',

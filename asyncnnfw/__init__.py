@@ -19,7 +19,7 @@ from asyncnnfw._options import Batching, BatchPolicy
 from asyncnnfw._session import Session, SessionOpener, open_session
 from asyncnnfw._streaming.pipeline import pipeline
 from asyncnnfw._streaming.sequence import Sequence
-from asyncnnfw._streaming.stage import Stage
+from asyncnnfw._streaming.stage import Branches, Stage
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.outputs import Outputs
 from asyncnnfw._tensors.tensor import Tensor
@@ -35,6 +35,8 @@ if _typing.TYPE_CHECKING:
     from asyncnnfw._generation.stream import TokenStream
     from asyncnnfw._generation.values import Generation, GeneratorStats, Token
     from asyncnnfw._runtime.stats import DeviceStats, Histogram, Stats
+    from asyncnnfw._streaming.sources import merge
+    from asyncnnfw._streaming.stats import PipelineStats, StageStats
     from asyncnnfw._text.embedder import Embedder, EmbedderOpener, open_embedder
     from asyncnnfw._text.reranker import Reranker, RerankerOpener, open_reranker
     from asyncnnfw._tuning.race import tune
@@ -53,6 +55,8 @@ else:
         "_generation.stream": ("TokenStream",),
         "_generation.values": ("Generation", "GeneratorStats", "Token"),
         "_runtime.stats": ("DeviceStats", "Histogram", "Stats"),
+        "_streaming.sources": ("merge",),
+        "_streaming.stats": ("PipelineStats", "StageStats"),
         "_text.embedder": ("Embedder", "EmbedderOpener", "open_embedder"),
         "_text.reranker": ("Reranker", "RerankerOpener", "open_reranker"),
         "_tuning.race": ("tune",),
@@ -76,6 +80,7 @@ else:
 __all__ = [
     "BatchPolicy",
     "Batching",
+    "Branches",
     "ClosedError",
     "Compilation",
     "DeadlineError",
@@ -93,6 +98,7 @@ __all__ = [
     "InputError",
     "ModelError",
     "Outputs",
+    "PipelineStats",
     "Quantization",
     "QueueFullError",
     "Reranker",
@@ -101,6 +107,7 @@ __all__ = [
     "Session",
     "SessionOpener",
     "Stage",
+    "StageStats",
     "StateError",
     "Stats",
     "Tensor",
@@ -114,6 +121,7 @@ __all__ = [
     "compile_model",
     "devices",
     "export",
+    "merge",
     "open_embedder",
     "open_generator",
     "open_reranker",

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Seq
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import reduce
 from operator import add
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from asyncnnfw._errors import ClosedError
 from asyncnnfw._options import (
@@ -102,6 +102,42 @@ class Session(Endpoint, Closable):
         await call
         return call.outputs()
 
+    @overload
+    def stream(
+        self,
+        source: Iterable[Any] | AsyncIterable[Any],
+        *,
+        ordered: Literal[True] = True,
+        prefetch: int | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Outputs]]: ...
+    @overload
+    def stream(
+        self,
+        source: Iterable[Any] | AsyncIterable[Any],
+        *,
+        ordered: Literal[False],
+        prefetch: int | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> AbstractAsyncContextManager[AsyncIterator[tuple[int, Outputs]]]: ...
+    @overload
+    def stream(
+        self,
+        source: Iterable[Any] | AsyncIterable[Any],
+        *,
+        ordered: Literal[True] = True,
+        prefetch: int | None = None,
+        return_exceptions: bool,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Outputs | Exception]]: ...
+    @overload
+    def stream(
+        self,
+        source: Iterable[Any] | AsyncIterable[Any],
+        *,
+        ordered: bool = True,
+        prefetch: int | None = None,
+        return_exceptions: bool = False,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Any]]: ...
     def stream(
         self,
         source: Iterable[Any] | AsyncIterable[Any],

@@ -1,12 +1,14 @@
-"""Sequences beside ONNX Runtime, streams beside concurrent callers, and a stream's memory."""
+"""Sequences beside ONNX Runtime, streams beside callers, live pipelines, and a stream's memory."""
 
 import asyncio
+import dataclasses
 import functools
 import itertools
+import statistics
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import aclosing
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any
 
 import numpy as np
@@ -101,7 +103,13 @@ def stream_and_callers(path: Path, settings: Settings) -> Row:
     workload = from_corpus(path)
 
     async def stream(requests: Iterator[Arrays]) -> None:
-        async with session.stream(requests) as results:
+        await read(session.stream(requests))
+
+    async def pipeline(requests: Iterator[Arrays]) -> None:
+        await read(asyncnnfw.pipeline(requests, session))
+
+    async def read(block: Any) -> None:
+        async with block as results:
             for expected in workload.expected[:1]:
                 check(await anext(results), expected)
             async for _ in results:
@@ -121,11 +129,59 @@ def stream_and_callers(path: Path, settings: Settings) -> Row:
 
     with opened(path) as session:
         count = max(round(rate(callers, 8 * CALLERS) * settings.seconds), 4 * CALLERS)
-        trials = {way: functools.partial(rate, way, count) for way in (stream, callers)}
-        ours, theirs = medians(trials, settings.rounds).values()
+        trials = {way: functools.partial(rate, way, count) for way in (stream, pipeline, callers)}
+        ours, piped, theirs = medians(trials, settings.rounds).values()
     return row(
         f"`{workload.name}`, requests a second of `stream` against {CALLERS} callers of `run`",
-        f"{ours:,.0f} against {theirs:,.0f}: {ours / theirs:.2f}x",
+        f"{ours:,.0f} against {theirs:,.0f}: {ours / theirs:.2f}x; as a pipeline, {piped:,.0f}",
+    )
+
+
+def live(shape: str, settings: Settings) -> Row:
+    """A camera gives 30 frames a second to a model that takes 0.2 s, among other stages.
+
+    Each stage sleeps, so that its own work is known. The model times itself.
+    """
+    runs: list[tuple[float, float]] = []
+    frame = np.zeros((1, 4), np.float32)
+
+    def model(x: Array) -> Array:
+        start = perf_counter()
+        sleep(0.2)
+        runs.append((start, perf_counter()))
+        return x
+
+    def taking(seconds: float, concurrency: int = 1) -> asyncnnfw.Stage:
+        return asyncnnfw.Stage(lambda x: sleep(seconds) or x, concurrency=concurrency)
+
+    async def camera() -> AsyncIterator[tuple[float, Array]]:
+        for _ in range(60 + round(30 * settings.seconds * settings.rounds)):
+            yield perf_counter(), frame
+            await asyncio.sleep(1 / 30)
+
+    async def run() -> tuple[list[float], float]:
+        async with asyncnnfw.open_session(model, examples=[frame], batching=False) as session:
+            stages, work = {
+                "quick stages before it": ([taking(0.005, 4), taking(0.001), session], 0.206),
+                "slow stages around it": ([taking(0.15), session, taking(0.18)], 0.53),
+                "a branch beside it": ([asyncnnfw.Branches(a=session, b=taking(0.1))], 0.2),
+            }[shape]
+            carrying = [
+                dataclasses.replace(each, carry=True)
+                if isinstance(each, asyncnnfw.Stage)
+                else asyncnnfw.Stage(each, carry=True)
+                for each in stages
+            ]
+            runs.clear()
+            async with asyncnnfw.pipeline(camera(), *carrying, overflow="drop_oldest") as results:
+                return [perf_counter() - taken async for taken, _ in results], work
+
+    ages, work = asyncio.run(run())
+    age, oldest = statistics.median(ages), max(ages[:-1])  # No newer frame replaces the last.
+    busy = sum(end - start for start, end in runs) / (runs[-1][1] - runs[0][0])
+    return row(
+        f"A live model of 0.2 s with {shape}: a result's age against the stages' work",
+        f"{age:.2f} s against {work:.2f} s, and {oldest:.2f} s at most; model {busy:.0%} busy",
     )
 
 
@@ -153,6 +209,9 @@ def streams(settings: Settings) -> Iterator[Row]:
     for model in ("hello_world_float", "ad01_float", "resnet8_float"):
         if settings.wants("streams", model):
             yield stream_and_callers(settings.model(model), settings)
+    if settings.wants("streams", "live"):
+        for shape in "quick stages before it", "slow stages around it", "a branch beside it":
+            yield live(shape, settings)
     if settings.wants("million"):
         first, *_, last = in_child(memory_along_a_stream, settings.model("hello_world_float"))
         measure = "Memory of a stream after a million items against 100,000"

@@ -1,4 +1,4 @@
-from asyncnnfw._runtime.calls cimport CompletionPort
+from asyncnnfw._runtime.calls cimport Call, CompletionPort
 
 
 cdef class Signal:
@@ -9,18 +9,29 @@ cdef class Signal:
 
 
 cdef class Failure:
-    cdef readonly object error
+    cdef object error, carried
+    cdef str note
 
 
 cdef class Buffer:
     cdef readonly str place
     cdef readonly object entries
-    cdef readonly Signal ready, room
+    cdef public Signal ready, room
     cdef public Py_ssize_t writers
-    cdef public bint failed
-    cdef Py_ssize_t limit
+    cdef public bint failed, errors_end
+    cdef readonly Py_ssize_t limit
 
     cpdef bint full(self) except -1
     cpdef admit(self, position, item)
     cpdef tuple take(self)
     cdef put(self, position, value)
+
+
+cdef class Window:
+    cdef object endpoint
+    cdef CompletionPort port
+    cdef Py_ssize_t limit, workers
+    cdef size_t bytes, usual_bytes, most_bytes  # They count inputs with results still to take.
+
+    cdef bint full(self, Py_ssize_t count) noexcept
+    cdef Call submit(self, item, timeout, priority)

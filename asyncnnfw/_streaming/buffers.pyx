@@ -1,7 +1,7 @@
 """The bounded buffers between a stream's source, its stages and its reader. Nothing here waits.
 
 An entry is (position, value). The position is that of the source's item which the value came from,
-and the value may be a Failure.
+and the value may be a Failure. After a pipeline's stage, an Origin stands for the position.
 """
 
 cimport cython
@@ -13,21 +13,12 @@ from collections import deque
 
 import anyio
 
-from asyncnnfw._errors import InputError
 from asyncnnfw._streaming.endpoint import served_model
-from asyncnnfw._streaming.copies import snapshot
+from asyncnnfw._streaming.failures import labelled
 
 # A stream reads so much ahead for each worker, unless it is given a number of items.
 cdef size_t BYTES_AHEAD = 32 << 20
 cdef Py_ssize_t STEPS_AHEAD = 16
-
-
-cpdef tuple pair(item):
-    """Splits an item into the value to carry past a stage, and the stage's own input."""
-    if not isinstance(item, tuple) or len(item) != 2:
-        got = f"a tuple of {len(item)}" if isinstance(item, tuple) else type(item).__name__
-        raise InputError(f"a stage with carry=True needs a tuple, (value, input), got {got}")
-    return item[0], item[1]
 
 
 class Wake(asyncio.Future):
@@ -85,13 +76,17 @@ cdef class Failure:
         if isinstance(error, (StopIteration, StopAsyncIteration)):  # It would pass for the end.
             self.error = RuntimeError(f"{place} raised {type(error).__name__}")
             self.error.__cause__ = error
-        self.error.add_note(f"in {place}, on item {position} of the source")
+        self.note = f"in {place}, on item {position} of the source"
+
+    def delivered(self, bint returned):
+        return labelled(self.error, self.note, self.carried, returned)
 
 
 cdef class Buffer:
     """Holds entries in order. `place` names whoever fills it, for the notes on errors.
 
     Writers wait on `room` while it is full. After `take` gives None, readers wait on `ready`.
+    With `errors_end`, its writers stop once it has `failed`.
     """
 
     def __init__(self, place, limit):
@@ -135,7 +130,6 @@ cdef class Buffer:
 
 cdef class Items(Buffer):
     cdef object copy
-    cdef readonly Py_ssize_t dropped
 
     def __init__(self, place, limit, copy):
         super().__init__(place, limit)
@@ -182,52 +176,43 @@ cdef class StepInputs(Items):
         return entry
 
 
-cdef class Newest(Items):
-    """Makes room by dropping its oldest item. It never drops an error."""
+@cython.final
+cdef class Window:
+    """Submits a stream's requests, and says when enough are in flight."""
 
-    cpdef bint full(self) except -1:
-        return Failure in [type(value) for _, value in self.entries]
-
-    cpdef admit(self, position, item):
-        Items.admit(self, position, item)
-        while len(self.entries) > self.limit:
-            self.entries.popleft()
-            self.dropped += 1
-
-
-cdef class Requests(Buffer):
-    cdef object endpoint
-    cdef object carried  # A value for each call among the entries, or None without `carry`.
-    cdef Py_ssize_t workers
-    cdef size_t bytes, usual_bytes, most_bytes  # They count inputs with results still to take.
-
-    def __init__(self, place, limit, endpoint, carry=False):
+    def __init__(self, endpoint, limit):
         """With no `limit`, it takes what keeps the workers busy."""
         served = served_model(endpoint)
-        super().__init__(place, limit or served.capacity)
-        self.endpoint = endpoint
-        self.carried = deque() if carry else None
+        self.endpoint, self.port = endpoint, current_port()
+        self.limit = limit or served.capacity
         self.workers = sum([device.workers for device in served.devices.values()])
         self.most_bytes = served.pool.max_queue_bytes
         self.usual_bytes = self.most_bytes if limit else self.workers * BYTES_AHEAD
 
-    cpdef bint full(self) except -1:
-        return self.full_with(len(self.entries))
-
-    cdef bint full_with(self, Py_ssize_t count) noexcept:
+    cdef bint full(self, Py_ssize_t count) noexcept:
         if count >= self.limit or self.bytes >= self.most_bytes:
             return True
         return self.bytes >= self.usual_bytes and count > self.workers
 
+    cdef Call submit(self, item, timeout, priority):
+        pool = served_model(self.endpoint).pool
+        cdef Call call = pool.submit(item, timeout, priority, True, self.port)
+        self.bytes += call.request.get().bytes
+        return call
+
+
+cdef class Requests(Buffer):
+    cdef Window window
+
+    def __init__(self, place, limit, endpoint):
+        self.window = Window(endpoint, limit)
+        super().__init__(place, self.window.limit)
+
+    cpdef bint full(self) except -1:
+        return self.window.full(len(self.entries))
+
     cpdef admit(self, position, item):
-        cdef Call call
-        if self.carried is None:
-            call = self.submit(item)
-        else:
-            value, request = pair(item)
-            value = snapshot(value)  # The item may come straight from the source.
-            call = self.submit(request)
-            self.carried.append(value)
+        cdef Call call = self.window.submit(item, None, 0)
         if not self.entries:
             call.on_done = self.ready.notify
         self.entries.append((position, call))
@@ -236,16 +221,7 @@ cdef class Requests(Buffer):
         for _, call in reversed(self.entries):  # From the back, or workers would move on to them.
             if type(call) is Call:
                 call.cancel()
-        self.bytes = 0
-        if self.carried:
-            self.carried.clear()
         Buffer.clear(self)
-
-    cdef Call submit(self, item):
-        pool = served_model(self.endpoint).pool
-        cdef Call call = pool.submit(item, None, 0, True, self.ready.port)
-        self.bytes += call.request.get().bytes
-        return call
 
     cpdef tuple take(self):
         if not self.entries:
@@ -255,12 +231,9 @@ cdef class Requests(Buffer):
             if not (<Call>value).done:
                 (<Call>value).on_done = self.ready.notify
                 return None
-            self.bytes -= (<Call>value).request.get().bytes
+            self.window.bytes -= (<Call>value).request.get().bytes
             try:
-                if self.carried is None:
-                    value = value.outputs()
-                else:
-                    value = self.carried.popleft(), value.outputs()
+                value = value.outputs()
             except Exception as error:
                 value = Failure(error, self.place, position)
         self.entries.popleft()
@@ -268,37 +241,24 @@ cdef class Requests(Buffer):
         return position, value
 
 
-cdef class LiveRequests(Requests):
-    """Keeps a live source's items from growing stale in a queue.
-
-    It holds one source item more than there are workers. An earlier stage may make many requests
-    of one item, such as the crops of a frame, and it takes all of those so that they can batch.
-    """
-
-    cpdef bint full(self) except -1:
-        return Requests.full(self) or len({position for position, _ in self.entries}) > self.workers
-
-
 cdef class UnorderedRequests(Requests):
     """A session's requests in flight, which become entries as they finish."""
 
-    cdef bint errors_end
     cdef dict running
     cdef tuple error
 
-    def __init__(self, place, limit, endpoint, errors_end):
+    def __init__(self, place, limit, endpoint):
         super().__init__(place, limit, endpoint)
-        self.errors_end = errors_end
         self.running = {}
 
     cpdef bint full(self) except -1:
-        return self.full_with(len(self.entries) + len(self.running)) or self.error is not None
+        return self.window.full(len(self.entries) + len(self.running)) or self.error is not None
 
     def ended(self):
         return Buffer.ended(self) and not self.running
 
     cpdef admit(self, position, item):
-        cdef Call call = self.submit(item)
+        cdef Call call = self.window.submit(item, None, 0)
         call.on_done = self.finished
         self.running[call] = position
 
@@ -321,45 +281,3 @@ cdef class UnorderedRequests(Requests):
             self.running.popitem()[0].cancel()
         self.error = None
         Requests.clear(self)
-
-
-@cython.final
-cdef class FunctionCall:
-    cdef readonly object values
-    cdef public bint done
-    cdef tuple carried
-
-    def __init__(self):
-        self.values = deque()
-
-    def carry(self, value):
-        self.carried = (value,)
-
-    def give(self, value):
-        self.values.append(value if self.carried is None else (*self.carried, value))
-
-
-cdef class FunctionCalls(Buffer):
-    """A function's calls in flight, whose values come out in order."""
-
-    def begin(self, position):
-        self.entries.append((position, call := FunctionCall()))
-        return call
-
-    def fail(self, position, failure):
-        call = self.begin(position)
-        call.values.append(failure)
-        self.failed = call.done = True
-        self.ready.notify()
-
-    cpdef tuple take(self):
-        while self.entries:
-            position, call = self.entries[0]
-            if not (call.values or call.done):
-                break
-            self.room.notify()
-            if call.done and len(call.values) <= 1:
-                self.entries.popleft()
-            if call.values:
-                return position, call.values.popleft()
-        return None

@@ -1,6 +1,7 @@
 """The two ends of a stream, which every item passes: reading the source, and giving results."""
 
 from asyncnnfw._streaming.buffers cimport Buffer, Failure
+from asyncnnfw._streaming.meters cimport Meter
 
 from time import perf_counter
 
@@ -12,7 +13,7 @@ from asyncnnfw._streaming.tasks import TIME_SLICE
 cdef object END = object()
 
 
-async def feed(items, Buffer buffer, task, bint live, bint errors_end):
+async def feed(items, source, Buffer buffer, task, Meter meter, bint live):
     cdef bint asynchronous = hasattr(items, "__anext__")
     cdef Py_ssize_t position = 0
     task.check()
@@ -23,9 +24,15 @@ async def feed(items, Buffer buffer, task, bint live, bint errors_end):
         # Before it drops anything, a live source gives the first stage a chance at it.
         if live or perf_counter() > task.due:
             await task.pause()
-        place = "the source"
+        place = source
         try:
-            item = await anext(items, END) if asynchronous else next(items, END)
+            if meter is not None:
+                meter.begin(task)
+            try:
+                item = await anext(items, END) if asynchronous else next(items, END)
+            finally:
+                if meter is not None:
+                    meter.end(task)
             if item is END or (asynchronous and task.stopped):
                 return
             place = buffer.place
@@ -34,7 +41,7 @@ async def feed(items, Buffer buffer, task, bint live, bint errors_end):
             if not task.is_failure(error):
                 raise
             buffer.fail(position, Failure(error, place, position))
-            if errors_end:
+            if buffer.errors_end:
                 return
         position += 1
 
@@ -44,28 +51,26 @@ cdef class Results:
 
     cdef object flow
     cdef Buffer buffer
+    cdef Meter meter  # In a pipeline, it times what the reader does between results.
     cdef bint ordered, finished
     cdef double due  # The time of the next checkpoint. A wait puts it off, but not past `latest`.
     cdef double latest
 
-    def __init__(self, flow, ordered=True):
-        self.flow = flow
-        self.buffer = flow.buffers[-1]
-        self.ordered = ordered
-
-    @property
-    def dropped(self):
-        """How many of the source's items `overflow="drop_oldest"` has dropped so far."""
-        return getattr(self.flow.buffers[0], "dropped", 0)
+    def __init__(self, flow, buffer, ordered=True, meter=None):
+        self.flow, self.buffer, self.ordered, self.meter = flow, buffer, ordered, meter
 
     def __aiter__(self):
         return self
 
     async def __anext__(self):
         cdef bint at_once = not self.finished and <double>perf_counter() <= self.due
+        if self.meter is not None:
+            self.meter.end(None)
         cdef tuple entry = self.buffer.take() if at_once else None
         if entry is None:
             entry = await self._wait()
+        if self.meter is not None and not self.meter.running:
+            self.meter.begin(None)
         return self.deliver(entry)
 
     async def _wait(self):
@@ -82,6 +87,8 @@ cdef class Results:
                 return entry
             elif self.buffer.ended():
                 self.finished = True
+                if self.meter is not None:
+                    self.meter.stop()
             else:
                 await self.buffer.ready.wait()
                 self.due = min(perf_counter() + TIME_SLICE, self.latest)
@@ -93,8 +100,8 @@ cdef class Results:
             return value if self.ordered else entry
         if not self.flow.return_exceptions:
             self.finished = True
-            raise value.error
-        return value.error if self.ordered else (position, value.error)
+            raise value.delivered(False)
+        return value.delivered(True) if self.ordered else (position, value.delivered(True))
 
 
 cdef class Steps(Results):
@@ -102,8 +109,8 @@ cdef class Steps(Results):
 
     cdef object step
 
-    def __init__(self, flow, ordered, step):
-        super().__init__(flow, ordered)
+    def __init__(self, flow, buffer, ordered, step):
+        super().__init__(flow, buffer, ordered)
         self.step = step
 
     async def __anext__(self):

@@ -2,7 +2,7 @@ import functools
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 
@@ -66,6 +66,42 @@ class Sequence:
         """
         return await self._step(self._request(inputs), timeout, priority)
 
+    @overload
+    def stream(
+        self,
+        source: Iterable[Any] | AsyncIterable[Any],
+        *,
+        ordered: Literal[True] = True,
+        prefetch: int | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Outputs]]: ...
+    @overload
+    def stream(
+        self,
+        source: Iterable[Any] | AsyncIterable[Any],
+        *,
+        ordered: Literal[False],
+        prefetch: int | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> AbstractAsyncContextManager[AsyncIterator[tuple[int, Outputs]]]: ...
+    @overload
+    def stream(
+        self,
+        source: Iterable[Any] | AsyncIterable[Any],
+        *,
+        ordered: Literal[True] = True,
+        prefetch: int | None = None,
+        return_exceptions: bool,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Outputs | Exception]]: ...
+    @overload
+    def stream(
+        self,
+        source: Iterable[Any] | AsyncIterable[Any],
+        *,
+        ordered: bool = True,
+        prefetch: int | None = None,
+        return_exceptions: bool = False,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Any]]: ...
     def stream(
         self,
         source: Iterable[Any] | AsyncIterable[Any],
@@ -82,13 +118,15 @@ class Sequence:
         from asyncnnfw._streaming.buffers import StepInputs
         from asyncnnfw._streaming.ends import Steps
         from asyncnnfw._streaming.flow import Flow
+        from asyncnnfw._streaming.sources import read_into
 
         async def steps() -> AsyncIterator[Steps]:
             limit = None if prefetch is None else whole("prefetch", prefetch)
             copy = functools.partial(self._request, copy=True)
             items = StepInputs("the sequence", limit, copy, self._endpoint)
-            async with (flow := Flow(source, items, return_exceptions)):
-                yield Steps(flow, ordered, self._step)
+            read_into(flow := Flow(return_exceptions), source, items)
+            async with flow:
+                yield Steps(flow, items, ordered, self._step)
 
         return StreamBlock(steps(), "sequence.stream(source)")
 

@@ -5,13 +5,14 @@ import inspect
 import math
 import queue
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from time import perf_counter
 from typing import Any
 
 import anyio
 import anyio.lowlevel
 
+from asyncnnfw._errors import DeadlineError
 from asyncnnfw._runtime.calls import running_loop
 from asyncnnfw._runtime.loops import call_soon_from_any_thread
 from asyncnnfw._streaming.buffers import Signal
@@ -36,6 +37,7 @@ class Task:
     def __init__(self, work: Callable[["Task"], Awaitable[None]]) -> None:
         self._work = work
         self._interrupt: Callable[[], object] | None = None
+        self._limit: asyncio.Timeout | anyio.CancelScope | None = None
         self.stopped = False
         self.due = -math.inf  # When it must next call `pause`.
 
@@ -74,10 +76,49 @@ class Task:
         finally:
             self._interrupt = interrupt
 
+    @contextlib.asynccontextmanager
+    async def time_limit(self, seconds: float) -> AsyncIterator[None]:
+        """Cancels the block after so many seconds, and raises DeadlineError."""
+        try:
+            if self._native:
+                async with (timeout := asyncio.timeout(seconds)) as self._limit:
+                    yield
+                return
+            with (scope := anyio.move_on_after(seconds)) as self._limit:
+                yield
+            if not scope.cancelled_caught:
+                return
+        except TimeoutError:
+            if not (self._native and timeout.expired()):
+                raise
+        finally:
+            self._limit = None
+        self.check()
+        raise DeadlineError(f"the stage took more than its timeout of {seconds} s", state="running")
+
+    @contextlib.contextmanager
+    def time_limit_paused(self) -> Iterator[None]:
+        if isinstance(limit := self._limit, anyio.CancelScope):
+            left, limit.deadline = limit.deadline - anyio.current_time(), math.inf
+            yield
+            limit.deadline = anyio.current_time() + left
+        elif limit and not limit.expired():
+            left = (limit.when() or 0) - anyio.current_time()
+            limit.reschedule(None)
+            yield
+            limit.reschedule(anyio.current_time() + left)
+        else:
+            yield
+
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether asyncio has been asked to cancel it."""
+        return self._native is not None and bool(self._native.cancelling())
+
     def is_failure(self, error: BaseException) -> bool:
         """Whether an exception from users' code is for the reader, rather than ending this task."""
         if isinstance(error, asyncio.CancelledError):  # It may have awaited a cancelled future.
-            return self._native is not None and not self._native.cancelling()
+            return self._native is not None and not self.is_cancelled
         return isinstance(error, Exception) and not self.stopped
 
 
@@ -86,7 +127,8 @@ class Thread:
 
     def __init__(self, task: Task) -> None:
         self._call_soon = call_soon_from_any_thread(running_loop())
-        self._busy = False
+        self.lateness = 0.0  # How long the loop has taken to see that calls had returned.
+        self._outcomes: list[list[tuple[Any, BaseException | None, float]]] = []
         self._task = task
         self._returned = Signal()
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -97,41 +139,55 @@ class Thread:
             daemon=True,
         )
 
-    async def call(self, function: Callable[..., Any], *args: object) -> Any:
-        """Nothing can interrupt the function, so a stopped task waits for it and drops its end."""
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._outcomes)
+
+    def start(self, function: Callable[..., Any], *args: object) -> None:
+        """Has the function called after any others. `settle` waits for it."""
+        outcome: list[tuple[Any, BaseException | None, float]] = []
+
+        def job() -> None:
+            try:
+                outcome.append((function(*args), None, perf_counter()))
+            except BaseException as error:
+                outcome.append((None, error, perf_counter()))
+
         if self._thread.ident is None:
             self._thread.start()
-        value, error = await self._outcome(function, *args)
-        if self._task.stopped and inspect.iscoroutine(value):
-            value.close()
+        self._outcomes.append(outcome)
+        self._jobs.put(job)
+
+    async def call(self, function: Callable[..., Any], *args: object) -> Any:
+        """Nothing can interrupt the function, so a stopped task waits for it and drops its end."""
+        self.start(function, *args)
+        await self._wait()
         self._task.check()
+        value, error, returned = self._outcomes.pop().pop()
+        self.lateness += perf_counter() - returned
         if error is not None:
             raise error
         return value
 
+    async def settle(self) -> None:
+        """Waits for the calls that nobody wants any more."""
+        await self._wait()
+        while self._outcomes:
+            if inspect.iscoroutine(value := self._outcomes.pop()[0][0]):
+                value.close()
+
     async def aclose(self) -> None:
-        if self._busy:  # The loop is shutting down, and has cancelled the wait for the function.
-            self._jobs.put(None)
+        if self.is_busy and self._task.is_cancelled:
+            self._jobs.put(None)  # The loop is shutting down, and must not wait for the function.
         elif self._thread.ident is not None:
+            self.start(self._jobs.put, None)
             with anyio.CancelScope(shield=True):
-                await self._outcome(self._jobs.put, None)
+                await self.settle()
             self._thread.join()  # This is quick: the thread has already left its loop.
 
-    async def _outcome(self, function: Callable[..., Any], *args: object) -> tuple[Any, Any]:
-        outcome: list[tuple[Any, BaseException | None]] = []
-
-        def job() -> None:
-            try:
-                outcome.append((function(*args), None))
-            except BaseException as error:
-                outcome.append((None, error))
-
-        self._jobs.put(job)
-        self._busy = True
-        while not outcome:
+    async def _wait(self) -> None:
+        while not self._outcomes[-1]:
             await self._task.wait(self._returned)
-        self._busy = False
-        return outcome.pop()
 
     def _serve(self) -> None:
         while job := self._jobs.get():

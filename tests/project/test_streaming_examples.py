@@ -7,7 +7,9 @@ import pytest
 import soundfile
 import soxr
 from PIL import Image
-from support.needs import ROOT, corpus, corpus_cases
+from support.needs import ROOT, corpus, corpus_cases, package
+
+MOBILENET = "mobilenet_v1_025_128_uint8.tflite"
 
 
 def run(example, model, *arguments):
@@ -48,7 +50,7 @@ def test_images_are_classified_whatever_their_encoding(tmp_path):
         parrot.rotate(180).save(tmp_path / "turned.png", exif=turned)
     (tmp_path / "junk.jpg").write_text("not an image")
 
-    model, labels = "mobilenet_v1_025_128_uint8.tflite", corpus("raw", "imagenet_labels.txt")
+    model, labels = MOBILENET, corpus("raw", "imagenet_labels.txt")
     files = [photo, *sorted(tmp_path.iterdir())]
     status, found, errors = run("classify_images.py", model, "--labels", labels, *files)
     assert (status, list(errors)) == (1, ["junk.jpg"])
@@ -67,3 +69,30 @@ def test_images_suit_the_models_type_and_layout(tmp_path, model):
     files = sorted(tmp_path.iterdir())
     status, found, _ = run("classify_images.py", model, "--range", "0", str(white), *files)
     assert (status, {name: text.split(" (")[0] for name, text in found.items()}) == (0, expected)
+
+
+def test_live_video_goes_to_both_models_and_ends_with_the_table(tmp_path):
+    av = package("av")
+    cases = corpus_cases("blazeface_fp16.tflite")
+    ((face,), *_) = max(cases, key=lambda case: case[1][1].max())
+    with Image.open(corpus("raw", "parrot.jpg")) as parrot:
+        scenes = parrot.convert("RGB"), Image.fromarray(np.uint8(np.rint((face[0] + 1) * 127.5)))
+    with av.open(video := tmp_path / "video.mkv", "w") as file:
+        stream = file.add_stream("ffv1", 25, width=256, height=256, pix_fmt="yuv444p")
+        for scene in scenes:
+            for _ in range(25):
+                file.mux(stream.encode(av.VideoFrame.from_image(scene.resize((256, 256)))))
+        file.mux(stream.encode())
+
+    models = [corpus("models", name) for name in ("blazeface_fp16.tflite", MOBILENET)]
+    files = [*models, corpus("raw", "imagenet_labels.txt"), video]
+    command = [sys.executable, ROOT / "examples" / "live_video.py", *files, "--speed=10"]
+    printed = subprocess.check_output(command, text=True)
+    shown = {float(time): said for time, said in re.findall(r"(?m)^(\S+) s, .* old: (.*)", printed)}
+    assert list(shown) == sorted(shown) and min(shown) < 1 and max(shown) == 1.96
+    for time, said in shown.items():
+        assert re.fullmatch("no face; macaw" if time < 1 else r"a face at \(0.+\); .+", said)
+    dropped = re.search(r"(?:(\d+) dropped|s), the bottleneck was .*\n$", printed)[1]
+    assert len(shown) + int(dropped or 0) == 50
+    for stage in "picture", "detector", "classifier", "face.best_face", "scene.label":
+        assert re.search(rf"(?m)^{stage} +{len(shown)} +0 ", printed)

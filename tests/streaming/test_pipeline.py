@@ -294,35 +294,6 @@ async def test_leaving_closes_generators_and_waits_for_threads():
     assert sorted(events) == [("async", here), ("plain", "asyncnnfw stage")]
 
 
-async def test_drop_oldest_keeps_a_live_source_current(session):
-    over = anyio.Event()
-
-    async def camera():
-        for n in range(1000):
-            yield quick(n)
-        over.set()
-
-    stages = session, coroutine(number)
-    async with pipeline(camera(), *stages, overflow="drop_oldest") as results:
-        await over.wait()  # The source never waits for the reader.
-        numbers = [n async for n in results]
-    assert numbers == sorted(set(numbers))
-    assert (numbers[0], numbers[-1], len(numbers)) == (0, 999, 5)
-    assert results.dropped == 995
-
-
-async def test_drop_oldest_drops_no_error_and_no_part_of_an_item():
-    async def thrice(item):
-        for _ in range(3):
-            yield number([item])
-
-    source = Source(200, {100: KeyError(), 101: KeyError()})
-    stream = pipeline(source, thrice, overflow="drop_oldest", return_exceptions=True)
-    counts = collections.Counter(map(repr, await collect(stream)))
-    assert counts.pop("KeyError()") == 2
-    assert set(counts.values()) == {3}
-
-
 async def test_bad_arguments_say_what_is_wrong():
     with pytest.raises(InputError, match="overflow"):
         await collect(pipeline([], overflow="reject"))

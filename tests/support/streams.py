@@ -1,10 +1,14 @@
 """What the tests of streams, sequences and pipelines share."""
 
 import contextlib
+import functools
 import itertools
+import random
 import threading
 
 import anyio
+import trio
+import trio.testing
 
 from support.pools import quick
 
@@ -62,3 +66,25 @@ def nothing_left(*sessions):
     yield
     assert alive() <= before
     assert not any(session.stats().queued for session in sessions)
+
+
+def on_virtual_clock(test):
+    """Runs an async test under trio, with a clock that jumps whenever every task is waiting."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        clock = trio.testing.MockClock(autojump_threshold=0)
+        trio.run(functools.partial(test, **arguments), clock=clock)
+
+    return run
+
+
+def taking(seconds, varying=0):
+    """A stage that passes its item on after so many seconds, give or take a share of them."""
+    chance = random.Random(seconds)
+
+    async def stage(item):
+        await anyio.sleep(seconds * chance.uniform(1 - varying, 1 + varying))
+        return item
+
+    return stage
