@@ -155,7 +155,7 @@ def live(shape: str, settings: Settings) -> Row:
         return asyncnnfw.Stage(lambda x: sleep(seconds) or x, concurrency=concurrency)
 
     async def camera() -> AsyncIterator[tuple[float, Array]]:
-        for _ in range(60 + round(30 * settings.seconds * settings.rounds)):
+        for _ in range(150 + round(30 * settings.seconds * settings.rounds)):
             yield perf_counter(), frame
             await asyncio.sleep(1 / 30)
 

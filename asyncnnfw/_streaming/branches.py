@@ -58,7 +58,9 @@ async def split(
         slot = slots.begin(entry[0])
         try:
             item = slot.unpack(entry[1])
-            items = [snapshot(item) if writes else item for _, writes in heads.values()]
+            items = [
+                snapshot(item, outputs=True) if writes else item for _, writes in heads.values()
+            ]
         except Exception as error:
             slot.fail(error)
             slot.finish()

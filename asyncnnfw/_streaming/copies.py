@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from asyncnnfw._tensors.outputs import Outputs
 
-def snapshot(item: Any) -> Any:
+
+def snapshot(item: Any, outputs: bool = False) -> Any:
     """Copies the item's arrays, inside lists, tuples and mappings too.
 
-    Anything else is passed on as itself, as is a container that holds no array.
+    Anything else is passed on as itself, as is a container that holds no array. So are Outputs,
+    which nobody refills, unless `outputs` is true.
     """
     if isinstance(item, np.ndarray):
         return item.copy("K")
@@ -20,10 +23,12 @@ def snapshot(item: Any) -> Any:
         return np.array(item).data
     if isinstance(item, bytearray | array.array) or hasattr(type(item), "__dlpack__"):
         return copy.deepcopy(item)
+    if outputs and isinstance(item, Outputs):
+        return copy.deepcopy(item)
     if not isinstance(item, list | tuple | Mapping):
         return item
     pairs = item.items() if isinstance(item, Mapping) else enumerate(item)
-    copies = {key: new for key, old in pairs if (new := snapshot(old)) is not old}
+    copies = {key: new for key, old in pairs if (new := snapshot(old, outputs)) is not old}
     if not copies:
         return item
     if isinstance(item, tuple):

@@ -1,9 +1,9 @@
 """The two ends of a stream, which every item passes: reading the source, and giving results."""
 
+from cpython.time cimport perf_counter
+
 from asyncnnfw._streaming.buffers cimport Buffer, Failure
 from asyncnnfw._streaming.meters cimport Meter
-
-from time import perf_counter
 
 from anyio.lowlevel import checkpoint
 
@@ -22,7 +22,7 @@ async def feed(items, source, Buffer buffer, task, Meter meter, bint live):
         while buffer.full():
             await task.pause(buffer.room)
         # Before it drops anything, a live source gives the first stage a chance at it.
-        if live or perf_counter() > task.due:
+        if live or perf_counter() > <double>task.due:
             await task.pause()
         place = source
         try:
@@ -63,7 +63,7 @@ cdef class Results:
         return self
 
     async def __anext__(self):
-        cdef bint at_once = not self.finished and <double>perf_counter() <= self.due
+        cdef bint at_once = not self.finished and perf_counter() <= self.due
         if self.meter is not None:
             self.meter.end(None)
         cdef tuple entry = self.buffer.take() if at_once else None

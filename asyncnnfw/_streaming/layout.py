@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable
-from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import anyio
@@ -37,7 +36,7 @@ class _Layout:
     def __init__(self, flow: Flow, source: object, ordered: bool, live: bool) -> None:
         self._flow, self._ordered = flow, ordered
         # Trio's clock may be a virtual one. That of uvloop counts only milliseconds.
-        self._clock = perf_counter if running_loop() else anyio.current_time
+        self._clock = None if running_loop() else anyio.current_time
         self.changed = Signal() if live else None
         self.source = self.meter("the source", len(parts(source)) or 1)
         self.reader = self.meter("the reader", 1)

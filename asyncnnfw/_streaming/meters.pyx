@@ -1,6 +1,7 @@
 """Keeps account of where a stage's time goes."""
 
 cimport cython
+from cpython.time cimport perf_counter
 
 from collections import deque
 
@@ -11,18 +12,19 @@ cdef class Meter:
 
     A stage has `lanes`, each of which works on one job at a time, and a second counts for each lane
     in equal parts. Jobs beyond the lanes are `queued`, as they are inside a model. In a live
-    pipeline, `changed` tells the pacer of each job's end.
+    pipeline, `changed` tells the pacer of each job's end. With no `clock`, it reads the system's.
     """
 
     def __init__(self, name, lanes, clock, changed):
         self.name, self.lanes, self.clock, self.changed = name, lanes, clock, changed
         self.running, self.queued = {}, {}  # The first has the time at which each job got a lane.
         self.groups = deque(maxlen=4)  # How many jobs went into each of the latest results.
-        self.last = clock()
+        self.last = perf_counter() if clock is None else clock()
 
     cpdef double tick(self) except? -1:
         """Brings the totals up to now, and returns the time."""
-        cdef double now = self.clock(), each = (now - self.last) / self.lanes
+        cdef double now = perf_counter() if self.clock is None else <double>self.clock()
+        cdef double each = (now - self.last) / self.lanes
         cdef Py_ssize_t jobs = len(self.running) + len(self.queued)
         cdef Py_ssize_t busy = min(max(jobs - self.stalled, 0), self.lanes)
         cdef Py_ssize_t idle = self.lanes - busy

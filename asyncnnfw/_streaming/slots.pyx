@@ -5,6 +5,7 @@ cimport cython
 from asyncnnfw._runtime.calls cimport Call
 from asyncnnfw._streaming.buffers cimport Buffer, Failure, Window
 from asyncnnfw._streaming.meters cimport Meter
+from asyncnnfw._tensors.outputs cimport Outputs
 
 from asyncnnfw._errors import InputError
 from asyncnnfw._runtime import tracing
@@ -87,21 +88,17 @@ cdef class Slot:
         self.owner.offer(self, origin, value)
 
     def arrive(self, Call call):
+        cdef Outputs outputs
         cdef double late = 0
-        self.call = None
+        self.call, error = None, None
         try:
-            self.give(outputs := call.outputs())
-        except Exception as error:
-            self.fail(error)
-            if self.span is not None:
-                self.span.end(error)
-        else:
-            if (late := self.owner.meter.tick() - self.submitted) > 1e-3:
-                late -= outputs.timing.queued + outputs.timing.computed
-            else:
-                late = 0
-            if self.span is not None:
-                self.span.end()
+            outputs = call.outputs()
+            late = self.owner.meter.tick() - self.submitted - outputs.queued - outputs.computed
+            self.give(outputs)
+        except Exception as raised:
+            self.fail(error := raised)
+        if self.span is not None:
+            self.span.end(error)
         self.finish(late)
 
 

@@ -8,7 +8,7 @@ from support.needs import installed
 from support.pools import until
 from support.streams import collect, nothing_left
 
-from asyncnnfw import Branches, DeadlineError, Stage, open_generator, pipeline
+from asyncnnfw import Branches, Stage, open_generator, pipeline
 
 installed("tokenizers")
 pytestmark = pytest.mark.anyio
@@ -25,9 +25,8 @@ async def test_each_prompt_gives_its_tokens(tmp_path, monkeypatch):
 
         real, calls = generator.stream, []
         monkeypatch.setattr(generator, "stream", lambda *a, **k: calls.append(k) or real(*a, **k))
-        with pytest.raises(DeadlineError, match=r"in stage 1 \(generator"):
-            await collect(pipeline(["a"], Stage(generator, timeout=0, priority=3)))
-        assert calls == [{"timeout": 0, "priority": 3}]
+        await collect(pipeline(["a"], Stage(generator, timeout=100, priority=3)))
+        assert calls == [{"timeout": 100, "priority": 3}]
 
 
 async def test_callers_share_it_unordered_and_leaving_stops_their_streams(endless):

@@ -10,7 +10,7 @@ import pytest
 from support.pools import FOREVER, open_slow, quick, until
 from support.streams import Source, collect, nothing_left, number
 
-from asyncnnfw import Branches, InputError, Stage, merge, pipeline
+from asyncnnfw import Branches, InputError, Outputs, Stage, merge, pipeline
 
 pytestmark = pytest.mark.anyio
 
@@ -47,17 +47,18 @@ async def test_a_branch_with_a_generator_gives_a_list_in_order(ordered):
     assert {each["n"]: each["parts"] for each in results} == {0: [], 1: [0], 9: list(range(9))}
 
 
-async def test_a_branch_that_writes_to_its_item_changes_no_others():
-    async def erase(image):
-        image[:] = 0
+@pytest.mark.parametrize("item", [[np.ones(3)], Outputs({"image": np.ones(3)})])
+async def test_a_branch_that_writes_to_its_item_changes_no_others(item):
+    async def erase(arrays):
+        arrays[0][:] = 0
         erased.set()
 
-    async def look(image):
+    async def look(arrays):
         await erased.wait()
-        return image.sum()
+        return arrays[0].sum()
 
     erased = anyio.Event()
-    (result,) = await collect(pipeline([np.ones(3)], Branches(erase=erase, look=look)))
+    (result,) = await collect(pipeline([item], Branches(erase=erase, look=look)))
     assert result["look"] == 3
 
 

@@ -19,7 +19,7 @@ from support.streams import nothing_left, number
 from asyncnnfw import Branches, Stage, merge, pipeline
 
 pytestmark = pytest.mark.anyio
-SEEDS = 150
+SEEDS = 200
 
 
 class Failed(NamedTuple):
@@ -63,7 +63,7 @@ def flattened(value):
 class Maker:
     def __init__(self, seed, session):
         self.random, self.session = random.Random(seed), session
-        self.ordered, self.errors = self.chance(0.6), self.chance(0.6)
+        self.ordered, self.errors = self.chance(0.5), self.chance(0.6)
         self.numbers = itertools.count()
         self.open = 0  # How many of the sources' and stages' generators have yet to be closed.
         self.lock = threading.Lock()
@@ -104,7 +104,7 @@ class Maker:
 
     def staged(self, work):
         """The stage with random options. If it carries, stages around it check the value."""
-        options = {"concurrency": self.random.choice([None, 1, 2, 5])}
+        options = {"concurrency": self.random.choice([None, 1, 2, 5, 5])}
         options["timeout"] = self.random.choice([None, None, 1000])
         if self.chance(0.7):
             return [Stage(work, **options)]
@@ -156,7 +156,7 @@ class Maker:
         return Part([request, *self.staged(self.session), read], list)
 
     def branches(self, depth):
-        parts = {name: self.parts(2, depth + 1) for name in "abc"[: self.random.randint(1, 3)]}
+        parts = {name: self.parts(3 - depth, depth + 1) for name in "abc"[: self.random.randint(1, 3)]}
 
         def results_of(x):
             each = {name: part.read([x]) for name, part in parts.items()}
