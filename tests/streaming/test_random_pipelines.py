@@ -156,7 +156,9 @@ class Maker:
         return Part([request, *self.staged(self.session), read], list)
 
     def branches(self, depth):
-        parts = {name: self.parts(3 - depth, depth + 1) for name in "abc"[: self.random.randint(1, 3)]}
+        parts = {
+            name: self.parts(3 - depth, depth + 1) for name in "abc"[: self.random.randint(1, 3)]
+        }
 
         def results_of(x):
             each = {name: part.read([x]) for name, part in parts.items()}
