@@ -19,7 +19,7 @@ from asyncnnfw._options import Batching, BatchPolicy
 from asyncnnfw._session import Session, SessionOpener, open_session
 from asyncnnfw._streaming.pipeline import pipeline
 from asyncnnfw._streaming.sequence import Sequence
-from asyncnnfw._streaming.stage import Stage
+from asyncnnfw._streaming.stage import Branches, Stage
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.outputs import Outputs
 from asyncnnfw._tensors.tensor import Tensor
@@ -42,6 +42,8 @@ if _typing.TYPE_CHECKING:
         ToolCall,
     )
     from asyncnnfw._runtime.stats import DeviceStats, Histogram, Stats
+    from asyncnnfw._streaming.sources import merge
+    from asyncnnfw._streaming.stats import PipelineStats, StageStats
     from asyncnnfw._text.embedder import Embedder, EmbedderOpener, open_embedder
     from asyncnnfw._text.reranker import Reranker, RerankerOpener, open_reranker
     from asyncnnfw._tuning.race import tune
@@ -67,6 +69,8 @@ else:
             "ToolCall",
         ),
         "_runtime.stats": ("DeviceStats", "Histogram", "Stats"),
+        "_streaming.sources": ("merge",),
+        "_streaming.stats": ("PipelineStats", "StageStats"),
         "_text.embedder": ("Embedder", "EmbedderOpener", "open_embedder"),
         "_text.reranker": ("Reranker", "RerankerOpener", "open_reranker"),
         "_tuning.race": ("tune",),
@@ -90,6 +94,7 @@ else:
 __all__ = [
     "BatchPolicy",
     "Batching",
+    "Branches",
     "ClosedError",
     "Compilation",
     "DeadlineError",
@@ -109,6 +114,7 @@ __all__ = [
     "Logprob",
     "ModelError",
     "Outputs",
+    "PipelineStats",
     "Quantization",
     "QueueFullError",
     "Reranker",
@@ -117,6 +123,7 @@ __all__ = [
     "Session",
     "SessionOpener",
     "Stage",
+    "StageStats",
     "StateError",
     "Stats",
     "Tensor",
@@ -131,6 +138,7 @@ __all__ = [
     "compile_model",
     "devices",
     "export",
+    "merge",
     "open_embedder",
     "open_generator",
     "open_reranker",
