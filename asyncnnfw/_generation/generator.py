@@ -21,7 +21,7 @@ from asyncnnfw._options import Batching, Isolation, Overflow
 from asyncnnfw._runtime import tracing
 from asyncnnfw._runtime.conversions import Converter
 from asyncnnfw._runtime.jobs import Job
-from asyncnnfw._runtime.opener import Closable, Opener, load_in_thread
+from asyncnnfw._runtime.opener import Closable, Opener, load_in_thread, name_of
 from asyncnnfw._runtime.threads import in_thread
 from asyncnnfw._streaming.entering import StreamBlock
 
@@ -38,8 +38,8 @@ class Generator(Closable):
     __module__ = "asyncnnfw"
     _NEEDS_ASYNC_WITH = _NEEDS_ASYNC_WITH
 
-    def __init__(self, loaded: "Loaded") -> None:
-        self._loaded = loaded
+    def __init__(self, loaded: "Loaded", name: str | None) -> None:
+        self._loaded, self._name = loaded, name
         self._scheduler = loaded.scheduler
         self._form, self._compiler = ReplyForm(loaded), Compiler(loaded)
         self._compiling = Converter(lambda finish: finish())
@@ -180,7 +180,7 @@ class Generator(Closable):
     )
 
     async def _stream(self, prompt: Prompt, settings: StreamSettings) -> AsyncIterator[TokenStream]:
-        span = tracing.span("generate", device=self.device)
+        span = tracing.span("generate", model=self._name, device=self.device)
         try:
             stream = await self._start(prompt, settings)
         except BaseException as error:
@@ -193,7 +193,6 @@ class Generator(Closable):
             if span is not tracing.NO_SPAN and (timing := stream.timing):
                 counts = "prompt_tokens", "reused_tokens", "generated_tokens"
                 span.set(**vars(timing), **{name: getattr(stream, name) for name in counts})
-                span.set(state=getattr(outcome, "state", None))
                 span.end(None if isinstance(outcome, str) else outcome or GeneratorExit())
 
     async def _start(self, prompt: Prompt, settings: StreamSettings) -> TokenStream:
@@ -306,6 +305,6 @@ def open_generator(
         return loading.load(folder, options, job)
 
     async def open_generator() -> Generator:
-        return Generator(await load_in_thread(load))
+        return Generator(await load_in_thread(load, folder), name_of(folder))
 
     return GeneratorOpener(open_generator())

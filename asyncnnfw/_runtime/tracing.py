@@ -45,12 +45,6 @@ class Span:
         if self._span is not None and not self._ended:
             self._span.set_attributes(_prefixed(attributes))
 
-    def report(self, **figures: Value) -> None:
-        """Sets attributes, and gives them to a server that listens, even with no provider."""
-        self.set(**figures)
-        if (listener := reported.get()) is not None:
-            listener.update(figures)
-
     def current(self) -> AbstractContextManager[object]:
         """Makes it the parent of the spans that begin in a block. Do not `yield` in that block."""
         return nullcontext() if self._span is None else _as_current(self._span)
@@ -91,6 +85,12 @@ class Span:
 
 
 NO_SPAN = Span(None)
+
+
+def report(**figures: Value) -> None:
+    """Gives a request's figures to a server that listens, for its Server-Timing and its log."""
+    if (listener := reported.get()) is not None:
+        listener.update(figures)
 
 
 def span(name: str, /, **attributes: Value) -> Span:

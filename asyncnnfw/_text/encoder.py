@@ -237,12 +237,14 @@ class Encoder(Closable):
                 call.cancel()
         if timings:
             queued, largest = timings[0].queued, max(timings, key=lambda each: each.batch_size)
-            span.report(
-                queued=queued,
-                computed=time.monotonic() - began - queued,
-                batch_size=largest.batch_size,
-                device=largest.device,
-            )
+            figures: dict[str, tracing.Value] = {
+                "queued": queued,
+                "computed": time.monotonic() - began - queued,
+                "batch_size": largest.batch_size,
+                "device": largest.device,
+            }
+            span.set(**figures)
+            tracing.report(**figures)
         return results, sent
 
     def _is_enough(self, requests: int, tokens: int) -> bool:

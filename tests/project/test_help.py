@@ -110,5 +110,5 @@ def test_mypy_accepts_a_script_and_refuses_each_misspelt_literal(tmp_path):
     errors = [line for line in result.stdout.splitlines() if ": error: " in line]
     assert len(errors) == len(LITERALS), result.stdout + result.stderr
     for error, literal in zip(errors, LITERALS, strict=True):
-        assert "wrong.py" in error
-        assert literal.upper().strip('"') in error
+        line = SCRIPT[: SCRIPT.index(literal)].count("\n") + 1
+        assert f"wrong.py:{line}:" in error

@@ -425,3 +425,10 @@ async def test_a_prompt_that_is_being_tokenized_survives_a_reload(folder, monkey
             await old.aclose()
             resume.set()
             assert (await answer).json()["usage"]["prompt_tokens"] == 2001
+
+
+def test_server_timing_has_a_generations_figures(http):
+    asked = {"model": "letters", "prompt": "a", "max_tokens": 2}
+    answer = http.post("/v1/completions", json=asked, headers={"Server-Timing": "1"})
+    names = [entry.split(";")[0] for entry in answer.headers["server-timing"].split(", ")]
+    assert names == ["queued", "first_token", "total"]

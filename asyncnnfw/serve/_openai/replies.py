@@ -8,13 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 import msgspec
-from starlette.responses import Response
 
 from asyncnnfw import Logprob, Token, TokenStream, ToolCall
-from asyncnnfw.serve._errors import NotFoundError
-from asyncnnfw.serve._http.errors import status_and_message
 from asyncnnfw.serve._openai.completions import Completion
-from asyncnnfw.serve._openai.requests import ParameterError
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
@@ -132,22 +128,6 @@ class Reply:
 def event(data: bytes) -> bytes:
     """Makes a server-sent event. JSON holds no line break, so the data takes one line."""
     return b"data: %b\n\n" % data
-
-
-def describe_error(error: Exception) -> tuple[int, bytes]:
-    status, message = status_and_message(error)
-    fields = {
-        "message": message,
-        "type": "invalid_request_error" if status < 500 else "server_error",
-        "param": error.parameter if isinstance(error, ParameterError) else None,
-        "code": "model_not_found" if isinstance(error, NotFoundError) else None,
-    }
-    return status, msgspec.json.encode({"error": fields})
-
-
-def error_response(error: Exception) -> Response:
-    status, body = describe_error(error)
-    return Response(body, status, media_type="application/json")
 
 
 def _fields(text: str, reasoning: str, calls: list[dict[str, Any]]) -> dict[str, Any]:

@@ -13,8 +13,10 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from asyncnnfw import ClosedError, Error, Generator, InputError, TokenStream
+from asyncnnfw._runtime import tracing
 from asyncnnfw.serve._http.bodies import RESPONSES, read_body
 from asyncnnfw.serve._http.disconnects import while_connected
+from asyncnnfw.serve._http.errors import describe_error, error_response
 from asyncnnfw.serve._models import TextModel
 from asyncnnfw.serve._openai import replies, requests
 from asyncnnfw.serve._openai.completions import Completion, read_completion, with_parameter
@@ -41,10 +43,7 @@ def openai_routes(repository: Repository) -> list[Route]:
         )
 
     async def model(request: Request) -> Response:
-        try:
-            return JSONResponse(describe(request.path_params["model"]))
-        except Exception as error:
-            return replies.error_response(error)
+        return JSONResponse(describe(request.path_params["model"]))
 
     return [
         Route("/v1/models", models),
@@ -73,7 +72,7 @@ class _Completions:
         except ClientDisconnect:
             return
         except Exception as error:
-            await replies.error_response(error)(scope, receive, send)
+            await error_response(error, "/v1")(scope, receive, send)
 
     async def _answer(self, name: str, asked: Completion, send: Send) -> None:
         async with AsyncExitStack() as stack:
@@ -106,6 +105,7 @@ async def _whole(reply: replies.Reply, streams: Sequence[TokenStream], send: Sen
             reply.keep(index, token)
 
     await _for_each(keep, len(streams))
+    tracing.report(**vars(streams[0].timing))
     body = reply.whole()
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     await _start(send, headers)
@@ -131,11 +131,12 @@ async def _stream(reply: replies.Reply, streams: Sequence[TokenStream], send: Se
 
     try:
         await _for_each(pass_on, len(streams))
+        tracing.report(**vars(streams[0].timing))
         ending = reply.ending()
     except Error as error:
         if not has_begun:  # Until the first token has come, an error can still have its status.
             raise
-        ending = replies.event(replies.describe_error(error)[1])
+        ending = replies.event(describe_error(error, "/v1")[1])
     await _write(send, ending, more=False)
 
 

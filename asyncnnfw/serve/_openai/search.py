@@ -18,10 +18,10 @@ from asyncnnfw.serve._codec.pacing import Steps, paced
 from asyncnnfw.serve._codec.replies import Reply, check_size
 from asyncnnfw.serve._http.bodies import CLAIM, LIMITS, RESPONSES, receive_body
 from asyncnnfw.serve._http.disconnects import while_connected
+from asyncnnfw.serve._http.errors import error_response
 from asyncnnfw.serve._http.inference import send_reply
 from asyncnnfw.serve._limits import Claim
 from asyncnnfw.serve._openai import search_requests as requests
-from asyncnnfw.serve._openai.replies import error_response
 from asyncnnfw.serve._openai.requests import ParameterError
 from asyncnnfw.serve._repository import Repository
 
@@ -61,7 +61,7 @@ class _Route(Generic[_Asked, _Model]):
         except ClientDisconnect:
             return
         except Exception as error:
-            return await error_response(error)(scope, receive, send)
+            return await error_response(error, "/v1")(scope, receive, send)
         await send_reply(*reply, send)
 
     async def _reply(self, asked: _Asked, scope: Scope) -> Reply:
