@@ -33,7 +33,14 @@ if _typing.TYPE_CHECKING:
     from asyncnnfw._engines.devices import DeviceInfo, devices
     from asyncnnfw._generation.generator import Generator, GeneratorOpener, open_generator
     from asyncnnfw._generation.stream import TokenStream
-    from asyncnnfw._generation.values import Generation, GeneratorStats, Token
+    from asyncnnfw._generation.values import (
+        Generation,
+        GenerationTiming,
+        GeneratorStats,
+        Logprob,
+        Token,
+        ToolCall,
+    )
     from asyncnnfw._runtime.stats import DeviceStats, Histogram, Stats
     from asyncnnfw._streaming.sources import merge
     from asyncnnfw._streaming.stats import PipelineStats, StageStats
@@ -53,7 +60,14 @@ else:
         "_engines.devices": ("DeviceInfo", "devices"),
         "_generation.generator": ("Generator", "GeneratorOpener", "open_generator"),
         "_generation.stream": ("TokenStream",),
-        "_generation.values": ("Generation", "GeneratorStats", "Token"),
+        "_generation.values": (
+            "Generation",
+            "GenerationTiming",
+            "GeneratorStats",
+            "Logprob",
+            "Token",
+            "ToolCall",
+        ),
         "_runtime.stats": ("DeviceStats", "Histogram", "Stats"),
         "_streaming.sources": ("merge",),
         "_streaming.stats": ("PipelineStats", "StageStats"),
@@ -90,12 +104,14 @@ __all__ = [
     "EmbedderOpener",
     "Error",
     "Generation",
+    "GenerationTiming",
     "Generator",
     "GeneratorOpener",
     "GeneratorStats",
     "Histogram",
     "InferenceError",
     "InputError",
+    "Logprob",
     "ModelError",
     "Outputs",
     "PipelineStats",
@@ -115,6 +131,7 @@ __all__ = [
     "Timing",
     "Token",
     "TokenStream",
+    "ToolCall",
     "Trial",
     "Tuning",
     "UnsupportedError",

@@ -105,6 +105,7 @@ def _add_generation_arguments(add: Callable[..., object]) -> None:
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     add("--isolation", choices=get_args(Isolation), default="auto", help="where the engine runs")
     add("--device", default="cpu", help="cpu or gpu (%(default)s)")
+    add("--precision", default="float32", help="of a model that is exported (%(default)s)")
     add("--threads", type=count, metavar="N", help="all the CPUs by default")
 
 
@@ -121,6 +122,13 @@ def _add_server_arguments(add: Callable[..., object]) -> None:
         choices=["reject", "wait"],
         default="reject",
         help="with a full queue, answer 503 or hold the request (%(default)s)",
+    )
+    add(
+        "--log-level",
+        type=str.lower,
+        choices=["debug", "info", "warning", "error", "critical"],
+        default="warning",
+        help="info adds an access log; error leaves out the requests that get 4xx (%(default)s)",
     )
     for flag, default, text in (
         ("--max-body-bytes", None, "answer 413 to a larger body (64 MiB)"),

@@ -281,8 +281,10 @@ def serve(args: Namespace) -> None:
     with needs_extra("serve"):
         import uvloop
 
+        from asyncnnfw._cli.log import logging_to_stderr
         from asyncnnfw._cli.server import run_server
-    uvloop.run(run_server(args))
+    with logging_to_stderr(args.log_level):
+        uvloop.run(run_server(args))
 
 
 def generate(args: Namespace) -> None:
@@ -296,7 +298,9 @@ async def _generate(args: Namespace) -> None:
         text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
     names = "max_tokens", "temperature", "top_k", "top_p", "seed", "stop"
     settings = {name: value for name in names if (value := getattr(args, name)) is not None}
-    options = {name: getattr(args, name) for name in ("device", "threads", "isolation")}
+    options = {
+        name: getattr(args, name) for name in ("device", "precision", "threads", "isolation")
+    }
     with showing_progress():
         generator = await asyncnnfw.open_generator(
             args.folder, max_streams=1, max_reuse_bytes=0, **options
