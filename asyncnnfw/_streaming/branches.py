@@ -15,10 +15,12 @@ class Fork:
 
     A stage may make none or many values of one, so this counts those that are still on the way.
     The first number of a value's path is its branch.
+
+    With `errors_end`, an error does not wait for the other branches, which the end will cancel.
     """
 
-    def __init__(self, slot: Slot, names: Sequence[str]) -> None:
-        self._slot, self._names = slot, names
+    def __init__(self, slot: Slot, names: Sequence[str], errors_end: bool) -> None:
+        self._slot, self._names, self._errors_end = slot, names, errors_end
         self._left = len(names)
         self._values: dict[tuple[int, ...], object] = {}
         self._lists: set[int] = set()
@@ -27,6 +29,9 @@ class Fork:
         self._lists.add(origin.path[0])
 
     def gather(self, origin: Origin, value: object) -> None:
+        if self._errors_end and type(value) is Failure:
+            self._slot.fail(value)  # Its count stays open, so the item gives nothing more.
+            return
         self._values[origin.path] = value
         self.count(-1)
 
@@ -50,7 +55,11 @@ class Fork:
 
 
 async def split(
-    upstream: Buffer, slots: Slots, heads: dict[str, tuple[Buffer, bool]], task: Task
+    upstream: Buffer,
+    slots: Slots,
+    heads: dict[str, tuple[Buffer, bool]],
+    errors_end: bool,
+    task: Task,
 ) -> None:
     """`heads` has each branch's first buffer, and whether its stages could write to the item."""
     names = list(heads)
@@ -65,7 +74,7 @@ async def split(
             slot.fail(error)
             slot.finish()
             continue
-        origin, fork = slot.origin, Fork(slot, names)
+        origin, fork = slot.origin, Fork(slot, names, errors_end)
         for number, (head, _) in enumerate(heads.values()):
             head.admit(Origin(origin.position, origin.carried, fork, (number,)), items[number])
         for head, _ in heads.values():

@@ -122,6 +122,7 @@ cdef class Buffer:
     def clear(self):
         self.entries.clear()
         self.ready.notify()
+        self.room.notify()
 
     cdef put(self, position, value):
         self.entries.append((position, value))

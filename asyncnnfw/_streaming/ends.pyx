@@ -11,11 +11,14 @@ from asyncnnfw._errors import ClosedError
 from asyncnnfw._streaming.tasks import TIME_SLICE
 
 cdef object END = object()
+# After a live source has blocked the loop, the stages get so many turns to pass their items on.
+cdef int TURNS_AFTER_BLOCKING = 32
 
 
 async def feed(items, source, Buffer buffer, task, Meter meter, bint live):
     cdef bint asynchronous = hasattr(items, "__anext__")
     cdef Py_ssize_t position = 0
+    cdef bint blocked
     task.check()
     task.due = perf_counter() + TIME_SLICE
     while True:
@@ -23,7 +26,9 @@ async def feed(items, source, Buffer buffer, task, Meter meter, bint live):
             await task.pause(buffer.room)
         # Before it drops anything, a live source gives the first stage a chance at it.
         if live or perf_counter() > <double>task.due:
-            await task.pause()
+            blocked = live and not asynchronous and perf_counter() > <double>task.due
+            for _ in range(TURNS_AFTER_BLOCKING if blocked else 1):
+                await task.pause()
         place = source
         try:
             if meter is not None:
@@ -64,12 +69,12 @@ cdef class Results:
 
     async def __anext__(self):
         cdef bint at_once = not self.finished and perf_counter() <= self.due
-        if self.meter is not None:
+        if self.meter is not None and self.meter.jobs:
             self.meter.end(None)
         cdef tuple entry = self.buffer.take() if at_once else None
         if entry is None:
             entry = await self._wait()
-        if self.meter is not None and not self.meter.running:
+        if self.meter is not None and not self.meter.jobs:
             self.meter.begin(None)
         return self.deliver(entry)
 

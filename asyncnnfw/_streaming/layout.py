@@ -11,6 +11,7 @@ import anyio
 from asyncnnfw._errors import InputError
 from asyncnnfw._options import require
 from asyncnnfw._runtime.calls import running_loop
+from asyncnnfw._runtime.opener import Closable
 from asyncnnfw._streaming import branches
 from asyncnnfw._streaming.buffers import Buffer, Signal
 from asyncnnfw._streaming.endpoint import Endpoint, served_model
@@ -61,11 +62,16 @@ class _Layout:
             self._flow.add(slots, AllItems(work, upstream, slots).run)
         else:
             function, count, lanes = _calls_of(stage)
+            in_hand = None
+            if not (self._ordered or prefix or stage.concurrency) and _streams(work):
+                # Callers share the stage, and each one's values still come out in order.
+                count = _STREAMS
+                in_hand = upstream.in_hand if isinstance(upstream, Slots) else None
             meter, place = self._stage_meter(stage, number, prefix, lanes)
             slots = Slots(place, 2 * count, meter, self._ordered, stage.carry)
             # A model keeps its own time, and can say where a request was when that ran out.
             how = (_is_async(work), stage.timeout) if callable(work) else (True, None)
-            self._flow.add(slots, EachItem(function, *how, upstream, slots).run, count)
+            self._flow.add(slots, EachItem(function, *how, upstream, slots, in_hand).run, count)
         slots.errors_end = errors_end
         return slots, Station(slots.meter, _waiting_in(upstream), inner)
 
@@ -115,7 +121,8 @@ class _Layout:
         name = stage.name or "branches"
         meter = self.meter(name, room)
         slots = Slots(f"stage {number} ({name})", room, meter, self._ordered, stage.carry)
-        self._flow.add(slots, functools.partial(branches.split, upstream, slots, heads))
+        errors_end = not self._flow.return_exceptions
+        self._flow.add(slots, functools.partial(branches.split, upstream, slots, heads, errors_end))
         return slots, inner
 
 
@@ -218,6 +225,18 @@ def _is_async(function: Callable[[Any], Any]) -> bool:
         inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
         for each in (function, type(function).__call__)
     )
+
+
+def _streams(work: object) -> bool:
+    """Whether it is a generator, its `stream`, or an async generator function."""
+    while isinstance(work, functools.partial):
+        work = work.func
+    if not callable(work):
+        return isinstance(work, Generates)
+    owner = getattr(work, "__self__", None)
+    if isinstance(owner, Closable) and isinstance(owner, Generates) and work == owner.stream:
+        return True
+    return any(map(inspect.isasyncgenfunction, (work, type(work).__call__)))
 
 
 def _name_of(function: object) -> str:

@@ -6,6 +6,7 @@ from asyncnnfw._streaming.buffers import Signal
 class Meter:
     name: str
     lanes: int
+    jobs: int
     ended: int
     given: int
     items: int

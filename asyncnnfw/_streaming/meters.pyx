@@ -7,12 +7,15 @@ from collections import deque
 
 
 @cython.final
+@cython.cdivision(True)
 cdef class Meter:
     """Divides a stage's time into working, starved and blocked.
 
     A stage has `lanes`, each of which works on one job at a time, and a second counts for each lane
-    in equal parts. Jobs beyond the lanes are `queued`, as they are inside a model. In a live
-    pipeline, `changed` tells the pacer of each job's end. With no `clock`, it reads the system's.
+    in equal parts. With no `clock`, it reads the system's.
+
+    Only a live pipeline needs to follow each job. There, those beyond the lanes are `queued`, as
+    they are inside a model, and `changed` tells the pacer of each one's end.
     """
 
     def __init__(self, name, lanes, clock, changed):
@@ -25,11 +28,10 @@ cdef class Meter:
         """Brings the totals up to now, and returns the time."""
         cdef double now = perf_counter() if self.clock is None else <double>self.clock()
         cdef double each = (now - self.last) / self.lanes
-        cdef Py_ssize_t jobs = len(self.running) + len(self.queued)
-        cdef Py_ssize_t busy = min(max(jobs - self.stalled, 0), self.lanes)
+        cdef Py_ssize_t busy = min(max(self.jobs - self.stalled, 0), self.lanes)
         cdef Py_ssize_t idle = self.lanes - busy
         cdef Py_ssize_t stuck = idle if self.held else min(self.stalled, idle)
-        if not self.stopped and (jobs or not self.retired):
+        if not self.stopped and (self.jobs or not self.retired):
             self.working += each * busy
             self.blocked += each * stuck
             self.starved += each * (idle - stuck)
@@ -37,14 +39,28 @@ cdef class Meter:
         return now
 
     cpdef begin(self, job):
-        now = self.tick()
-        self.gathered += 1
-        (self.running if len(self.running) < self.lanes else self.queued)[job] = now
+        self.tick()
+        self.jobs += 1
+        if self.changed is not None:
+            self.gathered += 1
+            (self.running if self.jobs <= self.lanes else self.queued)[job] = self.last
 
     cpdef end(self, job, double late=0):
         """The job really ended `late` seconds ago, while the loop was busy with something else."""
+        if self.changed is not None:
+            self.hand_over(job, late)
+        if self.jobs - self.stalled <= self.lanes:  # Otherwise every lane stays busy.
+            self.tick()
+            if not self.stopped:
+                late = max(min(late / self.lanes, self.working), 0)
+                self.working -= late
+                self.blocked += late
+        self.jobs -= 1
+        self.ended += 1
+
+    cdef hand_over(self, job, double late):
         cdef double now = self.tick(), took
-        if job in self.running:
+        if self.queued.pop(job, None) is None:
             took = now - <double>self.running.pop(job)
             late = max(min(late, took), 0)
             self.served += took
@@ -53,18 +69,11 @@ cdef class Meter:
                 del self.queued[following]
                 self.running[following] = now - late
                 self.served -= late
-            elif not self.stopped:
-                self.working -= late / self.lanes
-                self.blocked += late / self.lanes
-        elif self.queued.pop(job, None) is None:
-            return
-        self.ended += 1
-        if self.changed is not None:
-            self.changed.notify()
+        self.changed.notify()
 
     cpdef gave(self):
         self.given += 1
-        if self.gathered and self.changed is not None:
+        if self.gathered:
             self.groups.append(self.gathered)
             self.gathered = 0
 

@@ -33,6 +33,7 @@ class Slot:
 class Slots(Buffer):
     meter: Meter
     waiting: int
+    in_hand: set[int]
     reads_source: bool
     def __init__(
         self, place: str, limit: int, meter: Meter, ordered: bool, carry: bool

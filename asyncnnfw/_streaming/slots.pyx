@@ -2,7 +2,7 @@
 
 cimport cython
 
-from asyncnnfw._runtime.calls cimport Call
+from asyncnnfw._runtime.calls cimport Call, is_traced
 from asyncnnfw._streaming.buffers cimport Buffer, Failure, Window
 from asyncnnfw._streaming.meters cimport Meter
 from asyncnnfw._tensors.outputs cimport Outputs
@@ -13,6 +13,7 @@ from asyncnnfw._streaming.copies import snapshot
 
 
 @cython.final
+@cython.freelist(256)
 cdef class Origin:
     """Where a value came from.
 
@@ -28,6 +29,7 @@ cdef class Origin:
 
 
 @cython.final
+@cython.freelist(256)
 cdef class Slot:
     """One item's passage through a stage, and those of its results that have yet to be taken."""
 
@@ -87,13 +89,18 @@ cdef class Slot:
         self.given += 1
         self.owner.offer(self, origin, value)
 
-    def arrive(self, Call call):
+    def __call__(self, Call call):
+        """Takes the end of a session's request."""
         cdef Outputs outputs
+        cdef Meter meter = self.owner.meter
         cdef double late = 0
         self.call, error = None, None
+        if not self.owner.ordered:
+            del (<SessionSlots>self.owner).submitted[self]
         try:
             outputs = call.outputs()
-            late = self.owner.meter.tick() - self.submitted - outputs.queued - outputs.computed
+            if meter.jobs <= meter.lanes or meter.changed is not None:  # Only then is it needed.
+                late = meter.tick() - self.submitted - outputs.queued - outputs.computed
             self.give(outputs)
         except Exception as raised:
             self.fail(error := raised)
@@ -106,18 +113,19 @@ cdef class Slots(Buffer):
     """A slot takes up room until its item is done with and its results have been taken.
 
     If it is ordered, `entries` has the slots as they began. Otherwise it has a slot once for each
-    result, as those came.
+    result, as those came, and `take` passes over those whose source's item is `in_hand`.
     """
 
     cdef readonly Meter meter
     cdef readonly Py_ssize_t waiting  # How many results have yet to be taken.
+    cdef readonly set in_hand
     cdef public bint reads_source
     cdef Py_ssize_t count
     cdef bint ordered, carry
 
     def __init__(self, place, limit, meter, ordered, carry):
         super().__init__(place, limit)
-        self.meter, self.ordered, self.carry = meter, ordered, carry
+        self.meter, self.ordered, self.carry, self.in_hand = meter, ordered, carry, set()
 
     cpdef bint full(self) except -1:
         return self.count >= self.limit
@@ -137,9 +145,22 @@ cdef class Slots(Buffer):
         self.offer(slot, slot.origin, value)
 
     cpdef tuple take(self):
-        if not self.entries or not (<Slot>self.entries[0]).entries:
+        cdef Slot slot
+        if not self.waiting or not self.entries:
             return None
-        cdef Slot slot = self.entries[0] if self.ordered else self.entries.popleft()
+        if self.ordered:
+            slot = self.entries[0]
+            if not slot.entries:
+                return None
+        elif not self.in_hand:
+            slot = self.entries.popleft()
+        else:
+            for slot in self.entries:
+                if slot.origin.position not in self.in_hand:
+                    break
+            else:
+                return None
+            self.entries.remove(slot)
         cdef tuple entry = slot.entries.pop(0)
         self.waiting -= 1
         if slot.done and not slot.entries:
@@ -159,7 +180,11 @@ cdef class Slots(Buffer):
 
     cdef Slot reserve(self, origin):
         cdef Slot slot = Slot.__new__(Slot)
-        slot.origin = origin if type(origin) is Origin else Origin(origin)
+        if type(origin) is Origin:
+            slot.origin = origin
+        else:
+            slot.origin = Origin.__new__(Origin)
+            slot.origin.position, slot.origin.path = origin, ()
         slot.owner, slot.entries = self, []
         self.count += 1
         if self.ordered:
@@ -177,7 +202,10 @@ cdef class Slots(Buffer):
     cdef release(self, Slot slot):
         self.count -= 1
         if self.ordered and self.entries:  # It is empty once the flow has ended.
-            self.entries.remove(slot)
+            if self.entries[0] is slot:
+                self.entries.popleft()
+            else:
+                self.entries.remove(slot)
         self.meter.hold(self.full())
         self.room.notify()
         self.ready.notify()  # For the results behind it, or for the end.
@@ -189,11 +217,12 @@ cdef class SessionSlots(Slots):
 
     cdef Window window
     cdef object timeout, priority
+    cdef dict submitted  # The slots in flight, unless `entries` has them.
 
     def __init__(self, place, meter, ordered, stage):
         self.window = Window(stage.function, stage.concurrency)
         super().__init__(place, self.window.limit, meter, ordered, stage.carry)
-        self.timeout, self.priority = stage.timeout, stage.priority
+        self.timeout, self.priority, self.submitted = stage.timeout, stage.priority, {}
 
     cpdef bint full(self) except -1:
         return self.window.full(self.count)
@@ -202,7 +231,7 @@ cdef class SessionSlots(Slots):
         cdef Slot slot = self.begin(origin)
         slot.submitted = self.meter.last
         try:
-            if tracing.enabled():
+            if is_traced():
                 slot.span = tracing.span("stage", stage=self.meter.name, item=slot.origin.position)
                 with slot.span.current():
                     self.submit(slot, item)
@@ -217,7 +246,7 @@ cdef class SessionSlots(Slots):
     def clear(self):
         cdef Slot slot
         # From the back, or workers would move on to them.
-        for slot in reversed([*self.meter.running, *self.meter.queued]):
+        for slot in reversed(self.entries if self.ordered else [*self.submitted]):
             if slot.call is not None:
                 slot.call.cancel()
                 slot.call = None
@@ -227,7 +256,9 @@ cdef class SessionSlots(Slots):
 
     cdef submit(self, Slot slot, item):
         slot.call = self.window.submit(slot.unpack(item), self.timeout, self.priority)
-        slot.call.on_done = slot.arrive
+        slot.call.on_done = slot
+        if not self.ordered:
+            self.submitted[slot] = None
         slot.bytes = slot.call.request.get().bytes
         self.meter.hold(self.full())
 

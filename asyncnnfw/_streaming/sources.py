@@ -5,8 +5,8 @@ import contextvars
 import functools
 import inspect
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable
-from typing import Any, Generic, TypeVar
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
+from typing import Any, TypeVar
 
 import anyio
 
@@ -24,45 +24,55 @@ T = TypeVar("T")
 _AHEAD = 2  # Items of each source that wait for the first stage.
 
 
-class Merged(Generic[T]):
-    """What `merge` returns. A flow reads its sources itself, and anyone else iterates over it."""
+class Merged(AsyncIterator[T]):
+    """What `merge` returns. A flow reads its sources itself, unless someone has begun on it."""
 
     def __init__(self, sources: Iterable[object]) -> None:
         self.sources: list[object] = [part for source in sources for part in parts(source)]
+        self.items: AsyncGenerator[T] | None = None
 
-    async def __aiter__(self) -> AsyncGenerator[T]:
-        flow, over, left = Flow(return_exceptions=False), anyio.Event(), anyio.Event()
-        inlet = Inlet(flow, self)
-        errors: list[Exception] = []
+    async def __anext__(self) -> T:
+        self.items = self.items or _merging(self.sources)
+        return await anext(self.items)
 
-        # A task group must not stay open across a `yield`, so the flow has a task of its own.
-        async def host() -> None:
-            try:
-                async with flow:
-                    await over.wait()
-            except Exception as error:
-                errors.append(error)
-            finally:
-                left.set()
+    async def aclose(self) -> None:
+        self.items = self.items or _merging(self.sources)
+        await self.items.aclose()
 
-        if running_loop():
-            _task = asyncio.create_task(host())  # noqa: RUF006 (this frame keeps it)
-        else:
-            import trio
 
-            trio.lowlevel.spawn_system_task(host, context=contextvars.copy_context())
+async def _merging(sources: list[object]) -> AsyncGenerator[Any]:
+    flow, over, left = Flow(return_exceptions=False), anyio.Event(), anyio.Event()
+    inlet = Inlet(flow, Merged(sources))
+    errors: list[Exception] = []
+
+    # A task group must not stay open across a `yield`, so the flow has a task of its own.
+    async def host() -> None:
         try:
-            async for item in Results(flow, inlet):
-                yield item
+            async with flow:
+                await over.wait()
+        except Exception as error:
+            errors.append(error)
         finally:
-            over.set()
-            with anyio.CancelScope(shield=True):
-                await left.wait()
-            if errors:
-                raise errors[0]
+            left.set()
+
+    if running_loop():
+        _task = asyncio.create_task(host())  # noqa: RUF006 (this frame keeps it)
+    else:
+        import trio
+
+        trio.lowlevel.spawn_system_task(host, context=contextvars.copy_context())
+    try:
+        async for item in Results(flow, inlet):
+            yield item
+    finally:
+        over.set()
+        with anyio.CancelScope(shield=True):
+            await left.wait()
+        if errors:
+            raise errors[0]
 
 
-def merge(*sources: Iterable[T] | AsyncIterable[T]) -> AsyncIterable[T]:
+def merge(*sources: Iterable[T] | AsyncIterable[T]) -> Merged[T]:
     """Makes one source of several `sources`, whose items come as they arrive.
 
     Those that have an item ready take turns, so none can crowd out another. It ends when they all
@@ -75,7 +85,7 @@ merge.__module__ = "asyncnnfw"
 
 
 def parts(source: object) -> list[object]:
-    return source.sources if isinstance(source, Merged) else [source]
+    return source.sources if isinstance(source, Merged) and not source.items else [source]
 
 
 class _Newest(Items):
@@ -137,7 +147,7 @@ class Inlet(Buffer):
 def read_into(flow: Flow, source: object, buffer: Buffer, meter: Meter | None = None) -> None:
     """Fills a buffer that copies what it admits."""
     buffer.errors_end = not flow.return_exceptions
-    if isinstance(source, Merged):
+    if isinstance(source, Merged) and not source.items:
         flow.forward(Inlet(flow, source, meter), buffer)
     else:
         _read(flow, source, buffer, meter, "the source")

@@ -78,7 +78,8 @@ class Stage(Generic[T]):
         function: A session, a sequence, a generator, an embedder, a reranker, `Branches` or a
             function.
         concurrency: How many items it works on at once. The default is one for a function or a
-            sequence. Any other model takes enough to fill its batches.
+            sequence. Any other model takes enough to fill its batches. With `ordered=False`, an
+            async generator function takes 16, each from a different item of the source.
         carry: Whether each item is a pair, (value, input), which becomes (value, result).
         name: What errors, statistics and spans call it. By default, the function's own name.
         timeout: The seconds that it may spend on one item, which then fails with `DeadlineError`.

@@ -118,7 +118,7 @@ class Task:
     def is_failure(self, error: BaseException) -> bool:
         """Whether an exception from users' code is for the reader, rather than ending this task."""
         if isinstance(error, asyncio.CancelledError):  # It may have awaited a cancelled future.
-            return self._native is not None and not self.is_cancelled
+            return self._native is not None and not (self.is_cancelled or self.stopped)
         return isinstance(error, Exception) and not self.stopped
 
 

@@ -1,5 +1,6 @@
 """The tasks that run a stage's function."""
 
+import asyncio
 import contextlib
 import functools
 import inspect
@@ -12,6 +13,7 @@ import anyio.lowlevel
 
 from asyncnnfw._errors import InputError
 from asyncnnfw._runtime import tracing
+from asyncnnfw._runtime.calls import running_loop
 from asyncnnfw._streaming.buffers import Buffer, Failure
 from asyncnnfw._streaming.copies import snapshot
 from asyncnnfw._streaming.entering import StreamBlock
@@ -25,19 +27,25 @@ _END = object()
 
 @dataclass(frozen=True)
 class EachItem:
-    """Calls a function on one item after another. A stage has a task of this for each lane."""
+    """Calls a function on one item after another. A stage has a task of this for each lane.
+
+    With `in_hand`, which is the upstream's, values that came of one item take their turns in order.
+    """
 
     function: Callable[[Any], Any]
     on_loop: bool
     timeout: float | None
     upstream: Buffer
     slots: Slots
+    in_hand: set[int] | None
 
     async def run(self, task: Task) -> None:
         meter = self.slots.meter
         async with contextlib.aclosing(Thread(task)) as thread:
             while entry := await next_entry(self.upstream, self.slots, task):
                 slot = self.slots.begin(entry[0])
+                if self.in_hand is not None:
+                    self.in_hand.add(slot.origin.position)
                 try:
                     with tracing.span("stage", stage=meter.name, item=slot.origin.position) as span:
                         if self.timeout is None:
@@ -50,6 +58,9 @@ class EachItem:
                         raise
                     slot.fail(error)
                 slot.finish(thread.lateness)
+                if self.in_hand is not None:
+                    self.in_hand.remove(slot.origin.position)
+                    self.upstream.ready.notify()
                 if thread.is_busy:  # Its function has timed out, but cannot be interrupted.
                     meter.begin(thread)
                     await thread.settle()
@@ -102,6 +113,7 @@ class AllItems:
 
     async def run(self, task: Task) -> None:
         task.check()
+        self._task = task
         while True:
             before = self._meter.items
             try:
@@ -116,7 +128,7 @@ class AllItems:
             # The error has ended the generator, so another call takes the items that are left.
             if self._slots.errors_end or self._meter.items == before or self._upstream.ended():
                 break
-        self._meter.end(self)
+        self._set_working(False)
         self._slots.writer_left()
 
     async def _call(self, task: Task) -> None:
@@ -126,7 +138,9 @@ class AllItems:
         async with contextlib.aclosing(values):
             async for value in values:
                 self._meter.gave()
-                self._slots.admit(self._position, snapshot(value))
+                # It may empty the list that it gathers in, as it may refill an array.
+                group = value[:] if type(value) is list else value
+                self._slots.admit(self._position, snapshot(group))
                 task.check()
                 while self._slots.full():
                     await _wait_for_room(self._slots, self, task)
@@ -136,8 +150,11 @@ class AllItems:
 
     async def __anext__(self) -> Any:
         slots, upstream = self._slots, self._upstream
-        self._meter.end(self)
+        self._set_working(False)
         while True:
+            # Asyncio cancels only once, and a timeout of the function's own can swallow that.
+            if self._task.stopped and running_loop():
+                raise asyncio.CancelledError
             if perf_counter() > self._due:
                 await anyio.lowlevel.checkpoint()
                 self._due = perf_counter() + TIME_SLICE
@@ -150,13 +167,17 @@ class AllItems:
                     continue
                 self._position = origin.position if type(origin) is Origin else origin
                 self._meter.items += 1
-                self._meter.begin(self)
+                self._set_working(True)
                 return item
             elif upstream.ended():
-                self._meter.begin(self)  # It may have a last group to work on.
+                self._set_working(True)  # It may have a last group to work on.
                 raise StopAsyncIteration
             else:
                 await upstream.ready.wait()
+
+    def _set_working(self, working: bool) -> None:
+        if working != bool(self._meter.jobs):
+            (self._meter.begin if working else self._meter.end)(self)
 
 
 async def _wait_for_room(slots: Slots, job: object, task: Task) -> None:

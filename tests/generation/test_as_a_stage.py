@@ -32,7 +32,7 @@ async def test_each_prompt_gives_its_tokens(tmp_path, monkeypatch):
 async def test_callers_share_it_unordered_and_leaving_stops_their_streams(endless):
     async with open_generator(endless) as generator:
         on_and_on = functools.partial(generator.stream, max_tokens=None, ignore_eos=True)
-        stage, seen = Stage(on_and_on, carry=True, concurrency=2), []
+        stage, seen = Stage(on_and_on, carry=True), []
         with nothing_left():
             async with pipeline([("a", "x"), ("b", "y")], stage, ordered=False) as results:
                 while min(map(seen.count, "ab")) < 10:

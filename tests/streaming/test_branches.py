@@ -73,6 +73,16 @@ async def test_an_error_takes_the_dicts_place_and_names_its_branch():
     assert [(each.name, each.errors) for each in results.stats()] == [("text", 0), ("inverse", 1)]
 
 
+@pytest.mark.parametrize("ordered", [True, False])
+async def test_an_error_that_is_raised_waits_for_no_other_branch(ordered):
+    async def stuck(_):
+        await anyio.sleep_forever()
+
+    both = Branches(a=stuck, b=Branches(c=stuck, d=lambda n: 1 / n))
+    with nothing_left(), pytest.raises(ZeroDivisionError):
+        await collect(pipeline([0], both, ordered=ordered))
+
+
 async def test_a_stuck_branch_holds_the_source_back_and_leaving_stops_them_all():
     async with open_slow() as session:
         with nothing_left(session):
@@ -148,6 +158,17 @@ async def test_a_session_takes_merged_sources_and_outlasts_ones_error(way):
             results = await collect(pipeline(source, session, return_exceptions=True))
     numbers = [number(each) for each in results if not isinstance(each, KeyError)]
     assert len(results) == 55 and sorted(numbers) == sorted([0, 1, 2, 4, *range(50)])
+
+
+async def test_a_merge_is_an_iterator_that_can_be_closed_or_handed_on():
+    sources = Source(), Source()
+    with nothing_left():
+        async with contextlib.aclosing(merge(*sources)) as items:
+            await anext(items)
+        assert all(source.closed for source in sources)
+
+        first = await anext(items := merge("abcdef", "XYZ"))
+        assert sorted([first, *await collect(pipeline(items))]) == list("XYZabcdef")
 
 
 async def test_what_cannot_be_merged_is_named():

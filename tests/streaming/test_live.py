@@ -2,6 +2,7 @@
 
 import collections
 import statistics
+import time
 
 import anyio
 import pytest
@@ -195,6 +196,22 @@ async def test_no_frame_queues_for_a_busy_model_whatever_comes_before():
             await over.wait()
         await until(lambda: len(numbers) == 2)
     assert numbers == [0, 999]
+
+
+@pytest.mark.anyio
+async def test_a_source_that_blocks_the_loop_does_not_delay_each_hop_by_a_frame():
+    def frames():
+        for n in range(20):
+            time.sleep(0.002)  # Longer than a time slice, and any longer is as good.
+            taken.append(n)
+            yield n
+
+    async def passing(n):
+        return n
+
+    taken = []
+    async with pipeline(frames(), *[passing] * 3, overflow="drop_oldest") as results:
+        assert (await anext(results), taken) == (0, [0])
 
 
 @pytest.mark.anyio

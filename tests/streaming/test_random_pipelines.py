@@ -65,6 +65,7 @@ class Maker:
         self.random, self.session = random.Random(seed), session
         self.ordered, self.errors = self.chance(0.5), self.chance(0.6)
         self.numbers = itertools.count()
+        self.in_branches = set()  # The numbers of those stages.
         self.open = 0  # How many of the sources' and stages' generators have yet to be closed.
         self.lock = threading.Lock()
 
@@ -156,9 +157,11 @@ class Maker:
         return Part([request, *self.staged(self.session), read], list)
 
     def branches(self, depth):
+        first = next(self.numbers)
         parts = {
             name: self.parts(3 - depth, depth + 1) for name in "abc"[: self.random.randint(1, 3)]
         }
+        self.in_branches.update(range(first, next(self.numbers)))
 
         def results_of(x):
             each = {name: part.read([x]) for name, part in parts.items()}
@@ -273,6 +276,11 @@ async def check(seed, session):
     assert raised is None or not returning
     got += [raised] * (raised is not None)
     wanted = part.read(entered)
+    if not returning:  # Of an item's errors in several branches, the quickest is raised.
+        got, wanted = (
+            ["branch" if type(y) is Failed and y.stage in make.in_branches else y for y in each]
+            for each in (got, wanted)
+        )
     if make.ordered:
         assert got == (wanted if complete else wanted[: len(got)])
     else:

@@ -1,5 +1,7 @@
 """A stage's name, timeout and errors, and results that come as they finish."""
 
+import collections
+import itertools
 import pickle
 import threading
 
@@ -37,6 +39,29 @@ async def test_callers_share_unordered_streaming_stages():
     assert {caller for caller, _ in results[:100]} == {"a", "b"}
     for name in "ab":
         assert [int(text) for caller, text in results if caller == name] == list(range(1000))
+
+
+async def test_by_default_a_stuck_or_endless_stream_holds_up_no_other_and_each_keeps_its_order():
+    async def words(caller):
+        for n in itertools.count() if caller == "endless" else range(50):
+            yield caller, n
+
+    async def sounds(word):
+        if word == ("stuck", 1):
+            await anyio.sleep_forever()
+        for part in range(2):
+            for _ in range(3 - word[1] % 3):
+                await anyio.lowlevel.checkpoint()
+            yield word[0], 2 * word[1] + part
+
+    heard = collections.defaultdict(list)
+    with nothing_left():
+        async with pipeline(["stuck", "endless", "last"], words, sounds, ordered=False) as results:
+            while len(heard["last"]) < 100:
+                caller, n = await anext(results)
+                heard[caller].append(n)
+    assert len(heard["stuck"]) == 2
+    assert all(each == list(range(len(each))) for each in heard.values())
 
 
 async def test_an_error_names_its_stage_and_keeps_the_carried_value():

@@ -1,5 +1,7 @@
 """A stage with `whole=True` is given all the items."""
 
+import asyncio
+import contextlib
 import itertools
 
 import anyio
@@ -89,6 +91,35 @@ async def test_it_may_run_a_pipeline_of_its_own_on_the_items():
     with nothing_left():
         async with pipeline(itertools.count(), Stage(doubled, whole=True)) as results:
             assert [await anext(results) for _ in range(20)] == list(range(0, 40, 2))
+
+
+async def test_it_may_empty_the_list_that_it_has_yielded():
+    async def pairs(items):
+        group = []
+        async for item in items:
+            group.append(item)
+            if len(group) == 2:
+                yield group
+                group.clear()
+
+    assert await collect(pipeline(range(4), Stage(pairs, whole=True))) == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_leaving_ends_it_even_if_its_own_timeout_swallows_the_cancellation(anyio_backend):
+    async def silent():
+        yield await anyio.sleep_forever()
+
+    async def patient(items):
+        waiting.set()
+        with contextlib.suppress(asyncio.CancelledError):
+            yield await anext(items)
+        yield await anext(items)
+
+    waiting = anyio.Event()
+    with nothing_left():
+        async with pipeline(silent(), Stage(patient, whole=True)):
+            await waiting.wait()
 
 
 @on_virtual_clock
