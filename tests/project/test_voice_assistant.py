@@ -15,6 +15,7 @@ import soxr
 from huggingface_hub import try_to_load_from_cache
 from support import language_models
 from support.needs import ROOT, corpus, installed, missing
+from support.pools import until
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(600)]
 SMOLLM2 = language_models.FOLDER / "smollm2"
@@ -92,6 +93,7 @@ async def test_speaking_over_a_reply_cancels_it_and_other_callers_go_on(assistan
     assert (first.interrupted, second.interrupted, only.interrupted) == (True, False, False)
     assert len(re.findall(r"[.!?](?: |$)", first.spoken)) <= 1
     assert "Paris" in second.spoken and "Rome" in only.spoken
+    await until(lambda: not assistant.generator.stats().running)
     stats = assistant.generator.stats()
     assert (stats.running, stats.queued, stats.completed + stats.cancelled) == (0, 0, 3)
 

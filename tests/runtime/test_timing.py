@@ -138,10 +138,11 @@ async def test_a_deadline_says_whether_there_was_room():
 
 async def test_a_deadline_says_that_the_request_was_running():
     async with open_slow() as session:
-        timeout = 0.01
-        while not session.stats().queue_time.count:  # A busy machine may be slow to start it.
+        for doublings in range(12):  # A busy machine may be slow to start it.
             with pytest.raises(DeadlineError) as late:
-                await session.run(FOREVER, timeout=(timeout := 2 * timeout))
+                await session.run(FOREVER, timeout=0.02 * 2**doublings)
+            if late.value.state != "queued":
+                break
     assert late.value.state == "running" and "running" in str(late.value)
 
 

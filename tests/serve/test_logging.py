@@ -100,9 +100,11 @@ def test_the_level_chooses_the_requests_that_are_logged(arguments, flags, least)
         ("WARNING", "gRPC", "'ModelInfer'", "NOT_FOUND", "no model is named 'absent'"),
     ]
     expected = [each for each in everything if each[0] in ("INFO", "WARNING", "ERROR")[least:]]
-    assert [each[:4] for each in requests_in(text)] == [each[:4] for each in expected]
-    for found, (*_, pattern) in zip(requests_in(text), expected, strict=True):
-        assert re.search(pattern, found[4])
+    # A record is written after its response, so the next request's may come before it.
+    records = requests_in(text)
+    assert sorted(each[:4] for each in records) == sorted(each[:4] for each in expected)
+    for each in expected:
+        assert any(re.search(each[4], found[4]) for found in records if found[:4] == each[:4])
     assert "secret" not in text
 
 
@@ -116,14 +118,8 @@ def test_a_clients_text_stays_text(arguments):
             words = {"name": "x", "datatype": "BYTES", "shape": [1], "data": [text]}
             http.post("/v2/models/broken/infer", json={"inputs": [words]})
         text = log_of(process)
-    assert [each[3] for each in requests_in(text)] == [
-        "404",
-        "400",
-        "400",
-        "NOT_FOUND",
-        "500",
-        "500",
-    ]
+    statuses = sorted(each[3] for each in requests_in(text))
+    assert statuses == ["400", "400", "404", "500", "500", "NOT_FOUND"]
     assert text.replace("\n", "").isprintable() and "ValueError: x\n" in text
     assert "forged" in text and not re.search("^2026-01-01", text, re.M) and len(text) < 10**5
 

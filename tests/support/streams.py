@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import itertools
+import math
 import random
 import threading
 
 import anyio
+import pytest
 import trio
 import trio.testing
 
+from asyncnnfw._streaming import ends, tasks, workers
 from support.pools import quick
 
 
@@ -59,8 +62,8 @@ def nothing_left(*sessions):
 
     def alive():
         # Trio's own helpers, and the task that drains the completion port, belong to the loop.
-        tasks = {task.id for task in anyio.get_running_tasks() if task.name != "asyncnnfw"}
-        return tasks | set(threading.enumerate())
+        ours = {task.id for task in anyio.get_running_tasks() if task.name != "asyncnnfw"}
+        return ours | set(threading.enumerate())
 
     before = alive()
     yield
@@ -69,12 +72,20 @@ def nothing_left(*sessions):
 
 
 def on_virtual_clock(test):
-    """Runs an async test under trio, with a clock that jumps whenever every task is waiting."""
+    """Runs an async test under trio, with a clock that jumps whenever every task is waiting.
+
+    Tasks that are ready at the same moment run in the same order every time.
+    """
 
     @functools.wraps(test)
     def run(**arguments):
         clock = trio.testing.MockClock(autojump_threshold=0)
-        trio.run(functools.partial(test, **arguments), clock=clock)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True)
+            patch.setattr("trio._core._run._r", random.Random(0))
+            for module in ends, tasks, workers:  # Their slices are of real time.
+                patch.setattr(module, "TIME_SLICE", math.inf)
+            trio.run(functools.partial(test, **arguments), clock=clock)
 
     return run
 

@@ -111,6 +111,7 @@ def test_an_inference_over_grpc_and_in_a_stream(traced):
 
 
 def test_a_request_does_not_join_the_trace_of_the_one_before_it(traced):
+    earlier = len(traced.spans())
     texts = json.dumps({"model": "words", "input": "a"})
     head = f"POST /v1/embeddings HTTP/1.1\r\nContent-Length: {len(texts)}\r\n"
     data = f"{head}traceparent: {parent(5)['traceparent']}\r\n\r\n{texts}".encode()
@@ -119,8 +120,9 @@ def test_a_request_does_not_join_the_trace_of_the_one_before_it(traced):
     data += raw_http.post("same", rows(1), headers=parent(7))
     with raw_http.Wire(traced.http.base_url.port, data) as wire:
         assert [wire.answer().status for _ in range(4)] == [200] * 4
-    assert [len(traced.ended(7)), len(traced.spans(6)), len(traced.spans(5))] == [2, 0, 2]
-    assert traced.spans()[-3]["parent_id"] is None
+    assert [len(traced.ended(7)), len(traced.spans(6)), len(traced.ended(5))] == [2, 0, 2]
+    wait_until(lambda: len(traced.spans()) >= earlier + 6)
+    assert [each["parent_id"] for each in traced.spans()[earlier:]].count(None) == 1
 
 
 def test_failures_show_and_a_clients_text_does_not(traced):
@@ -137,10 +139,16 @@ def test_failures_show_and_a_clients_text_does_not(traced):
 
 
 def test_a_client_that_leaves_ends_its_spans(traced):
+    def statuses():
+        return [s["attributes"]["asyncnnfw.status"] for s in traced.spans(10) if is_request(s)]
+
+    def is_request(span):
+        return span["name"] == "asyncnnfw.request"
+
     with raw_http.Wire(traced.http.base_url.port) as wire:
         wire.send(raw_http.post("slow", turns(1e12), headers=parent(10)))
-    wait_until(lambda: [s for s in traced.spans(10) if s["attributes"].get("asyncnnfw.status")])
-    assert traced.spans(10)[-1]["attributes"]["asyncnnfw.status"] == 499
+    wait_until(statuses)
+    assert statuses() == [499]
 
 
 @pytest.mark.anyio
