@@ -1,14 +1,8 @@
-"""The program that exports a Hugging Face folder: exporter FOLDER CLASS PATH.
-
-The last line that it prints says why it failed.
-"""
+"""Exports a Hugging Face folder with PyTorch. It runs in a child process."""
 
 import importlib
 import inspect
 import json
-import os
-import sys
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +10,13 @@ import numpy as np
 
 from asyncnnfw._errors import ModelError
 from asyncnnfw._opening.exports import write_export
-from asyncnnfw._runtime.jobs import Job
+from asyncnnfw._runtime.jobs import Job, Watcher
 
 _YOURSELF = "load the module yourself, and open that with examples"
 
 
-def main(folder: Path, kind: str, path: Path) -> None:
+def export(task: tuple[Path, str, Path], _: Watcher) -> None:
+    folder, kind, path = task
     if not (loader := getattr(importlib.import_module("transformers"), kind, None)):
         raise ModelError(f"transformers has no class {kind!r}, and its own code never runs")
     module, report = loader.from_pretrained(
@@ -74,16 +69,3 @@ def _image_size(config: Any, folder: Path) -> tuple[int, int]:
     if not isinstance(size, int | list | tuple) or "max_size" in settings:
         raise ModelError(f"its images have no one size; {_YOURSELF}")
     return (size, size) if isinstance(size, int) else (size[0], size[1])
-
-
-def _end_with_parent() -> None:
-    os.read(0, 1)  # Nothing is ever written, so this returns when the parent has gone.
-    os._exit(1)
-
-
-if __name__ == "__main__":
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    try:
-        main(Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3]))
-    except Exception as error:
-        sys.exit(" ".join(f"{error}".split()) or repr(error))

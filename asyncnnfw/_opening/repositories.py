@@ -1,19 +1,14 @@
 """Finds the model file of a Hugging Face repository, and exports one if it has none."""
 
-import contextlib
 import functools
-import importlib.util
 import json
-import os
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 from typing import TypeVar
 
-from asyncnnfw._errors import ModelError, UnsupportedError
+from asyncnnfw._errors import ModelError
 from asyncnnfw._models.cache import kept
 from asyncnnfw._models.hub import Repository
+from asyncnnfw._runtime.child import require_packages, run_in_child
 from asyncnnfw._runtime.jobs import Job
 
 T = TypeVar("T")
@@ -76,28 +71,14 @@ def _exported(repository: Repository, job: Job, headless: bool) -> Path:
 
 
 def _export(label: str, folder: Path, kind: str, job: Job, path: Path) -> None:
+    require_packages(_EXPORTERS, f"{label} has no ONNX file, and exporting it", "torch")
+    run_exporter(label, f"{__package__}.exporter:export", (folder, kind, path), job)
+
+
+def run_exporter(label: str, function: str, task: object, job: Job) -> None:
     """Uses a process of its own, so that a service is not left holding PyTorch."""
-    if missing := [name for name in _EXPORTERS if not importlib.util.find_spec(name)]:
-        raise UnsupportedError(
-            f"{label} has no ONNX file, and exporting it needs {missing[0]}; "
-            "install asyncnnfw with its 'torch' extra"
-        )
     job.step(f"Exporting {label}, which is done only once")
-    command = [sys.executable, "-P", "-m", f"{__package__}.exporter", str(folder), kind, str(path)]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    with tempfile.TemporaryFile("w+", errors="replace") as said:
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=said, stderr=said, env=environment
-        ) as child:
-            try:
-                while child.poll() is None:
-                    job.check()
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        child.wait(0.1)
-            finally:
-                child.kill()
-        if child.returncode:
-            said.seek(0)
-            cause = said.read().strip().rpartition("\n")[2][:600]
-            killed = f"the exporter was ended by signal {-child.returncode}"
-            raise ModelError(f"cannot export {label}: {cause if child.returncode > 0 else killed}")
+    try:
+        run_in_child("exporter", function, task, job)
+    except ModelError as error:
+        raise ModelError(f"cannot export {label}: {error}") from None

@@ -6,8 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from asyncnnfw._compiling.quantizing.child import require_tool
-from asyncnnfw._compiling.quantizing.quantize import write_quantized
+from asyncnnfw._compiling.quantizing.quantize import require_tool, write_quantized
 from asyncnnfw._compiling.quantizing.tasks import Scheme
 from asyncnnfw._engines.onert import LIBRARY_VARIABLE
 from asyncnnfw._errors import Error, StateError, UnsupportedError

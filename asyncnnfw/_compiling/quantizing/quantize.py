@@ -14,18 +14,19 @@ from asyncnnfw._compiling.export import model_file
 from asyncnnfw._compiling.files import atomic_write, refuse_weight_file
 from asyncnnfw._compiling.quantizing import onnx_rows
 from asyncnnfw._compiling.quantizing.baseline import Baseline
-from asyncnnfw._compiling.quantizing.child import require_tool, run_tool
 from asyncnnfw._compiling.quantizing.tasks import Form, Scheme, Task
 from asyncnnfw._errors import ModelError, UnsupportedError
 from asyncnnfw._models.folders import PrivateFolder
 from asyncnnfw._models.source import MODEL_FILE, ModelLike, ModelSource, mapped, read_model
 from asyncnnfw._options import require
 from asyncnnfw._python.selection import is_torch
+from asyncnnfw._runtime.child import require_packages, run_in_child
 from asyncnnfw._runtime.jobs import Job, run_job
 
 MAX_ERROR = 0.25
 
 _ENGINES = {"onnx": "onnxruntime", "tflite": "litert"}
+_PACKAGES = {"onnx": ("onnx", "onnxruntime"), "tflite": ("litert_quantizer",)}
 _MOST_BYTES = 2_000_000_000  # Both formats hold 2 GiB in one file.
 _SMALL_ERROR = 0.05
 _WORTH_FLOAT = 2 / 3  # Leaving operators in float costs speed, so it must cut the error to this.
@@ -138,7 +139,7 @@ def _write_best(
         if best and least <= min(limit, _SMALL_ERROR if form == "static-layers" else limit):
             break
         job.step("Starting the quantizer")
-        write = run_tool if _needs_tool(task.format, form) else onnx_rows.quantize
+        write = _run_tool if _needs_tool(task.format, form) else onnx_rows.quantize
         try:
             write(replace(task, form=form), job)
             errors = baseline.errors(task.target)
@@ -159,6 +160,14 @@ def _write_best(
             f"even in the best form ({form}), and the limit is {limit:.1%}{advice}"
         )
     return best
+
+
+def require_tool(model_format: str) -> None:
+    require_packages(_PACKAGES[model_format], "quantizing this model", "quantize")
+
+
+def _run_tool(task: Task, job: Job) -> None:
+    run_in_child("quantizer", f"{__package__}.{task.format}_tool:quantize", task, job)
 
 
 def _needs_tool(model_format: str, form: Form) -> bool:
