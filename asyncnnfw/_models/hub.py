@@ -63,8 +63,21 @@ class Repository:
         name = str(PurePosixPath(name))
         return self._fetch(name) if name in self.names else None
 
+    def inside(self, folder: str) -> "Repository":
+        return self if folder in ("", ".") else _Subfolder(self, folder)
+
     def _fetch(self, name: str) -> Path:
         return self._folder / name
+
+
+class _Subfolder(Repository):
+    def __init__(self, whole: Repository, folder: str) -> None:
+        self._whole, self._prefix, self.label = whole, f"{folder}/", whole.label
+        inside = (name for name in whole.names if name.startswith(self._prefix))
+        self.names = [name.removeprefix(self._prefix) for name in inside]
+
+    def file(self, name: str) -> Path | None:
+        return self._whole.file(self._prefix + name)
 
 
 class _Remote(Repository):

@@ -1,5 +1,6 @@
 """Reads a model's settings by the rules of sentence-transformers, in its old and new layouts."""
 
+import functools
 import json
 import posixpath
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,7 @@ from asyncnnfw._errors import Error, ModelError
 from asyncnnfw._models.hub import Repository
 from asyncnnfw._models.source import read_file
 from asyncnnfw._tensors.dtypes import Array
+from asyncnnfw._text.added import tokenizer_settings
 from asyncnnfw._text.template import Template
 from asyncnnfw._text.tokenizer import Tokenizer
 
@@ -39,16 +41,6 @@ class Module:
     kind: str
     config: Config
     weights: Mapping[str, Array]
-
-
-class _Subfolder(Repository):
-    def __init__(self, whole: Repository, folder: str) -> None:
-        self._whole, self._prefix, self.label = whole, f"{folder}/", whole.label
-        inside = (name for name in whole.names if name.startswith(self._prefix))
-        self.names = [name.removeprefix(self._prefix) for name in inside]
-
-    def file(self, name: str) -> Path | None:
-        return self._whole.file(self._prefix + name)
 
 
 class ModelFiles:
@@ -77,9 +69,7 @@ class ModelFiles:
 
     def transformer_repository(self) -> Repository:
         """The oldest layout keeps the transformer's files in a folder of their own."""
-        if self._folder == "." or self._repository.chosen:
-            return self._repository
-        return _Subfolder(self._repository, self._folder)
+        return self._repository.inside("" if self._repository.chosen else self._folder)
 
     def prompts(self) -> dict[str | None, str]:
         """The key None has the default prompt."""
@@ -107,7 +97,7 @@ class ModelFiles:
             )
         text, own = data.decode(), self._transformer
         given = own.get("tokenizer_args") or own.get("processor_kwargs") or {}
-        stored = self._json(self._folder, "tokenizer_config.json") | given
+        stored = tokenizer_settings(functools.partial(self._json, self._folder)) | given
         is_generic = stored.get("tokenizer_class") in _GENERIC_TOKENIZERS
         text = _normalizing(text, {} if is_generic else stored, own.get("do_lower_case"))
         names = stored.get("model_input_names") or ["token_type_ids"] * (not is_generic)
@@ -120,7 +110,7 @@ class ModelFiles:
             or min(limit for limit in limits if limit and limit > 0)
         )
         return Template(
-            Tokenizer(text, f"the tokenizer.json of {self.label}"),
+            Tokenizer(text, f"the tokenizer.json of {self.label}", stored),
             2 if self.reranks else 1,
             int(max_length),
             stored.get("truncation_side") == "left",

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from asyncnnfw._errors import ModelError, needs_extra
+from asyncnnfw._text.added import unlisted_tokens, with_listed_tokens
 
 with needs_extra("text"):
     import tokenizers
@@ -14,9 +15,22 @@ with needs_extra("text"):
 class Tokenizer:
     """It neither pads nor truncates, whatever its file says. Any thread may use it."""
 
-    def __init__(self, text: str, label: str) -> None:
-        self.source, self._label = text, label
-        """The text of its tokenizer.json."""
+    def __init__(self, text: str, label: str, settings: Mapping[str, Any] | None = None) -> None:
+        """`settings` are those of `tokenizer_settings`, which may list more tokens."""
+        self._label = label
+        self._load(text)
+        try:
+            self.unlisted = unlisted_tokens(settings or {}, self.id_of)
+            """The special tokens that the settings name, and that no file gives an id."""
+            complete = with_listed_tokens(text, settings or {}, self.id_of, self.size)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise ModelError(f"cannot read the tokens listed beside {label}: {error!r}") from None
+        if complete != text:
+            self._load(complete)
+
+    def _load(self, text: str) -> None:
+        self.source = text
+        """The text of a tokenizer.json that has all of its tokens."""
         self._encode: Callable[..., Any]  # Only the functions for batches release the GIL.
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(text)
@@ -29,7 +43,7 @@ class Tokenizer:
                 loaded.no_padding()
                 self._encode, added = loaded.encode_batch_fast, loaded.get_added_tokens_decoder()
         except Exception as error:  # The library has no class of its own.
-            raise ModelError(f"cannot read {label}: {error}") from None
+            raise ModelError(f"cannot read {self._label}: {error}") from None
         self._loaded = loaded
         self.size: int = loaded.get_vocab_size()
         self.added: Mapping[int, str] = {token: each.content for token, each in added.items()}
