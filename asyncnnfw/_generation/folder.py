@@ -1,24 +1,42 @@
-"""Reads a language model's folder: the model file, its settings and its tokenizer's."""
+"""Reads a language model's folder or repository: its files, its settings and its tokenizer's."""
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from asyncnnfw._errors import InputError, ModelError
 from asyncnnfw._generation.options import is_integer
+from asyncnnfw._models.hub import Repository
 from asyncnnfw._models.source import read_file
+from asyncnnfw._opening.repositories import can_be_exported, fetch_for_export, fetch_model
+from asyncnnfw._runtime.jobs import Job
+from asyncnnfw._text.added import tokenizer_settings
 
-_EXPECTED = """a generator needs a folder with tokenizer.json and a decoder-only language model, \
-exported to ONNX with its cache by one of:
+_EXPECTED = """a generator needs a decoder-only language model and its tokenizer: either \
+safetensors weights with a config.json, or an export to ONNX with its cache, by one of:
     python -m onnxruntime_genai.models.builder -m MODEL -o FOLDER -p fp32 -e cpu
     optimum-cli export onnx -m MODEL --task text-generation-with-past FOLDER"""
 
+_MODEL_ENDINGS = (".onnx", ".safetensors")
 _USUAL_FILES = ("model.onnx", "decoder_model_merged.onnx")
+_TOKENS = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+_OLD_TOKENIZERS = ("vocab.json", "merges.txt", "tokenizer.model")  # An export converts these.
+_SETTINGS = (
+    *("config.json", "genai_config.json", "generation_config.json", *_TOKENS),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
+)
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 _NO_LIMIT = 1 << 30  # A tokenizer that has no limit gives a huge number.
+_ALL_SLIDING = ("mistral", "phi3")  # Every layer of these has the window, if there is one.
 
 
 def refusal(label: str, problem: str) -> ModelError:
@@ -27,8 +45,13 @@ def refusal(label: str, problem: str) -> ModelError:
 
 @dataclass(frozen=True)
 class ModelFolder:
+    label: str
     path: Path
-    model_file: Path
+    model_file: Path | None
+    """None until the model has been exported."""
+    tokenizer_file: Path
+    originals: Sequence[Path]
+    """The files that the export is made from, for a model that has no ONNX file."""
     genai: Mapping[str, Any]
     """The "model" table of the builder's genai_config.json."""
     config: Mapping[str, Any]
@@ -36,38 +59,48 @@ class ModelFolder:
     tokenizer_config: Mapping[str, Any]
 
     @classmethod
-    def read(cls, given: object) -> Self:
-        if not isinstance(given, str | os.PathLike):
-            raise InputError(f"folder must be a path, got {type(given).__name__}")
-        path, label = Path(os.fsdecode(given)).absolute(), repr(os.fsdecode(given))
-        chosen = None
-        if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where it may not look)
-            if not os.path.lexists(path):
-                raise refusal(label, "does not exist")
-            if path.suffix.lower() != ".onnx":
-                raise refusal(label, "is neither a folder nor an ONNX file")
-            chosen, path = path, path.parent
-            if path.name == "onnx" and not (path / "tokenizer.json").exists():
-                path = path.parent
+    def read(cls, given: object, job: Job) -> Self:
+        """Fetches the files of an `hf://` name. It exports nothing."""
+        repository, chosen = _locate(given)
+        label, names = repository.label, repository.names
+        if not (settings := list(filter(None, map(repository.file, _SETTINGS)))):
+            raise refusal(label, "has no tokenizer.json")
+        path = settings[0].parent
         genai = table(read_json(path / "genai_config.json"), "model")
         config = read_json(path / "config.json")
-        files = sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")])
-        has_encoder = any(file.name.startswith("encoder_model") for file in files)
+        files = [
+            name
+            for name in names
+            if name.endswith(".onnx") and posixpath.dirname(name) in ("", "onnx")
+        ]
+        has_encoder = any(posixpath.basename(name).startswith("encoder_model") for name in files)
         if has_encoder or config.get("is_encoder_decoder") or "encoder" in genai:
             raise refusal(label, "holds an encoder-decoder model")
-        chosen = chosen or _model_file(path, genai, files, label)
-        if not (path / "tokenizer.json").exists():
+        if not chosen:
+            chosen = _model_file(genai, files, can_be_exported(repository), label)
+        elif chosen.endswith(".safetensors"):  # It asks for an export, whatever else is there.
+            chosen = None
+        if {"tokenizer.json", *(() if chosen else _OLD_TOKENIZERS)}.isdisjoint(names):
             raise refusal(label, "has no tokenizer.json")
+        model_file, originals = None, []
+        if not chosen:
+            _check_exportable(config, label)
+            originals = fetch_for_export(repository, [*_TOKENS, *_OLD_TOKENIZERS], job)
+        elif not (model_file := fetch_model(repository, chosen, job)):
+            raise refusal(label, f"has no file {chosen!r}")
         return cls(
+            label,
             path,
-            chosen,
+            model_file,
+            path / "tokenizer.json",
+            originals,
             genai,
             table(config, "text_config") | config,
             read_json(path / "generation_config.json"),
-            read_json(path / "special_tokens_map.json") | read_json(path / "tokenizer_config.json"),
+            tokenizer_settings(lambda name: read_json(path / name)),
         )
 
-    def text(self, name: str) -> str:
+    def text(self, name: str | Path) -> str:
         path = self.path / name
         try:
             return read_file(path, repr(str(path))).decode("utf-8-sig")
@@ -92,6 +125,11 @@ class ModelFolder:
     def context(self) -> int | None:
         values = [self.genai.get("context_length"), *map(self.config.get, _CONTEXT_KEYS)]
         return next(_sizes([*values, self.tokenizer_config.get("model_max_length")]), None)
+
+    def window(self) -> int | None:
+        """Returns how many tokens every layer attends to, if that has a limit."""
+        is_sliding = self.config.get("model_type") in _ALL_SLIDING
+        return next(_sizes([self.config.get("sliding_window")]), None) if is_sliding else None
 
     def cache_sizes(self) -> tuple[int | None, int | None]:
         """Returns the cache's number of heads and their size, for a graph that leaves them open."""
@@ -124,13 +162,56 @@ def _sizes(values: list[Any]) -> Iterator[int]:
     return (value for value in values if is_integer(value) and 0 < value < _NO_LIMIT)
 
 
-def _model_file(folder: Path, genai: Mapping[str, Any], files: list[Path], label: str) -> Path:
+def _locate(given: object) -> tuple[Repository, str | None]:
+    """Finds the model's folder, and the file in it if one is named."""
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"folder must be a path or an hf:// name, got {type(given).__name__}")
+    path, label = Path(os.fsdecode(given)).absolute(), repr(os.fsdecode(given))
+    if repository := Repository.of(given):
+        chosen = (repository.chosen or "").rstrip("/")
+        if not chosen.lower().endswith(_MODEL_ENDINGS):
+            return repository.inside(chosen), None
+        folder = posixpath.dirname(chosen)
+        if (
+            posixpath.basename(folder) == "onnx"
+            and f"{folder}/tokenizer.json" not in repository.names
+        ):
+            folder = posixpath.dirname(folder)
+        return repository.inside(folder), chosen.removeprefix(folder).lstrip("/")
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where it may not look)
+        return Repository(path, label), None
+    if not os.path.lexists(path):
+        raise refusal(label, "does not exist")
+    if path.suffix.lower() not in _MODEL_ENDINGS:
+        raise refusal(label, "is neither a folder nor an ONNX file")
+    home = path.parent
+    if home.name == "onnx" and not (home / "tokenizer.json").exists():
+        home = home.parent
+    return Repository(home, label), str(path.relative_to(home))
+
+
+def _model_file(
+    genai: Mapping[str, Any], files: list[str], can_export: bool, label: str
+) -> str | None:
+    """Returns None for a model that is to be exported."""
     if isinstance(named := table(genai, "decoder").get("filename"), str):
-        return folder / named
-    usual = [file for name in _USUAL_FILES for file in files if file.name == name]
-    if usual or len(files) == 1:
-        return (usual or files)[0]
-    if files:
-        names = ", ".join(str(file.relative_to(folder)) for file in files)
-        raise ModelError(f"{label} holds several models ({names}); give the path of one")
-    raise refusal(label, "holds no ONNX file")
+        return named
+    if usual := [file for name in _USUAL_FILES for file in files if Path(file).name == name]:
+        return usual[0]
+    if can_export:  # A file of another name, beside the weights, may be a quantized form of them.
+        return None
+    if len(files) > 1:
+        raise ModelError(f"{label} holds several models ({', '.join(files)}); give the path of one")
+    if not files:
+        raise refusal(label, "holds no ONNX file, and no safetensors")
+    return files[0]
+
+
+def _check_exportable(config: Mapping[str, Any], label: str) -> None:
+    """Refuses what it can before the weights are downloaded."""
+    kinds = config.get("architectures")
+    kind = kinds[0] if isinstance(kinds, list) and kinds else None
+    if not str(kind).endswith(("ForCausalLM", "ForConditionalGeneration")):
+        raise refusal(label, f"has the architecture {kind!r}, which the builder does not export")
+    if config.get("quantization_config"):
+        raise refusal(label, "has quantized weights, and only float ones are exported for you")

@@ -25,6 +25,7 @@ _STEPS = 2
 _FLOAT32, _HALF = Tolerance("float32", 2e-4), Tolerance("float16", 2e-2)
 # This is a share of the change that another past makes: 0.04 in SmolLM2 int4, 1 for bad padding.
 _QUANTIZED = 0.15
+_SECOND_OPINIONS = 8  # Texts.
 
 Text = Sequence[int]
 
@@ -45,6 +46,10 @@ class Trials:
     may_work_in_place: bool
     is_half: bool
     is_quantized: bool
+    needs_same_bits: bool = False
+    """Whether streams may share a step only if that leaves every bit of their logits as it is."""
+    original: Callable[[], "Trials"] | None = None
+    """Loads the float model that we made this one from."""
 
     def matches(self, reference: Decoder) -> bool:
         """Whether the same model on another device gives these logits."""
@@ -63,14 +68,18 @@ class Trials:
             vocabulary = self._whole([0]).shape[1]
             texts = self._texts(vocabulary)
             alone = np.array([self._alone(text) for text in texts])
-            whole = np.concatenate([self._whole(text) for text in texts])
             slack = self._slack(texts[1])
+            whole = [self._whole(text) for text in texts]
         except InferenceError as error:
             raise ModelError(f"the model fails on a short prompt: {error}") from None
         if np.isnan(alone).any():
             raise ModelError("the model gives NaN logits for a short prompt")
         # Dynamic quantization mixes a prompt's tokens too, so these two may differ by any amount.
-        if not (fault and self.is_quantized) and not self._agree(whole, alone[:, -1], slack):
+        if not (fault and self.is_quantized) and not all(
+            self._agree(at_once, in_steps[-1:], slack)
+            or self._was_rounding(Trials._keeps_its_past, text)
+            for text, at_once, in_steps in zip(texts, whole, alone, strict=True)
+        ):
             raise ModelError(
                 "the model's logits change when its past comes from its cache; export it again"
             )
@@ -80,7 +89,9 @@ class Trials:
             partial(self._alone, texts[0], in_place), alone[0]
         ):
             method = in_place
-        pieces = self._takes_pieces(method, texts[0], whole[:1], slack)
+        pieces = self._takes_pieces(texts[0], method, slack) or self._was_rounding(
+            partial(Trials._takes_pieces, method=method), texts[0]
+        )
         method = replace(method, pieces=pieces, retraces=self.is_quantized or not pieces)
         if not (reason := fault or obstacle):
             sharing, reason = self._sharing(method, texts, alone, slack, has_mask)
@@ -90,7 +101,26 @@ class Trials:
         self.decoder.start_over(method)
         return TrialResult(method, vocabulary, reason)
 
-    def _takes_pieces(self, method: Method, text: Text, whole: Array, slack: float) -> bool:
+    def _was_rounding(self, check: Callable[["Trials", Text], bool], text: Text) -> bool:
+        """Whether a quantized model that has failed a check shows that rounding was the cause.
+
+        A prompt and a step differ in their last bits. Where that tips one value to another integer,
+        every later layer rounds differently, which can move logits as far as a lost token does. So
+        no slack tells the two apart. But a fault shows on every text of the same length, and in the
+        float model too. The model is cleared only if one of those passes with no slack at all.
+        """
+        if not self.is_quantized:
+            return False
+        if self.original:
+            return check(self.original(), text)
+        random = np.random.default_rng(1)
+        texts = (random.integers(0, max(text) + 1, len(text)) for _ in range(_SECOND_OPINIONS))
+        return any(check(self, other.tolist()) for other in texts)
+
+    def _keeps_its_past(self, text: Text) -> bool:
+        return self._holds(partial(self._whole, text), self._alone(text)[-1:])
+
+    def _takes_pieces(self, text: Text, method: Method, slack: float = 0) -> bool:
         """Whether a prompt may be cut anywhere, and a beginning be used for another ending."""
         half, kept = len(text) // 2, len(text) * 3 // 4
 
@@ -103,6 +133,7 @@ class Trials:
             return self._step({0: text[:1]})
 
         try:
+            whole = self._whole(text)
             self.decoder.start_over(method)
             self._step({0: text[:half]})
             in_pieces, before = add_after_half(text[half:]), after_kept()
@@ -119,13 +150,19 @@ class Trials:
             got = self._logits(shared, texts)
             if not self._agree(got[rows], alone[rows], slack):
                 return False
+            if self.needs_same_bits and not np.array_equal(got[rows], alone[rows]):
+                return False
             # Slack could hide a leak. With the same shapes, the same kernels must give the same.
             others = [_other(texts[0]), texts[1], _other(texts[2])]
             return not slack or self._agree(self._logits(shared, others)[1], got[1])
 
-        sides: list[Sharing] = (
-            ["padded_right"] if method.in_place else ["padded_left", "padded_right"]
-        )
+        sides: list[Sharing] = ["padded_left", "padded_right"]
+        if method.in_place:
+            sides = ["padded_right"]
+        elif (
+            self.needs_same_bits
+        ):  # Masked padding changes the order of sums, if only now and then.
+            sides = []
         for side in sides if has_mask else ():
             with suppress(InferenceError):
                 if holds(side, texts, slice(None)):

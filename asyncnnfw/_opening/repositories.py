@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,17 +30,12 @@ def model_file(repository: Repository, job: Job, headless: bool = False) -> Path
     job.step(f"Fetching {repository.label}")
     names = repository.names
     own = [name for name in names if name.endswith((".onnx", ".tflite"))]
-    exports = "config.json" in names and not {_WEIGHTS, _SHARDS}.isdisjoint(names)
+    exports = can_be_exported(repository)
     # A file of another name, beside the weights, may be a quantized or an older form of them.
     usual = [name for name in _USUAL if name in own] or own * (len(own) == 1 and not exports)
-    if chosen := repository.chosen or next(iter(usual), None):
-        for name in names:
-            is_weights = chosen.endswith(".xml") and name == f"{chosen[:-4]}.bin"
-            if is_weights or name.startswith((f"{chosen}_data", f"{chosen}.")):
-                job.check()
-                repository.file(name)
-        if path := repository.file(chosen):
-            return path
+    chosen = repository.chosen or next(iter(usual), None)
+    if chosen and (path := fetch_model(repository, chosen, job)):
+        return path
     if exports and not chosen:
         return _exported(repository, job, headless)
     lacking = (
@@ -49,14 +45,35 @@ def model_file(repository: Repository, job: Job, headless: bool = False) -> Path
     raise ModelError(f"{repository.label} has {lacking}; {advice}")
 
 
-def _exported(repository: Repository, job: Job, headless: bool) -> Path:
-    names = ["config.json", "preprocessor_config.json", _WEIGHTS, _SHARDS]
+def fetch_model(repository: Repository, chosen: str, job: Job) -> Path | None:
+    """Fetches a model's file, and its weight files."""
+    for name in repository.names:
+        is_weights = chosen.endswith(".xml") and name == f"{chosen[:-4]}.bin"
+        if is_weights or name.startswith((f"{chosen}_data", f"{chosen}.")):
+            job.check()
+            repository.file(name)
+    return repository.file(chosen)
+
+
+def can_be_exported(repository: Repository) -> bool:
+    names = repository.names
+    return "config.json" in names and not {_WEIGHTS, _SHARDS}.isdisjoint(names)
+
+
+def fetch_for_export(repository: Repository, settings: Sequence[str], job: Job) -> list[Path]:
+    """Fetches config.json, which comes first, those of `settings` that exist, and the weights."""
+    names = ["config.json", *settings, _WEIGHTS, _SHARDS]
     if _WEIGHTS not in repository.names:
         names += [name for name in repository.names if name.endswith(".safetensors")]
     files: list[Path] = []
     for name in names:
         job.check()
         files += filter(None, [repository.file(name)])
+    return files
+
+
+def _exported(repository: Repository, job: Job, headless: bool) -> Path:
+    files = fetch_for_export(repository, ["preprocessor_config.json"], job)
     try:
         saved = (json.loads(files[0].read_bytes()).get("architectures") or ["AutoModel"])[0]
     except (ValueError, AttributeError, LookupError, TypeError) as error:

@@ -137,7 +137,8 @@ class Loader:
             self._repository.hash_getters[name] = live_hashes().copy
 
     async def _load_generator(self, name: str, spec: GeneratorSpec) -> bool:
-        hashes, is_unchanged, is_untouched = await in_thread(_sources.read_generator, spec.path)
+        read = partial(_sources.read_generator, spec.path)
+        hashes, is_unchanged, is_untouched = await run_job(read)
         async with AsyncExitStack() as on_failure:
             opening = open_generator(spec.path, **spec.options)
             generator = await on_failure.enter_async_context(opening)

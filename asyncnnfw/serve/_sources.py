@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from asyncnnfw import InputError, ModelError
+from asyncnnfw import Error, InputError, ModelError
 from asyncnnfw._generation.folder import ModelFolder, read_json
 from asyncnnfw._models.blob import Blob, weight_files
 from asyncnnfw._models.hub import Repository, is_hub_name
@@ -95,24 +95,28 @@ def _hash_package(folder: Path) -> str | None:
 
 
 def is_generator_folder(model: Any) -> bool:
-    """Tells whether the path has a language model's files, and is not an nnpackage."""
+    """Tells whether a path or a hub name has a language model's files, and is not an nnpackage."""
+    if is_hub_name(model):
+        with suppress(Error):  # Opening will say what is wrong.
+            if repository := Repository.of(model):
+                return _generates(repository.inside((repository.chosen or "").rstrip("/")).file)
+        return False
     if not isinstance(model, str | os.PathLike) or os.path.lexists(Path(model, _MANIFEST)):
         return False
-    folder = Path(model)
-    if os.path.lexists(folder / "genai_config.json"):
-        return True
-    return os.path.lexists(folder / "tokenizer.json") and not _is_encoder(folder)
+    return _generates(
+        lambda name: Path(model, name) if os.path.lexists(Path(model, name)) else None
+    )
 
 
-def _is_encoder(folder: Path) -> bool:
-    """Tells whether a Hugging Face folder says that its model does not generate."""
-    if os.path.lexists(folder / "modules.json"):
+def _generates(file: Callable[[str], Path | None]) -> bool:
+    if file("genai_config.json"):
         return True
+    if not file("tokenizer.json") or file("modules.json"):
+        return False
     with suppress(ModelError, LookupError, TypeError):
-        (architecture, *_) = read_json(folder / "config.json")["architectures"]
-        if not os.path.lexists(folder / "generation_config.json"):
-            return bool(_ENCODER.search(architecture))
-    return False
+        if (config := file("config.json")) and not file("generation_config.json"):
+            return not _ENCODER.search(read_json(config)["architectures"][0])
+    return True
 
 
 def default_name(model: str | os.PathLike[str]) -> str:
@@ -125,14 +129,19 @@ def default_name(model: str | os.PathLike[str]) -> str:
     return path.name if is_whole else path.stem
 
 
-def read_generator(path: Path) -> tuple[Hashes, IsUnchanged, Callable[[], bool]]:
-    """Hashes a generator's files in place. The last result tells if they are untouched since."""
+def read_generator(path: Path | str, job: Job) -> tuple[Hashes, IsUnchanged, Callable[[], bool]]:
+    """Hashes a generator's files in place. The last result tells if they are untouched since.
+
+    For a model that has to be exported, they are the files that the export is made from.
+    """
     weights: list[Path] = []
+    model = ModelFolder.read(path, job).model_file
 
     def files() -> list[Path]:
-        folder = ModelFolder.read(path)
+        folder = ModelFolder.read(path, Job())
         settings = *folder.path.glob("*.json"), *folder.path.glob("*.jinja")
-        return list(filter(Path.is_file, dict.fromkeys([folder.model_file, *settings, *weights])))
+        own = [folder.model_file] if folder.model_file else folder.originals[::-1]
+        return list(filter(Path.is_file, dict.fromkeys([*own, *settings, *weights])))
 
     def stamps() -> dict[Path, tuple[int, ...]]:
         return {file: _stamp(file) for file in files()}
@@ -140,11 +149,12 @@ def read_generator(path: Path) -> tuple[Hashes, IsUnchanged, Callable[[], bool]]
     def hashes() -> Hashes:
         return {"sha256": hash_of(files()[:1]), "files_sha256": hash_of(sorted(files()))}
 
-    first_stamps, model = stamps(), ModelFolder.read(path).model_file
-    # The search for names reads a copy, as a mapped file that is truncated would kill the server.
-    copy = private_copy([read_file(model, repr(str(model)))], "onnx")
-    with suppress(ModelError):  # Opening will say what is wrong with the file.
-        weights += (model.parent / name for name in weight_files(copy, "onnx"))
+    first_stamps = stamps()
+    if model:
+        # This reads a copy, as a mapped file that is truncated would kill the server.
+        copy = private_copy([read_file(model, repr(str(model)))], "onnx")
+        with suppress(ModelError):  # Opening will say what is wrong with the file.
+            weights += (model.parent / name for name in weight_files(copy, "onnx"))
     stamped, hashed = stamps() | first_stamps, hashes()
     return hashed, lambda: hashes() == hashed, lambda: stamps() == stamped
 

@@ -55,7 +55,7 @@ class RerankerSpec(SessionSpec):
 
 @dataclass(frozen=True)
 class GeneratorSpec(Spec):
-    path: Path
+    path: Path | str
     options: Mapping[str, Any] = field(compare=False)
     """These go to `open_generator`. They follow from the table and the flags."""
 

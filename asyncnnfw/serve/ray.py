@@ -116,7 +116,7 @@ async def _open(model: Any, kind: str | None, options: dict[str, Any]) -> Opened
     async with AsyncExitStack() as on_failure:
         served: Opened
         # Ray bounds what reaches us, and sends the rest to a replica that has room.
-        if not kind and is_generator_folder(model):
+        if not kind and await in_thread(is_generator_folder, model):
             options.setdefault("threads", max(1, int(cpus)))
             served = await open_generator(model, overflow="wait", **options)
         else:

@@ -29,16 +29,6 @@ def exported(name):
     return language_models.FOLDER / name
 
 
-@pytest.fixture
-def one_torch_thread():
-    """PyTorch's threads spin, which takes minutes while other tests are using the cores."""
-    torch = package("torch")
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 @functools.cache
 def expected(model):
     """For each prompt: its length, the new ids without the end token, and their text."""
@@ -84,6 +74,22 @@ async def test_int4_gives_one_text_alone_and_shared_which_the_stock_binding_rank
         results = await asyncio.gather(*(generator.run(p, max_tokens=COUNT) for p in prompts))
         assert [await generator.run(prompt, max_tokens=COUNT) for prompt in prompts] == results
     assert generator.batching.enabled and generator.batching.reason is None
+    assert_ranked_high(folder, prompts, results)
+
+
+async def test_int8_gives_one_text_alone_and_shared_which_float32_ranks_high():
+    folder = exported("smollm2")
+    tokenizer = Tokenizer((folder / "tokenizer.json").read_text(), "its tokenizer")
+    prompts = [tokenizer.encode(text, True) for text in TEXTS]
+    settings = {"max_tokens": COUNT, "ignore_eos": True}
+    async with open_generator(folder, precision="int8") as generator:
+        results = await asyncio.gather(*(generator.run(p, **settings) for p in prompts))
+        assert [await generator.run(prompt, **settings) for prompt in prompts] == results
+    assert (generator.batching.evidence, generator.batching.reason) == ("proved", None)
+    assert_ranked_high(folder, prompts, results)
+
+
+def assert_ranked_high(folder, prompts, results):
     stock = onnxruntime.InferenceSession(folder / "model.onnx")
     feed = {each.name: np.zeros((1, 3, 0, 64), np.float32) for each in stock.get_inputs()}
     for prompt, result in zip(prompts, results, strict=True):

@@ -11,6 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from support import onnx_models, tflite_models
+from support.checkpoints import write_checkpoint
+from support.decoders import write_decoder
 from support.needs import installed
 
 from asyncnnfw import InputError, ModelError, export, sync
@@ -21,7 +23,7 @@ import asyncio, os, sys, asyncnnfw
 
 async def show(name):
     async with getattr(asyncnnfw, os.environ.get("OPENER", "open_session"))(name) as session:
-        print(session.inputs[0].shape[1])
+        print(getattr(session, "max_length", None) or session.inputs[0].shape[1])
 
 for name in sys.argv[1:]:
     try:
@@ -82,6 +84,35 @@ def test_a_name_fetches_only_what_it_needs_and_only_once(hub):
     assert {token for path, token in hub.asked if "us/model" in path} == {"Bearer secret"}
     hub.asked.clear()
     assert hub.open(*names) == ["32", "4", "8"] and not hub.asked
+
+
+def files_of(folder, prefix=""):
+    return {prefix + file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_a_generator_takes_a_ready_decoder_from_any_folder_of_a_repository(hub, tmp_path):
+    files = files_of(write_decoder(tmp_path / "top", "plain", context=50))
+    files["onnx/model.onnx"] = files["onnx/other.onnx"] = files.pop("model.onnx")
+    files |= files_of(write_decoder(tmp_path / "inner", context=60), "cpu/int4/")
+    hub.commits[MAIN] = files | {"model.safetensors": b"unwanted"}
+    names = "hf://us/model", "hf://us/model/cpu/int4", "hf://us/model/onnx/other.onnx"
+    assert hub.open(*names, OPENER="open_generator") == ["50", "60", "50"]
+    assert not any("safetensors" in path for path, _ in hub.asked)
+    hub.asked.clear()
+    assert hub.open(*names, OPENER="open_generator") == ["50", "60", "50"] and not hub.asked
+
+
+@pytest.mark.timeout(600)
+def test_a_generator_exports_the_weights_that_are_named_and_asks_for_nothing_else(hub, tmp_path):
+    installed("onnxruntime_genai")
+    write_checkpoint(tmp_path / "model", "Llama")
+    unwanted = dict.fromkeys(["onnx/model.onnx", "own.py", "pytorch_model.bin"], b"unwanted")
+    hub.commits[MAIN] = (wanted := files_of(tmp_path / "model")) | unwanted
+    name = "hf://us/model/model.safetensors"
+    assert hub.open(name, OPENER="open_generator") == ["256"]
+    assert {path.split("/", 5)[-1] for path, _ in hub.asked if "/resolve/" in path} == set(wanted)
+    hub.asked.clear()
+    assert hub.open(name, OPENER="open_generator") == ["256"] and not hub.asked
 
 
 def test_offline_it_opens_what_the_hubs_cache_has(hub, tmp_path):
