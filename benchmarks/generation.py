@@ -1,6 +1,6 @@
-"""Tokens from SmolLM2-135M in float32, greedy, beside other generation libraries.
+"""Tokens from SmolLM2-135M, greedy, beside other generation libraries.
 
-    make bench-generation ARGS="crowd optimum single turn memory"
+    make bench-generation ARGS="int8 perplexity crowd optimum single turn memory"
 
 Each contender stays loaded in a process of its own, and they take turns. Every round has new
 prompts, so that no cache is reused unless that is what is measured.
@@ -9,6 +9,7 @@ prompts, so that no cache is reused unless that is what is measured.
 import argparse
 import asyncio
 import functools
+import inspect
 import itertools
 import multiprocessing
 import statistics
@@ -16,6 +17,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import numpy as np
@@ -23,12 +25,18 @@ import tokenizers
 from support.language_models import FOLDER, ROOT
 
 import asyncnnfw
+from asyncnnfw._generation.exporting import in_int8
+from asyncnnfw._generation.folder import ModelFolder
+from asyncnnfw._generation.rewrite import Rewrite
+from asyncnnfw._options import CPU
+from asyncnnfw._runtime.jobs import Job as Making
 from benchmarks import generators
 from benchmarks.generators import Job, Serve
 from benchmarks.harness import Row, WrongResultError, in_child, interleave, print_table
 from benchmarks.memory import megabytes
 
 BUILDER, OPTIMUM, IR = (FOLDER / name for name in ("smollm2", "smollm2-optimum", "smollm2-ir"))
+BUILDER_INT8, IR_INT8 = FOLDER / "smollm2-int8", FOLDER / "smollm2-ir-int8"
 CONTENDERS: dict[str, Callable[[], Serve]] = {
     "asyncnnfw": lambda: generators.ours(BUILDER),
     "asyncnnfw, in a thread": lambda: generators.ours(BUILDER, isolation="thread"),
@@ -40,11 +48,26 @@ CONTENDERS: dict[str, Callable[[], Serve]] = {
     "OpenVINO GenAI, 8-bit cache": lambda: generators.openvino_genai(IR, KV_CACHE_PRECISION="u8"),
     "ONNX Runtime loop": lambda: generators.onnxruntime_loop(OPTIMUM),
 }
+_BY_ROW = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": str(2**64 - 1)}
+IN_INT8: dict[str, Callable[[], Serve]] = {
+    "asyncnnfw, int8": lambda: generators.ours(BUILDER, precision="int8"),
+    "asyncnnfw, float32": CONTENDERS["asyncnnfw"],
+    "asyncnnfw, the builder's int8": lambda: generators.ours(BUILDER_INT8),
+    "OpenVINO GenAI, int8 weights": lambda: generators.openvino_genai(IR_INT8),
+    "The same, float32 cache": lambda: generators.openvino_genai(IR_INT8, KV_CACHE_PRECISION="f32"),
+    "The same, a scale for each row": lambda: generators.openvino_genai(
+        IR_INT8, KV_CACHE_PRECISION="f32", **_BY_ROW
+    ),
+}
 
 
 class Round(NamedTuple):
     jobs: Sequence[Job]
     seconds: float
+
+    @property
+    def rate(self) -> float:
+        return sum(job.count for job in self.jobs) / self.seconds
 
 
 @functools.cache
@@ -72,7 +95,7 @@ def single(seed: int) -> list[Job]:
 
 @functools.cache
 def _loaded(name: str) -> Serve:
-    return CONTENDERS[name]()
+    return (CONTENDERS | IN_INT8)[name]()
 
 
 def _serve(name: str, jobs: Sequence[Job]) -> Round:
@@ -114,10 +137,7 @@ def race(
 def rates(names: Sequence[str], work: Callable[[int], list[Job]], rounds: int) -> Iterator[Row]:
     results = race(names, work, rounds)
     jobs = {name: [job for each in results[name] for job in each.jobs] for name in names}
-    rate = {
-        name: statistics.median(sum(j.count for j in r.jobs) / r.seconds for r in results[name])
-        for name in names
-    }
+    rate = {name: statistics.median(each.rate for each in results[name]) for name in names}
     for name in names:
         same = sum(a.ids == b.ids for a, b in zip(jobs[name], jobs[names[0]], strict=True))
         yield {
@@ -127,6 +147,44 @@ def rates(names: Sequence[str], work: Callable[[int], list[Job]], rounds: int) -
             "First token, s": f"{statistics.median(job.first for job in jobs[name]):.2f}",
             "Streams with the same tokens": f"{same} of {len(jobs[name])}",
         }
+
+
+def int8(rounds: int) -> Iterator[Row]:
+    """Each contender is loaded once, for both kinds of work."""
+
+    def work(seed: int) -> list[Job]:
+        return single(seed) if seed % 3 else crowd(seed)
+
+    results = race(list(IN_INT8), work, 3 * rounds)
+    rate = {
+        (name, streams): statistics.median(r.rate for r in each if len(r.jobs) == streams)
+        for name, each in results.items()
+        for streams in (1, 16)
+    }
+    for name in IN_INT8:
+        row = {"Contender": name}
+        for streams in 1, 16:
+            row[f"{streams} at once"] = f"{rate[name, streams]:.0f}"
+            ratio = rate["asyncnnfw, int8", streams] / rate[name, streams]
+            row[f"Our int8, {streams} at once"] = f"{ratio:.2f}x"
+        yield row
+
+
+def perplexities() -> Iterator[Row]:
+    """Measures the very file that a generator runs, a token at a time, as it runs it."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(BUILDER / "tokenizer.json"))
+    manual, code = topics["exceptions"], inspect.getsource(statistics.median)
+    texts = [_text()[400:], *(tokenizer.encode(text).ids for text in (manual, code))]
+    model, job = BUILDER / "model.onnx", Making()
+    ours = in_int8(model, Rewrite.of(ModelFolder.read(BUILDER, job)), CPU, "SmolLM2", job)
+    files = {"float32": model, "int8": ours, "the builder's int8": BUILDER_INT8 / "model.onnx"}
+    found = {
+        name: generators.perplexity(file, [text[:170] for text in texts])
+        for name, file in files.items()
+    }
+    for name, value in found.items():
+        change = f"{value / found['float32'] - 1:+.1%}"
+        yield {"Precision": name, "Perplexity": f"{value:.2f}", "Change": change}
 
 
 def turn(rounds: int) -> Iterator[Row]:
@@ -193,6 +251,8 @@ def main() -> None:
     on_optimum = ["asyncnnfw, optimum's export", "ONNX Runtime loop"]
     hosts = ["asyncnnfw", "asyncnnfw, in a thread"]
     tables = {
+        "int8": ("Tokens a second in int8", int8(args.rounds)),
+        "perplexity": ("Perplexity on a licence, a manual and code", perplexities()),
         "isolation1": ("1 stream, by isolation", rates(hosts, single, args.rounds)),
         "isolation16": ("16 streams, by isolation", rates(hosts, crowd, args.rounds)),
         "crowd": ("16 streams", rates(["asyncnnfw", *peers], crowd, args.rounds)),

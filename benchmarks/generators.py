@@ -4,6 +4,7 @@ The peers run in plain blocking loops, which spares them the cost of an event lo
 """
 
 import asyncio
+import itertools
 import json
 import os
 import time
@@ -178,3 +179,23 @@ def onnxruntime_loop(folder: Path) -> Serve:
             yield new[0]
 
     return in_turn(tokens)
+
+
+def perplexity(model: Path, texts: Sequence[Sequence[int]]) -> float:
+    """The model is the builder's export of SmolLM2, whose outputs follow the order of its pasts."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(model)
+    pasts = [each.name for each in session.get_inputs() if each.name.startswith("past_key_values")]
+    surprises = []
+    for text in texts:
+        cache = [np.zeros((1, 3, 0, 64), np.float32)] * len(pasts)
+        for held, (token, following) in enumerate(itertools.pairwise(text)):
+            feed = dict(zip(pasts, cache, strict=True))
+            feed["input_ids"] = np.array([[token]])
+            feed["attention_mask"] = np.ones((1, held + 1), np.int64)
+            logits, *cache = session.run(None, feed)
+            surprises.append(
+                np.logaddexp.reduce(logits[0, 0], dtype=float) - logits[0, 0, following]
+            )
+    return float(np.exp(np.mean(surprises)))

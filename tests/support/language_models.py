@@ -30,6 +30,7 @@ _TOOLS = {
 EXPORTS = {
     "smollm2": (SMOLLM2, "builder", f"{_BUILD} -p fp32 --extra_options hf_token=false"),
     "smollm2-int4": (SMOLLM2, "builder", f"{_BUILD} -p int4 --extra_options hf_token=false"),
+    "smollm2-int8": (SMOLLM2, "builder", f"{_BUILD} -p int8 --extra_options hf_token=false"),
     "smollm2-optimum": (SMOLLM2, "optimum", _OPTIMUM.format("onnx") + " {out}"),
     "distilgpt2": (DISTILGPT2, "optimum", _OPTIMUM.format("onnx") + " {out}"),
     "smollm2-ir": (
@@ -37,7 +38,13 @@ EXPORTS = {
         "optimum-intel",
         _OPTIMUM.format("openvino") + " --weight-format fp32 {out}",
     ),
+    "smollm2-ir-int8": (
+        SMOLLM2,
+        "optimum-intel",
+        _OPTIMUM.format("openvino") + " --weight-format int8 {out}",
+    ),
 }
+_FOR_TESTS = ["smollm2", "smollm2-int4", "smollm2-optimum", "distilgpt2"]
 
 
 def weights(model, download=False):
@@ -70,7 +77,7 @@ def _environment(folder, packages):
 
 
 def export(names):
-    os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+    os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", NNCF_CI="1")
     FOLDER.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         for name in (name for name in names if not (FOLDER / name).exists()):
@@ -86,5 +93,5 @@ def export(names):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(EXPORTS)}; by default all but IR")
-    export(parser.parse_args().names or [name for name in EXPORTS if name != "smollm2-ir"])
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(EXPORTS)}; by default the tests'")
+    export(parser.parse_args().names or _FOR_TESTS)
