@@ -23,6 +23,7 @@ from asyncnnfw._streaming.stage import Stage
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._tensors.outputs import Outputs
 from asyncnnfw._tensors.tensor import Tensor
+from asyncnnfw._tensors.timing import Timing
 
 if _typing.TYPE_CHECKING:
     from asyncnnfw._compiling.compilation import Compilation
@@ -32,7 +33,14 @@ if _typing.TYPE_CHECKING:
     from asyncnnfw._engines.devices import DeviceInfo, devices
     from asyncnnfw._generation.generator import Generator, GeneratorOpener, open_generator
     from asyncnnfw._generation.stream import TokenStream
-    from asyncnnfw._generation.values import Generation, GeneratorStats, Token
+    from asyncnnfw._generation.values import (
+        Generation,
+        GenerationTiming,
+        GeneratorStats,
+        Logprob,
+        Token,
+        ToolCall,
+    )
     from asyncnnfw._runtime.stats import DeviceStats, Histogram, Stats
     from asyncnnfw._text.embedder import Embedder, EmbedderOpener, open_embedder
     from asyncnnfw._text.reranker import Reranker, RerankerOpener, open_reranker
@@ -50,7 +58,14 @@ else:
         "_engines.devices": ("DeviceInfo", "devices"),
         "_generation.generator": ("Generator", "GeneratorOpener", "open_generator"),
         "_generation.stream": ("TokenStream",),
-        "_generation.values": ("Generation", "GeneratorStats", "Token"),
+        "_generation.values": (
+            "Generation",
+            "GenerationTiming",
+            "GeneratorStats",
+            "Logprob",
+            "Token",
+            "ToolCall",
+        ),
         "_runtime.stats": ("DeviceStats", "Histogram", "Stats"),
         "_text.embedder": ("Embedder", "EmbedderOpener", "open_embedder"),
         "_text.reranker": ("Reranker", "RerankerOpener", "open_reranker"),
@@ -84,12 +99,14 @@ __all__ = [
     "EmbedderOpener",
     "Error",
     "Generation",
+    "GenerationTiming",
     "Generator",
     "GeneratorOpener",
     "GeneratorStats",
     "Histogram",
     "InferenceError",
     "InputError",
+    "Logprob",
     "ModelError",
     "Outputs",
     "Quantization",
@@ -104,8 +121,10 @@ __all__ = [
     "Stats",
     "Tensor",
     "TensorInfo",
+    "Timing",
     "Token",
     "TokenStream",
+    "ToolCall",
     "Trial",
     "Tuning",
     "UnsupportedError",

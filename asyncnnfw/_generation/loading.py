@@ -16,7 +16,7 @@ from asyncnnfw._engines.registry import engine_named
 from asyncnnfw._engines.selection import first_that_loads, log
 from asyncnnfw._errors import Crash, InferenceError, InputError, ModelError, UnsupportedError
 from asyncnnfw._generation import trials
-from asyncnnfw._generation.chat import ChatEncoder, ChatTemplate
+from asyncnnfw._generation.chat import ChatEncoder
 from asyncnnfw._generation.decoder import Decoder
 from asyncnnfw._generation.exporting import exported, in_int8
 from asyncnnfw._generation.folder import ModelFolder
@@ -26,6 +26,7 @@ from asyncnnfw._generation.options import GeneratorOptions
 from asyncnnfw._generation.prompts import PromptEncoder
 from asyncnnfw._generation.rewrite import Rewrite
 from asyncnnfw._generation.scheduler import Scheduler
+from asyncnnfw._generation.template import ChatTemplate
 from asyncnnfw._models.source import ModelSource, read_model
 from asyncnnfw._opening.host import host
 from asyncnnfw._options import CPU, Batching, Device, Evidence, require
