@@ -1,6 +1,7 @@
 """A folder with safetensors goes through the real builder, and answers as transformers does."""
 
 import asyncio
+import hashlib
 import json
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from asyncnnfw._generation.exporting import exported
 from asyncnnfw._generation.folder import ModelFolder
 from asyncnnfw._models.cache import cache_folder
 from asyncnnfw._runtime.jobs import Job
+from asyncnnfw.serve._sources import read_generator
 
 pytestmark = [pytest.mark.asyncio, pytest.mark.timeout(600), pytest.mark.usefixtures("builder")]
 
@@ -110,3 +112,12 @@ async def test_cuda_gets_attention_in_float16(tmp_path):
     async with open_generator(folder.model_file) as generator:
         result = await generator.run(PROMPTS[3], **SETTINGS)
     assert shortfalls(module, PROMPTS[3], result.ids).mean() < 0.1
+
+
+async def test_the_server_watches_the_weights_that_an_export_is_made_from(tmp_path):
+    write_checkpoint(tmp_path, "Llama")
+    hashes, is_unchanged, _ = read_generator(tmp_path, Job())
+    weights = tmp_path / "model.safetensors"
+    assert hashes["sha256"] == hashlib.sha256(weights.read_bytes()).hexdigest() and is_unchanged()
+    weights.write_bytes(b"new")
+    assert not is_unchanged()

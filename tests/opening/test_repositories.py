@@ -63,11 +63,11 @@ def hub(tmp_path):
     server.commits[MAIN] = {f"onnx/{file.name}": file.read_bytes() for file in apart.iterdir()}
     server.commits[MAIN] |= {"onnx/small.onnx": onnx_models.dense(4), "other.bin": b"unwanted"}
 
-    def open_all(*names, **more):
+    def open_all(*names, program=OPEN, **more):
         environment = {key: value for key, value in os.environ.items() if "HF_" not in key}
         environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", **more}
         environment |= {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_DISABLE_TELEMETRY": "1"}
-        command = [sys.executable, "-P", "-c", OPEN, *names]
+        command = [sys.executable, "-P", "-c", program, *names]
         return subprocess.check_output(command, env=environment, text=True).splitlines()
 
     server.open = open_all
@@ -100,6 +100,16 @@ def test_a_generator_takes_a_ready_decoder_from_any_folder_of_a_repository(hub, 
     assert not any("safetensors" in path for path, _ in hub.asked)
     hub.asked.clear()
     assert hub.open(*names, OPENER="open_generator") == ["50", "60", "50"] and not hub.asked
+
+
+def test_the_server_takes_a_name_for_a_generator_if_its_files_say_so(hub, tmp_path):
+    hub.commits[MAIN] |= files_of(write_decoder(tmp_path / "chat"), "chat/")
+    program = (
+        "import sys; from asyncnnfw.serve._sources import is_generator_folder\n"
+        "print(*map(is_generator_folder, sys.argv[1:]))"
+    )
+    names = "hf://us/model/chat", "hf://us/model", "hf://us/nothing"
+    assert hub.open(*names, program=program) == ["True False False"]
 
 
 @pytest.mark.timeout(600)
