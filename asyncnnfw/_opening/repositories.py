@@ -1,19 +1,15 @@
 """Finds the model file of a Hugging Face repository, and exports one if it has none."""
 
-import contextlib
 import functools
-import importlib.util
 import json
-import os
-import subprocess
-import sys
-import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from asyncnnfw._errors import ModelError, UnsupportedError
+from asyncnnfw._errors import ModelError
 from asyncnnfw._models.cache import kept
 from asyncnnfw._models.hub import Repository
+from asyncnnfw._runtime.child import require_packages, run_in_child
 from asyncnnfw._runtime.jobs import Job
 
 T = TypeVar("T")
@@ -34,17 +30,12 @@ def model_file(repository: Repository, job: Job, headless: bool = False) -> Path
     job.step(f"Fetching {repository.label}")
     names = repository.names
     own = [name for name in names if name.endswith((".onnx", ".tflite"))]
-    exports = "config.json" in names and not {_WEIGHTS, _SHARDS}.isdisjoint(names)
+    exports = can_be_exported(repository)
     # A file of another name, beside the weights, may be a quantized or an older form of them.
     usual = [name for name in _USUAL if name in own] or own * (len(own) == 1 and not exports)
-    if chosen := repository.chosen or next(iter(usual), None):
-        for name in names:
-            is_weights = chosen.endswith(".xml") and name == f"{chosen[:-4]}.bin"
-            if is_weights or name.startswith((f"{chosen}_data", f"{chosen}.")):
-                job.check()
-                repository.file(name)
-        if path := repository.file(chosen):
-            return path
+    chosen = repository.chosen or next(iter(usual), None)
+    if chosen and (path := fetch_model(repository, chosen, job)):
+        return path
     if exports and not chosen:
         return _exported(repository, job, headless)
     lacking = (
@@ -54,14 +45,35 @@ def model_file(repository: Repository, job: Job, headless: bool = False) -> Path
     raise ModelError(f"{repository.label} has {lacking}; {advice}")
 
 
-def _exported(repository: Repository, job: Job, headless: bool) -> Path:
-    names = ["config.json", "preprocessor_config.json", _WEIGHTS, _SHARDS]
+def fetch_model(repository: Repository, chosen: str, job: Job) -> Path | None:
+    """Fetches a model's file, and its weight files."""
+    for name in repository.names:
+        is_weights = chosen.endswith(".xml") and name == f"{chosen[:-4]}.bin"
+        if is_weights or name.startswith((f"{chosen}_data", f"{chosen}.")):
+            job.check()
+            repository.file(name)
+    return repository.file(chosen)
+
+
+def can_be_exported(repository: Repository) -> bool:
+    names = repository.names
+    return "config.json" in names and not {_WEIGHTS, _SHARDS}.isdisjoint(names)
+
+
+def fetch_for_export(repository: Repository, settings: Sequence[str], job: Job) -> list[Path]:
+    """Fetches config.json, which comes first, those of `settings` that exist, and the weights."""
+    names = ["config.json", *settings, _WEIGHTS, _SHARDS]
     if _WEIGHTS not in repository.names:
         names += [name for name in repository.names if name.endswith(".safetensors")]
     files: list[Path] = []
     for name in names:
         job.check()
         files += filter(None, [repository.file(name)])
+    return files
+
+
+def _exported(repository: Repository, job: Job, headless: bool) -> Path:
+    files = fetch_for_export(repository, ["preprocessor_config.json"], job)
     try:
         saved = (json.loads(files[0].read_bytes()).get("architectures") or ["AutoModel"])[0]
     except (ValueError, AttributeError, LookupError, TypeError) as error:
@@ -76,28 +88,14 @@ def _exported(repository: Repository, job: Job, headless: bool) -> Path:
 
 
 def _export(label: str, folder: Path, kind: str, job: Job, path: Path) -> None:
+    require_packages(_EXPORTERS, f"{label} has no ONNX file, and exporting it", "torch")
+    run_exporter(label, f"{__package__}.exporter:export", (folder, kind, path), job)
+
+
+def run_exporter(label: str, function: str, task: object, job: Job) -> None:
     """Uses a process of its own, so that a service is not left holding PyTorch."""
-    if missing := [name for name in _EXPORTERS if not importlib.util.find_spec(name)]:
-        raise UnsupportedError(
-            f"{label} has no ONNX file, and exporting it needs {missing[0]}; "
-            "install asyncnnfw with its 'torch' extra"
-        )
     job.step(f"Exporting {label}, which is done only once")
-    command = [sys.executable, "-P", "-m", f"{__package__}.exporter", str(folder), kind, str(path)]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    with tempfile.TemporaryFile("w+", errors="replace") as said:
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=said, stderr=said, env=environment
-        ) as child:
-            try:
-                while child.poll() is None:
-                    job.check()
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        child.wait(0.1)
-            finally:
-                child.kill()
-        if child.returncode:
-            said.seek(0)
-            cause = said.read().strip().rpartition("\n")[2][:600]
-            killed = f"the exporter was ended by signal {-child.returncode}"
-            raise ModelError(f"cannot export {label}: {cause if child.returncode > 0 else killed}")
+    try:
+        run_in_child("exporter", function, task, job)
+    except ModelError as error:
+        raise ModelError(f"cannot export {label}: {error}") from None
