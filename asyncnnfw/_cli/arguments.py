@@ -93,7 +93,7 @@ def parse(argv: Sequence[str]) -> Namespace:
 
 
 def _add_generation_arguments(add: Callable[..., object]) -> None:
-    add("folder", metavar="FOLDER", help="a language model, exported to ONNX")
+    add("folder", metavar="MODEL", help="a language model's folder or hf:// name")
     add("prompt", metavar="PROMPT", help="a user's message; - is standard input")
     add("--raw", action="store_true", help="continue the prompt, even if the model can chat")
     add("--system", metavar="TEXT", help="a system message")
@@ -105,7 +105,7 @@ def _add_generation_arguments(add: Callable[..., object]) -> None:
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     add("--isolation", choices=get_args(Isolation), default="auto", help="where the engine runs")
     add("--device", default="cpu", help="cpu or gpu (%(default)s)")
-    add("--precision", default="float32", help="of a model that is exported (%(default)s)")
+    add("--precision", default="float32", help="float32 or int8 (%(default)s)")
     add("--threads", type=count, metavar="N", help="all the CPUs by default")
 
 

@@ -146,7 +146,7 @@ def read_specs(
     for given, path in map(_named_model, models):
         name = default_name(path) if given is None else given
         if is_generator_folder(path):
-            add(name, GeneratorSpec("", {}, Path(path), _for_generator(flags, {})))
+            add(name, GeneratorSpec("", {}, path, _for_generator(flags, {})))
         else:
             add(name, SessionSpec("", {}, path, flags))
     if config:
@@ -256,8 +256,6 @@ def _session(
 
 def _generator(where: str, table: _Values, folder: Path, flags: Mapping[str, Any]) -> GeneratorSpec:
     path, options = _path_and_options(table, GeneratorTable, folder)
-    if isinstance(path, str):
-        raise InputError(f"path: a generator needs a local folder; download {path!r} into one")
     _check(options, GeneratorOptions, open_generator)
     return GeneratorSpec(where, table, path, _for_generator(flags, options))
 

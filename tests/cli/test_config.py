@@ -201,7 +201,7 @@ def test_a_table_stays_as_written_so_that_reloads_can_compare_it(tmp_path):
         (MODEL + "engine_options = { speed = 1 }", "[models.m] engine_options: unknown"),
         (MODEL + 'engine_options = { optimization = "x" }', "[models.m] engine_options: "),
         (GENERATOR, "[generators.g] path: "),
-        ('[generators.g]\npath = "hf://us/g"', "[generators.g] path: a generator needs a local"),
+        (GENERATOR + 'precision = "int4"', "[generators.g] precision must be"),
         (EMBEDDER + 'precision = "int4"', "[embedders.e] precision must be"),
         (EMBEDDER + 'outputs = ["y"]', "[embedders.e] outputs: there is no such key"),
         (EMBEDDER + "workers = 0", "[embedders.e] workers must be"),

@@ -18,6 +18,12 @@ def generate(capsys, *arguments):
     return capsys.readouterr().out
 
 
+def test_precision_reaches_the_generator(tmp_path, capsys):
+    write_decoder(tmp_path, int4=True)
+    assert main(["generate", str(tmp_path), "x", "--precision", "int8"]) == 1
+    assert "quantized to 4 bits already" in " ".join(capsys.readouterr().err.split())
+
+
 def test_the_prompt_is_a_users_message_if_the_model_can_chat(tmp_path, capsys):
     reference = Reference(write_decoder(tmp_path))
     chat = [START, *b"user:Why?", END, START, *b"assistant:"]
