@@ -277,9 +277,10 @@ def open_generator(
     Use it with `async with`, or await it and later await `generator.aclose()`.
 
     Args:
-        folder: Holds a decoder-only model, exported to ONNX with its cache, and `tokenizer.json`.
+        folder: An `hf://` name or a folder, with a decoder-only model and its tokenizer. A model
+            with no ONNX file is exported from its safetensors, once.
         device: "cpu" or "gpu".
-        precision: "float32" or "int8", for a model that has to be exported.
+        precision: "float32" runs the model as it is. "int8" quantizes a float model, once.
         threads: The threads of each step. By default, the cores that sessions are not using.
         max_streams: How many streams run at once.
         max_length: The most tokens in a prompt and its answer. By default, the model's context.
