@@ -13,7 +13,7 @@ LIBRARY_VARIABLE = "ASYNCNNFW_ONERT_LIBRARY"
 # In order of preference. The pool cannot use `train`, which crashes in nnfw_prepare.
 _BACKENDS = {
     "cpu": ("cpu", "acl_neon", "xnnpack", "ruy"),
-    "gpu": ("acl_cl", "gpu_cl"),
+    "gpu": ("acl_cl",),
     "npu": ("trix",),
 }
 

@@ -71,7 +71,7 @@ async def test_a_missing_type_is_a_model_error_even_under_run_async():
         ({"engine_options": {"backends": 3}}, InputError, "backends must be"),
         ({"engine_options": {"backends": "train"}}, InputError, "must be among"),
         ({"engine_options": {"backends": "xnnpack;cpu"}}, UnsupportedError, "not installed"),
-        ({"device": "gpu"}, UnsupportedError, "acl_cl or gpu_cl"),
+        ({"device": "gpu"}, UnsupportedError, r"no GPU backend \(acl_cl\)"),
         ({"device": "npu"}, UnsupportedError, "trix"),
     ],
 )
@@ -96,6 +96,27 @@ async def test_a_gpu_backend_that_cannot_load_never_falls_back(library, tmp_path
         text=True,
     )
     assert "UnsupportedError: onert failed in nnfw_prepare" in result.stderr
+
+
+async def test_a_build_that_keeps_its_last_error_is_asked_for_it(library, tmp_path):
+    """No wheel has that call yet, so a library adds it to the wheel's."""
+    (tmp_path / "newer.c").write_text(
+        "#include <stdio.h>\n"
+        "int nnfw_load_model_from_file(void* s, const char* path) { return 1; }\n"
+        "int _Z28nnfw_load_circle_from_bufferP12nnfw_sessionPhm(void* s) { return 1; }\n"
+        "int nnfw_get_last_error_message(void* s, char* text, size_t size) {\n"
+        '  return snprintf(text, size, "the kept reason") < 0;\n'
+        "}\n"
+    )
+    build = shutil.copytree(library.parent, tmp_path / "native")
+    linking = ["-Wl,--no-as-needed", build / library.name, f"-Wl,-rpath,{build}"]
+    newer = build / "libnewer.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", tmp_path / "newer.c", "-o", newer, *linking], check=True
+    )
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ModelError, match="the kept reason"):
+        patch.setenv(LIBRARY_VARIABLE, str(newer))
+        await on_onert(models.add())
 
 
 async def test_a_second_build_or_a_wrong_path_is_refused(library, tmp_path, monkeypatch):

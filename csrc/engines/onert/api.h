@@ -62,7 +62,7 @@ struct Function {
   int (*address)(Handle*, Arguments...);
 };
 
-// onert explains a failure only on std::cerr. This captures what its own thread writes there.
+// onert's wheels explain a failure only on std::cerr. This captures what its thread writes there.
 class Messages {
  public:
   Messages();
@@ -106,6 +106,7 @@ class Api {
 
 #define NNFW(name, ...) \
   name { library_, "nnfw_" #name __VA_OPT__(, ) __VA_ARGS__ }
+  Takes<char*, size_t> NNFW(get_last_error_message);
   Takes<Text> NNFW(set_workspace);
   Loads<Text> NNFW(load_model_from_file);
   Loads<uint8_t*, size_t> NNFW(load_circle_from_buffer,

@@ -35,6 +35,16 @@ Session::~Session() {
   api.close_session(handle_);
 }
 
+// Newer builds keep the message in the session, and no longer print it.
+std::string Session::explanation(const Messages& printed) const {
+  std::string text = printed.text();
+  if (!api.get_last_error_message.address) return text;
+  std::vector<char> kept(1 << 16);  // Its last zero stays, and ends the text.
+  api.get_last_error_message.address(handle_, kept.data(), kept.size() - 1);
+  if (text.find(kept.data()) != text.npos) return text;
+  return kept.data() + (text.empty() ? "" : "; " + text);
+}
+
 void Session::missing(const char* name) {
   throw Error(ErrorKind::unsupported,
               std::string("this onert has no ") + name +

@@ -20,7 +20,7 @@ class Session {
     if (!function.address) missing(function.name);
     Messages messages;
     int status = function.address(handle_, arguments...);
-    if (status != 0) fail(function.name, status, failure, messages.text());
+    if (status != 0) fail(function.name, status, failure, explanation(messages));
   }
 
   // For the calls that load or compile a model. They use globals that have no lock, and among
@@ -66,6 +66,7 @@ class Session {
     std::lock_guard<std::mutex> lock_;
   };
 
+  std::string explanation(const Messages& printed) const;
   [[noreturn]] static void missing(const char* name);
   [[noreturn]] static void fail(const char* name, int status, ErrorKind kind, std::string message);
 
