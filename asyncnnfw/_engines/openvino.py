@@ -49,10 +49,12 @@ class OpenVino(Engine):
         found = backends(self.name, {"library": str(self.locate())})
         # A lone device is "GPU", and several are "GPU.0", "GPU.1" and so on.
         alike = [entry for entry in found if entry[0].partition(".")[0] == device.kind.upper()]
+        if device.kind == "gpu":  # It lists any maker's that has OpenCL, but supports only Intel's.
+            alike = [entry for entry in alike if "intel" in entry[1].lower()]
         if device.index < len(alike):
             return alike[device.index]
         advice = "" if alike else f"; it needs an Intel {device.kind.upper()} and its driver"
-        names = ", ".join(name for name, _ in found)
+        names = ", ".join(f"{name} ({hardware.strip()})" for name, hardware in found)
         raise UnsupportedError(f"OpenVINO finds no {device}, only {names}{advice}")
 
 

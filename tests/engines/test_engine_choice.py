@@ -10,7 +10,9 @@ from support.engines import require
 
 import asyncnnfw
 from asyncnnfw import ModelError, UnsupportedError
+from asyncnnfw._engines import gpus, openvino
 from asyncnnfw._engines.registry import NAMES
+from asyncnnfw._options import Device
 
 
 @pytest.fixture
@@ -136,3 +138,15 @@ def test_all_engines_work_beside_their_stock_bindings(tmp_path, order):
                 assert np.allclose(y, dense_reference(x), atol=1e-4)
     """
     in_new_process(script, cwd=tmp_path)
+
+
+@pytest.mark.asyncio
+async def test_auto_never_moves_on_to_openvino_for_another_makers_gpu(monkeypatch):
+    require("openvino")
+    found = [("CPU", "Intel(R) Xeon(R)"), ("GPU.0", "NVIDIA GeForce RTX 4090 (dGPU)")]
+    monkeypatch.setattr(openvino, "backends", lambda *_: found)
+    monkeypatch.setattr(gpus, "_vulkan_devices", lambda: ())
+    with pytest.raises(UnsupportedError, match=r"openvino: .*NVIDIA.*needs an Intel GPU"):
+        await asyncnnfw.open_session(tflite_models.add(), device="gpu")
+    found.append(("GPU.1", "Intel(R) Arc(TM) A770 Graphics (dGPU)"))
+    assert openvino.ENGINE.settings(Device("gpu"), {})["device"] == "GPU.1"
