@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import ClassVar, Literal, Self
 
 from asyncnnfw._errors import UnsupportedError
+from asyncnnfw._models.source import ModelSource
 from asyncnnfw._options import Device, Options
 from asyncnnfw._tensors.interface import Interface
 
@@ -53,6 +54,10 @@ class Engine(ABC):
     def describe(self, device: Device) -> str:
         """Names the backend and hardware. Raises UnsupportedError if the device is not there."""
         return self.settings(device, {})["hardware"]
+
+    def fit(self, source: ModelSource, settings: Mapping[str, str]) -> ModelSource:
+        """Rewrites the model for the device, and adds the settings that depend on its graph."""
+        return source
 
     def can_be_isolated(self, settings: Mapping[str, str]) -> bool:
         return True

@@ -1,6 +1,8 @@
 import os
 import sysconfig
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from asyncnnfw._engines.base import Engine, Wheel, doubling
@@ -8,6 +10,10 @@ from asyncnnfw._engines.gpus import may_have_intel_gpu, npu_drivers
 from asyncnnfw._engines.options import FOR_NPUS, choice, entries, files, flag
 from asyncnnfw._engines.providers import COMPILING, PROVIDERS, ProviderSearch, in_order, prefixed
 from asyncnnfw._errors import InputError, UnsupportedError
+from asyncnnfw._models.blob import narrowest_type
+from asyncnnfw._models.readers import read_graph
+from asyncnnfw._models.rewrites.accelerating import accelerate
+from asyncnnfw._models.source import ModelSource
 from asyncnnfw._options import Device
 
 # These builds install into the plain wheel's folder. Where both are installed, they come first.
@@ -15,6 +21,11 @@ _VARIANTS = ("gpu", "webgpu", "openvino", "migraphx", "qnn", "vitisai")
 _OPTIMIZATIONS = {"all": "99", "extended": "2", "basic": "1", "none": "0"}
 # These options of providers trade digits for speed.
 _LOW_PRECISION = {("use_tf32", "1"), ("precision", "FP16"), ("migraphx_fp16_enable", "1")}
+# Transformers use these operators, and the provider would leave them to the CPU.
+_LACKING = {"WebGPU": ("GatherND", "IsNaN"), "QNN": ("GatherND",)}
+_CONVOLUTIONS = ("Conv", "ConvTranspose", "com.microsoft:FusedConv")
+_FEW_CONVOLUTIONS = 3  # A transformer's stem has so many, and plans them again quickly.
+_WORTH_COPYING = 256 << 20  # Bytes of weights.
 
 
 class OnnxRuntime(Engine):
@@ -74,6 +85,9 @@ class OnnxRuntime(Engine):
             settings["provider"] = provider.name
             settings["hardware"] = f"{provider.name} provider on {provider.hardware}"
             settings |= provider.settings
+            if provider.name == "WebGPU" and "cpu_fallback" not in settings:
+                # Without this the CPU casts an int64 mask. With it, such integers have 32 bits.
+                given = {"enableInt64": "1", **given}
             settings |= prefixed("provider_option", {**provider.options, **given})
         elif device.index:
             raise UnsupportedError(f"ONNX Runtime has no {device}; use 'cpu'")
@@ -81,12 +95,37 @@ class OnnxRuntime(Engine):
             settings["fixed_shapes"] = "1"
         return settings
 
+    def fit(self, source: ModelSource, settings: Mapping[str, str]) -> ModelSource:
+        if not (provider := settings.get("provider")):
+            return source
+        source = accelerate(source, _LACKING.get(provider, ()))
+        if provider == "CUDA":
+            return replace(source, settings={**source.settings, **_for_cuda(source, settings)})
+        return source
+
     def computes_in_half(self, device: Device, options: Mapping[str, object]) -> bool:
         lowered = _LOW_PRECISION & entries(options, "provider_options").items()
         return device.kind == "npu" or bool(lowered)
 
     def exports(self, settings: Mapping[str, str]) -> bool:
         return settings.get("provider") in COMPILING
+
+
+def _for_cuda(source: ModelSource, settings: Mapping[str, str]) -> dict[str, str]:
+    """Both settings follow core/providers/cuda/nn/conv.cc in ONNX Runtime's source."""
+    convolutions, is_half = 0, False
+    with suppress(Exception):  # If the file is damaged, the engine says how.
+        convolutions = sum(n.kind in _CONVOLUTIONS for n in read_graph(source, "").main.nodes)
+        is_half = narrowest_type(source.blob, source.format) == "float16"
+    added = {}
+    # TF32, the default, keeps only 10 bits of each factor. So does float16, whose convolutions
+    # would lose the tensor cores if TF32 were off.
+    if "provider_option:use_tf32" not in settings:
+        added["provider_option:use_tf32"] = "1" if is_half else "0"
+    # A convolution remembers one input shape, and plans again whenever that changes.
+    if convolutions > _FEW_CONVOLUTIONS and source.size <= _WORTH_COPYING:
+        added["session_per_size"] = "1"
+    return added
 
 
 def _library(wheel: Wheel) -> str:

@@ -17,6 +17,7 @@ from asyncnnfw._engines.gpus import (
     cuda_device,
     has_hexagon,
     hip_device,
+    may_have_intel_gpu,
     npu_drivers,
     webgpu_adapter,
 )
@@ -148,8 +149,8 @@ class ProviderSearch:
             adapter = webgpu_adapter(self.device, self.software)
             return Provider(name, adapter, layout, plugin and {**plugin, "plugin_device": "0"})
         if name == "CUDA":
-            # TF32, the default, keeps only 10 bits of each factor.
-            options = number | {"use_tf32": "0"}
+            # The default search is slow, and runs again whenever a convolution's shape changes.
+            options = number | {"cudnn_conv_algo_search": "HEURISTIC"}
             return Provider(name, cuda_device(self.device), options, self._cuda_libraries())
         if name == "MIGraphX":
             self._start(Provider(name, ""))
@@ -176,7 +177,10 @@ class ProviderSearch:
         target = self.given.get("device_type", "")
         if "CPU" in target or target == "AUTO":
             raise InputError(f"device_type {target!r} may run on the CPU, and not on {self.device}")
-        if not plugin:
+        # OpenVINO lists any maker's GPU that has OpenCL, but supports only Intel's.
+        devices = self._devices(plugin, kind) if plugin else []
+        found = [device for device in devices if "intel" in device[0].lower()]
+        if not plugin and (kind != "gpu" or may_have_intel_gpu()):
             target = kind.upper() + (f".{index}" if index else "")
             options = {"device_type": target} | ({"precision": "FP32"} if kind == "gpu" else {})
             try:
@@ -184,7 +188,7 @@ class ProviderSearch:
             except UnsupportedError as error:
                 if "is not available" not in str(error):
                     raise
-        elif index < len(found := self._devices(plugin, kind)):
+        elif index < len(found):
             maker, settings = found[index]
             exact = json.dumps({"GPU": {"INFERENCE_PRECISION_HINT": "f32"}})
             options = {"load_config": exact} if kind == "gpu" else {}

@@ -50,6 +50,7 @@ def host(
             run_seconds=max_run_seconds or math.inf,
             grace_seconds=_GRACE_SECONDS * scale,
         )
+    source = engine.fit(source, settings)
     settings = {**settings, **source.settings}
     model = Model(engine.name, source, settings, launch, signature, threads, runners, float_io)
     for note in model.notes:

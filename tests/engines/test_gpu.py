@@ -81,7 +81,7 @@ def test_the_cpu_helps_only_when_asked_and_never_takes_everything(engine):
     if engine == "litert" and Wheel.find("ai-edge-litert", install="").release < (2, 4):
         missing("cpu_fallback needs LiteRT 2.4")
     data, helped = partly_for_the_cpu(engine), {**ANY_GPU, "cpu_fallback": True}
-    with pytest.raises(UnsupportedError, match="cpu_fallback"):
+    with pytest.raises(UnsupportedError, match=r"(Hardmax|LOG_SOFTMAX).*cpu_fallback"):
         load(engine, data, device="gpu", options=ANY_GPU)
     (y,) = runner(engine, data, device="gpu", options=helped)(rows(1, 4))
     assert_allclose(y, runner(engine, data)(rows(1, 4))[0], atol=1e-4)

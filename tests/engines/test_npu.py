@@ -206,11 +206,11 @@ async def test_the_cpu_helps_only_when_asked_and_never_takes_everything(npu, mor
         return open_session(model, batching=batching, **npu(**more, **options))
 
     partly = [node("Add", "x x", "z"), node("Det", "z", "y")]
-    with pytest.raises(UnsupportedError, match="cpu_fallback"):
+    with pytest.raises(UnsupportedError, match=r"Det, which the QNN .*cpu_fallback"):
         await opened(partly)
     async with opened(partly, cpu_fallback=True) as session:
         assert_near((await session.run(np.eye(2, dtype="f4")[None]))[0], [4])
-    with pytest.raises(UnsupportedError, match="every operator"):
+    with pytest.raises(UnsupportedError, match="every operator to the CPU: Det"):
         await opened([node("Det", "x", "y")], cpu_fallback=True)
 
 

@@ -1,9 +1,11 @@
 """Finding ONNX Runtime's providers, and the hardware behind them."""
 
+import itertools
 import json
 import os
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,9 @@ from support.needs import missing
 from asyncnnfw import InputError, UnsupportedError
 from asyncnnfw._engines import litert, providers
 from asyncnnfw._engines.gpus import has_hexagon, may_have_intel_gpu, npu_drivers, webgpu_adapter
+from asyncnnfw._engines.model import Model
 from asyncnnfw._engines.onnxruntime import ENGINE
+from asyncnnfw._models.source import read_model
 from asyncnnfw._options import Device
 
 
@@ -42,11 +46,48 @@ def cuda_build(monkeypatch):
     monkeypatch.setattr(providers, "cuda_device", lambda device: ["first", "second"][device.index])
 
 
+def on_cuda(model, **options):
+    settings = ENGINE.settings(Device("gpu", 1), {"provider_options": options})
+    return settings | ENGINE.fit(read_model(model), settings).settings
+
+
+def convolutions(count, dtype=np.float32):
+    names = ["x", *(f"h{i}" for i in range(count - 1)), "y"]
+    nodes = [models.node("Conv", f"{a} w", b) for a, b in itertools.pairwise(names)]
+    spec = (dtype, ["n", 1, 4])
+    return models.build(nodes, {"x": spec}, {"y": spec}, {"w": np.full((1, 1, 1), 2, dtype)})
+
+
 def test_cuda_gets_the_numbered_gpu_and_full_float32(cuda_build):
-    settings = ENGINE.settings(Device("gpu", 1), {"provider_options": {"gpu_mem_limit": 1 << 30}})
+    settings = on_cuda(models.dense(), gpu_mem_limit=1 << 30)
     assert settings["hardware"] == "CUDA provider on second"
     expected = {"device_id": "1", "use_tf32": "0", "gpu_mem_limit": "1073741824"}
-    assert provider_options(settings) == expected
+    assert provider_options(settings) == expected | {"cudnn_conv_algo_search": "HEURISTIC"}
+
+
+def test_a_float16_model_keeps_the_tensor_cores_unless_the_user_says_no(cuda_build):
+    halved = convolutions(1, np.float16)
+    assert provider_options(on_cuda(halved))["use_tf32"] == "1"
+    assert provider_options(on_cuda(halved, use_tf32=0))["use_tf32"] == "0"
+
+
+def test_a_convolutional_model_gets_a_cuda_session_for_each_batch_size(cuda_build):
+    assert "session_per_size" not in on_cuda(convolutions(1))
+    assert "session_per_size" in on_cuda(convolutions(4))
+    # The CPU stands in for CUDA.
+    settings = ENGINE.settings(Device("cpu"), {}) | {"session_per_size": "1"}
+    run = Model("onnxruntime", read_model(convolutions(4)), settings).runner().run
+    for count in 1, 4, 16, 1, 3, 0, 2000, 4:
+        x = rows(count, 4)[:, None]
+        np.testing.assert_allclose(run([x])[0], 16 * x)
+
+
+@pytest.mark.parametrize(("maker", "is_taken"), [("NVIDIA", False), ("Intel", True)])
+def test_openvinos_provider_takes_only_intels_gpus(monkeypatch, maker, is_taken):
+    search = providers.ProviderSearch(None, Path(), Device("gpu"), False, {})
+    monkeypatch.setattr(providers.ProviderSearch, "_devices", lambda *_: [(maker, {})])
+    with nullcontext() if is_taken else pytest.raises(UnsupportedError, match="no gpu of Intel's"):
+        search._openvino({"plugin": "one"})
 
 
 def test_a_provider_that_cannot_start_is_not_replaced_by_the_cpu(cuda_build):

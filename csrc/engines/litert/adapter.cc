@@ -171,11 +171,25 @@ class LitertModel : public Model {
       compile_first(recipe_.accelerators);
     } catch (const Error& error) {
       std::string hint = "; engine_options={'cpu_fallback': True} lets the CPU run such operators";
+      std::string lacking = fallback ? "" : lacking_operators();
+      if (lacking.empty()) {
+        lacking = error.what() +
+                  std::string(", so its driver failed or it lacks some of the model's operators");
+      }
       throw Error(ErrorKind::unsupported,
-                  "cannot use the " + device + ": " + error.what() +
-                      ", so its driver failed or it lacks some of the model's operators" +
-                      (fallback ? "" : hint));
+                  "cannot use the " + device + ": " + lacking + (fallback ? "" : hint));
     }
+  }
+
+  // LiteRT keeps an accelerator's reasons only if the model compiles, so this lets the CPU help.
+  std::string lacking_operators() const try {
+    Recipe helped = recipe_;
+    helped.accelerators |= kCpu;
+    helped.environment = make_environment(*helped.api, settings_, helped.accelerators);
+    helped.only_asking = true;
+    return Plan(helped, *this).take_messages();
+  } catch (const Error&) {
+    return "";
   }
 
   Settings settings_;

@@ -67,7 +67,7 @@ void Plan::compile() {
 
 // LiteRT runs on the CPU, and reports success, where an accelerator is missing or takes nothing.
 void Plan::check_acceleration() const {
-  if (recipe_.accelerators == kCpu) return;
+  if (recipe_.accelerators == kCpu || recipe_.only_asking) return;
   bool whole = false;
   api_.CompiledModelIsNonCpuFullyAccelerated(compiled_.get(), &whole);
   if (whole) return;

@@ -18,6 +18,7 @@ struct Recipe {
   std::map<std::string, std::string> options;  // TOML, by the name of the part that reads it.
   // XNNPACK packs the weights into this file once, and later plans map them from there.
   std::shared_ptr<MemoryFile> weight_cache;
+  bool only_asking = false;  // Whether the plan is made for its messages, and will never run.
 
   void set_threads(int threads);
 };
@@ -37,6 +38,7 @@ class Plan {
   void prepare() { read_output_shapes(true); }
   bool suits(std::span<const TensorView> inputs) const { return !sized_ || fits(inputs); }
   bool broken() const { return broken_; }
+  std::string take_messages();
   void run(std::span<const TensorView> inputs, std::span<Tensor> outputs, std::stop_token stop);
 
  private:
@@ -62,7 +64,6 @@ class Plan {
   size_t output_bytes(size_t i) const;
   bool would_overrun() noexcept;
   bool make_room();
-  std::string take_messages();
   [[noreturn]] void fail(const std::string& what);
 
   Recipe recipe_;

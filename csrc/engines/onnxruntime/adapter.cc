@@ -1,3 +1,4 @@
+#include <bit>
 #include <optional>
 
 #include "engines/fixed_shapes.h"
@@ -243,7 +244,65 @@ std::unique_ptr<Runner> PerShapeModel::make_runner() {
       std::static_pointer_cast<PerShapeModel>(shared_from_this()));
 }
 
+// Has a session for each of the pool's batch sizes, so that no convolution on CUDA sees its input
+// change size. Each has a copy of the weights, and is loaded when its first batch comes.
+class PerSizeModel final : public Model {
+ public:
+  // One for each of 1, 4, 16, 64 and 256 rows, and one for more.
+  static constexpr size_t kSessions = 6;
+
+  PerSizeModel(std::shared_ptr<Model> first, const ModelSpec& spec)
+      : Model(*first), spec_(spec), sessions_{first} {}
+
+  std::unique_ptr<Runner> make_runner() override;
+
+  static size_t place_of(std::span<const TensorView> inputs) {
+    bool has_rows = !inputs.empty() && inputs[0].shape.rank > 0 && inputs[0].shape[0] > 0;
+    uint64_t rows = has_rows ? inputs[0].shape[0] : 1;
+    return std::min<size_t>((std::bit_width(rows - 1) + 1) / 2, kSessions - 1);
+  }
+
+  std::unique_ptr<Runner> runner_for(size_t place) {
+    std::lock_guard lock(mutex_);
+    try {
+      if (!sessions_[place]) sessions_[place] = load_as_it_is(spec_);
+    } catch (const Error&) {  // The device has no room for another copy, so sizes must share.
+      sessions_[place] = sessions_[0];
+    }
+    return sessions_[place]->make_runner();
+  }
+
+ private:
+  const ModelSpec spec_;
+  std::mutex mutex_;  // Guards the rest.
+  std::array<std::shared_ptr<Model>, kSessions> sessions_;
+};
+
+class PerSizeRunner final : public Runner {
+ public:
+  explicit PerSizeRunner(std::shared_ptr<PerSizeModel> model) : model_(std::move(model)) {}
+
+  void run(std::span<const TensorView> inputs, std::span<Tensor> outputs,
+           std::stop_token stop) override {
+    size_t place = PerSizeModel::place_of(inputs);
+    if (!runners_[place]) runners_[place] = model_->runner_for(place);
+    runners_[place]->run(inputs, outputs, stop);
+  }
+
+ private:
+  std::shared_ptr<PerSizeModel> model_;
+  std::array<std::unique_ptr<Runner>, PerSizeModel::kSessions> runners_;
+};
+
+std::unique_ptr<Runner> PerSizeModel::make_runner() {
+  return std::make_unique<PerSizeRunner>(
+      std::static_pointer_cast<PerSizeModel>(shared_from_this()));
+}
+
 std::shared_ptr<Model> load(const ModelSpec& spec) {
+  if (spec.settings.contains("session_per_size") && !spec.settings.contains("fixed_shapes")) {
+    return std::make_shared<PerSizeModel>(load_as_it_is(spec), spec);
+  }
   if (!spec.settings.contains("fixed_shapes")) return load_as_it_is(spec);
   // A file in ONNX Runtime's own format, and a compiled one, have their shapes fixed already.
   auto bytes = spec.blob->bytes();

@@ -11,11 +11,15 @@ namespace asyncnnfw::onnxruntime {
 namespace {
 
 thread_local std::vector<std::string>* notes = nullptr;
+thread_local bool is_listing_cpu_nodes = false;
 
 void on_log(void*, int severity, const char*, const char*, const char*, const char* message) {
-  if (notes && (severity >= kWarning || std::strstr(message, " placed on ["))) {
-    notes->emplace_back(message);
-  }
+  if (!notes) return;
+  bool is_heading = std::strstr(message, " placed on [");
+  if (is_heading) is_listing_cpu_nodes = std::strstr(message, "Node(s) placed on [CPU");
+  bool is_node = is_listing_cpu_nodes && std::string_view(message).starts_with(kNodeIndent);
+  is_listing_cpu_nodes &= is_heading || is_node;
+  if (severity >= kWarning || is_heading || is_node) notes->emplace_back(message);
 }
 
 }  // namespace

@@ -132,6 +132,9 @@ class Api {
   Handle environment_;
 };
 
+// In a verbose log, each node that the CPU got follows this, as "Operator (name)".
+inline constexpr std::string_view kNodeIndent = "  ";
+
 // While it lives, collects what ONNX Runtime logs on this thread of warnings and of where it placed
 // the operators. The rest of its log is dropped: a failed call carries its own message.
 class Notes {

@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <mutex>
+#include <set>
 
 #include "support/environment.h"
 #include "support/library.h"
@@ -117,7 +118,7 @@ void register_operators(const Api& api, Handle options, const char* library,
   }
 }
 
-Owned make_options(const Api& api, const ModelSpec& spec) {
+Owned make_options(const Api& api, const ModelSpec& spec, bool with_cpu) {
   Owned options = api.create(kCreateSessionOptions, kReleaseSessionOptions);
   auto set = [&](const char* key, const char* value) {
     api.call(kAddSessionConfigEntry, options.get(), key, value);
@@ -134,7 +135,7 @@ Owned make_options(const Api& api, const ModelSpec& spec) {
   api.call(kSetSessionGraphOptimizationLevel, options.get(),
            std::stoi(spec.settings.at("optimization")));
   if (spec.settings.contains("provider")) {
-    if (spec.settings.contains("cpu_fallback")) {
+    if (with_cpu) {
       api.call(kSetSessionLogSeverityLevel, options.get(), kVerbose);  // To see what went where.
     } else {
       set("session.disable_cpu_ep_fallback", "1");
@@ -159,8 +160,8 @@ Owned make_options(const Api& api, const ModelSpec& spec) {
   return options;
 }
 
-Owned load(const Api& api, const ModelSpec& spec) {
-  Owned options = make_options(api, spec);
+Owned load(const Api& api, const ModelSpec& spec, bool with_cpu) {
+  Owned options = make_options(api, spec, with_cpu);
   // With no folder named, it would read weight files from the working directory.
   api.call(kAddSessionConfigEntry, options.get(),
            "session.model_external_initializers_file_folder_path",
@@ -170,16 +171,65 @@ Owned load(const Api& api, const ModelSpec& spec) {
                     bytes.size(), options.get());
 }
 
+std::string setting(const ModelSpec& spec, const char* key) {
+  return spec.settings.contains(key) ? spec.settings.at(key) : "";
+}
+
+Error would_fall_back(const std::string& what) {
+  return {ErrorKind::unsupported,
+          "ONNX Runtime would run " + what +
+              " on the CPU; engine_options={'cpu_fallback': True} allows that"};
+}
+
+// Throws unless the log shows that the CPU got only the nodes that never see a request's values.
+// asyncnnfw/_models/rewrites/accelerating.py lists those.
+void allow_only_shape_arithmetic(const ModelSpec& spec, std::span<const std::string> notes) {
+  std::string allowed = setting(spec, "shape_nodes"), names;
+  std::set<std::string> lacking;
+  bool is_listed = false;
+  for (const std::string& note : notes) {
+    if (!note.starts_with(kNodeIndent)) continue;
+    is_listed = true;
+    std::string node = note.substr(kNodeIndent.size());
+    // ONNX Runtime adds such a Gather when it moves a Transpose past a Shape.
+    if (node.starts_with("Gather (Gather_token_")) continue;
+    if (allowed.find("\n" + node + "\n") != allowed.npos) continue;
+    lacking.insert(node.substr(0, node.find(" (")));
+  }
+  if (!is_listed) throw would_fall_back("some of the model's operators");
+  if (lacking.empty()) return;
+  for (const std::string& name : lacking) names += (names.empty() ? "" : ", ") + name;
+  throw would_fall_back(names + ", which the " + setting(spec, "provider") +
+                        " provider lacks for these types or shapes,");
+}
+
+Owned load_on_device(const Api& api, const ModelSpec& spec, std::vector<std::string>& notes) {
+  bool may_fall_back = spec.settings.contains("cpu_fallback");
+  try {
+    if (!may_fall_back) return load(api, spec, false);
+  } catch (const Error& error) {
+    if (!mentions(error.what(), {"fallback to CPU EP"})) throw;
+    notes.clear();
+  }
+  Owned session = load(api, spec, true);
+  for (const std::string& note : notes) {
+    if (!mentions(note, {"All nodes placed on [CPU"})) continue;
+    std::string operators = setting(spec, "operators");
+    throw Error(ErrorKind::unsupported, "ONNX Runtime left every operator to the CPU" +
+                                            (operators.empty() ? "" : ": " + operators));
+  }
+  if (!may_fall_back) allow_only_shape_arithmetic(spec, notes);
+  std::erase_if(notes, [](const std::string& note) { return note.starts_with(kNodeIndent); });
+  return session;
+}
+
 }  // namespace
 
 Owned open_session(const Api& api, const ModelSpec& spec, std::vector<std::string>& notes) {
   try {
     Notes listener(notes);
-    Owned session = load(api, spec);
+    Owned session = load_on_device(api, spec, notes);
     for (const std::string& note : notes) {
-      if (mentions(note, {"All nodes placed on [CPU"})) {
-        throw Error(ErrorKind::unsupported, "ONNX Runtime left every operator to the CPU");
-      }
       // Where any fallback is allowed, this warning is the only sign of it.
       if (mentions(note, {"Falling back to OV CPU"})) {
         throw Error(ErrorKind::unsupported,
@@ -198,11 +248,7 @@ Owned open_session(const Api& api, const ModelSpec& spec, std::vector<std::strin
                   error.what() + std::string("; name the library that has it with "
                                              "engine_options={'custom_op_libraries': [path]}"));
     }
-    if (!mentions(error.what(), {"fallback to CPU EP"}))
-      throw Error(ErrorKind::model, error.what());
-    throw Error(ErrorKind::unsupported,
-                "ONNX Runtime would run some of the model's operators on the CPU; "
-                "engine_options={'cpu_fallback': True} allows that");
+    throw Error(ErrorKind::model, error.what());
   }
 }
 
