@@ -18,7 +18,7 @@ from asyncnnfw._opening.host import host
 from asyncnnfw._options import CPU, Device, Options
 from asyncnnfw._runtime.cpus import usable_cpus
 from asyncnnfw._runtime.jobs import Job
-from asyncnnfw._trials.comparison import INT8
+from asyncnnfw._trials.comparison import Tolerance
 from asyncnnfw._trials.devices import tolerance_for
 
 _FOR_ONE_DEVICE = {"backend", "backends"}  # Options whose values the CPU would refuse.
@@ -106,12 +106,16 @@ class Devices:
         accepted = flag(self.options.engine_options or {}, "accept_mismatch")
         return not (accepted or placement.device == CPU or isinstance(self.engine, CodeEngine))
 
+    def tolerance(self, placement: Placement) -> Tolerance:
+        halves = self.engine.computes_in_half(placement.device, self.options.engine_options or {})
+        return tolerance_for(self.source, halves)
+
     def reference(self) -> Hosted | None:
         """Loads the model on the CPU in float32. The CPU cannot run one that is compiled."""
         try:
             return None if self._cpu_failed else self.on(self._reference)
         except (Crash, ModelError, UnsupportedError) as error:
-            log.info("%s is not compared with the CPU: %r", self.source.label, str(error))
+            log.warning("%s is not compared with the CPU: %r", self.source.label, str(error))
             self._cpu_failed = True
             return None
 
@@ -127,8 +131,15 @@ class Devices:
         own = {key: value for key, value in given.items() if key not in _FOR_ONE_DEVICE}
         if "precision" in own:
             own["precision"] = "float32"
-        serving = (each for each in self.placements if each.device == CPU and own == given)
-        return next(serving, None) or Placement(CPU, self.engine.settings(CPU, own))
+        for placement in self.placements:
+            if placement.device == CPU and own == given:
+                return placement
+        # An accelerator waits for each comparison, so that may have every core.
+        steps = [1] if self.options.threads else self.engine.thread_steps(usable_cpus())
+        settings = self.engine.settings(CPU, own)
+        if len(steps) > 1:
+            settings["most_threads"] = str(steps[-1])
+        return Placement(CPU, settings, threads=steps)
 
     def _host(self, placement: Placement) -> Hosted:
         engine, source, options, device = self.engine, self.source, self.options, placement.device
@@ -146,9 +157,8 @@ class Devices:
                 refuse_empty=engine.skips_empty,
             )
             self.has_guards |= source.blob is not self.source.blob
-        on_npu = device.kind == "npu" and self.compares(placement)
-        if on_npu and tolerance_for(self.source, device_halves=True) is not INT8:
-            settings["float16_inputs"] = "1"
+        is_serving = any(placement is each for each in self.placements)
+        guards = sum(map(self.compares, self.placements)) if device == CPU else 0
         model = host(
             engine,
             source,
@@ -158,9 +168,10 @@ class Devices:
             isolation=options.isolation,
             signature=options.signature or "",
             threads=threads,
-            runners=placement.workers,
+            runners=placement.workers + guards,
             float_io=options.float_io,
-            max_run_seconds=options.max_run_seconds,
+            # A request that is quick enough on its device may be slow on the CPU.
+            max_run_seconds=options.max_run_seconds if is_serving else None,
         )
         unguarded = source.unguarded and (
             f"{engine.name} does not check the indices of {source.unguarded} on {device}, and no "

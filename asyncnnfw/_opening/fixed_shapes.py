@@ -252,11 +252,11 @@ class _ShapeTrial:
         results = trials.results(batch)
         assert self.model.asked is not None
         checked = self.strict if size == self._sizes[0] else self.model.asked.verify
-        for sample, result in zip(members, results, strict=True) if checked else ():
-            if fault := compare([sample.outputs], [result], trials.outputs, FLOAT16):
-                padded = f" of length {trials.lengths[0]}" if trials.lengths else ""
-                rows = f"a batch of {size} rows" if size > 1 else "a row"
-                raise Unsafe(f"the device gets {rows}{padded} wrong: {fault}")
+        alone = [sample.outputs for sample in members]
+        if checked and (fault := compare(alone, results, trials.outputs, FLOAT16)):
+            padded = f" of length {trials.lengths[0]}" if trials.lengths else ""
+            rows = f"a batch of {size} rows" if size > 1 else "a row"
+            raise Unsafe(f"the device gets {rows}{padded} wrong: {fault}")
         return batch.inputs
 
     def _time(self, batch: Request, size: int) -> None:

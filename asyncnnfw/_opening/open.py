@@ -29,6 +29,7 @@ from asyncnnfw._opening.fixed_shapes import (
     planned,
     try_fixed_shapes,
 )
+from asyncnnfw._opening.guards import guard_for
 from asyncnnfw._opening.plan import DevicePlan, Plan
 from asyncnnfw._opening.repositories import resolved
 from asyncnnfw._options import Options
@@ -39,7 +40,7 @@ from asyncnnfw._runtime.jobs import Job
 from asyncnnfw._runtime.pool import Pool
 from asyncnnfw._runtime.served import ServedModel, carried_state
 from asyncnnfw._runtime.stats import DeviceSetup
-from asyncnnfw._trials.devices import compare_with_cpu, tolerance_for
+from asyncnnfw._trials.devices import compare_with_cpu
 from asyncnnfw._trials.rows import first_runs, run_again, run_alone
 from asyncnnfw._trials.runner import RUN_FAILURES, TrialRunner, Unsafe
 
@@ -250,10 +251,7 @@ def _compare(
 ) -> None:
     if devices.compares(placement) and (reference := devices.reference()):
         devices.job.step(f"Comparing {placement.device} with the CPU")
-        halves = devices.engine.computes_in_half(
-            placement.device, devices.options.engine_options or {}
-        )
-        cpu, tolerance = _trials(model, reference, devices), tolerance_for(devices.source, halves)
+        cpu, tolerance = _trials(model, reference, devices), devices.tolerance(placement)
         compare_with_cpu(cpu, trials, model.samples, placement.device, tolerance, by_rows)
 
 
@@ -286,7 +284,11 @@ def start(plan: Plan, devices: Devices) -> ServedModel:
                     devices.job.check()
                     runner.run(request)
         name, count = str(placement.device), placement.workers
-        workers[name] = replace(own.policy, threads=placement.threads), [hosted.runner, *others]
+        reference = devices.reference() if devices.compares(placement) else None
+        cpu = _trials(model, reference, devices) if reference else None
+        guard = guard_for(model, own, placement, devices, cpu)
+        policy = replace(own.policy, threads=placement.threads)
+        workers[name] = policy, [hosted.runner, *others], guard
         setups[name] = DeviceSetup(count, int(options.threads or 1), own.batching)
         where = source.label, devices.engine.name, name
         log.info("%s on %s %s: %d workers, %r", *where, count, own.batching)

@@ -1,7 +1,9 @@
 from collections.abc import Sequence
 
-from asyncnnfw._runtime.layout import BatchLayout
+from asyncnnfw._runtime.layout import BatchLayout, OutputRule
 from asyncnnfw._tensors.dtypes import Array
+
+def device_difference(rule: OutputRule, expected: Array, got: Array) -> str | None: ...
 
 class Batch:
     rows: int

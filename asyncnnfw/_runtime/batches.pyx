@@ -1,8 +1,10 @@
-"""Merges and splits batches outside a pool, with the very code that its workers use."""
+"""Merges, splits and compares batches outside a pool, with the very code that its workers use."""
 
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 from libcpp.memory cimport make_shared
+from libcpp.optional cimport optional
+from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 from asyncnnfw cimport _native as native
@@ -78,6 +80,26 @@ cdef set_layout(scheduler.BatchLayout& out, layout):
     out.nan_runs_alone = layout.nan_runs_alone
     if layout.padding.mask is not None:
         out.mask = <int>layout.padding.mask
+
+
+cdef set_rule(scheduler.OutputRule& out, rule):
+    out.worst, out.typical, out.floor, out.noise = rule.worst, rule.typical, rule.floor, rule.noise
+    out.labels, out.steps, out.usual = rule.labels, rule.steps, rule.usual
+    out.scale, out.zero_point = rule.scale, rule.zero_point
+
+
+def device_difference(rule, expected, got):
+    """Says how a device's output differs from the CPU's, or returns None if it is near enough."""
+    cdef scheduler.OutputRule own
+    cdef vector[native.Tensor] texts, other_texts
+    cdef optional[string] found
+    set_rule(own, rule)
+    expected, got = np.asarray(expected, order="C"), np.asarray(got, order="C")
+    cdef native.TensorView wanted = view_or_copy(expected, texts)
+    cdef native.TensorView given = view_or_copy(got, other_texts)
+    with nogil:
+        found = scheduler.difference(own, wanted, given)
+    return found.value().decode() if found.has_value() else None
 
 
 cdef class Batch:

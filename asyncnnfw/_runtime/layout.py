@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from asyncnnfw._engines.model import Runner
 from asyncnnfw._options import Evidence
 from asyncnnfw._proof.expected import ExpectedSizes
 from asyncnnfw._tensors.dtypes import Array
@@ -70,5 +71,42 @@ class DevicePolicy:
     """What a lone request took, or 0 if it was not timed. The pool then times it while serving."""
     lengths: Sequence[int] = ()
     guard_shapes: bool = False
+    """Whether batches need a Guard even where the device is not compared with the CPU."""
     first_limit: int = 0
     """The limit that the pool starts with while it learns one, or 0 to keep to `max_rows`."""
+
+
+@dataclass(frozen=True)
+class OutputRule:
+    """How far a device may be off on one output. See Tolerance in _trials/comparison.py."""
+
+    worst: float
+    typical: float
+    floor: float
+    noise: float
+    labels: float
+    steps: int
+    scale: float
+    """The size of a step, or 0 if the output is not quantized."""
+    zero_point: int
+    usual: Sequence[float]
+    """The largest values that it had at open: at each place of its last axis, or else just one."""
+
+
+@dataclass(frozen=True)
+class Guard:
+    """What a DeviceGuard compares, and with what."""
+
+    device: str
+    precision: str
+    input_names: Sequence[str]
+    rules: Sequence[OutputRule]
+    compiles_shapes: bool
+    """Whether each shape is a program of its own, so that no shape or row stands for another."""
+    cpu: Runner | None = None
+    cpu_threads: int = 1
+    rows_to_trust: int = 1
+    rows_after_fault: int = 1
+    in_half: bool = False
+    """Whether values can overflow on the device where they do not on the CPU."""
+    inner: "Guard | None" = None

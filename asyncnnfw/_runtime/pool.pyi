@@ -4,7 +4,7 @@ from asyncnnfw._engines.model import Runner
 from asyncnnfw._models.folders import PrivateFolder
 from asyncnnfw._runtime.calls import Call
 from asyncnnfw._runtime.counters import Counters
-from asyncnnfw._runtime.layout import BatchLayout, DevicePolicy
+from asyncnnfw._runtime.layout import BatchLayout, DevicePolicy, Guard
 from asyncnnfw._tensors.lists import TensorList
 from asyncnnfw._tensors.requests import RequestReader
 
@@ -16,7 +16,7 @@ class Pool:
         reader: RequestReader,
         outputs: TensorList,
         layout: BatchLayout,
-        devices: Mapping[str, tuple[DevicePolicy, Sequence[Runner]]],
+        devices: Mapping[str, tuple[DevicePolicy, Sequence[Runner], Guard | None]],
         *,
         max_queue: int,
         max_queue_bytes: int,

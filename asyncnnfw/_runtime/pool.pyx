@@ -15,7 +15,7 @@ from asyncnnfw._runtime.calls cimport (
     Call, CompletionPort, PoolHandle, current_port, is_traced, lend
 )
 from asyncnnfw._engines.model cimport Runner
-from asyncnnfw._runtime.batches cimport bounds_of, set_layout
+from asyncnnfw._runtime.batches cimport bounds_of, set_layout, set_rule
 from asyncnnfw._runtime.counters cimport Counters
 from asyncnnfw._tensors.arrays cimport text_size, to_dtype
 from asyncnnfw._tensors.outputs cimport Names, Outputs
@@ -32,15 +32,33 @@ from asyncnnfw._tensors.interface import present
 cnp.import_array()
 
 
-cdef set_device(scheduler.DeviceWorkers& out, policy, runners):
+cdef set_guard(shared_ptr[scheduler.DeviceGuard]& out, guard):
+    cdef scheduler.GuardConfig config
+    if guard is None:
+        return
+    config.device, config.precision = guard.device.encode(), guard.precision.encode()
+    config.input_names = [name.encode() for name in guard.input_names]
+    config.rules.resize(len(guard.rules))
+    for i, rule in enumerate(guard.rules):
+        set_rule(config.rules[i], rule)
+    config.rows_to_trust, config.rows_after_fault = guard.rows_to_trust, guard.rows_after_fault
+    config.in_half, config.compiles_shapes = guard.in_half, guard.compiles_shapes
+    config.cpu_threads = guard.cpu_threads
+    set_guard(config.inner, guard.inner)
+    if guard.cpu is not None:
+        config.cpu = move((<Runner?>guard.cpu).runner)
+    (&out)[0] = make_shared[scheduler.DeviceGuard](config)
+
+
+cdef set_device(scheduler.DeviceWorkers& out, policy, runners, guard):
     cdef Runner runner
+    set_guard(out.guard, guard)
     out.policy.merge = policy.merge
     out.policy.first_limit = policy.first_limit
     out.policy.sizes = policy.sizes
     out.policy.pad = policy.pad
     out.policy.free_elements = policy.free_elements
     out.policy.lengths = policy.lengths
-    out.policy.guard_shapes = policy.guard_shapes
     out.policy.max_delay = policy.max_delay
     out.policy.threads = policy.threads
     # A model that does not batch has made a few cold runs at most, which say little.
@@ -77,7 +95,7 @@ cdef class Pool(PoolHandle):
         self, reader, outputs, layout, devices, *,
         max_queue, max_queue_bytes, reject, cpus, folder,
     ):
-        """`devices` has each one's DevicePolicy and runners, by name. `join` removes `folder`."""
+        """`devices` has each one's policy, runners and guard, by name. `join` removes `folder`."""
         cdef scheduler.PoolConfig config
         self.reader = reader
         self.folder = folder
@@ -99,8 +117,8 @@ cdef class Pool(PoolHandle):
             self.blank_inputs[i].shape = config.layout.inputs[i].shape
         config.devices.resize(len(devices))
         self.device_names = tuple(devices)
-        for i, (policy, runners) in enumerate(devices.values()):
-            set_device(config.devices[i], policy, runners)
+        for i, (policy, runners, guard) in enumerate(devices.values()):
+            set_device(config.devices[i], policy, runners, guard)
         self.limits.requests = max_queue
         self.limits.bytes = max_queue_bytes
         self.limits.reject = reject

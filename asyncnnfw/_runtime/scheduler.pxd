@@ -104,14 +104,36 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         bool pad
         int64_t free_elements
         vector[int64_t] lengths
-        bool guard_shapes
         double max_delay
         vector[int] threads
         double seconds
 
+    cdef cppclass OutputRule:
+        double worst, typical, floor, noise, labels, scale
+        int steps
+        int64_t zero_point
+        vector[double] usual
+
+    optional[string] difference(
+        const OutputRule&, const TensorView&, const TensorView&
+    ) except +raise_native_error
+
+    cdef cppclass DeviceGuard:
+        pass
+
+    cdef cppclass GuardConfig:
+        string device, precision
+        vector[string] input_names
+        vector[OutputRule] rules
+        int rows_to_trust, rows_after_fault, cpu_threads
+        bool in_half, compiles_shapes
+        unique_ptr[Runner] cpu
+        shared_ptr[DeviceGuard] inner
+
     cdef cppclass DeviceWorkers:
         DevicePolicy policy
         vector[unique_ptr[Runner]] runners
+        shared_ptr[DeviceGuard] guard
 
     cdef cppclass Limits:
         size_t requests

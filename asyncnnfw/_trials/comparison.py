@@ -1,4 +1,7 @@
-"""Decides whether two results of one request agree. Every trial asks here."""
+"""Decides whether two results of one request agree. Every trial asks here.
+
+Results of two devices are judged by csrc/scheduler/comparison.cc, since workers compare those too.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,11 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from asyncnnfw._runtime.batches import device_difference
+from asyncnnfw._runtime.layout import OutputRule
 from asyncnnfw._tensors.dtypes import Array, is_bfloat16, is_float, is_text
 from asyncnnfw._tensors.info import TensorInfo
 
 _BFLOAT16_STEP = 2**-7
 _CHANCE = 0.005  # The share of elements that may be small by chance, and so be all rounding.
+_ENOUGH_RESULTS = 3  # In fewer, one place of an output may always be small by chance.
 
 
 class Tolerance(NamedTuple):
@@ -25,8 +31,10 @@ class Tolerance(NamedTuple):
     """An error that is allowed however small the output is."""
     steps: int = 0
     """The error of a quantized output, in its steps."""
-    close_calls: bool = False
-    """Whether rounding may change a minority of the labels, and the number of things found."""
+    labels: float | None = None
+    """Between two devices, the share of the labels that rounding may change."""
+    noise: float = 0
+    """Between two devices, the share of an output's largest value that any part may be off by."""
 
 
 EXACT = Tolerance("exact arithmetic")
@@ -36,9 +44,9 @@ HALF_ROUNDING = Tolerance("rounding to 16 bits", 0.08, 0.04, steps=1)
 # A mixture of experts multiplies as many rows at once as chose an expert, and so rounds otherwise.
 LAST_BITS = Tolerance("the last bits", 1e-5)
 # Between two devices. A fault in a kernel makes errors as large as the values themselves.
-FLOAT32 = Tolerance("float32", 1e-2, 2e-3, floor=1e-6, steps=2, close_calls=True)
-FLOAT16 = Tolerance("float16", 0.2, 5e-2, floor=1e-3, steps=2, close_calls=True)
-INT8 = Tolerance("int8", 1, 0.5, floor=1e-2, steps=2, close_calls=True)
+FLOAT32 = Tolerance("float32", 1e-2, 2e-3, floor=1e-6, steps=2, labels=0.01, noise=1e-6)
+FLOAT16 = Tolerance("float16", 0.2, 5e-2, floor=1e-3, steps=2, labels=0.05)
+INT8 = Tolerance("int8", 1, 0.5, floor=1e-2, steps=2, labels=0.25, noise=2e-2)
 
 
 def compare(
@@ -48,19 +56,56 @@ def compare(
     tolerance: Tolerance,
 ) -> str | None:
     """Takes the results of several requests. Says how the first output that is wrong differs."""
+    judge = _on_one_device if tolerance.labels is None else _between_devices
     for i, info in enumerate(outputs):
-        # A value near zero may be a sum of larger terms, whose rounding it inherits. The other
-        # results show how large those terms can be.
-        sizes: dict[tuple[int, ...], Array] = {}
-        for array in {id(result[i]): result[i] for result in expected}.values():
-            sizes[array.shape] = np.maximum(sizes.get(array.shape, 0), _magnitudes(array))
-        least = max(size.max(initial=0) for size in sizes.values()) / 100
-        for wanted, result in zip(expected, got, strict=True):
-            size = max(largest(wanted[i]), least)
-            own = sizes[wanted[i].shape]
-            if problem := difference(wanted[i], result[i], tolerance, size, info, own):
-                return f"output {info.name!r}: {problem}"
+        if problem := judge([r[i] for r in expected], [r[i] for r in got], info, tolerance):
+            return f"output {info.name!r}: {problem}"
     return None
+
+
+def _on_one_device(
+    expected: Sequence[Array], got: Sequence[Array], info: TensorInfo, tolerance: Tolerance
+) -> str | None:
+    # A value near zero may be a sum of larger terms, whose rounding it inherits. The other results
+    # show how large those terms can be.
+    sizes: dict[tuple[int, ...], Array] = {}
+    for array in {id(array): array for array in expected}.values():
+        sizes[array.shape] = np.maximum(sizes.get(array.shape, 0), _magnitudes(array))
+    least = max(size.max(initial=0) for size in sizes.values()) / 100
+    for wanted, result in zip(expected, got, strict=True):
+        size = max(largest(wanted), least)
+        if problem := difference(wanted, result, tolerance, size, info, sizes[wanted.shape]):
+            return problem
+    return None
+
+
+def _between_devices(
+    expected: Sequence[Array], got: Sequence[Array], info: TensorInfo, tolerance: Tolerance
+) -> str | None:
+    rule, pairs = rule_for(tolerance, info, expected), list(zip(expected, got, strict=True))
+    if not (is_float(info.dtype) or rule.scale or info.dtype == np.uint8):
+        # Labels are counted over all the requests. uint8 may be pixels, which go by their shape.
+        alike = [(a.ravel(), b.ravel()) for a, b in pairs if a.shape == b.shape]
+        pairs = [(a, b) for a, b in pairs if a.shape != b.shape]
+        if alike:
+            wanted, given = map(np.concatenate, zip(*alike, strict=True))
+            pairs.append((wanted, given))
+    return next(filter(None, (device_difference(rule, a, b) for a, b in pairs)), None)
+
+
+def rule_for(tolerance: Tolerance, info: TensorInfo, seen: Sequence[Array]) -> OutputRule:
+    """Applies a tolerance between devices to an output, which has had the values in `seen`."""
+    if tolerance is FLOAT32 and is_float(info.dtype) and info.dtype.itemsize == 2:
+        tolerance = FLOAT16
+    is_stepped = info.scale and seen and not is_float(seen[0].dtype)
+    sizes = [_magnitudes(info.dequantize(each) if is_stepped else each) for each in seen]
+    usual = [max(float(size.max(initial=0)) for size in sizes)] if sizes else []
+    widths = {size.shape[-1] if size.ndim and size.size else 0 for size in sizes}
+    if len(widths) == 1 and (width := widths.pop()) and len(sizes) >= _ENOUGH_RESULTS:
+        usual = np.vstack([size.reshape(-1, width) for size in sizes]).max(0).tolist()
+    limits = tolerance.worst, tolerance.typical, tolerance.floor, tolerance.noise
+    steps = tolerance.steps, info.scale or 0, info.zero_point or 0
+    return OutputRule(*limits, tolerance.labels or 0, *steps, usual)
 
 
 def difference(
@@ -73,9 +118,7 @@ def difference(
 ) -> str | None:
     """Says how one array differs. `tolerance.worst` is a share of `size`."""
     if expected.shape != got.shape:
-        near = expected.ndim == got.ndim and abs(expected.size - got.size) <= expected.size / 4
-        shapes = f"its shape is {got.shape}, not {expected.shape}"
-        return None if near and tolerance.close_calls else shapes
+        return f"its shape is {got.shape}, not {expected.shape}"
     if np.array_equal(expected, got):
         return None
     if is_text(expected.dtype):
@@ -86,20 +129,15 @@ def difference(
         expected, got = info.dequantize(expected), info.dequantize(got)
         size = largest(expected)
     if not is_float(expected.dtype):
-        wrong = np.count_nonzero(expected != got)
-        spared = (got.size + 1) / 2 * tolerance.close_calls
-        return f"it differs in {wrong} of {got.size} places" if wrong > spared else None
+        return f"it differs in {np.count_nonzero(expected != got)} of {got.size} places"
 
-    if expected.itemsize == 2 and tolerance is FLOAT32:
-        tolerance = FLOAT16
-    share = tolerance.worst if tolerance.close_calls or not step else 0
+    share = 0 if step else tolerance.worst
     if share and is_bfloat16(expected.dtype):
         share = max(share, _BFLOAT16_STEP)
     floor = max(tolerance.floor, tolerance.steps * step * 1.01)
     with np.errstate(all="ignore"):
         values = expected.astype(np.float64)
-        counted = np.isfinite(values) | (not tolerance.close_calls)
-        counted &= (values != got) & ~(np.isnan(values) & (got != got))
+        counted = (values != got) & ~(np.isnan(values) & (got != got))
         errors = np.nan_to_num(np.abs(values - got), nan=np.inf, posinf=np.inf)
         errors = np.where(counted, errors, 0)
         beyond = errors > share * size + floor

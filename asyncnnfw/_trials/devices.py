@@ -1,6 +1,6 @@
 """Compares an accelerator's answers with the CPU's, before it may serve."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
@@ -15,7 +15,7 @@ from asyncnnfw._tensors.dtypes import is_text
 from asyncnnfw._tensors.info import TensorInfo
 from asyncnnfw._trials.comparison import EXACT, FLOAT16, FLOAT32, INT8, Tolerance, compare
 from asyncnnfw._trials.runner import RUN_FAILURES, Request, Sample, TrialRunner, Unsafe
-from asyncnnfw._trials.samples import ASK_FOR_EXAMPLES, Samples
+from asyncnnfw._trials.samples import Samples
 
 ACCEPT = "engine_options={'accept_mismatch': True} uses it all the same"
 
@@ -92,49 +92,48 @@ def compare_with_cpu(
 
     With `by_rows` the requests are single rows, which are padded as the device would pad them.
     """
-
-    def runner(on: TrialRunner) -> Run:
-        return (lambda row: on.alone(row).outputs) if by_rows else on.run
-
-    answers = _answers(runner(cpu), samples.for_comparison(by_rows))
-    if not answers:
-        log.warning("%s is not compared with the CPU; %s", device, ASK_FOR_EXAMPLES)
+    if not (answers := cpu_answers(cpu, samples, by_rows)):
+        log.info("%s is compared with the CPU only as requests come", device)
         return
-    steady = _steady_outputs(runner(cpu), answers[0], trials.outputs)
+    steady = _steady_outputs(_runner(cpu, by_rows), answers[0], trials.outputs)
     infos = [trials.outputs[i] for i in steady]
+    expected: list[Request] = []
+    got: list[Request] = []
+    for answer in answers:
+        if (result := _on_device(_runner(trials, by_rows), answer.inputs, device)) is not None:
+            expected.append([answer.outputs[i] for i in steady])
+            got.append([result[i] for i in steady])
+    fault = compare(expected, got, infos, tolerance)
     # Made-up values may be far outside the range that a model of low precision was made for.
     # In int8 even a real request may be a close call, which rounding turns.
-    lenient = tolerance is INT8 or (tolerance is FLOAT16 and not samples.examples)
-    spared = len(answers) // 2 if lenient else 0
-    faults: list[str] = []
-    for done, answer in enumerate(answers):
-        if len(faults) + len(answers) - done <= spared:
-            return
-        got = _on_device(runner(trials), answer.inputs, device)
-        if got is None:
-            continue
-        expected = [answer.outputs[i] for i in steady]
-        if fault := compare([expected], [[got[i] for i in steady]], infos, tolerance):
-            faults.append(fault)
-        if len(faults) > spared:
-            inputs = "the examples" if samples.examples else "made-up inputs"
-            advice = "" if samples.examples else "give real requests with examples=[...], or "
-            raise UnsupportedError(
-                f"on {inputs}, {device} differs from the CPU by more than {tolerance.name} "
-                f"explains: {faults[0]}; {advice}use device='cpu'; {ACCEPT}"
-            )
+    if fault and (tolerance is INT8 or (tolerance is FLOAT16 and not samples.examples)):
+        pairs = zip(expected, got, strict=True)
+        wrong = sum(bool(compare([a], [b], infos, tolerance)) for a, b in pairs)
+        fault = fault if wrong > len(answers) // 2 else None
+    if fault:
+        inputs = "the examples" if samples.examples else "made-up inputs"
+        advice = "" if samples.examples else "give real requests with examples=[...], or "
+        raise UnsupportedError(
+            f"on {inputs}, {device} differs from the CPU by more than {tolerance.name} "
+            f"explains: {fault}; {advice}use device='cpu'; {ACCEPT}"
+        )
 
 
-def _answers(run: Run, attempts: Iterable[Sequence[Request]]) -> list[Sample]:
+def cpu_answers(cpu: TrialRunner, samples: Samples, by_rows: bool) -> list[Sample]:
+    """Runs a few of the examples, or else made-up requests. There may be none that the CPU runs."""
     with suppress(Unsafe):  # No request can be made up.
-        for requests in attempts:
+        for requests in samples.for_comparison(by_rows):
             answers = []
             for request in requests:
                 with suppress(*RUN_FAILURES):
-                    answers.append(Sample(request, run(request)))
+                    answers.append(Sample(request, _runner(cpu, by_rows)(request)))
             if answers:
                 return answers
     return []
+
+
+def _runner(trials: TrialRunner, by_rows: bool) -> Run:
+    return (lambda row: trials.alone(row).outputs) if by_rows else trials.run
 
 
 def _steady_outputs(run: Run, answer: Sample, infos: Sequence[TensorInfo]) -> list[int]:

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -99,6 +100,9 @@ class Runner {
   }
   // The deaths of that process, which all of a model's runners share. Null if there is none.
   virtual std::shared_ptr<const CrashCount> crashes() const { return nullptr; }
+
+  // A runner in another process calls this while it waits for that one. It must not throw.
+  std::function<void()> meanwhile;
 };
 
 // How much it costs a runner to see a new input shape.

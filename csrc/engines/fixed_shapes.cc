@@ -1,6 +1,5 @@
 #include "engines/fixed_shapes.h"
 
-#include <cmath>
 #include <filesystem>
 
 #include "engines/direct.h"
@@ -29,28 +28,7 @@ std::string file_name(const Shapes& shapes, bool is_guarded) {
   return std::to_string(hash);
 }
 
-template <class Float>
-bool exceeds_float16(const TensorView& input) {
-  bool exceeds = false;
-  for (Float value :
-       std::span(reinterpret_cast<const Float*>(input.data), input.shape.elements())) {
-    exceeds |= std::abs(value) > 65504 && !std::isinf(value);
-  }
-  return exceeds;
-}
-
 }  // namespace
-
-void check_fits_float16(const TensorSpec& spec, const TensorView& input) {
-  if ((input.dtype == DType::f32 && exceeds_float16<float>(input)) ||
-      (input.dtype == DType::f64 && exceeds_float16<double>(input))) {
-    throw Error(ErrorKind::input,
-                "input '" + spec.name +
-                    "' holds a value beyond 65504, but an NPU computes in float16; scale or clip "
-                    "it, quantize the model, or use the CPU; "
-                    "engine_options={'accept_mismatch': True} lets it through");
-  }
-}
 
 std::shared_ptr<const Blob> compiled_file(const Settings& settings, const Shapes& shapes,
                                           const std::function<void(const std::string&)>& write) {

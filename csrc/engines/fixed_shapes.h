@@ -25,10 +25,6 @@ Error import_failure();
 // Wraps the error that is being handled as a failure to compile for these shapes.
 Error compile_failure(const Shapes& shapes);
 
-// An NPU gives a finite, wrong answer for a value beyond float16's range, so this refuses one.
-// Adapters call it for models that have the setting "float16_inputs".
-void check_fits_float16(const TensorSpec& spec, const TensorView& input);
-
 // Keeps a model's compiled form for each of the most recent shapes. Its runners share it.
 template <class Compiled>
 class ShapeCache {

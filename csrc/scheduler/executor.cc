@@ -27,15 +27,14 @@ void hand_over(std::span<Tensor> outputs, Request& request) {
 }  // namespace
 
 Executor::Executor(const BatchLayout& layout, const DevicePolicy& policy, KnownFailures& failures,
-                   std::unique_ptr<Runner> runner)
+                   std::unique_ptr<Runner> runner, std::shared_ptr<DeviceGuard> guard)
     : layout_(layout),
       policy_(policy),
       failures_(failures),
       lengths_(policy.lengths),
       runner_(std::move(runner)),
-      // A ShapeGuard keeps the outputs of one run while it makes another.
-      heap_(policy.guard_shapes ? nullptr : runner_->share_memory()),
-      guard_(layout),
+      heap_(guard && guard->keeps_outputs() ? nullptr : runner_->share_memory()),
+      guard_(std::move(guard)),
       inputs_(layout.inputs.size()),
       outputs_(layout.outputs.size()),
       input_views_(layout.inputs.size()),
@@ -139,16 +138,16 @@ bool Executor::attempt(std::span<Slice> slices, Method method, const std::stop_t
   runs.push_back(record);
   for (Slice& slice : slices) slice.batch_size = record.rows;
   Time start = Clock::now();
-  {
-    EngineUse use;
-    auto run = [&](auto inputs, auto outputs) { (*runner_.*method)(inputs, outputs, stop); };
-    if (policy_.guard_shapes && rows > 1 && !slices[0].request->as_is) {
-      guard_.run(std::ref(run), rows, input_views_, outputs_);
-    } else {
-      run(std::span(input_views_), std::span(outputs_));
-    }
+  double comparing = 0;  // It is left out, because the pool learns the device's speed from this.
+  if (EngineUse use; !guard_) {
+    (*runner_.*method)(input_views_, outputs_, stop);
+  } else if (!policy_.merge || slices[0].request->as_is) {
+    comparing = guard_->run({layout_, *runner_, method, stop, input_views_, outputs_});
+  } else {
+    comparing = guard_->run({layout_, *runner_, method, stop, input_views_, outputs_, slices, rows,
+                             policy_.filled(1) == 1});
   }
-  runs.back().seconds = seconds_between(start, Clock::now());
+  runs.back().seconds = seconds_between(start, Clock::now()) - comparing;
 
   layout_.check_result(input_views_, outputs_);
   if (slices[0].whole() && slices[0].rows == rows && record.padding == 0) {

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "engines/engine.h"
+#include "scheduler/device_guard.h"
 #include "scheduler/known_failures.h"
 #include "scheduler/policy.h"
-#include "scheduler/shape_guard.h"
 #include "scheduler/stats.h"
 
 namespace asyncnnfw {
@@ -12,7 +12,7 @@ namespace asyncnnfw {
 class Executor {
  public:
   Executor(const BatchLayout& layout, const DevicePolicy& policy, KnownFailures& failures,
-           std::unique_ptr<Runner> runner);
+           std::unique_ptr<Runner> runner, std::shared_ptr<DeviceGuard> guard);
   ~Executor();
 
   // Leaves each slice with its rows in its request's outputs, or with an error, unless its request
@@ -38,8 +38,8 @@ class Executor {
   KnownFailures& failures_;
   std::span<const int64_t> lengths_;  // The policy's, except in `run_at_own_length`.
   std::unique_ptr<Runner> runner_;
-  SharedHeap* const heap_;  // Null unless batches are made in the runner's memory.
-  ShapeGuard guard_;
+  SharedHeap* const heap_;              // Null unless batches are made in the runner's memory.
+  std::shared_ptr<DeviceGuard> guard_;  // Null on the CPU.
   std::vector<Tensor> inputs_, outputs_;
   std::vector<TensorView> input_views_, output_views_;
 };

@@ -31,7 +31,6 @@ struct DevicePolicy {
   int64_t free_elements = 0;
   // The lengths that the engine should see, ascending; empty for any. See `lengthened`.
   std::vector<int64_t> lengths;
-  bool guard_shapes = false;  // See ShapeGuard.
   double max_delay = 0;
   // The threads that a run may have, ascending. With several, the first is 1: see ThreadChooser.
   std::vector<int> threads = {1};

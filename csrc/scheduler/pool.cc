@@ -75,8 +75,10 @@ Pool::Pool(PoolConfig& config)
       Worker& worker = workers_.emplace_back();
       worker.index = workers_.size() - 1;
       worker.device = device;
-      worker.executor.emplace(layout_, policies_[device], failures_[device], std::move(runner));
+      worker.executor.emplace(layout_, policies_[device], failures_[device], std::move(runner),
+                              config.devices[device].guard);
     }
+    config.devices[device].guard.reset();  // Its engine goes with the last of those workers.
   }
 }
 

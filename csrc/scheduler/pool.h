@@ -17,6 +17,7 @@ namespace asyncnnfw {
 struct DeviceWorkers {
   DevicePolicy policy;
   std::vector<std::unique_ptr<Runner>> runners;  // One for each worker.
+  std::shared_ptr<DeviceGuard> guard = {};
 };
 
 struct PoolConfig {

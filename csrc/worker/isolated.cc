@@ -81,6 +81,7 @@ IsolatedRunner::Outcome IsolatedRunner::ask(Turn& turn, double limit, const std:
   signals.unwanted = signals.heard = 0;
   signals.asked = question;
   signals.to_child.ring();
+  if (meanwhile) meanwhile();
   Outcome outcome = wait_for_answer(turn, question, limit, stop);
   spinner_.end_wait();
 

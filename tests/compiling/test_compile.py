@@ -71,7 +71,10 @@ def with_members(path, changed):
 
 
 def with_other_source(path, model):
-    """Whatever is compiled from now on gives this model's answers, and so shows."""
+    """Whatever is compiled from now on gives this model's answers, and so shows.
+
+    The CPU gives them too, so a session must accept that its compiled forms differ.
+    """
     with_members(path, {"model": model})
 
 
@@ -87,7 +90,7 @@ async def test_it_opens_with_no_trial_and_compiles_nothing(npu, path, batch, mon
     assert written.size == sum(file.stat().st_size for file in path.parent.iterdir())
     with_other_source(path, onnx_models.dense(batch=batch, seed=1))
     monkeypatch.delattr("asyncnnfw._opening.open.try_batching")
-    async with open_session(path, **npu()) as session:
+    async with open_session(path, **npu(accept_mismatch=True)) as session:
         assert session.inputs[0].shape == (1 if batch == 1 else None, 16)
         assert (session.batching.max_size, session.batching.evidence) == (16, "proved")
         await check_rows(session)
@@ -173,7 +176,7 @@ async def test_each_shape_of_the_examples_is_compiled(npu, path, batching):
     examples = [rows(1, width) for width in (3, 5)]
     await compile_model(scaling(2), path, examples=examples, batching=batching, **npu())
     with_other_source(path, scaling(3))
-    async with open_session(path, **npu()) as session:
+    async with open_session(path, **npu(accept_mismatch=True)) as session:
         for width, factor in (3, 2), (5, 2), (7, 3):
             assert_near((await session.run(x := rows(1, width)))[0], factor * x)
 
@@ -274,7 +277,7 @@ async def test_a_failure_or_a_cancellation_leaves_the_old_files(npu, path):
     await compile_model(onnx_models.dense(), path, batching=False, **npu())
     before = {file: file.read_bytes() for file in path.parent.iterdir()}
     lacking = build([node("Det", "x", "y")], {"x": ["n", 2, 2]}, {"y": ["n"]})
-    with pytest.raises(UnsupportedError, match="on the CPU"):
+    with pytest.raises(UnsupportedError, match="to the CPU: Det"):
         await compile_model(lacking, path, **npu())
 
     loop = asyncio.get_running_loop()

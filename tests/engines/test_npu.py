@@ -160,8 +160,10 @@ async def test_it_serves_in_a_process_of_its_own_and_outlives_that(npu):
     options = npu() | {"isolation": "process", "batching": FOURS}
     async with open_session(onnx_models.dense(), **options) as session:
         await check_rows(session, 20)
-        (child,) = set(psutil.Process().children()) - before
-        os.kill(child.pid, signal.SIGKILL)
+        children = set(psutil.Process().children()) - before
+        assert len(children) == 2  # The other has the model on the CPU, to compare with.
+        for child in children:
+            os.kill(child.pid, signal.SIGKILL)
         await check_rows(session, 20)
         assert session.stats().crashes == 1
 
@@ -261,6 +263,7 @@ async def test_it_works_beside_the_stock_binding(npu):
     )
 
 
+@hexagon_only
 async def test_a_float_beyond_float16_is_refused_unless_that_is_accepted(npu):
     model = build(
         [node("Mul", "x k", "y")], {"x": ["n", 2]}, {"y": ["n", 2]}, {"k": np.float32(1e-3)}

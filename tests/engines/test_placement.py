@@ -18,8 +18,7 @@ MASK = (np.int64, ["n", "t"])
 @pytest.fixture
 def gpu():
     need_gpu("onnxruntime")
-    options = {"software_gpu": True, "provider": "WebGPU"}
-    return {"device": "gpu", "engine_options": options, "batching": False}
+    return {"device": "gpu", "engine_options": {"software_gpu": True}, "batching": False}
 
 
 @pytest.fixture(params=["gpu", "npu"])
@@ -51,7 +50,7 @@ async def test_the_cpu_may_work_on_shapes_but_not_on_values(device):
 
 
 @pytest.mark.asyncio
-async def test_a_branch_that_works_on_values_is_no_shape_arithmetic(gpu):
+async def test_a_gpu_may_not_leave_a_branch_that_works_on_values(gpu):
     def branch(kind):
         return graph([node(kind, "h", kind)], {}, {kind: ["n", 4]})
 
@@ -102,7 +101,7 @@ async def test_a_mask_is_looked_up_on_the_device(device):
 
 
 @pytest.mark.asyncio
-async def test_webgpu_finds_nan_by_itself(gpu):
+async def test_a_gpu_finds_nan_by_itself(gpu):
     nodes = [node("IsNaN", "x", "bad"), node("Where", "bad zero x", "y")]
     model = build(nodes, {"x": ["n", 4]}, {"y": ["n", 4]}, {"zero": np.float32(0)})
     async with open_session(model, **gpu) as session:

@@ -3,7 +3,6 @@
 
 #include "check.h"
 #include "fixtures.h"
-#include "scheduler/shape_guard.h"
 
 using namespace asyncnnfw;
 using SubmitResult = Pool::SubmitResult;
@@ -60,50 +59,6 @@ TEST(the_engine_sees_only_its_lengths_unless_a_request_fails_at_one) {
   held.finish();
   CHECK(held.bench.runs == std::vector<Shape>{{1, 6}, {2, 6}, {1, 6}, {1, 6}, {1, 4}});
   for (int i = 0; i < 3; ++i) CHECK(held.callers[i].has_own_result() == (i != 2));
-}
-
-TEST(the_first_batch_of_a_shape_is_checked_and_a_faulty_shape_runs_row_by_row) {
-  BatchLayout layout = test_layout();
-  ShapeGuard guard(layout);
-  Bench bench;
-  FakeRunner sound(bench);
-  auto faulty = [&](std::span<const TensorView> inputs, std::span<Tensor> outputs) {
-    sound.run(inputs, outputs, {});
-    if (inputs[0].shape == Shape{2, 3}) reinterpret_cast<int32_t*>(outputs[0].view().data)[5] = 0;
-  };
-  for (int length : {3, 5, 3, 5}) {
-    Caller caller(2, length);
-    caller.request->outputs.resize(1);
-    guard.run(faulty, 2, caller.request->inputs, caller.request->outputs);
-    caller.request->ended = true;
-    CHECK(caller.has_own_result());
-  }
-  CHECK(bench.runs ==
-        std::vector<Shape>{{2, 3}, {1, 3}, {1, 3}, {2, 5}, {1, 5}, {1, 5}, {1, 3}, {1, 3}, {2, 5}});
-}
-
-TEST(copies_of_the_first_row_do_not_vouch_for_a_shape) {
-  BatchLayout layout = test_layout();
-  ShapeGuard guard(layout);
-  Bench bench;
-  FakeRunner sound(bench);
-  auto last_row_gets_the_first = [&](std::span<const TensorView> inputs,
-                                     std::span<Tensor> outputs) {
-    sound.run(inputs, outputs, {});
-    auto* values = reinterpret_cast<int32_t*>(outputs[0].view().data);
-    values[inputs[0].shape[0] - 1] = values[0];
-  };
-  std::vector<size_t> runs;
-  for (int different : {1, 1, 2, 2, 1, 3, 3}) {
-    Caller caller(3, 1);
-    std::fill(caller.data.begin() + different, caller.data.end(), caller.data[0]);
-    caller.request->outputs.resize(1);
-    guard.run(last_row_gets_the_first, 3, caller.request->inputs, caller.request->outputs);
-    caller.request->ended = true;
-    CHECK(caller.has_own_result());
-    runs.push_back(std::exchange(bench.runs, {}).size());
-  }
-  CHECK(runs == std::vector<size_t>{4, 1, 4, 1, 1, 4, 3});
 }
 
 TEST(one_bad_request_fails_alone_at_a_bounded_cost) {

@@ -161,10 +161,7 @@ class PerShapeModel final : public Model {
                   "this device compiles the defaults of optional inputs into the model; "
                   "leave them out, or use the CPU");
     }
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      check_fits_int32(inputs[i], given[i], "an NPU");
-      if (float16_inputs_) check_fits_float16(inputs[i], given[i]);
-    }
+    for (size_t i = 0; i < inputs.size(); ++i) check_fits_int32(inputs[i], given[i], "an NPU");
   }
 
   std::shared_ptr<Model> compiled_for(const Shapes& shapes) {
@@ -213,7 +210,6 @@ class PerShapeModel final : public Model {
   }
 
   const ModelSpec spec_;
-  const bool float16_inputs_ = spec_.settings.contains("float16_inputs");
   ShapeCache<Model> compiled_;
 };
 

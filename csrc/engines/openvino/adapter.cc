@@ -28,7 +28,6 @@ class OpenVinoModel final : public Model {
         device_(spec.settings.at("device")),
         on_cpu_(device_ == "CPU"),
         fixed_shapes_(spec.settings.contains("fixed_shapes")),
-        float16_inputs_(spec.settings.contains("float16_inputs")),
         // OpenVINO 2025.4 and 2026.5: streams that share quantized weights race to dequantize
         // them in place, and then give wrong results with no error.
         shared_(!(on_cpu_ && source_.graph.quantized)),
@@ -58,10 +57,7 @@ class OpenVinoModel final : public Model {
   Screen& screen() { return screen_; }
 
   void check_values(std::span<const TensorView> given) const {
-    for (size_t i : source_.used_inputs) {
-      check_fits_int32(inputs[i], given[i], "OpenVINO");
-      if (float16_inputs_) check_fits_float16(inputs[i], given[i]);
-    }
+    for (size_t i : source_.used_inputs) check_fits_int32(inputs[i], given[i], "OpenVINO");
   }
 
   // Where a fixed dimension is exceeded, one plan with that dimension left open serves every size
@@ -270,7 +266,7 @@ class OpenVinoModel final : public Model {
   Source source_;
   Settings settings_;
   std::string device_;
-  bool on_cpu_, fixed_shapes_, float16_inputs_, shared_;
+  bool on_cpu_, fixed_shapes_, shared_;
   Screen screen_;
   Properties properties_, wide_properties_;
   Shapes declared_;

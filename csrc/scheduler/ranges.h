@@ -1,0 +1,53 @@
+// The sizes of values on which a device has agreed with the CPU.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "support/tensor.h"
+
+namespace asyncnnfw {
+
+// What a row of a tensor is known by. The norm tells one large value from many, whose sum may
+// overflow where that one does not.
+struct Extent {
+  float highest = 0, lowest = 0;  // Of the finite values, and 0.
+  float norm = 0;
+  bool has_infinity = false, has_nan = false;
+
+  float peak() const { return std::max(highest, -lowest); }
+};
+
+// With kNoAxis, it measures the whole tensor. Text has no extent.
+Extent extent_of(const TensorView& tensor, int axis, int64_t row);
+
+// Keeps each of a row's measures apart, and for each the octaves that compared rows have had. It
+// needs no more memory as it learns. One thread uses it at a time.
+class Ranges {
+ public:
+  // An octave is trusted after `rows_to_trust` rows have agreed in it, or `rows_after_fault` since
+  // one did not. With `in_eighths`, only those eighths of it are trusted that such a row has had.
+  Ranges(int rows_to_trust, int rows_after_fault, bool in_eighths)
+      : rows_to_trust_(rows_to_trust), rows_after_fault_(rows_after_fault), fine_(in_eighths) {}
+
+  // Each takes the measures of one row, none of which is negative.
+  bool trusts(std::span<const float> measures) const;
+  void record(std::span<const float> measures, bool agreed);
+
+ private:
+  struct Octave {
+    int rows_owed;
+    uint8_t eighths = 0;
+  };
+  struct Place {
+    size_t octave;
+    uint8_t eighth;
+  };
+  Place place_of(size_t measure, float value) const;
+
+  const int rows_to_trust_, rows_after_fault_;
+  const bool fine_;
+  std::vector<Octave> octaves_;
+};
+
+}  // namespace asyncnnfw
