@@ -15,7 +15,7 @@ install := $(python) -m pip install --quiet
 editable := $(install) --no-build-isolation --editable
 hub_files := config.json model.safetensors tokenizer.json tokenizer_config.json
 
-.PHONY: demo test language-models bench-generation corpus bench wheel
+.PHONY: demo test language-models bench-generation corpus bench gpu-check wheel
 
 demo: $(VENV)/.demo
 	$(python) examples/digits/demo.py
@@ -42,6 +42,10 @@ bench: $(VENV)/.bench $(torch)
 	$(VENV)/bin/hf download --quiet Xenova/all-MiniLM-L6-v2 onnx/model.onnx
 	$(python) -m benchmarks $(ARGS)
 
+# Once these packages are installed, it needs no network.
+gpu-check: $(VENV)/.test $(VENV)/.pytorch
+	HF_HUB_OFFLINE=1 $(python) -m benchmarks.gpu $(ARGS)
+
 # Arm NN is left out, because its adapter works only with the system's own version of it.
 wheel: $(VENV)/.wheel
 	rm -rf build/wheel
@@ -61,9 +65,12 @@ $(VENV)/.demo: $(VENV)/.build
 	$(editable) .
 	touch $@
 
-$(VENV)/.torch: $(VENV)/.build
+$(VENV)/.pytorch: $(VENV)/.build
 	$(install) --group torch
 	$(editable) '.[torch]'
+	touch $@
+
+$(VENV)/.torch: $(VENV)/.pytorch
 	$(VENV)/bin/hf download --quiet sentence-transformers/all-MiniLM-L6-v2 \
 	  $(hub_files) modules.json 1_Pooling/config.json sentence_bert_config.json
 	$(VENV)/bin/hf download --quiet cross-encoder/ms-marco-MiniLM-L6-v2 $(hub_files)
