@@ -202,7 +202,7 @@ class DeviceGuard::Check {
       (run_.device.*run_.method)(Row(run_, row).views, alone, run_.stop);
       if (!first_fault(row, alone, 1)) return false;
     }
-    if (config_.cpu) {
+    if (config_.cpu && row < real_rows_) {  // Filler would vouch for its row many times over.
       std::lock_guard lock(guard_.mutex_);
       guard_.ranges_.record(measures_, !fault);
     }
