@@ -160,8 +160,10 @@ async def test_it_serves_in_a_process_of_its_own_and_outlives_that(npu):
     options = npu() | {"isolation": "process", "batching": FOURS}
     async with open_session(onnx_models.dense(), **options) as session:
         await check_rows(session, 20)
-        (child,) = set(psutil.Process().children()) - before
-        os.kill(child.pid, signal.SIGKILL)
+        children = set(psutil.Process().children()) - before
+        assert len(children) == 2  # The other has the model on the CPU, to compare with.
+        for child in children:
+            os.kill(child.pid, signal.SIGKILL)
         await check_rows(session, 20)
         assert session.stats().crashes == 1
 
@@ -206,11 +208,11 @@ async def test_the_cpu_helps_only_when_asked_and_never_takes_everything(npu, mor
         return open_session(model, batching=batching, **npu(**more, **options))
 
     partly = [node("Add", "x x", "z"), node("Det", "z", "y")]
-    with pytest.raises(UnsupportedError, match="cpu_fallback"):
+    with pytest.raises(UnsupportedError, match=r"Det, which the QNN .*cpu_fallback"):
         await opened(partly)
     async with opened(partly, cpu_fallback=True) as session:
         assert_near((await session.run(np.eye(2, dtype="f4")[None]))[0], [4])
-    with pytest.raises(UnsupportedError, match="every operator"):
+    with pytest.raises(UnsupportedError, match="every operator to the CPU: Det"):
         await opened([node("Det", "x", "y")], cpu_fallback=True)
 
 
@@ -261,6 +263,7 @@ async def test_it_works_beside_the_stock_binding(npu):
     )
 
 
+@hexagon_only
 async def test_a_float_beyond_float16_is_refused_unless_that_is_accepted(npu):
     model = build(
         [node("Mul", "x k", "y")], {"x": ["n", 2]}, {"y": ["n", 2]}, {"k": np.float32(1e-3)}
