@@ -32,7 +32,8 @@ language-models: $(VENV)/.test $(VENV)/.torch
 
 bench-generation: $(VENV)/.bench $(VENV)/.torch
 	$(install) --group generation-peers
-	$(python) -P tests/support/language_models.py smollm2 smollm2-optimum smollm2-ir
+	$(python) -P tests/support/language_models.py \
+	  smollm2 smollm2-int8 smollm2-optimum smollm2-ir smollm2-ir-int8
 	$(python) -m benchmarks.generation $(ARGS)
 
 corpus: | $(python)
@@ -67,7 +68,7 @@ $(VENV)/.demo: $(VENV)/.build
 
 $(VENV)/.pytorch: $(VENV)/.build
 	$(install) --group torch
-	$(editable) '.[torch]'
+	$(editable) '.[export,torch]'
 	touch $@
 
 $(VENV)/.torch: $(VENV)/.pytorch
@@ -87,5 +88,5 @@ $(VENV)/.quantizer: $(VENV)/.build
 
 $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.build
 	$(install) --group $*
-	$(editable) '.[generate,grpc,onnx,openvino,plot,serve,text]'
+	$(editable) '.[generate,grpc,onnx,openvino,plot,serve,text,tracing]'
 	touch $@
