@@ -8,7 +8,7 @@
 #include "support/library.h"
 
 namespace asyncnnfw::generation {
-namespace {
+namespace llguidance {
 
 // LlgTokenizerInitV2.
 struct TokenizerInit {
@@ -34,7 +34,7 @@ struct MatcherInit {
   uint64_t rest[128];
 };
 
-}  // namespace
+}  // namespace llguidance
 
 struct Vocabulary::Api {
   explicit Api(const Library& library) {
@@ -50,10 +50,10 @@ struct Vocabulary::Api {
     library.bind(is_stopped, "llg_matcher_is_stopped");
   }
 
-  void* (*new_tokenizer)(const TokenizerInit*, char* error, size_t error_size);
+  void* (*new_tokenizer)(const llguidance::TokenizerInit*, char* error, size_t error_size);
   void (*free_tokenizer)(void*);
-  void (*set_defaults)(MatcherInit*, const void* tokenizer);
-  void* (*new_matcher)(const MatcherInit*, const char* dialect, const char* grammar);
+  void (*set_defaults)(llguidance::MatcherInit*, const void* tokenizer);
+  void* (*new_matcher)(const llguidance::MatcherInit*, const char* dialect, const char* grammar);
   void (*free_matcher)(void*);
   const char* (*get_error)(void*);
   int32_t (*compute_mask)(void*);
@@ -111,12 +111,12 @@ Vocabulary::Vocabulary(const std::string& library, const std::vector<std::string
     bytes += token;
     lengths.push_back(token.size());
   }
-  TokenizerInit init{.token_count = uint32_t(tokens.size()),
-                     .end_token = end_tokens.at(0),
-                     .lengths = lengths.data(),
-                     .bytes = bytes.data(),
-                     .other_end_tokens = end_tokens.data() + 1,
-                     .other_end_token_count = uint32_t(end_tokens.size() - 1)};
+  llguidance::TokenizerInit init{.token_count = uint32_t(tokens.size()),
+                                 .end_token = end_tokens.at(0),
+                                 .lengths = lengths.data(),
+                                 .bytes = bytes.data(),
+                                 .other_end_tokens = end_tokens.data() + 1,
+                                 .other_end_token_count = uint32_t(end_tokens.size() - 1)};
   char error[512] = "";
   void* tokenizer = api_->new_tokenizer(&init, error, sizeof error);
   if (!tokenizer) {
@@ -126,7 +126,7 @@ Vocabulary::Vocabulary(const std::string& library, const std::vector<std::string
 }
 
 std::unique_ptr<Constraint> Vocabulary::constrain(const std::string& grammar) const {
-  MatcherInit init{};
+  llguidance::MatcherInit init{};
   api_->set_defaults(&init, tokenizer_.get());
   init.buffer_log_level = init.stderr_log_level = 0;
   init.most_items_in_a_row = 10'000;  // Each optional property of an object takes four.
