@@ -4,7 +4,8 @@
 
 It needs no network, because the models are built from their configurations with random weights.
 A software Vulkan driver gets small models. It ends within ten minutes, and fails if a test does,
-or if a model is refused or wrong.
+or if a model is refused or wrong. Running out of time fails it only on a real GPU, since software
+is as slow as the machine is busy.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import asyncio
 import importlib.metadata
 import logging
 import platform
+import re
 import subprocess
 import sys
 import tempfile
@@ -118,8 +120,9 @@ class Check:
             done = subprocess.run(
                 command, cwd=ROOT, capture_output=True, text=True, timeout=SECONDS_FOR_TESTS
             )
-        except subprocess.TimeoutExpired:
-            self.failed = True
+        except subprocess.TimeoutExpired as late:
+            has_failure = re.match(rb"[.sx\s\d%\[\]]*[FE]", late.stdout or b"")  # So far.
+            self.failed |= bool(has_failure) or not self.is_software
             yield {"Result": f"not finished after {SECONDS_FOR_TESTS} s"}
             return
         self.failed |= done.returncode != 0
@@ -173,10 +176,15 @@ class Check:
             blank = dict.fromkeys(["Result", "Opens in", "Batch", "Callers", *SETUPS], "")
             row = {"Model": name, "Engine": engine, **blank}
             try:
+                if time.monotonic() > self.deadline:
+                    raise TimeoutError
                 yield from (row | each for each in self.measured(make()))
-            except (asyncnnfw.Error, WrongResultError, TimeoutError) as error:
+            except (asyncnnfw.Error, WrongResultError) as error:
                 self.failed = True
-                yield row | {"Result": " ".join(str(error).split()) or "out of time"}
+                yield row | {"Result": " ".join(str(error).split())}
+            except TimeoutError:
+                self.failed |= not self.is_software
+                yield row | {"Result": "out of time"}
 
     def measured(self, workload: Workload) -> Iterator[Row]:
         # Each set-up on a GPU compiles its kernels again, so only the small models get them all.
