@@ -34,6 +34,7 @@ native_sources = files(
   'generation/scheduler.cc',
   'generation/stepper.cc',
   'generation/worker.cc',
+  'scheduler/close_calls.cc',
   'scheduler/comparison.cc',
   'scheduler/device_guard.cc',
   'scheduler/executor.cc',

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from asyncnnfw._engines.base import Engine
 from asyncnnfw._engines.model import Model, Runner
@@ -11,6 +11,7 @@ from asyncnnfw._engines.options import flag, own_options
 from asyncnnfw._engines.selection import log
 from asyncnnfw._errors import Crash, ModelError, UnsupportedError
 from asyncnnfw._models.rewrites.guarding import guard
+from asyncnnfw._models.rewrites.scoring import with_scores
 from asyncnnfw._models.source import ModelSource
 from asyncnnfw._opening.code import CodeEngine
 from asyncnnfw._opening.fixed_shapes import chosen_lengths
@@ -106,9 +107,11 @@ class Devices:
         accepted = flag(self.options.engine_options or {}, "accept_mismatch")
         return not (accepted or placement.device == CPU or isinstance(self.engine, CodeEngine))
 
+    def computes_in_half(self, placement: Placement) -> bool:
+        return self.engine.computes_in_half(placement.device, self.options.engine_options or {})
+
     def tolerance(self, placement: Placement) -> Tolerance:
-        halves = self.engine.computes_in_half(placement.device, self.options.engine_options or {})
-        return tolerance_for(self.source, halves)
+        return tolerance_for(self.source, self.computes_in_half(placement))
 
     def reference(self) -> Hosted | None:
         """Loads the model on the CPU in float32. The CPU cannot run one that is compiled."""
@@ -117,6 +120,16 @@ class Devices:
         except (Crash, ModelError, UnsupportedError) as error:
             log.warning("%s is not compared with the CPU: %r", self.source.label, str(error))
             self._cpu_failed = True
+            return None
+
+    @functools.cached_property
+    def scoring_reference(self) -> tuple[Hosted, list[int]] | None:
+        """Loads the model on the CPU with the scores of its labels too. See `with_scores`."""
+        if self.engine.name != "onnxruntime" or not (found := with_scores(self.source)):
+            return None
+        try:
+            return replace(self, source=found[0])._host(replace(self._reference)), found[1]
+        except (Crash, ModelError, UnsupportedError):
             return None
 
     def start_over(self, source: ModelSource) -> None:

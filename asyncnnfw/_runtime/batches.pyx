@@ -86,6 +86,7 @@ cdef set_rule(scheduler.OutputRule& out, rule):
     out.worst, out.typical, out.floor, out.noise = rule.worst, rule.typical, rule.floor, rule.noise
     out.labels, out.steps, out.usual = rule.labels, rule.steps, rule.usual
     out.scale, out.zero_point = rule.scale, rule.zero_point
+    out.signs, out.is_strict = rule.signs, rule.is_strict
 
 
 def device_difference(rule, expected, got):

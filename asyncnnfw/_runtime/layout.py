@@ -91,6 +91,10 @@ class OutputRule:
     zero_point: int
     usual: Sequence[float]
     """The largest values that it had at open: at each place of its last axis, or else just one."""
+    signs: int = 0
+    """Has the bit 1 if a value at open was above zero, and the bit 2 if one was not."""
+    is_strict: bool = False
+    """Whether every label counts, and so does what is not finite on the CPU."""
 
 
 @dataclass(frozen=True)
@@ -104,9 +108,13 @@ class Guard:
     compiles_shapes: bool
     """Whether each shape is a program of its own, so that no shape or row stands for another."""
     cpu: Runner | None = None
+    scored_outputs: Sequence[int] = ()
+    """The outputs whose scores `cpu` gives too, after all of the model's own."""
     cpu_threads: int = 1
     rows_to_trust: int = 1
     rows_after_fault: int = 1
     in_half: bool = False
     """Whether values can overflow on the device where they do not on the CPU."""
+    input_limits: Sequence[float] = ()
+    """For each input, the size from which a row is always compared, since an integer may wrap."""
     inner: "Guard | None" = None

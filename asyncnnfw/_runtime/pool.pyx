@@ -43,7 +43,8 @@ cdef set_guard(shared_ptr[scheduler.DeviceGuard]& out, guard):
         set_rule(config.rules[i], rule)
     config.rows_to_trust, config.rows_after_fault = guard.rows_to_trust, guard.rows_after_fault
     config.in_half, config.compiles_shapes = guard.in_half, guard.compiles_shapes
-    config.cpu_threads = guard.cpu_threads
+    config.cpu_threads, config.input_limits = guard.cpu_threads, guard.input_limits
+    config.scored_outputs = guard.scored_outputs
     set_guard(config.inner, guard.inner)
     if guard.cpu is not None:
         config.cpu = move((<Runner?>guard.cpu).runner)

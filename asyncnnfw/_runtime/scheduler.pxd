@@ -110,7 +110,8 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
 
     cdef cppclass OutputRule:
         double worst, typical, floor, noise, labels, scale
-        int steps
+        int steps, signs
+        bool is_strict
         int64_t zero_point
         vector[double] usual
 
@@ -127,6 +128,8 @@ cdef extern from "scheduler/pool.h" namespace "asyncnnfw" nogil:
         vector[OutputRule] rules
         int rows_to_trust, rows_after_fault, cpu_threads
         bool in_half, compiles_shapes
+        vector[double] input_limits
+        vector[int] scored_outputs
         unique_ptr[Runner] cpu
         shared_ptr[DeviceGuard] inner
 

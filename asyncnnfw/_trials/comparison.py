@@ -98,14 +98,17 @@ def rule_for(tolerance: Tolerance, info: TensorInfo, seen: Sequence[Array]) -> O
     if tolerance is FLOAT32 and is_float(info.dtype) and info.dtype.itemsize == 2:
         tolerance = FLOAT16
     is_stepped = info.scale and seen and not is_float(seen[0].dtype)
-    sizes = [_magnitudes(info.dequantize(each) if is_stepped else each) for each in seen]
+    values = [info.dequantize(each) if is_stepped else each for each in seen]
+    sizes = [_magnitudes(each) for each in values]
+    finite = [each[np.isfinite(each)] for each in values if is_float(each.dtype)]
+    signs = any((each > 0).any() for each in finite) + 2 * any((each <= 0).any() for each in finite)
     usual = [max(float(size.max(initial=0)) for size in sizes)] if sizes else []
     widths = {size.shape[-1] if size.ndim and size.size else 0 for size in sizes}
     if len(widths) == 1 and (width := widths.pop()) and len(sizes) >= _ENOUGH_RESULTS:
         usual = np.vstack([size.reshape(-1, width) for size in sizes]).max(0).tolist()
     limits = tolerance.worst, tolerance.typical, tolerance.floor, tolerance.noise
     steps = tolerance.steps, info.scale or 0, info.zero_point or 0
-    return OutputRule(*limits, tolerance.labels or 0, *steps, usual)
+    return OutputRule(*limits, tolerance.labels or 0, *steps, usual, signs)
 
 
 def difference(

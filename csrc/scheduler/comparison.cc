@@ -16,6 +16,26 @@ constexpr double kOdds = 1e5, kLeastGap = 2, kLeastApart = 8;
 // all be small by chance.
 constexpr size_t kFew = 3;
 constexpr double kUsuallySmall = 16;
+// Where an output takes both signs, so few values are judged as this share of its usual size at
+// least.
+constexpr double kCancelled = 1. / 8;
+constexpr double kSaturated =
+    65504 / 2;  // Some devices stop at float16's largest, and go on adding.
+
+double real_value(const OutputRule& rule, const TensorView& tensor, size_t i) {
+  double number = number_at(tensor, i);
+  return facts(tensor.dtype).is_integer ? (number - rule.zero_point) * rule.scale : number;
+}
+
+bool holds_numbers(const OutputRule& rule, DType dtype) {
+  return facts(dtype).is_integer ? rule.scale != 0
+                                 : dtype != DType::boolean && dtype != DType::text;
+}
+
+// An image's pixels are rounded floats, and no labels.
+bool holds_pixels(const TensorView& tensor) {
+  return tensor.dtype == DType::u8 && tensor.shape.rank >= 4;
+}
 
 // Some of an output's values, and their errors.
 struct Part {
@@ -43,9 +63,11 @@ class Numbers {
     for (size_t i = 0, count = got.shape.elements(); i < count; ++i) whole_.add(at(i));
   }
 
-  std::optional<std::string> difference() const {
+  std::optional<std::string> difference(int signs) const {
     std::optional<Part> wrong;
-    if (is_wrong(whole_, whole_.count <= kFew ? usual_ / 4 : 0)) wrong = whole_;
+    bool may_cancel =
+        whole_.count <= kFew && (signs | rule_.signs | signs_of(rule_, expected_)) == 3;
+    if (is_wrong(whole_, may_cancel ? usual_ * kCancelled : 0)) wrong = whole_;
     for (int axis = 0; !wrong && whole_.worst > 0 && axis < got_.shape.rank; ++axis) {
       if (got_.shape[axis] > 1) wrong = wrong_part(axis);
     }
@@ -58,15 +80,16 @@ class Numbers {
   }
 
  private:
-  double value(const TensorView& tensor, size_t i) const {
-    double number = number_at(tensor, i);
-    return facts(tensor.dtype).is_integer ? (number - rule_.zero_point) * rule_.scale : number;
-  }
+  double value(const TensorView& tensor, size_t i) const { return real_value(rule_, tensor, i); }
 
-  // What is not finite on the CPU counts for nothing.
+  // What is not finite on the CPU has no size, so it is either matched or wholly wrong.
   Part at(size_t i) const {
-    double wanted = value(expected_, i), error = std::abs(value(got_, i) - wanted);
-    if (!std::isfinite(wanted)) return {};
+    double wanted = value(expected_, i), given = value(got_, i), error = std::abs(given - wanted);
+    if (!std::isfinite(wanted)) {
+      bool matches =
+          std::isnan(wanted) ? std::isnan(given) : (wanted > 0 ? given : -given) >= kSaturated;
+      return matches || !rule_.is_strict ? Part() : Part{0, 0, INFINITY, INFINITY, 1, i};
+    }
     if (std::isnan(error)) error = INFINITY;
     return {std::abs(wanted), wanted * wanted, error * error, error, 1, i, wanted < 0};
   }
@@ -130,15 +153,14 @@ class Numbers {
 
 std::optional<std::string> labels_differ(const OutputRule& rule, const TensorView& expected,
                                          const TensorView& got) {
-  // An image's pixels are rounded floats, and no labels.
-  bool is_image = got.dtype == DType::u8 && got.shape.rank >= 4;
+  bool is_image = holds_pixels(got);
   size_t count = got.shape.elements(), size = item_size(got.dtype), wrong = 0;
   for (size_t i = 0; i < count; ++i) {
     wrong += got.dtype == DType::text ? expected.texts()[i] != got.texts()[i]
              : is_image ? std::abs(number_at(expected, i) - number_at(got, i)) > rule.steps
                         : std::memcmp(expected.data + i * size, got.data + i * size, size) != 0;
   }
-  if (wrong <= rule.labels * count) return std::nullopt;
+  if (wrong <= (rule.is_strict && !is_image ? 0 : rule.labels * count)) return std::nullopt;
   return "it differs in " + std::to_string(wrong) + " of " + std::to_string(count) + " places";
 }
 
@@ -155,6 +177,20 @@ std::optional<Shape> common_corner(const Shape& expected, Shape got) {
 }
 
 }  // namespace
+
+bool holds_labels(const OutputRule& rule, const TensorView& tensor) {
+  return !holds_numbers(rule, tensor.dtype) && !holds_pixels(tensor);
+}
+
+int signs_of(const OutputRule& rule, const TensorView& tensor) {
+  int signs = 0;
+  size_t count = holds_numbers(rule, tensor.dtype) ? tensor.shape.elements() : 0;
+  for (size_t i = 0; i < count && signs != 3; ++i) {
+    double value = real_value(rule, tensor, i);
+    if (std::isfinite(value)) signs |= value > 0 ? 1 : 2;
+  }
+  return signs;
+}
 
 TensorView cut(const TensorView& tensor, int axis, int64_t first, const Shape& extent,
                Tensor& into) {
@@ -175,20 +211,18 @@ TensorView cut(const TensorView& tensor, int axis, int64_t first, const Shape& e
 }
 
 std::optional<std::string> difference(const OutputRule& rule, const TensorView& expected,
-                                      const TensorView& got) {
+                                      const TensorView& got, int signs) {
   if (expected.dtype != got.dtype) return std::string("its type is ") + facts(got.dtype).name;
   if (expected.shape != got.shape) {
     std::string shapes = "its shape is " + got.shape.text() + ", not " + expected.shape.text();
     std::optional<Shape> corner = common_corner(expected.shape, got.shape);
     Tensor a, b;
     bool is_near = corner && !difference(rule, cut(expected, kNoAxis, 0, *corner, a),
-                                         cut(got, kNoAxis, 0, *corner, b));
+                                         cut(got, kNoAxis, 0, *corner, b), signs);
     return is_near ? std::nullopt : std::optional(shapes);
   }
-  bool is_number = facts(got.dtype).is_integer
-                       ? rule.scale != 0
-                       : got.dtype != DType::boolean && got.dtype != DType::text;
-  return is_number ? Numbers(rule, expected, got).difference() : labels_differ(rule, expected, got);
+  return holds_numbers(rule, got.dtype) ? Numbers(rule, expected, got).difference(signs)
+                                        : labels_differ(rule, expected, got);
 }
 
 }  // namespace asyncnnfw

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "engines/direct.h"
+#include "scheduler/close_calls.h"
 
 namespace asyncnnfw {
 namespace {
@@ -12,6 +13,9 @@ namespace {
 // alignment, so after this many shapes one that is alike in those stands for the others.
 constexpr size_t kExactShapes = 128, kMostShapes = 4096;
 constexpr int kRunsToShowSteady = 12;  // A random flag may well come out the same a few times.
+// Rounding may move a score by this share of an output's typical error.
+constexpr double kRounding = 1. / 8;
+constexpr int kMostJitters = 32, kFruitlessJitters = 6;
 
 // A tensor as `blocks` runs of `rows` pieces, each of `bytes`.
 struct Pieces {
@@ -101,6 +105,7 @@ class DeviceGuard::Check {
     for (const Slice& slice : run.slices) real_rows_ += slice.rows;
     if (!config_.cpu) return;
     extents_.reserve(real_rows_ * run.inputs.size());
+    covered_.reserve(real_rows_);
     // Reading the inputs is most of what steady traffic costs, and the device need not wait for it.
     run.device.meanwhile = [this] { measure_inputs(); };
   }
@@ -146,11 +151,39 @@ class DeviceGuard::Check {
     if (!extents_.empty()) return;
     for (int64_t row = 0; row < real_rows_; ++row) {
       for (size_t i = 0; i < run_.inputs.size(); ++i) {
-        int axis = run_.slices.empty() ? kNoAxis : run_.layout.inputs[i].axis;
+        int axis = axis_of(i);
         bool is_known = axis == kNoAxis && row > 0;
         extents_.push_back(is_known ? extents_[i] : extent_of(run_.inputs[i], axis, row));
       }
+      covered_.push_back(is_covered(row));
     }
+  }
+
+  int axis_of(size_t input) const {
+    return run_.slices.empty() ? kNoAxis : run_.layout.inputs[input].axis;
+  }
+
+  // Limits only rise, so a row that is covered stays so.
+  bool is_covered(int64_t row) const noexcept {
+    if (!config_.in_half) return true;
+    std::lock_guard lock(guard_.mutex_);
+    for (size_t i = 0; i < std::min(run_.inputs.size(), guard_.peaks_.size()); ++i) {
+      if (!guard_.peaks_[i].covers(run_.inputs[i], axis_of(i), row)) return false;
+    }
+    return true;
+  }
+
+  // Whether an integer can wrap. No other row vouches for that, however near its values are.
+  bool may_wrap(int64_t row) const {
+    for (size_t i = 0; i < std::min(run_.inputs.size(), config_.input_limits.size()); ++i) {
+      if (extents_[row * run_.inputs.size() + i].peak() >= config_.input_limits[i]) return true;
+    }
+    return false;
+  }
+
+  // Whether a row that has been measured is to be compared whatever its ranges are.
+  bool stands_out(int64_t row) const {
+    return may_wrap(row) || !(covered_[row] || is_covered(row));
   }
 
   // Fills in `measures_`. Returns false if the device gave NaN, which is never trusted in float16.
@@ -180,11 +213,12 @@ class DeviceGuard::Check {
       add(extent);
       if (config_.in_half) measures_[joint] *= std::max(extent.peak(), 1.f);
     }
+    if (measures_[joint] == 1) measures_[joint] = 0;  // Nothing is large.
     return !gave_nan;
   }
 
   bool is_trusted(int64_t row) {
-    if (!measure(row)) return false;
+    if (!measure(row) || stands_out(row)) return false;
     std::lock_guard lock(guard_.mutex_);
     return guard_.ranges_.trusts(measures_);
   }
@@ -202,10 +236,8 @@ class DeviceGuard::Check {
       (run_.device.*run_.method)(Row(run_, row).views, alone, run_.stop);
       if (!first_fault(row, alone, 1)) return false;
     }
-    if (config_.cpu && row < real_rows_) {  // Filler would vouch for its row many times over.
-      std::lock_guard lock(guard_.mutex_);
-      guard_.ranges_.record(measures_, !fault);
-    }
+    // Filler would vouch for its row many times over.
+    if (config_.cpu && row < real_rows_) record(row, !fault);
     if (fault) throw wrong_answer(*fault);
     seconds += seconds_between(start, Clock::now());
     return true;
@@ -213,16 +245,38 @@ class DeviceGuard::Check {
     return true;
   }
 
+  void record(int64_t row, bool agreed) {
+    bool is_explained = !agreed && stands_out(row);
+    std::lock_guard lock(guard_.mutex_);
+    agreed ? guard_.ranges_.record_agreement(measures_)
+           : guard_.ranges_.record_fault(measures_, is_explained);
+    for (size_t i = 0; i < std::min(run_.inputs.size(), guard_.peaks_.size()); ++i) {
+      guard_.peaks_[i].record(run_.inputs[i], axis_of(i), row, agreed);
+    }
+    for (size_t i = 0; i < run_.outputs.size(); ++i) {
+      guard_.signs_[i] |= signs_of(config_.rules[i], expected_.outputs[i].view());
+    }
+  }
+
   bool is_split() const { return run_.rows > 1 && run_.takes_one_row; }
 
   // Some engines load a model for the CPU, and only then find that they cannot run it there.
   struct LacksKernel {};
 
-  Expected expect(int64_t source) const {
-    Expected result{std::vector<Tensor>(run_.outputs.size()), is_split() ? 1 : run_.rows, source};
+  // With a `share`, the inputs are jittered first. There are no outputs if none can be.
+  Expected expect(int64_t source, double share = 0, unsigned seed = 0) const {
+    size_t count = run_.outputs.size() + config_.scored_outputs.size();
+    Expected result{std::vector<Tensor>(count), is_split() ? 1 : run_.rows, source};
     std::optional<Row> row;
     if (is_split()) row.emplace(run_, source);
-    std::span<const TensorView> inputs = row ? row->views : run_.inputs;
+    std::vector inputs = row ? row->views : std::vector(run_.inputs.begin(), run_.inputs.end());
+    std::vector<Tensor> jittered(share ? inputs.size() : 0);
+    bool has_moved = false;
+    for (size_t i = 0; i < jittered.size(); ++i) {
+      if (!jitter(inputs[i], share, seed * inputs.size() + i, jittered[i])) continue;
+      inputs[i] = jittered[i].view(), has_moved = true;
+    }
+    if (share && !has_moved) return {};
     if (!config_.cpu) {
       (run_.device.*run_.method)(inputs, result.outputs, run_.stop);
       return result;
@@ -258,14 +312,53 @@ class DeviceGuard::Check {
 
   std::optional<std::string> differs(size_t i, int64_t row, const Tensor& got, int64_t rows) const {
     Tensor a, b;
+    std::unique_lock lock(guard_.mutex_);
+    int signs = guard_.signs_[i];
+    lock.unlock();
     return difference(config_.rules[i], own_part(i, expected_.outputs[i], expected_.rows, row, a),
-                      own_part(i, got, rows, row, b));
+                      own_part(i, got, rows, row, b), signs);
+  }
+
+  // Whether each label that differs is a near tie: by the scores that it was picked from, or
+  // because the CPU gives it too once the inputs are moved by about as much as rounding moves them.
+  bool is_close_call(size_t i, int64_t row, const Tensor& got, int64_t rows) const {
+    Tensor a, b, other;
+    TensorView wanted = own_part(i, expected_.outputs[i], expected_.rows, row, a);
+    TensorView given = own_part(i, got, rows, row, b);
+    bool is_alike = wanted.dtype == given.dtype && wanted.shape == given.shape;
+    if (!config_.cpu || !is_alike || !holds_labels(config_.rules[i], given)) return false;
+    CloseCalls calls(wanted, given);
+    double share = config_.rules[i].typical * kRounding;
+    for (size_t k = 0; k < expected_.outputs.size(); ++k) {
+      const Tensor& scores = expected_.outputs[k];
+      // Those that only the CPU gives have the rows and the padding of their labels.
+      bool is_added = k >= run_.outputs.size();
+      size_t like = is_added ? config_.scored_outputs[k - run_.outputs.size()] : k;
+      if (is_added ? like != i : holds_labels(config_.rules[k], scores.view())) continue;
+      int axis = run_.layout.outputs[like].axis;
+      if (run_.rows > 1 && !carries(scores.shape, axis, expected_.rows)) continue;
+      calls.excuse_by_scores(own_part(like, scores, expected_.rows, row, other), 2 * share);
+    }
+    for (int turn = 0, fruitless = 0; calls.left() && turn < kMostJitters; ++turn) {
+      Expected near;
+      try {
+        near = expect(expected_.source, turn % 2 ? share : -share, turn / 2);
+      } catch (const Error& error) {  // The model may refuse the new values.
+        if (error.kind() != ErrorKind::input && error.kind() != ErrorKind::inference) throw;
+      }
+      if (near.outputs.empty()) break;
+      size_t before = calls.left();
+      calls.excuse_by_labels(own_part(i, near.outputs[i], near.rows, row, other));
+      fruitless = calls.left() == before ? fruitless + 1 : 0;
+      if (fruitless == kFruitlessJitters) break;
+    }
+    return !calls.left();
   }
 
   std::optional<std::string> first_fault(int64_t row, std::span<const Tensor> got, int64_t rows) {
     for (size_t i = 0; i < got.size(); ++i) {
       std::optional<std::string> fault = differs(i, row, got[i], rows);
-      if (fault && !is_random(i, row)) {
+      if (fault && !is_random(i, row) && !is_close_call(i, row, got[i], rows)) {
         return "output '" + run_.layout.outputs[i].name + "': " + *fault;
       }
     }
@@ -289,9 +382,11 @@ class DeviceGuard::Check {
   // It says nothing of the ranges that are known, which other callers' values have set.
   Error wrong_answer(const std::string& fault) const {
     std::optional<std::string> too_large = beyond_float16(config_, run_);
-    const char* cause = config_.in_half ? "a value may overflow or vanish in float16 inside the "
-                                          "model, or a label be a close call"
-                                        : "the device gets this shape or these values wrong";
+    const char* cause =
+        config_.in_half
+            ? "a value may overflow or vanish in float16 inside the "
+              "model, or a label be a close call"
+            : "the device gets this shape or these values wrong, or an integer passes 32 bits";
     return {too_large ? ErrorKind::input : ErrorKind::inference,
             "on this request, " + config_.device + " differs from the CPU by more than " +
                 config_.precision + " explains: " + fault + "; " + too_large.value_or(cause) +
@@ -304,6 +399,7 @@ class DeviceGuard::Check {
   Expected expected_;
   std::vector<int64_t> compared_;
   std::vector<Extent> extents_;  // Of each input of each row but the filler.
+  std::vector<bool> covered_;    // Whether each of those rows was within the peaks before the run.
   std::vector<float> measures_;
   int64_t real_rows_;
 };
@@ -311,6 +407,8 @@ class DeviceGuard::Check {
 DeviceGuard::DeviceGuard(GuardConfig& config)
     : config_(std::move(config)),
       ranges_(config_.rows_to_trust, config_.rows_after_fault, config_.in_half),
+      peaks_(config_.in_half ? config_.input_names.size() : 0, Peaks(config_.rows_after_fault)),
+      signs_(config_.rules.size()),
       outputs_(config_.rules.size(), Steadiness::unknown) {
   if (config_.cpu) config_.cpu->use_threads(config_.cpu_threads);
 }

@@ -28,8 +28,10 @@ struct GuardConfig {
   std::vector<OutputRule> rules;
   int rows_to_trust = 1, rows_after_fault = 1;
   bool in_half = false, compiles_shapes = false;
+  std::vector<double> input_limits;
   // Without one, batches are compared with the device's own lone rows, and values with nothing.
   std::unique_ptr<Runner> cpu;
+  std::vector<int> scored_outputs;
   int cpu_threads = 1;
   std::shared_ptr<DeviceGuard> inner;  // If there is one, the device's runs go through it first.
 };
@@ -76,6 +78,8 @@ class DeviceGuard {
   std::mutex cpu_mutex_;  // Held for a run of `config_.cpu`.
   std::mutex mutex_;      // Guards the rest.
   Ranges ranges_;
+  std::vector<Peaks> peaks_;  // Of each input, in float16.
+  std::vector<int> signs_;    // That each output has had on the CPU. See `signs_of`.
   std::map<ShapeKey, ShapeRecord> shapes_;
   std::vector<Steadiness> outputs_;
 };

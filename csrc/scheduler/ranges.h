@@ -1,6 +1,8 @@
 // The sizes of values on which a device has agreed with the CPU.
 #pragma once
 
+#include <array>
+#include <cmath>
 #include <span>
 #include <vector>
 
@@ -32,7 +34,10 @@ class Ranges {
 
   // Each takes the measures of one row, none of which is negative.
   bool trusts(std::span<const float> measures) const;
-  void record(std::span<const float> measures, bool agreed);
+  void record_agreement(std::span<const float> measures);
+  // Charges only the measures that are least known, since other callers' rows share the rest. With
+  // `is_explained`, something else is odd about the row, so nothing that is trusted is charged.
+  void record_fault(std::span<const float> measures, bool is_explained);
 
  private:
   struct Octave {
@@ -48,6 +53,35 @@ class Ranges {
   const int rows_to_trust_, rows_after_fault_;
   const bool fine_;
   std::vector<Octave> octaves_;
+  bool has_agreed_ = false;
+};
+
+// How far above and below zero each position of one input is trusted. A row's extent does not say
+// which feature is large, and the model may weigh one far more than the others. The positions are
+// those of the last axis, those of the channel axis, and the elements of a small row.
+class Peaks {
+ public:
+  explicit Peaks(int rows_after_fault) : rows_after_fault_(rows_after_fault) {}
+
+  bool covers(const TensorView& input, int axis, int64_t row) const noexcept;
+  void record(const TensorView& input, int axis, int64_t row, bool agreed);
+
+ private:
+  struct Evidence {
+    int agreed = 0;          // The rows beyond the limit since it last rose, or one failed.
+    float fault = INFINITY;  // The least size beyond the limit in a row that failed.
+  };
+  struct Side {
+    std::vector<float> limits;  // None is negative.
+    std::vector<Evidence> evidence;
+  };
+  struct Table {
+    Side above, below;
+  };
+  void record(Side& side, std::span<const float> sizes, bool agreed) const;
+
+  int rows_after_fault_;
+  std::array<Table, 3> tables_;
 };
 
 }  // namespace asyncnnfw

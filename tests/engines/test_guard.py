@@ -1,6 +1,7 @@
 """While it serves, an accelerator is compared with the CPU on each new shape and range."""
 
 import asyncio
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -177,6 +178,104 @@ async def test_an_integer_that_webgpu_would_cut_short_fails_its_request():
     async with open_session(model, device="gpu", batching=FOURS, engine_options=options) as session:
         requests = [np.array([[1, n]]) for n in (5, 2**32 + 5, -70_000)]
         assert await failures(session, requests, abs) == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "other", "values"),
+    [("Equal", "seven", [2**40 + 5, 2**40 + 7]), ("Mul", "x", [40_000, 50_000])],
+)
+async def test_no_row_vouches_for_an_integer_that_may_wrap_on_the_gpu(kind, other, values):
+    need_gpu("onnxruntime", provider="WebGPU")
+    nodes = [node(kind, f"x {other}", "result"), node("Cast", "result", "y", to=1)]
+    model = build(nodes, {"x": (np.int64, ["n", 1])}, {"y": ["n", 1]}, {"seven": np.int64(7)})
+    options = {"software_gpu": True, "provider": "WebGPU"}
+    expected = np.square if kind == "Mul" else lambda x: 1.0 * (x == 7)
+    async with open_session(model, device="gpu", batching=FOURS, engine_options=options) as session:
+        for value, fails in zip(values, [False, True], strict=True):
+            assert await failures(session, [np.array([[value]])], expected) == [fails]
+
+
+async def test_a_feature_that_grows_is_compared_though_its_row_is_of_the_usual_size(npu):
+    gains = np.float32([1] * 8 + [300] * 8)
+    nodes = [node("Mul", "x gains", "h"), node("Mul", "h h", "squares")]
+    nodes.append(node("ArgMax", "squares", "y", axis=1, keepdims=0))
+    model = build(nodes, {"x": SPEC}, {"y": (np.int64, ["n"])}, {"gains": gains})
+    usual = np.float32([[2, 3] + [0] * 14])
+    async with open_session(model, batching=FOURS, examples=[usual], **npu()) as session:
+        assert not any(await failures(session, [usual] * 40, lambda x: x.argmax(1)))
+        requests = [np.roll(usual, 8), usual]
+        assert await failures(session, requests, lambda x: x.argmax(1)) == [1, 0]
+
+
+async def test_an_int8_weight_does_not_turn_off_the_watch_for_overflow(npu):
+    nodes = [node("DequantizeLinear", "q step", "w"), node("MatMul", "given w", "x"), *TO_UNIT]
+    weights = {"q": np.eye(16, dtype=np.int8) * 100, "step": np.float32(0.015), "one": [1]}
+    async with open_session(
+        build(nodes, {"given": SPEC}, {"y": SPEC}, weights), **npu()
+    ) as session:
+        with suppress(InferenceError):  # Its error is about what int8 allows.
+            await session.run(np.full((1, 16), 65, np.float32))
+        assert await failures(session, [np.full((1, 16), 127, np.float32)], unit) == [1]
+
+
+async def test_a_lone_value_of_one_sign_is_judged_by_its_own_size(npu):
+    nodes = [*TO_UNIT[:3], node("Reciprocal", "norm", "y")]
+    async with open_session(build(nodes, {"x": SPEC}, {"y": ["n", 1]}, {"one": [1]}), **npu()) as s:
+        requests = [np.full((1, 16), k, np.float32) for k in (1, 1000)]
+        assert await failures(s, requests, lambda x: 0.25 / x[:, :1]) == [0, 1]
+
+
+async def test_what_is_not_finite_on_the_cpu_may_not_become_a_plain_number(npu):
+    model = build([node("Log", "x", "y")], {"x": ["n", 2]}, {"y": ["n", 2]})
+    async with open_session(model, batching=FOURS, **npu()) as session:
+        requests = [np.float32([[2, value]]) for value in (3, 0, -1)]
+        assert await failures(session, requests, np.log) == [0, 1, 1]
+
+
+@pytest.mark.parametrize("shape", [(1, 32), (40, 1)])
+async def test_one_wrong_label_among_many_fails_its_request(npu, shape):
+    nodes = [node("Mul", "x x", "squares"), node("ArgMax", "squares", "y", axis=-1, keepdims=0)]
+    model = build(nodes, {"x": ["n", shape[1], 4]}, {"y": (np.int64, ["n", shape[1]])})
+    usual = np.tile(np.float32([1, 2, 3, 4]), (*shape, 1))
+    odd = usual.copy()
+    odd[0, 0] *= 3000
+    async with open_session(model, batching=False, **npu()) as session:
+        assert await failures(session, [usual, odd], lambda x: x.argmax(-1)) == [0, 1]
+
+
+@pytest.mark.parametrize("outputs", ["y", "y best", "label", "label scores", "least"])
+async def test_a_near_tie_fails_no_request(npu, outputs):
+    """Ids cannot be jittered, so scores must decide. For an ArgMin there are none."""
+    table = np.random.default_rng(0).normal(size=(60, 50)).astype(np.float32)
+    table[:, 1] = 5 + table[:, 1] / 10
+    table[4:, 2], table[4:, 3] = table[4:, 1] + 1e-4, table[4:, 1] - 1e-4  # Equal in float16.
+    by_id, first = outputs != "least", outputs.split()[0]
+    nodes = [node("Gather", "table x", "scores") if by_id else node("Neg", "x", "scores")]
+    if first == "y":
+        nodes.append(node("TopK", "scores k", "best y"))
+    else:
+        nodes.append(node("ArgMax" if by_id else "ArgMin", "scores", first, axis=1, keepdims=0))
+    specs = {"y": (np.int64, ["n", 5]), "best": ["n", 5], "scores": ["n", 50]}
+    specs = {name: specs.get(name, (np.int64, ["n"])) for name in outputs.split()}
+    given = (np.int64, ["n"]) if by_id else ["n", 50]
+    model = build(nodes, {"x": given}, specs, {"table": table, "k": [5]})
+    requests = list(np.arange(60)[:, None] if by_id else table[:, None])
+    async with open_session(model, batching=FOURS, examples=requests[:4], **npu()) as session:
+        results = await asyncio.gather(*map(session.run, requests))
+    labels = np.array([result[0].flat[0] for result in results])
+    assert set(labels) <= {1, 2, 3} and (labels != table.argmax(1)).any()
+
+
+async def test_a_padded_tagger_passes_its_near_ties_and_not_its_overflows(npu):
+    table = np.float32([[1, 2, 3, 4], [1, 2, 4, 4.0002], [3e3, 6e3, 9e3, 12e3]])
+    nodes = [node("Gather", "table ids", "x"), node("Mul", "x x", "squares")]
+    nodes.append(node("ArgMax", "squares", "y", axis=-1, keepdims=0))
+    ids = np.int64, ["n", "length"]
+    model = build(nodes, {"ids": ids}, {"y": ids}, {"table": table})
+    plain, tie, wrong = (np.array([[0] * 24 + [last]]) for last in range(3))
+    async with open_session(model, batching=FOURS, examples=[plain], **npu()) as session:
+        results = await asyncio.gather(*map(session.run, [tie, wrong]), return_exceptions=True)
+    assert results[0][0].tolist() == [[3] * 24 + [2]] and isinstance(results[1], InferenceError)
 
 
 async def test_steady_traffic_needs_no_cpu_and_closing_ends_its_process(npu):

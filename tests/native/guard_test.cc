@@ -1,6 +1,7 @@
 // The guard of an accelerator, before a fake device whose faults each test chooses.
 #include <cmath>
 #include <functional>
+#include <random>
 
 #include "check.h"
 #include "fixtures.h"
@@ -87,6 +88,47 @@ TEST(a_range_is_trusted_after_enough_rows_and_a_fault_takes_that_back) {
     counts.push_back(std::min<size_t>(it.comparisons(), 1));
   }
   CHECK(counts == std::vector<size_t>{1, 1, 1, 1, 1, 1, 1, 0});
+}
+
+TEST(a_fault_is_not_charged_to_what_other_rows_share) {
+  Guarded it(saturate);
+  CHECK(!it.answers({1, 2, 900}) && it.answers({1, 2, 40}) && it.comparisons() > 0);
+  CHECK(it.answers({1, 2, 41}) && it.comparisons() == 0);
+  CHECK(!it.answers({1, 2, 5000}) && it.comparisons() > 0);
+  CHECK(it.answers({1, 2, 41}) && it.comparisons() == 0);
+}
+
+TEST(peaks_come_to_cover_steady_traffic_but_not_a_feature_that_grows) {
+  // In each, the quiet values are one feature or one channel.
+  struct Case {
+    Shape shape;
+    size_t stride, count;
+  };
+  for (Case each : {Case{{1, 16}, 1, 16}, Case{{1, 1024}, 1, 1024}, Case{{1, 4, 8}, 1, 32},
+                    Case{{1, 3, 20, 20}, 400, 3}, Case{{1, 20, 20, 3}, 1, 3}}) {
+    Peaks peaks(256);
+    std::mt19937 random(1);
+    std::normal_distribution<float> normal;
+    std::vector<float> values(each.shape.elements());
+    TensorView row{DType::f32, each.shape, reinterpret_cast<std::byte*>(values.data())};
+    int compared_late = 0;
+    for (int turn = 0; turn < 3000; ++turn) {
+      for (size_t i = 0; i < values.size(); ++i) {
+        values[i] = normal(random) * (i / each.stride % each.count == 2 ? 1e-3f : 1);
+      }
+      if (peaks.covers(row, 0, 0)) continue;
+      peaks.record(row, 0, 0, true);
+      compared_late += turn >= 2000;
+    }
+    CHECK(compared_late < 20);
+    std::ranges::fill(values, 0);
+    values[2 * each.stride] = 0.5;
+    peaks.record(row, 0, 0, true);  // One may agree by luck.
+    CHECK(!peaks.covers(row, 0, 0));
+    peaks.record(row, 0, 0, false);
+    for (int turn = 0; turn < 100; ++turn) peaks.record(row, 0, 0, true);
+    CHECK(!peaks.covers(row, 0, 0));
+  }
 }
 
 TEST(a_lone_row_of_a_new_shape_is_compared) {
