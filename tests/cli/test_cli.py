@@ -229,7 +229,7 @@ assert main(["bench", model, "--plot=a.png"]) == main(["serve", model, "--port=0
         ("cli", "open_session("),
         ("operating", "queue_time"),
         ("serving", "The digit is"),
-        ("generation", "the sky"),
+        ("chat", "mood="),
     ],
 )
 def test_the_commands_in_the_docs_run(page, shown, tmp_path):

@@ -206,7 +206,7 @@ async def test_an_untested_version_is_refused_with_the_range(monkeypatch, tmp_pa
 
 async def test_an_index_picks_among_several_devices(monkeypatch):
     require("openvino")
-    found = [("CPU", "c"), ("GPU.0", "built in"), ("GPU.1", "a card"), ("NPU", "n")]
+    found = [("CPU", "c"), ("GPU.0", "Intel UHD"), ("GPU.1", "Intel Arc"), ("NPU", "n")]
     monkeypatch.setattr(openvino, "backends", lambda *_: found)
     assert openvino.ENGINE.settings(base.Device("gpu", 1), {})["device"] == "GPU.1"
     listed = [d.device for d in asyncnnfw.devices() if d.engine == "openvino" and d.usable]

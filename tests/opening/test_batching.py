@@ -11,6 +11,7 @@ from asyncnnfw import BatchPolicy, InferenceError, InputError, open_session
 
 pytestmark = pytest.mark.asyncio
 random = np.random.default_rng(0)
+CLOSE_LENGTHS = 19, 21  # The pool pads so little whatever it has timed.
 
 
 def rows(*shape):
@@ -164,7 +165,7 @@ async def test_padding_is_verified_beside_an_input_that_holds_lengths():
     options = gathering(2, pad=0, examples=[[rows(1, 20), [[20]]]])
     async with open_session(model, **options) as session:
         assert session.batching.reason is None
-        await assert_lone_results(model, session, [[rows(1, n), [[n]]] for n in (3, 18)])
+        await assert_lone_results(model, session, [[rows(1, n), [[n]]] for n in CLOSE_LENGTHS])
 
 
 async def test_an_output_of_fixed_size_is_not_taken_for_rows_even_on_trust():
@@ -189,9 +190,9 @@ async def test_padded_results_are_trimmed_to_their_own_lengths():
         {"axes": np.array([1])},
     )
     async with open_session(model, **gathering(2, pad=0)) as session:
-        await assert_lone_results(model, session, [rows(1, 3, 2), rows(1, 18, 2)])
+        await assert_lone_results(model, session, [rows(1, n, 2) for n in CLOSE_LENGTHS])
         assert session.stats().batches == 1
-        assert session.stats().padding_share == 15 / 36
+        assert session.stats().padding_share == 2 / 42
 
 
 @pytest.mark.parametrize(
@@ -220,7 +221,7 @@ async def test_if_only_padding_is_unsafe_equal_shapes_still_batch(model):
 async def test_a_pad_value_that_suits_the_model_is_safe():
     model = one_op("ReduceMax", ["n", "length"], ["n", 1], axes=[1])
     async with open_session(model, **gathering(2, pad={"x": -np.inf})) as session:
-        await assert_lone_results(model, session, [rows(1, 3) - 9, rows(1, 5)])
+        await assert_lone_results(model, session, [rows(1, n) - 9 for n in CLOSE_LENGTHS])
 
 
 async def test_lengths_never_seen_apart_are_not_padded_apart():
