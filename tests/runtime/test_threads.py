@@ -14,7 +14,8 @@ from asyncnnfw import open_session
 
 pytestmark = pytest.mark.asyncio
 
-WIDTH, DEPTH = 1024, 3
+# No core reads these 48 MB in the 0.2 ms below which a run keeps to one thread.
+WIDTH, DEPTH = 1024, 12
 MODELS = {"onnxruntime": onnx_models, "litert": tflite_models, "openvino": onnx_models}
 X = np.random.default_rng(0).standard_normal((24, 1, WIDTH), np.float32)
 
