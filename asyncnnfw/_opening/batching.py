@@ -11,7 +11,7 @@ from asyncnnfw._runtime.layout import DevicePolicy
 from asyncnnfw._trials.costs import LONGEST_BATCH, element_seconds, measure_costs, require_a_gain
 from asyncnnfw._trials.hostile import try_hostile_neighbours
 from asyncnnfw._trials.padding import verify_padding
-from asyncnnfw._trials.rows import run_alone, verify_rows, with_extremes
+from asyncnnfw._trials.rows import run_alone, verify_extremes, verify_rows
 from asyncnnfw._trials.runner import Sample, TrialRunner, Unsafe, Untestable
 
 # By how much it costs the engine to see a new shape: each batch size over the one before it, and
@@ -86,10 +86,10 @@ def _batched(
     # What these runs took is the first that is known of the costs.
     timed = {1: min(sample.seconds for sample in groups[0])}
     for group in reversed(groups):
-        is_first = group is groups[0] and evidence == "proved"
-        size = verify_rows(
-            trials, with_extremes(trials, group) if is_first else group, limit, verified
-        )
+        if group is groups[0] and evidence == "proved":
+            size = verify_extremes(trials, group, limit)
+        else:
+            size = verify_rows(trials, group, limit, verified)
     timed[size] = trials.seconds
     if evidence == "tested":
         if not (fixed or asked.max_size or asked.max_delay):

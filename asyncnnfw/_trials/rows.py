@@ -21,6 +21,7 @@ from asyncnnfw._trials.runner import RUN_FAILURES, Request, Sample, TrialRunner,
 from asyncnnfw._trials.samples import ASK_FOR_EXAMPLES, Samples
 
 _BRIEF = 0.04  # Seconds.
+_WITH_EXTREMES = "sharing a batch with rows of NaN or silence"
 
 
 def first_runs(trials: TrialRunner, source: Samples, checks_late: bool) -> list[Request]:
@@ -57,7 +58,7 @@ def first_runs(trials: TrialRunner, source: Samples, checks_late: bool) -> list[
 def run_alone(trials: TrialRunner, source: Samples, briefly: bool = False) -> list[list[Sample]]:
     """Returns groups of rows that the model accepts, smallest first, with their results.
 
-    With `briefly`, a slow model gets two rows in each, or one if `with_extremes` will add others.
+    With `briefly`, a slow model gets two rows in each, or one if `verify_extremes` will add others.
     A missing operator is a ModelError.
     """
     floats = any(is_float(source.dtypes[i]) for i in trials.axes.with_rows)
@@ -100,15 +101,18 @@ def run_again(trials: TrialRunner, groups: Sequence[Sequence[Sample]], cause: st
 
 
 def run_together(
-    trials: TrialRunner, samples: Sequence[Sample], size: int, compare: bool
+    trials: TrialRunner,
+    samples: Sequence[Sample],
+    size: int,
+    compare: bool,
+    cause: str = "sharing a batch",
 ) -> Request:
     members = [samples[i % len(samples)] for i in range(size)]
     batch = trials.merge([sample.inputs for sample in members])
     results = trials.results(batch)
     if compare:
-        cause = "sharing a batch"
         if not all(sample.outputs for sample in members):
-            cause += " with rows of NaN or silence"
+            cause = _WITH_EXTREMES
         kept = [i for i, sample in enumerate(members) if sample.outputs]
         trials.compare([members[i] for i in kept], [results[i] for i in kept], cause)
     return batch.inputs
@@ -131,8 +135,8 @@ def verify_rows(trials: TrialRunner, samples: Sequence[Sample], most: int, compa
     return size
 
 
-def with_extremes(trials: TrialRunner, samples: Sequence[Sample]) -> list[Sample]:
-    """Adds rows on which an engine's batch may differ from its lone run, despite the graph.
+def verify_extremes(trials: TrialRunner, samples: Sequence[Sample], most: int) -> int:
+    """Is `verify_rows` with more rows, on which a batch may differ despite the graph.
 
     Silence has nothing but rounding in it, which a model may scale up. And an engine may weigh
     another row by zero, which only NaN shows. That row has no result to keep.
@@ -154,8 +158,14 @@ def with_extremes(trials: TrialRunner, samples: Sequence[Sample]) -> list[Sample
         ]
         return None if all(map(operator.is_, row, first.inputs)) else row
 
-    added = [Sample(row, ())] if (row := filled(np.nan, None)) else []
+    undefined = [Sample(row, ())] if (row := filled(np.nan, None)) else []
+    silent = []
     for row in filter(None, (filled(0, 0), filled(0.7, 100))):
         with suppress(*RUN_FAILURES):
-            added.append(trials.alone(row))
-    return [first, *added, *others]
+            silent.append(trials.alone(row))
+    if silent:
+        # A row's rounding depends on where threads divide the batch, so one place is too few.
+        with suppress(*RUN_FAILURES):
+            size = trials.axes.batch_size(min(3, most))
+            run_together(trials, silent, size, compare=True, cause=_WITH_EXTREMES)
+    return verify_rows(trials, [first, *undefined, *silent, *others], most, compare=True)

@@ -125,7 +125,7 @@ async def test_an_earlier_releases_trials_are_run_again_on_a_cpu(path, monkeypat
     await compile_model(onnx_models.dense(), path, **on_cpu())
     as_an_earlier_release_wrote_it(path)
     tried = []
-    monkeypatch.setattr(batching_module, "verify_rows", lambda *_: tried.append(True) or 2)
+    monkeypatch.setattr(batching_module, "verify_extremes", lambda *_: tried.append(True) or 2)
     async with open_session(path, **on_cpu()) as session:
         assert tried and session.batching.evidence == "proved"
 

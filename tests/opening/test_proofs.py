@@ -401,6 +401,20 @@ async def test_a_proved_model_is_also_tried_on_silence(value, monkeypatch):
         assert "silence changes output 'y'" in session.batching.reason
 
 
+async def test_silence_is_tried_in_more_than_one_place_of_a_batch(monkeypatch):
+    """With the false rule, a batch's first silent row is right and any later one is wrong."""
+    monkeypatch.setitem(RULES, "CumSum", combining.unary)
+    nodes = [
+        node("Equal", "x value", "silent"),
+        node("Cast", "silent", "ones", to=1),
+        node("CumSum", "ones nought", "count"),
+        node("Where", "silent count x", "y"),
+    ]
+    model = build(nodes, X, Y, {"value": np.float32(0), "nought": np.int64(0)})
+    async with open_session(model, examples=[rows(1, 4)]) as session:
+        assert "silence changes output 'y'" in session.batching.reason
+
+
 async def test_ir_whose_outputs_have_no_names_is_proved(tmp_path):
     openvino, ops = package("openvino"), package("openvino.opset13")
     x = ops.parameter([-1, 4], name="x")
