@@ -6,16 +6,16 @@ namespace asyncnnfw::generation {
 namespace {
 
 // Whether it adds one token to a past, which is all that a shared step can do.
-bool is_decoding(const Progress& slot, const Method& method) {
+bool is_decoding(const SlotState& slot, const Method& method) {
   return slot.held > 0 && slot.pending > 0 && (slot.pending == 1 || !method.pieces);
 }
 
-uint64_t back_of_line(std::span<const Progress> slots) {
-  return std::ranges::max(slots, {}, &Progress::place).place + 1;
+uint64_t back_of_line(std::span<const SlotState> slots) {
+  return std::ranges::max(slots, {}, &SlotState::place).place + 1;
 }
 
 // The leader, and those of the others that may share its step.
-std::vector<int> companions(std::span<const Progress> slots, std::vector<int> decoding, int leader,
+std::vector<int> companions(std::span<const SlotState> slots, std::vector<int> decoding, int leader,
                             const Method& method) {
   if (method.sharing == Sharing::none) return {leader};
   auto distance = [&](int slot) { return std::abs(slots[slot].held - slots[leader].held); };
@@ -42,11 +42,11 @@ std::vector<int> companions(std::span<const Progress> slots, std::vector<int> de
 
 }  // namespace
 
-void join(std::span<Progress> slots, int slot, int64_t priority) {
+void join(std::span<SlotState> slots, int slot, int64_t priority) {
   slots[slot] = {.priority = priority, .place = back_of_line(slots)};
 }
 
-Step choose_step(std::span<const Progress> slots, const Method& method) {
+Step choose_step(std::span<const SlotState> slots, const Method& method) {
   std::vector<int> decoding, prompts;
   for (int slot = 0; slot < std::ssize(slots); ++slot) {
     if (slots[slot].pending == 0) continue;
@@ -66,13 +66,13 @@ Step choose_step(std::span<const Progress> slots, const Method& method) {
   return {{first}, method.pieces ? std::min(slots[first].pending, kPiece) : slots[first].pending};
 }
 
-void move_line(std::span<Progress> slots, const Step& step) {
+void move_line(std::span<SlotState> slots, const Step& step) {
   if (step.tokens > 1 || slots[step.slots[0]].held == 0) {
-    for (Progress& slot : slots) slot.waited += step.tokens;
+    for (SlotState& slot : slots) slot.waited += step.tokens;
   }
   uint64_t back = back_of_line(slots);
   for (int index : step.slots) {
-    Progress& slot = slots[index];
+    SlotState& slot = slots[index];
     slot.waited = 0;
     if (step.tokens > 1 && slot.pending > step.tokens + 1 && ++slot.pieces < kPiecesInTurn)
       continue;

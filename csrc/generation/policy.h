@@ -19,7 +19,7 @@ inline constexpr int kPiecesInTurn = 4;
 inline constexpr int64_t kFreePadding = 1024;
 
 // A slot, as the policy sees it.
-struct Progress {
+struct SlotState {
   int64_t held = 0;     // Tokens in the cache.
   int64_t pending = 0;  // Tokens to compute. It is 0 for a slot that must not run now.
   int64_t priority = 0;
@@ -36,9 +36,9 @@ struct Step {
 };
 
 // Puts a new stream at the back of the line.
-void join(std::span<Progress> slots, int slot, int64_t priority);
-Step choose_step(std::span<const Progress> slots, const Method& method);
+void join(std::span<SlotState> slots, int slot, int64_t priority);
+Step choose_step(std::span<const SlotState> slots, const Method& method);
 // Updates the line for a step that is about to run.
-void move_line(std::span<Progress> slots, const Step& step);
+void move_line(std::span<SlotState> slots, const Step& step);
 
 }  // namespace asyncnnfw::generation

@@ -148,7 +148,7 @@ void Scheduler::resume(Stream& stream) {
 
 // Takes a stream out of the running for good, and returns the reference that was held to it.
 StreamPtr Scheduler::remove(Stream& stream) {
-  stream.progress = stream.started ? asyncnnfw::Progress::running : admission_.progress(stream);
+  stream.progress = stream.started ? Progress::running : admission_.progress(stream);
   stream.total_seconds = seconds_between(stream.arrival, Clock::now());
   if (!stream.started) stream.timing.queued = stream.total_seconds;
   stream.ended = true;

@@ -18,7 +18,7 @@ Stepper::Stepper(std::unique_ptr<Decoder> decoder, std::vector<int32_t> end_toke
       end_tokens_(std::move(end_tokens)),
       prefixes_(decoder_->cache, reuse_bytes),
       occupants_(decoder_->cache.slots()),
-      progress_(occupants_.size()) {}
+      states_(occupants_.size()) {}
 
 std::vector<Stepper::Outcome> Stepper::plan(std::span<const Running> running) {
   for (int slot = 0; slot < std::ssize(occupants_); ++slot) {
@@ -30,35 +30,35 @@ std::vector<Stepper::Outcome> Stepper::plan(std::span<const Running> running) {
     if (slot == std::ssize(occupants_)) {
       slot = std::ranges::find(occupants_, StreamPtr()) - occupants_.begin();
       occupants_[slot] = stream;
-      join(progress_, slot, stream->priority);
+      join(states_, slot, stream->priority);
     }
     // It looks before every step, since another stream may be computing the same beginning.
     recall(slot);
-    Progress& progress = progress_[slot];
-    progress.held = decoder_->cache.held(slot);
-    progress.pending = paused ? 0 : std::ssize(stream->tokens) - progress.held;
+    SlotState& state = states_[slot];
+    state.held = decoder_->cache.held(slot);
+    state.pending = paused ? 0 : std::ssize(stream->tokens) - state.held;
     if (decoder_->method.retraces) {
-      int64_t rest_of_prompt = stream->prompt_length - progress.held;
-      progress.pending = std::min(progress.pending, std::max<int64_t>(rest_of_prompt, 1));
+      int64_t rest_of_prompt = stream->prompt_length - state.held;
+      state.pending = std::min(state.pending, std::max<int64_t>(rest_of_prompt, 1));
     }
   }
   rest_debtors();
-  step_ = choose_step(progress_, decoder_->method);
+  step_ = choose_step(states_, decoder_->method);
   std::vector<Outcome> outcomes;
   for (int slot : step_.slots) outcomes.push_back({occupants_[slot]});
-  if (!outcomes.empty()) move_line(progress_, step_);
+  if (!outcomes.empty()) move_line(states_, step_);
   return outcomes;
 }
 
 void Stepper::rest_debtors() {
   double least = INFINITY;
-  for (size_t slot = 0; slot < progress_.size(); ++slot) {
-    if (progress_[slot].pending) least = std::min(least, occupants_[slot]->debt);
+  for (size_t slot = 0; slot < states_.size(); ++slot) {
+    if (states_[slot].pending) least = std::min(least, occupants_[slot]->debt);
   }
-  for (size_t slot = 0; slot < progress_.size(); ++slot) {
+  for (size_t slot = 0; slot < states_.size(); ++slot) {
     // What held up nobody who owed less is forgiven.
-    if (progress_[slot].pending && (occupants_[slot]->debt -= least) > kMostDebt) {
-      progress_[slot].pending = 0;
+    if (states_[slot].pending && (occupants_[slot]->debt -= least) > kMostDebt) {
+      states_[slot].pending = 0;
     }
   }
 }
@@ -70,7 +70,7 @@ void Stepper::vacate(int slot) {
   }
   decoder_->release(slot);
   occupants_[slot].reset();
-  progress_[slot] = {};
+  states_[slot] = {};
 }
 
 void Stepper::recall(int slot) {

@@ -64,7 +64,7 @@ class Stepper {
   Prefixes prefixes_;
   // For each slot.
   std::vector<StreamPtr> occupants_;
-  std::vector<Progress> progress_;
+  std::vector<SlotState> states_;
   Step step_;
   std::vector<float> adjusted_;
 };

@@ -12,7 +12,7 @@ constexpr Method kInPlace{Sharing::padded_right, true, true};
 
 struct Slots {
   Method method = kInPlace;
-  std::vector<asyncnnfw::generation::Progress> slots = {};
+  std::vector<asyncnnfw::generation::SlotState> slots = {};
 
   void add(int64_t held, int64_t pending, int64_t priority = 0) {
     slots.emplace_back();
