@@ -107,7 +107,11 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ImportError(
-            f"{error.name} is not installed; install asyncnnfw with its {extra!r} extra: "
-            f"`pip install '.[{extra}]'` in its source folder"
-        ) from None
+        raise ImportError(f"{error.name} is not installed; {how_to_install(extra)}") from None
+
+
+def how_to_install(extra: str) -> str:
+    return (
+        f"install asyncnnfw with its {extra!r} extra: "
+        f"`pip install '.[{extra}]'` in its source folder"
+    )

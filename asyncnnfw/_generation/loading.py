@@ -207,9 +207,8 @@ class _Opening:
 
     def _end_tokens(self, tokenizer: Tokenizer, vocabulary: int) -> list[int]:
         ends = self.folder.end_tokens()
-        if (
-            named := tokenizer.id_of(self.folder.special_tokens().get("eos_token", ""))
-        ) is not None:
+        named = tokenizer.id_of(self.folder.special_tokens().get("eos_token", ""))
+        if named is not None:
             ends.add(named)
         usable = sorted(end for end in ends if 0 <= end < vocabulary)
         if ends and not usable:

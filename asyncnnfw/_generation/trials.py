@@ -159,10 +159,8 @@ class Trials:
         sides: list[Sharing] = ["padded_left", "padded_right"]
         if method.in_place:
             sides = ["padded_right"]
-        elif (
-            self.needs_same_bits
-        ):  # Masked padding changes the order of sums, if only now and then.
-            sides = []
+        elif self.needs_same_bits:
+            sides = []  # Masked padding changes the order of sums, if only now and then.
         for side in sides if has_mask else ():
             with suppress(InferenceError):
                 if holds(side, texts, slice(None)):

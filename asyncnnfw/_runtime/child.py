@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
-from asyncnnfw._errors import ModelError, UnsupportedError
+from asyncnnfw._errors import ModelError, UnsupportedError, how_to_install
 from asyncnnfw._models.folders import PrivateFolder
 from asyncnnfw._runtime.jobs import Job
 
@@ -29,10 +29,7 @@ def require_packages(names: Iterable[str], purpose: str, extra: str) -> None:
     """Looks for a tool's packages without importing them."""
     for name in names:
         if not importlib.util.find_spec(name):
-            raise UnsupportedError(
-                f"{purpose} needs {name}; install asyncnnfw with its {extra!r} extra: "
-                f"`pip install '.[{extra}]'` in its source folder"
-            )
+            raise UnsupportedError(f"{purpose} needs {name}; {how_to_install(extra)}")
 
 
 def run_in_child(tool: str, function: str, task: object, job: Job) -> None:

@@ -27,6 +27,10 @@ class ServedModel:
     capacity: int
     """How many requests in flight keep every worker busy."""
 
+    @property
+    def workers(self) -> int:
+        return sum(device.workers for device in self.devices.values())
+
     def check_replaces(self, old: "ServedModel") -> None:
         """Raises ModelError unless this takes every request that `old` does."""
         before, after = ((*each.reader.infos, *each.outputs) for each in (old, self))

@@ -186,7 +186,7 @@ cdef class Window:
         served = served_model(endpoint)
         self.endpoint, self.port = endpoint, current_port()
         self.limit = limit or served.capacity
-        self.workers = sum([device.workers for device in served.devices.values()])
+        self.workers = served.workers
         self.most_bytes = served.pool.max_queue_bytes
         self.usual_bytes = self.most_bytes if limit else self.workers * BYTES_AHEAD
 

@@ -77,7 +77,7 @@ class _Layout:
 
     def session(self, stage: Stage[Any], number: int, prefix: str = "") -> SessionSlots:
         assert isinstance(stage.function, Endpoint)
-        workers = sum(each.workers for each in served_model(stage.function).devices.values())
+        workers = served_model(stage.function).workers
         lanes = min(workers, stage.concurrency or workers)
         meter, place = self._stage_meter(stage, number, prefix, lanes)
         return SessionSlots(place, meter, self._ordered, stage)
@@ -229,8 +229,7 @@ def _is_async(function: Callable[[Any], Any]) -> bool:
 
 def _streams(work: object) -> bool:
     """Whether it is a generator, its `stream`, or an async generator function."""
-    while isinstance(work, functools.partial):
-        work = work.func
+    work = _without_partials(work)
     if not callable(work):
         return isinstance(work, Generates)
     owner = getattr(work, "__self__", None)
@@ -240,9 +239,14 @@ def _streams(work: object) -> bool:
 
 
 def _name_of(function: object) -> str:
+    function = _without_partials(function)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _without_partials(function: object) -> object:
     while isinstance(function, functools.partial):
         function = function.func
-    return str(getattr(function, "__name__", type(function).__name__))
+    return function
 
 
 def _waiting_in(buffer: Buffer) -> Callable[[], int]:

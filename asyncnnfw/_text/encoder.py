@@ -79,7 +79,7 @@ class Encoder(Closable):
         self._loaded, self._template = loaded, loaded.template
         self._session = Session(served, options)
         self._inputs = [(info.name, info.dtype) for info in served.reader.infos]
-        self._workers = sum(setup.workers for setup in served.devices.values())
+        self._workers = served.workers
         self._max_requests = max(min(served.capacity, options.max_queue // 2), 1)
         self._max_tokens = sum(
             setup.workers * (_CPU_TOKENS if name == "cpu" else _ACCELERATOR_TOKENS)

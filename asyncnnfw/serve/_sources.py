@@ -147,7 +147,8 @@ def read_generator(path: Path | str, job: Job) -> tuple[Hashes, IsUnchanged, Cal
         return {file: _stamp(file) for file in files()}
 
     def hashes() -> Hashes:
-        return {"sha256": hash_of(files()[:1]), "files_sha256": hash_of(sorted(files()))}
+        listed = files()
+        return {"sha256": hash_of(listed[:1]), "files_sha256": hash_of(sorted(listed))}
 
     first_stamps = stamps()
     if model:
