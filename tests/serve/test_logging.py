@@ -8,7 +8,7 @@ import httpx
 import numpy as np
 import pytest
 from support import onnx_models, raw_http
-from support.serving import reload, server, tensor, turns
+from support.serving import reload, rows, server, tensor, turns
 from support.text_models import embedder_folder
 from tritonclient.grpc import service_pb2
 
@@ -36,10 +36,6 @@ FORGED = "x\n2026-01-01 00:00:00,000 ERROR forged\r\x1b[2J\x9b\u2028\u202e%s"
 RECORD = re.compile(r"\d{4}-\d\d-\d\d [\d:,]+ (\w+) 127\.0\.0\.1:\d+ (\S+) ('.*?') (\w+) (.*)")
 SAME = "/v2/models/same/infer"
 ASKS = {"Server-Timing": "1"}
-
-
-def rows(count):
-    return {"inputs": [tensor("x", np.ones((count, 4), np.float32))]}
 
 
 def infer(process, model, **options):

@@ -37,6 +37,10 @@ def tensor(name, array, **changes):
     return fields | {"data": array.ravel().tolist()} | changes
 
 
+def rows(count):
+    return {"inputs": [tensor("x", np.ones((count, 4), np.float32))]}
+
+
 def turns(count, **parameters):
     """A request that keeps the `slow` ONNX model busy for that many turns."""
     return {"inputs": [tensor("x", np.float32([[count]]))], "parameters": parameters}

@@ -4,11 +4,10 @@ import json
 
 import grpc
 import httpx
-import numpy as np
 import pytest
 from support import onnx_models, raw_http
 from support.needs import installed
-from support.serving import server, tensor, turns, wait_until
+from support.serving import rows, server, turns, wait_until
 from support.text_models import embedder_folder
 from tritonclient.grpc import service_pb2
 
@@ -40,10 +39,6 @@ path = "words"
 """
 SAME = "/v2/models/same/infer"
 PARENT = "00f067aa0ba902b7"
-
-
-def rows(count):
-    return {"inputs": [tensor("x", np.ones((count, 4), np.float32))]}
 
 
 def parent(trace, flags="01"):
